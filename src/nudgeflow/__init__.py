@@ -1,0 +1,1 @@
+"""Retrain language models on a schedule, and promote them only on evidence."""

@@ -1,0 +1,1 @@
+"""Typed settings. Importing them loads nothing heavier than Pydantic."""

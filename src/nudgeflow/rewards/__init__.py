@@ -1,0 +1,1 @@
+"""Graders for math, code and dialogue."""

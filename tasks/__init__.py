@@ -1,0 +1,1 @@
+"""Prefect tasks, and the executors that launch a stage."""

@@ -1,0 +1,142 @@
+"""Finds the one answer that a response commits to. Several offered together come back as a list, `3, 4`."""
+
+import re
+from typing import NamedTuple
+
+MAX_ANSWER_CHARS = 1000
+MAX_GAP_CHARS = 80  # answers further apart than this are not offered together
+TAIL_CHARS = 2000  # how far from the end an unmarked answer is looked for
+
+BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s{0,3}\{)|\\boxed +([^\s${}]+)|\\.|[{}]", re.DOTALL)
+MARKER = re.compile(
+    r"(?P<hashes>####)(?!#)|^A:|<answer>|(?i:\banswers?\b[*_ ]{0,4}(?:"
+    r"(?:to [^.\n:]{1,40} )?(?:is|are|(?:would|will|must|should) be)\b[*_ ]{0,4}:?|[:=]|$))",
+    re.MULTILINE,
+)
+HEADING = re.compile(r"[ *]*(?:\d+[.)] +\**)?[A-Za-z]{2}[^\n]*\n\s*\S")
+HEDGE = r"\b(?:or|maybe|perhaps|possibly|alternatively|either|(?:could|might|may) (?:also )?be)\b"
+STATEMENT_END = re.compile(rf"</answer>|(?:\n|(?<=[.!?])\s+(?=[A-Z]))(?!\s*(?i:{HEDGE}))")
+EXPLANATION = re.compile(r",? \(?(?:because|since|which|as shown|i\.e\.|not)\b")
+LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
+PROSE_WORD = re.compile(r"\b(?!(?:sqrt|sin|cos|tan|cot|log|exp|pi|ln)\b)(?:[A-Za-z]{3,}|is|or|of|in|to|so|it)\b")
+NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|\.\d+"
+QUANTITY = re.compile(
+    r"\$\$(?P<display>[^$]{1,500})\$\$|\\\[(?P<bracket>.{1,500}?)\\\]|\\\((?P<round>.{1,500}?)\\\)"
+    r"|(?<![\\\d])\$(?P<inline>[^\s$](?:[^$\n]{0,300}[^\s$\\])?)\$(?!\d)"
+    r"|(?P<fraction>-?\d*\\[dt]?frac\{\d+\}\{\d+\})"
+    rf"|(?<![\w.^{{/\\])(?P<number>(?:(?<![)\d])-)?[$€£]?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[/:^]\d+)?"
+    r"(?: ?%| (?:percent|thousand|million|billion|trillion)\b)?)(?![\d^{\\])",
+    re.DOTALL,
+)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def extract_answer(response: str) -> str | None:
+    """The last boxed answer, else the last marked one (`####`, `Answer:`, ...), else the last quantity."""
+    reply = response.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").replace("\r", "")
+    boxes, marked = _boxes(reply), _marked(reply)
+    # A bare number announced after the last box is the response's last word.
+    overruled = boxes and marked and marked[-1].start >= boxes[-1].end and re.fullmatch(NUMBER, marked[-1].text)
+    if boxes and not overruled:
+        answer = _last_offer(reply, boxes)
+    elif marked:
+        answer = _last_offer(reply, [*boxes[-1:], *marked[-1:]] if boxes else marked)
+    else:
+        answer = _unmarked(reply[-TAIL_CHARS:].strip())
+    return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
+
+
+def _boxes(reply: str) -> list[Span]:
+    boxes: list[Span] = []
+    opening, depth = None, 0
+    for token in BOX_OR_BRACE.finditer(reply):
+        if opening is None:
+            if token[1]:
+                opening, depth = token, 1
+            elif token[2]:
+                boxes.append(Span(token.start(), token.end(), token[2].rstrip(".")))
+            continue
+        depth += (token[0] == "{" or bool(token[1])) - (token[0] == "}")
+        if depth == 0:
+            boxes.append(Span(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
+            opening = None
+    if opening is not None:  # cut off inside its last box, the response has not answered
+        boxes.append(Span(opening.start(), len(reply), ""))
+    return boxes
+
+
+def _marked(reply: str) -> list[Span]:
+    """The last few announced answers. Those with something to compare outrank remarks like "the answer is right"."""
+    spans = []
+    for marker in list(MARKER.finditer(reply))[-20:]:
+        rest = reply[marker.end() : marker.end() + 2 * MAX_ANSWER_CHARS]
+        if marker["hashes"] and HEADING.match(rest):
+            continue
+        body = rest.lstrip("*_: \t\n")
+        display = QUANTITY.match(body) if body.startswith(("$$", "\\[")) else None
+        statement = display[0] if display else STATEMENT_END.split(body, maxsplit=1)[0]
+        end = marker.end() + len(rest) - len(body) + len(statement)
+        if statement.strip():
+            spans.append(Span(marker.start(), end, _stated(statement)))
+    return [span for span in spans if not _is_prose(span.text)] or spans
+
+
+def _stated(statement: str) -> str:
+    """The answer within what follows a marker: `**58**`, `x + 1`, `18 dollars a day`, `She has 18.`"""
+    bold = re.findall(r"\*\*([^*\n]*\d[^*\n]*)\*\*", statement)
+    if len(bold) == 1 and not re.search(rf"{HEDGE}|\bnot\b", statement, re.IGNORECASE):
+        statement = bold[0]
+    statement = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`", "", statement).strip("*_ \t\n").removesuffix(".")
+    if not _is_prose(statement):
+        return statement
+    if not re.search(HEDGE, statement, re.IGNORECASE):
+        statement = EXPLANATION.split(statement, maxsplit=1)[0]
+    quantities = _quantities(statement)
+    if not quantities:
+        return statement
+    if quantities[0].start == 0 and "=" not in statement:
+        while len(quantities) > 1 and not _offered_together(statement, *quantities[-2:]):
+            quantities.pop()
+    return _last_offer(statement, quantities)
+
+
+def _unmarked(tail: str) -> str:
+    if "\n" not in tail and not _is_prose(tail):
+        return _stated(tail)
+    quantities = _quantities(tail)
+    return _last_offer(tail, quantities) if quantities else _stated(tail)
+
+
+def _is_prose(text: str) -> bool:
+    return bool(PROSE_WORD.search(LATEX_WORDS.sub(" ", text)))
+
+
+def _quantities(text: str) -> list[Span]:
+    return [Span(found.start(), found.end(), found[found.lastgroup or 0].strip()) for found in QUANTITY.finditer(text)]
+
+
+def _last_offer(text: str, spans: list[Span]) -> str:
+    """The last span, joined with those offered together with it. Empty if it is denied: `not 3`."""
+    first = len(spans) - 1
+    while first > 0 and _offered_together(text, spans[first - 1], spans[first]):
+        first -= 1
+    start = spans[first].start
+    if re.search(r"(?:\bnot|n't)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
+        return ""
+    return ", ".join(dict.fromkeys(span.text for span in spans[first:]))
+
+
+def _offered_together(text: str, left: Span, right: Span) -> bool:
+    """Whether two answers are alternatives or items of a list, as against a step and a result, or a correction."""
+    gap = text[left.end : right.start].lower()
+    if len(gap) > MAX_GAP_CHARS:
+        return False
+    if re.search(HEDGE, gap):
+        return True
+    gap = re.sub(r"\\(?:text|q?quad|[\[\](),; ])|\b[a-z](?:_\d)? ?=|</answer>", "", gap)
+    return bool(re.fullmatch(r"(?:[\s,;$*{}]|\band\b)*", gap))

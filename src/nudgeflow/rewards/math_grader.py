@@ -1,0 +1,37 @@
+"""Grades a final answer against the gold: plain numbers on the spot, the rest in a pool of workers."""
+
+from collections.abc import Sequence
+
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.answers import extract_answer
+from nudgeflow.rewards.arithmetic import compare_plainly, undecorate
+from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.pool import Pool
+
+Comparison = tuple[str, str]  # gold, answer
+
+
+class MathGrader:
+    def __init__(self, settings: RewardSettings) -> None:
+        self._pool = Pool("nudgeflow.rewards.algebra:grade_algebra", settings)
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        results = [_grade_plainly(*pair) for pair in zip(problems, responses, strict=True)]
+        hard = list(dict.fromkeys(result for result in results if not isinstance(result, Grade)))
+        grades = dict(zip(hard, self._pool.map(hard), strict=True))
+        return [result if isinstance(result, Grade) else grades[result] for result in results]
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _grade_plainly(problem: Problem, response: str) -> Grade | Comparison:
+    gold = undecorate(problem.answer or "")
+    if not gold:
+        return Grade.of("unusable", "no gold answer")
+    answer = undecorate(extract_answer(response) or "")
+    if not answer:
+        return Grade.of("wrong", "no answer found")
+    equal = compare_plainly(gold, answer)
+    return (gold, answer) if equal is None else Grade.of("correct" if equal else "wrong", answer)

@@ -1,0 +1,70 @@
+"""A pool worker: loads one grading function, then answers requests in a child that a limit may kill."""
+
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from nudgeflow.errors import InputError
+from nudgeflow.plugins import load_plugin
+from nudgeflow.rewards.base import CLOCK_FACTOR, Grade
+
+
+def main(connection: Connection) -> None:
+    import_path, seconds, memory_mb = connection.recv()
+    try:
+        function = load_plugin(import_path)
+    except InputError as error:
+        connection.send(str(error))
+        return
+    except Exception as error:
+        connection.send(f"Importing {import_path!r} raised {error!r}. Correct the module.")
+        return
+    connection.send(None if callable(function) else f"{import_path!r} is no function. Name one of (problem, response).")
+    # Forking makes a fresh start after a kill cheap: the imports are not paid again.
+    while (child := os.fork()) != 0:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if -status in (signal.SIGPROF, signal.SIGALRM):
+            grade = Grade.of("timeout")
+        else:
+            grade = Grade.of("error", f"{import_path} ended its process with status {status}")
+        try:
+            connection.send(grade)
+        except OSError:  # the pool is gone
+            return
+    resource.setrlimit(resource.RLIMIT_DATA, (memory_mb << 20, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+    serve(connection, function, seconds)
+
+
+def serve(connection: Connection, function: Callable[..., Any], seconds: float) -> None:
+    while True:
+        try:
+            arguments = connection.recv()
+        except (EOFError, OSError):
+            return
+        # With no handler these signals kill, even in the middle of a huge multiplication.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_REAL, seconds * CLOCK_FACTOR)
+        try:
+            grade = as_grade(function(*arguments))
+        except Exception as error:
+            grade = Grade.of("error", f"{function.__module__}: {error!r}")
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        connection.send(grade)
+
+
+def as_grade(result: Any) -> Grade:
+    if result is None:
+        return Grade.of("unusable")
+    reward = result.reward if isinstance(result, Grade) else result
+    if reward is not None and not 0 <= reward <= 1:
+        raise ValueError(f"a reward must lie between 0 and 1, not {reward!r}")
+    return result if isinstance(result, Grade) else Grade("correct" if reward == 1 else "wrong", float(result))
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

@@ -1,0 +1,152 @@
+"""The `data:` block: which datasets a run uses, how they are read, and what is expected of them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StringConstraints, field_validator, model_validator
+
+from nudgeflow.config.base import Section
+
+DatasetName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
+LayoutName = Literal[
+    "verl",
+    "humaneval",
+    "mbpp",
+    "livecodebench",
+    "apps",
+    "deepcoder",
+    "hh-rlhf",
+    "preference",
+    "gsm8k",
+    "problem-answer",
+    "math",
+    "chat",
+]
+ColumnRole = Literal["prompt", "system", "answer", "solution", "tests", "starter_code", "fn_name", "chosen", "rejected"]
+
+
+class Source(Section):
+    """Where a dataset comes from and how it is read. Everything left out is detected."""
+
+    layout: LayoutName | None = None
+    """The layout of the rows."""
+    columns: dict[ColumnRole, str] = {}
+    """The column that plays each role, such as `{prompt: task, answer: result.value}`."""
+    encoding: str | None = None
+    """The encoding of text files, for any but UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
+    """The character between the cells of a CSV file."""
+    sheet: str | None = None
+    """The worksheet of an xlsx file."""
+    max_row_mb: int = Field(64, ge=1, le=2000)
+    """The size of the largest row that is read. A larger one stops the run."""
+    hub: str | None = None
+    """A Hugging Face dataset, such as `openai/gsm8k`."""
+    repo: str | None = None
+    """The URL or folder of another DVC repository."""
+    path: str | None = None
+    """The file or folder inside `repo`; or the file, folder or pattern inside `hub`, such as `main/train-*`."""
+    revision: str | None = None
+    """The commit or tag of `hub` or `repo`."""
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.hub or self.repo)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; use a Python codec name, such as cp1251") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _one_pinned_origin(self) -> Self:
+        if self.hub and self.repo:
+            raise ValueError("set `hub` or `repo`, not both")
+        if self.is_remote and not self.revision:
+            raise ValueError("set `revision` to a commit or tag, so that every run reads the same rows")
+        if self.repo and not self.path:
+            raise ValueError("set `path` to the file or folder inside `repo`")
+        if not self.is_remote and (self.path or self.revision):
+            raise ValueError("`path` and `revision` need `hub` or `repo`; add local files with `nudgeflow data add`")
+        return self
+
+
+class WeightedDataset(Section):
+    name: DatasetName
+    """The dataset."""
+    weight: float = Field(1.0, gt=0)
+    """Its share of the prompts drawn, relative to the other weights."""
+
+
+class Expectation(Section):
+    type: str = Field(pattern=r"^expect_[a-z_]+$")
+    """The name of a Great Expectations expectation, such as `expect_column_values_to_match_regex`."""
+    kwargs: dict[str, Any] = {}
+    """Its arguments. The columns are prompt, answer, solution, kind, prompt_length and the dataset's short ones."""
+    datasets: list[DatasetName] = []
+    """The datasets that must meet it. By default, those that are trained on."""
+    severity: Literal["stop", "warn"] = "stop"
+    """What happens when it is not met."""
+
+
+class DataSettings(Section):
+    train: DatasetName | list[DatasetName | WeightedDataset] = "sample"
+    """The dataset to train on, or a list of names or of `{name, weight}`."""
+    sft: DatasetName | None = None
+    """Another dataset for SFT. By default SFT uses the training rows that have a worked solution."""
+    benchmarks: list[DatasetName] = []
+    """Datasets that are only scored. Rows that occur in them are removed from everything else."""
+    sources: dict[DatasetName, Source] = {}
+    """Reading options and remote origins, by dataset name."""
+    validation_share: float = Field(0.05, gt=0, lt=1)
+    """The share of the training data on which checkpoints are chosen."""
+    holdout_share: float = Field(0.1, gt=0, lt=1)
+    """The share of the training data on which promotion is decided."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """Longer prompts are dropped, never cut."""
+    max_rejected_share: float = Field(0.1, ge=0, le=1)
+    """The run stops when more of a dataset is faulty. Duplicates and overlap are dropped, but are not faults."""
+    near_duplicate_threshold: float = Field(0.75, gt=0, le=1)
+    """The share of wording in common from which two prompts with the same numbers count as one problem."""
+    solutions_checked: int = Field(100, ge=0)
+    """How many reference solutions of each dataset are graded during validation."""
+    expectations: list[Expectation] = []
+    """Your own expectations, checked beside the built-in ones."""
+
+    @property
+    def train_names(self) -> list[str]:
+        return [entry if isinstance(entry, str) else entry.name for entry in self._entries]
+
+    @property
+    def names(self) -> list[str]:
+        """Every dataset that the run needs."""
+        return list(dict.fromkeys([*self.train_names, *([self.sft] if self.sft else []), *self.benchmarks]))
+
+    @property
+    def weights(self) -> dict[str, float] | None:
+        """The weight of each training dataset, or None to draw rows in their natural proportion."""
+        given = {entry.name: entry.weight for entry in self._entries if not isinstance(entry, str)}
+        return {name: given.get(name, 1.0) for name in self.train_names} if given else None
+
+    @property
+    def _entries(self) -> list[str | WeightedDataset]:
+        return [self.train] if isinstance(self.train, str) else self.train
+
+    def source(self, name: str) -> Source:
+        return self.sources.get(name, Source())
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.train_names:
+            raise ValueError("`train` needs at least one dataset")
+        for names in (self.train_names, self.benchmarks):
+            if len(set(names)) < len(names):
+                raise ValueError(f"list each dataset once, not {names}")
+        if both := sorted({*self.train_names, self.sft or ""} & set(self.benchmarks)):
+            raise ValueError(f"{both[0]!r} cannot be both trained on and a benchmark; add its test file separately")
+        if self.validation_share + self.holdout_share >= 1:
+            raise ValueError("`validation_share` and `holdout_share` leave nothing to train on; lower them")
+        return self

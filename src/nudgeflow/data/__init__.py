@@ -1,0 +1,1 @@
+"""Reads datasets as teams have them, validates them, and prepares decontaminated splits."""

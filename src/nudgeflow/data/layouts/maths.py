@@ -1,0 +1,104 @@
+"""Layouts whose gold is a final answer."""
+
+import re
+from typing import Any
+
+from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell, make_problem, prompt_and_reply
+from nudgeflow.data.records import Record, UnusableRowError
+from nudgeflow.problem import Problem
+
+CALCULATOR_MARK = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
+FINAL_LINE = re.compile(r"(?:(?<!#)####|\nA:)([^\n#]*)\Z")
+BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+BRACE = re.compile(r"\\.|[{}]")
+STATED_ANSWER = re.compile(r"answer\W{0,4}(?:is|:)", re.IGNORECASE)
+THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
+MAX_ANSWER_CHARACTERS = 1000
+
+
+def parse_gsm8k(record: Record) -> Problem:
+    worked = _answer_cell(record)
+    if marked_answer(worked) is None and len(worked.split()) > 1:
+        raise UnusableRowError("no answer", "end the solution with a line `#### <answer>`, as the other rows do")
+    return parse_problem_answer(record)
+
+
+def parse_problem_answer(record: Record) -> Problem:
+    prompt, solution = prompt_and_reply(record)
+    answer = _answer_cell(record)
+    marked = marked_answer(answer)
+    if marked is not None:
+        is_worked = not answer.lstrip("$ ").startswith(("####", "\\boxed"))
+        answer, solution = marked, solution or (answer if is_worked else "")
+    return _math_problem(record, prompt, answer or marked_answer(solution) or "", solution)
+
+
+def parse_math(record: Record) -> Problem:
+    prompt, solution = prompt_and_reply(record)
+    answer = marked_answer(solution)
+    if answer is None and _is_bare_answer(solution):  # TRL keeps a bare gold in `solution`
+        answer = solution
+    return _math_problem(record, prompt, answer or "", solution)
+
+
+def has_final_line(record: Record) -> bool:
+    cell = first_cell(record, ANSWER_COLUMNS)
+    return isinstance(cell, str) and FINAL_LINE.search(cell.rstrip()) is not None
+
+
+def has_marked_reply(record: Record) -> bool:
+    try:
+        return marked_answer(prompt_and_reply(record)[1]) is not None
+    except UnusableRowError:
+        return False
+
+
+def marked_answer(text: str) -> str | None:
+    """What follows a closing `####`, or else the content of the last box. None where the text has neither."""
+    if line := FINAL_LINE.search(text):
+        answer = _last_box(line[1]) or line[1].strip()
+        return answer.replace(",", "") if THOUSANDS.fullmatch(answer) else answer
+    return _last_box(text)
+
+
+def _last_box(text: str) -> str | None:
+    start = max((box.end() for box in BOX.finditer(text)), default=None)
+    if start is None:
+        return None
+    if not text.startswith("{", start):  # `\boxed 2`
+        return re.split(r"[$\s]", text[start:], maxsplit=1)[0].rstrip(".")
+    depth = 0
+    for brace in BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start + 1 : brace.start()].strip()
+    return ""
+
+
+def _is_bare_answer(text: str) -> bool:
+    return "\n" not in text and len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", text)) < 2 and text.count("=") < 2
+
+
+def _answer_cell(record: Record) -> str:
+    cell = first_cell(record, ANSWER_COLUMNS)
+    return as_text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, "answer")
+
+
+def _math_problem(record: Record, prompt: Any, answer: str, solution: str) -> Problem:
+    if not answer:
+        raise UnusableRowError("no answer", r"fill in the answer, or end the solution with `#### …` or \boxed{…}")
+    if len(answer) > MAX_ANSWER_CHARACTERS:
+        raise UnusableRowError("answer too long", "give the final answer alone, or put it after `####`")
+    response = _as_response(solution, answer) if solution not in ("", answer) else None
+    return make_problem(record, prompt, "math", answer=answer, solution=response)
+
+
+def _as_response(solution: str, answer: str) -> str:
+    """A solution whose last line gives its answer. One that states another answer keeps it, for validation to see."""
+    solution = CALCULATOR_MARK.sub("", solution)
+    steps, _, last = solution.rpartition("\n")
+    if steps and last.startswith("A:"):
+        return f"{steps}\n#### {last[2:].strip()}"
+    if "####" in last or "\\boxed" in last or STATED_ANSWER.search(last):
+        return solution
+    return f"{solution}\nThe final answer is $\\boxed{{{_last_box(solution) or answer.strip('$')}}}$."

@@ -1,0 +1,141 @@
+"""CSV, TSV and xlsx as people save them. Every cell stays text."""
+
+import csv
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nudgeflow.config.data import Source
+from nudgeflow.data.readers.text import max_row_size, open_bytes, read_lines
+from nudgeflow.data.records import RawRow, UnusableRowError, column_name
+from nudgeflow.errors import InputError
+
+HeaderScore = Callable[[Sequence[str]], int]  # how many of these column names a layout knows
+NumberedCells = tuple[int, Sequence[Any]]
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 30  # rows
+MAX_WORKBOOK_BYTES = 2**30  # unpacked
+
+
+def read_csv(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
+    csv.field_size_limit(max_row_size(source))
+    head = [line[:10_000] for line in islice(read_lines(path, source), HEADER_WITHIN)]
+    if any("\0" in line for line in head):
+        raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, Parquet, CSV or xlsx.")
+    headers = {
+        delimiter: _find_header((_split(line, delimiter) for line in head), score)
+        for delimiter in source.delimiter or DELIMITERS
+    }
+    delimiter = max(headers, key=lambda candidate: headers[candidate][1])
+    yield from _rows(path, "line", _csv_cells(path, source, delimiter, skip=headers[delimiter][0]))
+
+
+def read_xlsx(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
+    import openpyxl
+
+    with open_bytes(path) as file:
+        try:
+            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
+                raise InputError(f"{path} unpacks to more than 1 GB. Save it as CSV or Parquet.")
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheet, header = _choose_sheet(path, book, source, score)
+            yield from _rows(path, "row", islice(enumerate(_sheet_cells(sheet), 1), header, None))
+        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, IndexError, SyntaxError, RuntimeError) as error:
+            raise InputError(f"{path} is not a readable xlsx workbook ({error}). Unzip or save it again.") from error
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+
+
+def _csv_cells(path: Path, source: Source, delimiter: str, skip: int) -> Iterator[NumberedCells]:
+    lines = (line.rstrip(" \n\x1a") + "\n" if _ends_cell(line) else line for line in read_lines(path, source))
+    reader = csv.reader(islice(lines, skip, None), delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
+    number = skip + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'{path}, line {number}: broken quoting ({error}). Put the whole cell in "…" and double the quotes inside.'
+        ) from None
+
+
+def _ends_cell(line: str) -> bool:
+    """Spaces after a closing quote, and the Ctrl-Z that ends a DOS file, are not part of any cell."""
+    return line.endswith((" \n", " ", "\x1a")) and line.rstrip(" \n\x1a")[-1:] in ('"', "")
+
+
+def _find_header(rows: Iterable[Sequence[Any]], score: HeaderScore) -> tuple[int, tuple[int, int]]:
+    """The index and rank of the row with most known names, or failing that of the first widest row."""
+    best = 0, (0, 0)
+    for index, cells in enumerate(rows):
+        names = [column_name(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
+        rank = score(names), min(len(names), 2)
+        if rank > best[1]:
+            best = index, rank
+        if rank[0] > 1:
+            break
+    return best
+
+
+def _choose_sheet(path: Path, book: Any, source: Source, score: HeaderScore) -> tuple[Any, int]:
+    sheets = [sheet for sheet in book.worksheets if source.sheet in (None, sheet.title)]
+    headers = {sheet: _find_header(islice(_sheet_cells(sheet), HEADER_WITHIN), score) for sheet in sheets}
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+    known = [sheet for sheet in visible if headers[sheet][1][0] > 1]
+    chosen = known or sorted(visible, key=lambda sheet: headers[sheet][1], reverse=True)[:1]
+    if len(chosen) != 1:
+        raise InputError(f"{path}: set the source's `sheet` to one of {', '.join(map(repr, book.sheetnames))}.")
+    return chosen[0], headers[chosen[0]][0]
+
+
+def _sheet_cells(sheet: Any) -> Iterator[list[Any]]:
+    sheet.reset_dimensions()  # some programs record a wrong size
+    return ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _as_shown(cell: Any) -> Any:
+    """A number as its format shows it, where the format carries meaning: 025, 50%, 1/3."""
+    value = cell.value
+    if cell.data_type == "e":
+        return None
+    if isinstance(value, str):
+        return value.replace("_x000D_", "")
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        return value
+    if re.fullmatch("0+", cell.number_format) and value == int(value):
+        return f"{int(value):0{len(cell.number_format)}}"
+    if cell.number_format.endswith("%"):
+        return f"{value * 100:.15g}%"
+    if "?/" in cell.number_format:
+        return str(Fraction(value).limit_denominator(10**6))
+    return float(f"{value:.15g}") if isinstance(value, float) else value
+
+
+def _rows(path: Path, unit: str, table: Iterator[NumberedCells]) -> Iterator[RawRow]:
+    number, header = next(table, (1, []))
+    names = [column_name("" if cell is None else str(cell)) for cell in header]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path}, {unit} {number}: two columns are named {repeated[0]!r}. Rename or remove one.")
+    while names and not names[-1]:
+        names.pop()
+    for number, cells in table:
+        if not any(map(_filled, cells)) or cells == header:
+            continue
+        if any(map(_filled, cells[len(names) :])):
+            remedy = f"the header has {len(names)} columns; quote cells that contain the delimiter, or name the column"
+            yield RawRow(f"{unit} {number}", {"source": cells}, UnusableRowError("too many cells", remedy))
+        else:
+            padded = [*cells, *[""] * (len(names) - len(cells))]
+            yield RawRow(f"{unit} {number}", {name: cell for name, cell in zip(names, padded, strict=False) if name})
+
+
+def _filled(cell: Any) -> bool:
+    return cell is not None and bool(str(cell).strip())

@@ -1,0 +1,80 @@
+"""Opens files whatever their compression, encoding and line ends."""
+
+import codecs
+import gzip
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from nudgeflow.config.data import Source
+from nudgeflow.errors import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+WINDOWS_FALLBACK = "nudgeflow.windows-1252"
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+
+
+def open_text(path: Path, source: Source) -> IO[str]:
+    with open_bytes(path) as file:
+        encoding = source.encoding or _encoding_of(file.read(4096))
+    guessed = encoding == "utf-8" and not source.encoding
+    text = io.TextIOWrapper(open_bytes(path), encoding, WINDOWS_FALLBACK if guessed else "strict")
+    if text.read(1) != "\ufeff":
+        text.seek(0)
+    return text
+
+
+def read_lines(path: Path, source: Source) -> Iterator[str]:
+    limit = max_row_size(source)
+    with open_text(path, source) as text:
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            if len(line) > limit:
+                raise row_too_large(path, f"line {number}", source)
+            yield line
+
+
+def max_row_size(source: Source) -> int:
+    return source.max_row_mb * 2**20
+
+
+def row_too_large(path: Path, position: str, source: Source) -> InputError:
+    return InputError(
+        f"{path}, {position}: the row is larger than {source.max_row_mb} MB. "
+        "Remove it, or raise the source's `max_row_mb`."
+    )
+
+
+def _encoding_of(head: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
+        if high_bytes.count(0) > len(head) / 8:
+            return encoding
+    return "utf-8"
+
+
+def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Western text has an accent here and there. A run of high bytes is another script, which we do not guess."""
+    assert isinstance(error, UnicodeDecodeError)
+    run = error.object[error.start : error.start + 4]
+    letter = error.object[error.start : error.start + 1].decode("cp1252", errors="ignore")
+    if not letter or (len(run) == 4 and min(run) > 0xA0):
+        raise error
+    return letter, error.start + 1
+
+
+codecs.register_error(WINDOWS_FALLBACK, _read_as_windows_1252)

@@ -1,0 +1,65 @@
+"""Which model is trained, and on what hardware."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from nudgeflow.config.base import Section
+
+
+class LoraSettings(Section):
+    rank: PositiveInt = 16
+    """The rank of each adapter."""
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by alpha / rank."""
+    modules: Literal["all-linear"] | list[str] = "all-linear"
+    """The names of the linear layers to adapt."""
+
+
+class ModelSettings(Section):
+    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    """A hub name, a folder, or `builtin:tiny` for a small random model made on the spot."""
+    revision: str | None = None
+    """A hub branch, tag or commit."""
+    lora: LoraSettings | None = None
+    """Train adapters instead of all weights. Each stage merges its adapters into the model it writes."""
+    chat_template: str | None = None
+    """A Jinja chat template to use, and to export, in place of the model's own."""
+    template_options: dict[str, bool | int | str] = {}
+    """Variables fixed in the chat template, such as `enable_thinking: false`."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own Python code."""
+
+
+class EngineSettings(Section):
+    kind: Literal["auto", "builtin", "vllm"] = "auto"
+    """What generates text. `auto` is vLLM where it is installed and a GPU is present."""
+    memory_share: float = Field(0.3, gt=0, le=1)
+    """The share of the device's memory that the engine may take while it generates."""
+    url: str | None = Field(None, pattern=r"^https?://")
+    """A running vLLM server to use for rollouts. Without it, each stage starts and stops its own."""
+    weights_folder: str | None = None
+    """Where new weights are handed to vLLM. A server on another host must see it under the same path."""
+    python: str | None = None
+    """The interpreter that has vLLM, if it is not this one."""
+    arguments: list[str] = []
+    """More command-line arguments for a vLLM server that a stage starts."""
+    timeout_seconds: PositiveFloat = 1800
+    """The longest wait for vLLM to start or to answer."""
+
+
+class ComputeSettings(Section):
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """`auto` takes the first of these that is present."""
+    precision: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The arithmetic. `auto` is bfloat16 where the hardware has it. Trained weights are always float32."""
+    engine: EngineSettings = EngineSettings()
+    """The sampler."""
+    token_budget: PositiveInt | None = None
+    """The most tokens in one forward pass of training: by default 16,384 on CUDA and 1,536 elsewhere."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    processes: PositiveInt = 1
+    """Train on this many GPUs (or CPU processes) of each host, with torchrun and FSDP2."""
+    checkpoint_seconds: float = Field(300, ge=0)
+    """The time between checkpoints of a training stage."""

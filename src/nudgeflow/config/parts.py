@@ -1,0 +1,341 @@
+"""The four parts of a method: exploration, advantage, policy loss and guidance. docs/methods has the formulas."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from nudgeflow.config.base import Section
+from nudgeflow.plugins import IMPORT_PATH_PATTERN
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Reduction = Literal["sequence", "token", "max-length"]
+
+
+def _check_order(name: str, bounds: tuple[float, float]) -> None:
+    if bounds[0] > bounds[1]:
+        raise ValueError(f"{name} is [low, high], but {bounds[0]} is above {bounds[1]}; swap them")
+
+
+class Plugin(Section):
+    kind: Literal["custom"] = "custom"
+    path: str = Field(pattern=IMPORT_PATH_PATTERN)
+    """`module:name`, importable from the workspace."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for it."""
+
+
+# Judges
+
+
+class ReferenceJudgeSettings(Section):
+    kind: Literal["reference"] = "reference"
+
+
+class SelfJudgeSettings(Section):
+    kind: Literal["self"] = "self"
+    verdict_tokens: PositiveInt = 12
+    """The longest verdict. Raise it for a model that thinks aloud."""
+
+
+class LlmJudgeSettings(Section):
+    kind: Literal["llm"] = "llm"
+    model: str | None = None
+    """A hub name or folder, by default the phase's teacher; with `url`, the endpoint's name for the model."""
+    url: str | None = Field(None, pattern=r"^https?://[^@]+$")
+    """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    api_key_variable: str | None = None
+    """The environment variable that holds the endpoint's key."""
+    verdict_tokens: PositiveInt = 12
+    """The longest verdict. Raise it for a model that thinks aloud."""
+    concurrency: PositiveInt = 16
+    """Requests to the endpoint in flight at once."""
+    timeout_seconds: PositiveFloat = 60
+    """The longest wait for one reply."""
+    attempts: PositiveInt = 6
+    """Tries of one request before the stage fails."""
+
+    @model_validator(mode="after")
+    def _endpoint_names_a_model(self) -> Self:
+        if self.url and not self.model:
+            raise ValueError("a judge with a url needs the endpoint's name for the model; set model")
+        return self
+
+
+JudgeSettings = Annotated[
+    ReferenceJudgeSettings | LlmJudgeSettings | SelfJudgeSettings | Plugin, Field(discriminator="kind")
+]
+
+
+# Exploration
+
+
+class PlainExplore(Section):
+    kind: Literal["plain"] = "plain"
+
+
+class AssistedExplore(Section):
+    mixed_share: float = Field(0.5, ge=0, lt=1)
+    """The share of a group that gets help. The others are the controls."""
+
+    def mixed_count(self, group_size: int) -> int:
+        return min(round(self.mixed_share * group_size), group_size - 1)
+
+
+class InterventionExplore(AssistedExplore):
+    kind: Literal["intervention"] = "intervention"
+    judge: JudgeSettings = ReferenceJudgeSettings()
+    """Who reviews and corrects."""
+    chunk_tokens: PositiveInt = 512
+    """The tokens that the policy writes between reviews."""
+    reviews: NonNegativeInt = 4
+    """The most reviews of one rollout. After the last, the policy finishes unaided."""
+    correction_tokens: PositiveInt = 64
+    """The longest correction."""
+    step: Literal["line", "paragraph"] = "line"
+    """What ends a step: a line break, or a blank line or code fence."""
+    control_share: bool = False
+    """Review fewer rollouts when needed to hold the share of intervention tokens within `share_band`."""
+    share_band: tuple[Share, Share] = (0.02, 0.04)
+    """The controller's target."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        _check_order("share_band", self.share_band)
+        return self
+
+
+class ReplayExplore(Section):
+    kind: Literal["replay"] = "replay"
+    probability: Share = 0.1
+    """The chance that a group starts from a stored prefix, once the ramp is over."""
+    ramp_steps: NonNegativeInt | None = None
+    """The steps over which that chance rises from zero. By default, one pass over the data."""
+    warmup_steps: NonNegativeInt | None = None
+    """The steps that the critic learns before prefixes are stored. By default, a tenth of the phase."""
+    buffer_size: PositiveInt = 5
+    """The prefixes kept for one problem."""
+    states: Literal["both", "generated", "canonical"] = "both"
+    """Whether prefixes come from failed rollouts, from worked solutions, or from both."""
+    select: Literal["value", "random"] = "value"
+    """Cut where the critic's value is highest, or at random."""
+    draw: Literal["least-tried", "uniform"] = "least-tried"
+    """Which of a problem's prefixes is replayed."""
+    max_prefix_share: float = Field(0.8, gt=0, lt=1)
+    """The longest prefix, as a share of its response. It also stops before the final answer."""
+    revisit: bool = False
+    """Replay any problem that has a prefix, without waiting for its next turn. For phases shorter than two epochs."""
+    seed_from_judge: bool = True
+    """Start with the prefixes that the judge of the phase before accepted."""
+
+
+class MentorExplore(AssistedExplore):
+    kind: Literal["mentor"] = "mentor"
+    entropy_quantile: Share = 0.95
+    """At this quantile of the policy's entropy, the teacher takes over completely."""
+    entropy_floor: PositiveFloat = 1.5
+    """The lowest value of that threshold, in nats."""
+
+
+Explore = Annotated[PlainExplore | InterventionExplore | ReplayExplore | MentorExplore, Field(discriminator="kind")]
+
+
+# Advantages
+
+
+class GroupAdvantage(Section):
+    kind: Literal["group"] = "group"
+    normalise: bool = True
+    """Divide by the group's standard deviation."""
+
+
+class ControlAdvantage(Section):
+    kind: Literal["control"] = "control"
+    baseline: Literal["mean", "soft"] = "mean"
+    """How the rewards of the unassisted rollouts make the baseline."""
+    softness: PositiveFloat = 0.5
+    """The temperature of the soft baseline."""
+
+
+class GaeAdvantage(Section):
+    kind: Literal["gae"] = "gae"
+    gamma: Share = 1.0
+    """The discount."""
+    lam: Share = 1.0
+    """GAE's lambda."""
+
+
+class TeacherAdvantage(Section):
+    kind: Literal["teacher"] = "teacher"
+    limit: PositiveFloat = 10.0
+    """The bound on the log-probability difference of one token."""
+
+
+class MentorAdvantage(Section):
+    kind: Literal["mentor"] = "mentor"
+    decay_steps: PositiveInt = 120
+    """The steps over which the weight of mixed rollouts falls from 1 to 0."""
+    reward_range: PositiveFloat = 1.0
+    """The highest possible reward less the lowest."""
+
+
+class NoAdvantage(Section):
+    kind: Literal["none"] = "none"
+
+
+Advantage = Annotated[
+    GroupAdvantage | ControlAdvantage | GaeAdvantage | TeacherAdvantage | MentorAdvantage | NoAdvantage,
+    Field(discriminator="kind"),
+]
+
+
+# Policy losses
+
+
+class ClipLoss(Section):
+    kind: Literal["clip"] = "clip"
+    clip_low: Share = 0.2
+    """The ratio is clipped below at 1 - clip_low."""
+    clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped above at 1 + clip_high."""
+    dual_clip: float | None = Field(3.0, gt=1)
+    """The cap on the ratio where the advantage is negative."""
+    reduction: Reduction = "token"
+    """Average within each response first, over all tokens, or over responses × `max_new_tokens`."""
+
+
+class GspoLoss(Section):
+    kind: Literal["gspo"] = "gspo"
+    clip_low: Share = 3e-4
+    """The sequence ratio is clipped below at 1 - clip_low."""
+    clip_high: NonNegativeFloat = 4e-4
+    """The sequence ratio is clipped above at 1 + clip_high."""
+
+
+class DppoLoss(Section):
+    kind: Literal["dppo"] = "dppo"
+    divergence: Literal["tv", "kl"] = "tv"
+    """The binary divergence that masks a token."""
+    delta: PositiveFloat = 0.15
+    """Its limit. About 0.05 suits `kl`."""
+    ratio_cap: PositiveFloat = 20.0
+    """The cap on the importance ratio."""
+    reduction: Reduction = "token"
+    """As for the `clip` loss."""
+
+
+class NfpoLoss(Section):
+    kind: Literal["nfpo"] = "nfpo"
+    horizon: PositiveInt = 8
+    """N: the trace multiplies the ratios of the next N - 1 tokens."""
+    factor_clip: float = Field(3.0, ge=1)
+    """Each of those ratios is clipped to [1 / factor_clip, factor_clip]."""
+    trace_clip: tuple[NonNegativeFloat, PositiveFloat] = (0.8, 1.2)
+    """The bounds on their product."""
+    divergence: Literal["tv", "kl"] = "tv"
+    """The binary divergence that masks a token."""
+    delta: PositiveFloat = 0.2
+    """Its limit."""
+    reduction: Reduction = "max-length"
+    """As for the `clip` loss."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        _check_order("trace_clip", self.trace_clip)
+        return self
+
+
+class TicLoss(Section):
+    kind: Literal["tic"] = "tic"
+    ratio: Literal["trajectory", "token"] = "trajectory"
+    """One ratio for the response, or one for each token."""
+    clip: Literal["upper", "ppo"] = "upper"
+    """A cap from above for both signs of the advantage, or PPO's pessimistic clip."""
+    clip_low: Share = 0.2
+    """With `clip: ppo`, the ratio is clipped below at 1 - clip_low."""
+    clip_high: NonNegativeFloat = 0.28
+    """The ratio is capped at 1 + clip_high."""
+    reduction: Literal["max-length", "token"] = "max-length"
+    """Divide by responses × `max_new_tokens`, or by the tokens sampled."""
+
+
+class FipoLoss(Section):
+    kind: Literal["fipo"] = "fipo"
+    half_life: PositiveFloat = 32
+    """The distance in tokens at which a later token counts half."""
+    two_sided: bool = False
+    """Let the weight fall to 0.8, besides rising to 1.2."""
+    clip_low: Share = 0.2
+    """As for the `clip` loss."""
+    clip_high: NonNegativeFloat = 0.28
+    """As for the `clip` loss."""
+    dual_clip: float = Field(3.0, gt=1)
+    """As for the `clip` loss. Tokens above it are also left out of the weight."""
+
+
+class RegressionLoss(Section):
+    kind: Literal["regression"] = "regression"
+    beta: PositiveFloat = 1e-3
+    """The scale of the log-ratio that is regressed on the advantage. Short responses take more, such as 0.01."""
+    anchor: Literal["const", "proxy"] = "const"
+    """Corrected tokens are anchored at `kappa`, or at their log-probability before the update."""
+    kappa: float = Field(-0.2, le=0)
+    """The constant anchor, a log-probability."""
+
+
+class DistillLoss(Section):
+    kind: Literal["distill"] = "distill"
+    teacher_share: Share = 0.5
+    """The teacher's share of the Jensen-Shannon mixture: 0 is KL(teacher, policy) and 1 the reverse."""
+    show_solution: bool = True
+    """The teacher, but not the policy, sees the worked solution or the answer."""
+
+
+class CustomLoss(Plugin):
+    scales_with_advantage: bool = False
+    """Promise that a zero advantage gives a zero gradient, so that such rollouts are skipped."""
+
+
+Loss = Annotated[
+    ClipLoss | GspoLoss | DppoLoss | NfpoLoss | TicLoss | FipoLoss | RegressionLoss | DistillLoss | CustomLoss,
+    Field(discriminator="kind"),
+]
+
+
+# Guidance
+
+
+class NoGuidance(Section):
+    kind: Literal["none"] = "none"
+
+
+class AnnealedGuidance(Section):
+    coefficient: NonNegativeFloat = 0.6
+    """The weight of the term at the start."""
+    hold_until: Share = 0.1
+    """The share of the phase after which the weight starts to fall."""
+    off_at: Share = 0.3
+    """The share of the phase at which it reaches zero."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        _check_order("[hold_until, off_at]", (self.hold_until, self.off_at))
+        return self
+
+
+class RefKlGuidance(AnnealedGuidance):
+    kind: Literal["refkl"] = "refkl"
+
+
+class DataBcGuidance(AnnealedGuidance):
+    kind: Literal["databc"] = "databc"
+    batch_size: PositiveInt = 8
+    """The demonstrations added to each optimiser step."""
+
+
+class KlPenaltyGuidance(Section):
+    kind: Literal["kl-penalty"] = "kl-penalty"
+    coefficient: NonNegativeFloat = 0.001
+    """The constant weight of GRPO's sampled KL(policy, reference)."""
+
+
+Guidance = Annotated[NoGuidance | RefKlGuidance | DataBcGuidance | KlPenaltyGuidance, Field(discriminator="kind")]

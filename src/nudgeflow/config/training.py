@@ -1,0 +1,221 @@
+"""Settings of supervised training and of the RL phases."""
+
+import difflib
+from collections import Counter
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from nudgeflow.config import parts
+from nudgeflow.config.base import Section
+from nudgeflow.config.methods import PRESETS, apply_preset
+
+
+class OptimiserSettings(Section):
+    learning_rate: PositiveFloat = 1e-6
+    """AdamW's peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """The steps over which the rate rises to its peak."""
+    decay: Literal["none", "linear"] = "none"
+    """Whether the rate then falls towards zero at the last step."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """A longer gradient is scaled down to this norm."""
+
+
+class SftSettings(OptimiserSettings):
+    learning_rate: PositiveFloat = 1e-4
+    """AdamW's peak learning rate."""
+    decay: Literal["none", "linear"] = "linear"
+    """Whether the rate falls towards zero at the last step."""
+    epochs: PositiveFloat = 1
+    """Passes over the rows."""
+    batch_size: PositiveInt = 8
+    """Rows in one optimiser step."""
+    max_rows: PositiveInt | None = None
+    """Train on a seeded sample of this many rows."""
+
+
+class CriticSettings(Section):
+    learning_rate: PositiveFloat = 1e-3
+    """The value head's learning rate."""
+    updates: PositiveInt = 8
+    """Its optimiser steps on each batch of rollouts."""
+    clip: PositiveFloat = 0.5
+    """How far a value may move within one batch before the loss clips it."""
+
+
+class LoopSettings(OptimiserSettings):
+    """What `rl` sets for all phases, and each phase may set for itself."""
+
+    prompts_per_step: PositiveInt = 8
+    """Problems in one batch of rollouts."""
+    group_size: PositiveInt = 8
+    """Rollouts of each problem."""
+    max_new_tokens: PositiveInt = 256
+    """The longest response, with its corrections and any replayed prefix."""
+    temperature: PositiveFloat = 1.0
+    """Applied alike when sampling and when training. Top-k and top-p would bias the ratios, and are not offered."""
+    updates_per_step: PositiveInt = 4
+    """The optimiser steps that a batch is split into. The MInTRL presets and `opsd` default to 1."""
+    sampling_rounds: PositiveInt = 1
+    """Above 1, groups of equal rewards are replaced by new problems, in at most this many rounds."""
+    overlong_share: parts.Share = 0.0
+    """A penalty grows from 0 to 1 over this last share of `max_new_tokens`."""
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"
+    """The denominator of the ratios. `nfpo` and `dppo` default to the sampler's, which saves a forward pass."""
+    mismatch: Literal["truncate", "icepop", "none"] = "truncate"
+    """How a token's gradient is weighted for the difference between trainer and sampler."""
+    max_sampler_gap: PositiveFloat = 0.15
+    """The stage stops when their log-probabilities differ by more than this on average."""
+    skip_zero_advantage: bool = True
+    """Leave out rollouts that give no gradient. The update is the same either way."""
+    teacher: str | None = None
+    """The hub name or folder of the teacher for `opd`, `opsd`, `mentor` and the `llm` judge; else the SFT model."""
+    critic: CriticSettings = CriticSettings()
+    """The value head of `gae` and of replay."""
+
+
+class Phase(LoopSettings):
+    method: str
+    """A preset: see `nudgeflow methods`."""
+    steps: PositiveInt
+    """Batches of rollouts."""
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=64)
+    """The stage is `rl:NAME`. By default, the method."""
+    explore: parts.Explore
+    """How a group of rollouts is made."""
+    advantage: parts.Advantage
+    """How rewards become advantages."""
+    loss: parts.Loss
+    """The policy loss."""
+    guidance: parts.Guidance
+    """A supervised term added to it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        method = given.get("method")
+        if not isinstance(method, str) or method not in PRESETS:
+            nearest = difflib.get_close_matches(str(method).lower(), PRESETS, n=1)
+            fault = "a phase needs a method" if method is None else f"there is no method {method!r}"
+            raise ValueError(f"{fault}; " + (f"did you mean {nearest[0]!r}?" if nearest else "see `nudgeflow methods`"))
+        return apply_preset({"name": method} | given)
+
+    @model_validator(mode="after")
+    def _refuse_unsound(self) -> Self:
+        explore, advantage, loss = self.explore.kind, self.advantage.kind, self.loss.kind
+        whole_responses = loss in ("regression", "gspo") or getattr(self.loss, "ratio", None) == "trajectory"
+        assisted = self.explore if isinstance(self.explore, parts.AssistedExplore) else None
+        rules = [
+            (
+                explore == "intervention" and loss not in ("regression", "custom"),
+                f"the {loss} loss assumes that the policy sampled every token, but a judge cuts and writes some; "
+                "use loss: regression",
+            ),
+            (
+                whole_responses and advantage in ("gae", "teacher"),
+                f"the {loss} loss needs one advantage a response, but {advantage} gives one a token; "
+                "use advantage: group",
+            ),
+            (
+                (explore == "mentor") != (advantage == "mentor"),
+                "only the mentor advantage accounts for rollouts mixed with a teacher; "
+                "set both explore and advantage to mentor, or neither",
+            ),
+            (
+                (loss == "distill") != (advantage == "none") and loss != "custom",
+                "the distill loss is the only one that reads no advantage; use it together with advantage: none",
+            ),
+            (
+                advantage in ("group", "control", "mentor") and self.group_size < 2,
+                "a lone rollout is its own baseline, so nothing would be learnt; set group_size to 2 or more",
+            ),
+            (
+                assisted is not None and assisted.mixed_share > 0 and assisted.mixed_count(self.group_size) == 0,
+                "no rollout of a group would get help; raise explore.mixed_share or group_size",
+            ),
+            (
+                self.sampling_rounds > 1 and self.group_size < 2,
+                "a group of one always has equal rewards; raise group_size or set sampling_rounds to 1",
+            ),
+        ]
+        for broken, reason in rules:
+            if broken:
+                raise ValueError(f"phase {self.name!r} is unsound: {reason}")
+        return self
+
+    @property
+    def judge(self) -> parts.JudgeSettings | None:
+        return self.explore.judge if isinstance(self.explore, parts.InterventionExplore) else None
+
+    @property
+    def plugins(self) -> list[str]:
+        return [part.path for part in (self.loss, self.judge) if isinstance(part, parts.Plugin)]
+
+    @property
+    def needs_teacher(self) -> bool:
+        judge_is_teacher = isinstance(self.judge, parts.LlmJudgeSettings) and self.judge.model is None
+        return judge_is_teacher or self.advantage.kind in ("teacher", "mentor") or self.loss.kind == "distill"
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.guidance.kind in ("refkl", "kl-penalty") or (self.needs_teacher and self.teacher is None)
+
+    @property
+    def needs_critic(self) -> bool:
+        return self.advantage.kind == "gae" or getattr(self.explore, "select", None) == "value"
+
+    @property
+    def other_models(self) -> list[str]:
+        """The teachers and judges that this phase loads by name."""
+        local_judge = (
+            self.judge.model if isinstance(self.judge, parts.LlmJudgeSettings) and not self.judge.url else None
+        )
+        return [name for name in (self.teacher if self.needs_teacher else None, local_judge) if name]
+
+
+DEFAULT_PHASES = [
+    {"name": "guided", "method": "refkl", "steps": 20, "guidance": {"hold_until": 0.3, "off_at": 0.9}},
+    {"name": "intervention", "method": "mintrl", "steps": 40},
+    {"name": "replay", "method": "rrl", "steps": 20, "explore": {"revisit": True, "ramp_steps": 5}},
+    {"name": "on-policy", "method": "nfpo", "steps": 20},
+]
+
+
+class RlSettings(LoopSettings):
+    start: Literal["sft", "base"] = "sft"
+    """The weights that the first phase starts from."""
+    phases: list[Phase] = []
+    """The schedule; by default guided, intervention, replay and on-policy. Each phase continues the one before."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hand_down(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(phases := given.get("phases", DEFAULT_PHASES), list):
+            return given
+        shared = {key: value for key, value in given.items() if key in LoopSettings.model_fields}
+        uses: Counter[str] = Counter()
+        filled = []
+        for phase in phases:
+            if isinstance(phase, dict):
+                if "name" not in phase:
+                    uses[method := str(phase.get("method"))] += 1
+                    phase = phase | {"name": method if uses[method] == 1 else f"{method}-{uses[method]}"}
+                phase = shared | phase
+            filled.append(phase)
+        return given | {"phases": filled}
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        for name, count in Counter(phase.name.lower() for phase in self.phases).items():
+            if count > 1:
+                raise ValueError(f"{count} phases are named {name!r}; give each its own name")
+        return self
+
+    @property
+    def schedule(self) -> list[Phase]:
+        return self.phases

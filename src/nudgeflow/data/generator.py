@@ -1,0 +1,107 @@
+"""Sample data: seeded problems with worked solutions, in the GSM8K layout."""
+
+import itertools
+import json
+import operator
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from nudgeflow.errors import InputError
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
+_THINGS = ["apples", "books", "coins", "pencils", "stamps", "shells", "tickets", "candles", "maps", "eggs", "cups"]
+_OPENINGS = ["{owner} has {n} {things}.", "{owner} starts with {n} {things}.", "{owner} keeps {n} {things} in a box."]
+_EVENTS = {
+    "+": [
+        "A friend brings {n} more.",
+        "Then {n} more arrive.",
+        "They buy another {n}.",
+        "They find {n} under a table.",
+        "They win {n} at a fair.",
+        "A neighbour hands over {n}.",
+        "The pile grows by {n}.",
+    ],
+    "-": [
+        "They give away {n}.",
+        "Then {n} get lost.",
+        "They sell {n} of them.",
+        "A friend borrows {n}.",
+        "A thief takes {n}.",
+        "They drop {n} in a river.",
+        "The pile shrinks by {n}.",
+    ],
+    "*": [
+        "Soon they have {n} times as many.",
+        "A trade multiplies the pile by {n}.",
+        "Each is swapped for {n} new ones.",
+    ],
+    "/": ["They split them into {n} equal piles and keep one.", "They keep only one in every {n}."],
+}
+_ASIDES = ["The room has {n} windows.", "It rains for {n} days.", "A bus passes at {n} o'clock."]
+_QUESTIONS = [
+    "How many {things} do they have now?",
+    "How many {things} are there at the end?",
+    "What is the count now?",
+]
+
+
+def write_sample_data(path: Path, style: Literal["words", "sums"], rows: int, seed: int) -> None:
+    """`words` are word problems of two or three steps; `sums` are bare expressions that a tiny model can learn."""
+    rng = random.Random(seed)
+    problems: dict[str, str] = {}
+    for question, answer in itertools.islice(_word_problems(rng) if style == "words" else _sums(rng), 50 * rows):
+        problems.setdefault(question, answer)
+        if len(problems) == rows:
+            break
+    else:
+        raise InputError(
+            f"The {style} generator makes about {len(problems)} distinct problems; ask for fewer than {rows}."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in problems.items())
+    path.write_text("".join(lines), encoding="utf-8")
+
+
+def _solution(start: int, steps: list[tuple[str, int]], space: str) -> str:
+    lines, value = [], start
+    for sign, operand in steps:
+        result = _OPERATIONS[sign](value, operand)
+        lines.append(space.join([str(value), sign, str(operand), "=", str(result)]))
+        value = result
+    return "\n".join([*lines, f"#### {value}"])
+
+
+def _steps(
+    rng: random.Random, start: int, count: int, signs: str, operands: range, limit: int
+) -> list[tuple[str, int]]:
+    """Operations whose results are all whole numbers from 1 to `limit`."""
+    steps: list[tuple[str, int]] = []
+    value = start
+    while len(steps) < count:
+        sign, operand = rng.choice(signs), rng.choice(operands)
+        result = _OPERATIONS[sign](value, operand)
+        if 1 <= result <= limit and (sign != "/" or value % operand == 0):
+            steps.append((sign, operand))
+            value = result
+    return steps
+
+
+def _word_problems(rng: random.Random) -> Iterator[tuple[str, str]]:
+    while True:
+        start, things = rng.randint(3, 20), rng.choice(_THINGS)
+        steps = _steps(rng, start, rng.choice([2, 2, 3]), "++--**//", range(2, 10), 60)
+        events = [rng.choice(_EVENTS[sign]).format(n=operand) for sign, operand in steps]
+        if rng.random() < 0.3:
+            events.insert(rng.randint(0, len(events)), rng.choice(_ASIDES).format(n=rng.randint(2, 9)))
+        opening = rng.choice(_OPENINGS).format(owner=rng.choice(_OWNERS), n=start, things=things)
+        yield " ".join([opening, *events, rng.choice(_QUESTIONS).format(things=things)]), _solution(start, steps, " ")
+
+
+def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:
+    while True:
+        start = rng.randint(1, 9)
+        steps = _steps(rng, start, rng.choice([2, 3]), "+-", range(1, 5), 9)
+        yield f"{start}{''.join(f'{sign}{operand}' for sign, operand in steps)}", _solution(start, steps, "")

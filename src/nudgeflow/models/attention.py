@@ -1,0 +1,133 @@
+"""Attention over a prefix tree, plugged into transformers through its attention interface.
+
+A model is handed `plan=`, which its layers pass on to `planned_attention`. Shapes: N nodes, H query heads,
+K key-value heads, D head width.
+"""
+
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from nudgeflow.models.packing import Tree
+
+IMPLEMENTATION = "nudgeflow_tree"
+BLOCK = 128
+
+
+class Plan(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """From [H, N, D] queries and [K, N, D] keys and values, the [N, H, D] output."""
+        ...
+
+
+def planned_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, plan: Plan, **options: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
+        raise NotImplementedError("its attention has a bias, a cap or sinks")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves these in float32
+    return plan.attend(module.layer_idx, query[0], key[0], value[0], scale, options.get("sliding_window"))[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, planned_attention)
+
+
+def additive_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """From each query's distance to each key, negative where the key is no ancestor."""
+    hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+    return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+
+
+class BlockedPlan:
+    """Each of C blocks of Q nodes attends to itself and to its first node's ancestors (P keys in all).
+
+    In depth-first order no other key can be visible, so the cost grows with the tree's depth, not its size.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        size = len(tree.tokens_N)
+        width = min(size, max(BLOCK // 2, int(tree.positions_N.max()) // 4))
+        starts = np.arange(0, size, width)
+        queries_CQ = np.minimum(starts[:, None] + np.arange(width), size - 1)
+        keys_CP = np.full((len(starts), tree.positions_N[starts].max() + width), -1)
+        for keys, start in zip(keys_CP, starts, strict=True):
+            nodes = np.flatnonzero(tree.ends_N[: start + width] > start)
+            keys[: len(nodes)] = nodes
+        query, key = queries_CQ[:, :, None], keys_CP[:, None, :]
+        visible = (key >= 0) & (key <= query) & (query < tree.ends_N[key])
+        distance = np.where(visible, tree.positions_N[query] - tree.positions_N[key], -1)
+        self.distance_CQP = torch.from_numpy(distance).to(device)
+        self.queries = torch.from_numpy(queries_CQ.ravel()).to(device)
+        self.keys = torch.from_numpy(keys_CP.clip(min=0).ravel()).to(device)
+        self.masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self.masks:
+            self.masks[window] = additive_mask(self.distance_CQP[:, None], window, query.dtype)
+
+        def blocks(states: Tensor, nodes: Tensor) -> Tensor:
+            return (
+                states.transpose(0, 1).index_select(0, nodes).unflatten(0, (len(self.distance_CQP), -1)).transpose(1, 2)
+            )
+
+        output_CHQD = functional.scaled_dot_product_attention(
+            blocks(query, self.queries),
+            blocks(key, self.keys),
+            blocks(value, self.keys),
+            attn_mask=self.masks[window],
+            scale=scale,
+            enable_gqa=True,
+        )
+        return output_CHQD.transpose(1, 2).flatten(0, 1)[: query.shape[1]]
+
+
+class FlexPlan:
+    """On CUDA: FlexAttention, which visits only the blocks of keys that hold an ancestor."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        size = len(tree.tokens_N)
+        self.padding = max(-size % BLOCK, 2 * BLOCK - size)  # a single block would compile a kernel of its own
+        ends = np.concatenate([tree.ends_N, size + 1 + np.arange(self.padding)])
+        self.ends_N = torch.from_numpy(ends).to(device, torch.int32)
+        self.positions_N = torch.from_numpy(np.pad(tree.positions_N, (0, self.padding))).to(device, torch.int32)
+        self.depth = int(tree.positions_N.max()) + 1
+        self.masks: dict[int | None, Any] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self.masks:
+            self.masks[window] = self._block_mask(window if window and window < self.depth else None)
+        padded = [functional.pad(states, (0, 0, 0, self.padding)).contiguous()[None] for states in (query, key, value)]
+        output = _compiled_flex()(*padded, block_mask=self.masks[window], scale=scale, enable_gqa=True)
+        return output[0, :, : query.shape[1]].transpose(0, 1)
+
+    def _block_mask(self, window: int | None) -> Any:
+        from torch.nn.attention.flex_attention import BlockMask
+
+        ends, positions = self.ends_N, self.positions_N
+
+        def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            visible = (key <= query) & (query < ends[key])
+            return visible if window is None else visible & (positions[query] - positions[key] < window)
+
+        def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+            order = blocks.int().argsort(dim=1, descending=True, stable=True)
+            return blocks.sum(1).int()[None, None], order.int()[None, None]
+
+        earliest, latest = ends.view(-1, BLOCK).aminmax(dim=1)
+        starts = torch.arange(len(latest), device=ends.device) * BLOCK
+        touched = (starts <= starts[:, None]) & (latest > starts[:, None])
+        whole = (starts < starts[:, None]) & (earliest >= starts[:, None] + BLOCK) & (window is None)
+        return BlockMask.from_kv_blocks(*listed(touched & ~whole), *listed(whole), BLOCK, is_ancestor)
+
+
+@cache
+def _compiled_flex() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=True)

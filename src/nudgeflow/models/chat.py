@@ -1,0 +1,110 @@
+"""The one owner of chat tokens: how prompts and responses become ids, and where a response ends."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import jinja2
+from transformers import AutoConfig, GenerationConfig
+
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.errors import InputError
+from nudgeflow.models.loading import load_tokenizer
+from nudgeflow.models.source import TINY
+from nudgeflow.problem import Message, Problem
+
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ message.role | capitalize }}:{{ '\\n' }}{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
+)
+
+Tokens = tuple[int, ...]
+
+
+class Chat:
+    def __init__(self, model: ModelSettings) -> None:
+        self.name = model.name
+        self.tokenizer = load_tokenizer(model)
+        own = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEMPLATE
+        # Written into the template, so that whoever serves the export builds the prompt that training saw.
+        fixed = "".join(f"{{% set {key} = {json.dumps(value)} %}}" for key, value in model.template_options.items())
+        self.tokenizer.chat_template = fixed + (model.chat_template or own)
+        self.end_of_turn = self._find_end_of_turn()
+        declared_stops, self.context_length = _declared_limits(model)
+        self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *declared_stops} - {None})
+        self.piece: Callable[[int], str] = cache(lambda token: self.text([token]))
+
+    def prompts(self, conversations: Sequence[list[Message]]) -> list[Tokens]:
+        if not conversations:
+            return []
+        texts = [self._render(messages, add_generation_prompt=True) for messages in conversations]
+        return [tuple(ids) for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
+
+    def continuation(self, text: str) -> Tokens:
+        """Text that follows a line break. It stays text: nothing in it becomes a special token."""
+        # Some tokenizers put a space before the first word of a text, which must not appear mid-response.
+        anchor, joined = self._encode("\n"), self._encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self._encode(text)
+
+    def response(self, text: str) -> Tokens:
+        return (*self.continuation(text), self.end_of_turn)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def room(self, used: int, wanted: int) -> int:
+        """How many of the wanted tokens fit after `used`, in the model's context."""
+        if self.context_length is None:
+            return wanted
+        if used >= self.context_length:
+            raise InputError(
+                f"A prompt of {used} tokens fills the context of {self.name} ({self.context_length}). "
+                "Lower data.max_prompt_tokens, or use a model with a longer context."
+            )
+        return min(wanted, self.context_length - used)
+
+    def _encode(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+    def _render(self, messages: list[Message], **options: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except jinja2.TemplateError as error:
+            raise InputError(
+                f"The chat template of {self.name} fails on the prompt {messages[0]['content'][:60]!r}: {error}. "
+                "Correct the row, or set model.chat_template."
+            ) from error
+
+    def _find_end_of_turn(self) -> int:
+        """The template's closing token, which need not be the tokenizer's end of text."""
+        reply = "Zq7reply"
+        rendered = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}])
+        closing = self.tokenizer.encode(rendered.rpartition(reply)[2], add_special_tokens=False)
+        added = self.tokenizer.added_tokens_decoder
+        token = next(
+            (token for token in closing if token in added and added[token].special), self.tokenizer.eos_token_id
+        )
+        if token is None:
+            raise InputError(f"{self.name} has no token that ends a response. Give its tokenizer an eos_token.")
+        return int(token)
+
+
+def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:
+    """The stop ids and the context length that a model's files declare."""
+    if model.name == TINY:
+        return [], 8192
+    config = AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
+    stops = None
+    with contextlib.suppress(OSError):  # the file is optional
+        stops = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return [stops] if isinstance(stops, int) else list(stops or []), length
+
+
+def prompt_token_counter(model: ModelSettings) -> Callable[[Sequence[Problem]], list[int]]:
+    chat = Chat(model)
+    return lambda problems: [len(prompt) for prompt in chat.prompts([problem.messages for problem in problems])]

@@ -1,0 +1,49 @@
+"""Turns `auto` into a device and a precision."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from nudgeflow.config.model import ComputeSettings
+from nudgeflow.errors import InputError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    @property
+    def memory_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return int(psutil.virtual_memory().total)
+
+
+def pick_hardware(compute: ComputeSettings) -> Hardware:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = next(name for name, found in present.items() if found) if compute.device == "auto" else compute.device
+    if not present[kind]:
+        raise InputError(
+            f"compute.device is {kind}, but torch finds no such device. Set it to auto, or fix the driver."
+        )
+    device = torch.device(kind)
+    if kind == "cuda":
+        device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    bfloat16 = _has_bfloat16(kind) if compute.precision == "auto" else compute.precision == "bfloat16"
+    return Hardware(device, torch.bfloat16 if bfloat16 else torch.float32)
+
+
+def _has_bfloat16(kind: str) -> bool:
+    """Emulated bfloat16 is slower than float32, so only the real instructions count."""
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if kind == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -1,0 +1,106 @@
+"""Any causal LM of transformers, as a trunk that gives features and a head that gives logits."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from nudgeflow.models.attention import IMPLEMENTATION, BlockedPlan, FlexPlan, Plan
+from nudgeflow.models.packing import Span, build_tree
+
+log = logging.getLogger(__name__)
+
+_PROBE = [[3, 4, 5, 6, 7, 8, 9, 10], [3, 4, 11, 12, 13, 14, 15, 16], [17, 18, 19, 20, 21, 22, 23, 24]]
+
+
+class Network(nn.Module):
+    """Both shortcuts, the separate head and the prefix tree, are taken only if they reproduce the model's logits."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model.eval()  # dropout would make sampler and trainer disagree
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        with torch.no_grad():
+            probe = torch.tensor(_PROBE, device=self.device)
+            expected = model(input_ids=probe, use_cache=False).logits.flatten(0, 1).float()
+            self.separate_head = self._head_separates(probe, expected)
+            obstacle = self._tree_obstacle(expected)
+            self.feature_size = self.trunk(probe).shape[-1] if obstacle else self._probe_tree().shape[-1]
+        self.takes_trees = obstacle is None
+        if obstacle:
+            log.warning("%s runs on padded batches, which is slower: %s.", type(model).__name__, obstacle)
+
+    def trunk(self, tokens_BT: Tensor, **options: Any) -> Tensor:
+        if self.separate_head:
+            return self.model.base_model(input_ids=tokens_BT, use_cache=False, **options)[0]
+        return self.model(input_ids=tokens_BT, use_cache=False, **options).logits
+
+    def head(self, features: Tensor) -> Tensor:
+        if not self.separate_head:
+            return features.float()
+        logits = self.model.get_output_embeddings()(features).float()
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def run_nodes(self, tokens_N: Tensor, positions_N: Tensor, plan: Plan) -> Tensor:
+        return self.trunk(tokens_N[None], position_ids=positions_N[None], plan=plan)[0]
+
+    def features(self, spans: Sequence[Span]) -> tuple[Tensor, np.ndarray]:
+        """The features of all nodes, and for each scored token in turn the node that predicts it."""
+        inputs = [span.tokens[:-1] for span in spans]
+        if self.takes_trees:
+            tree = build_tree(inputs)
+            plan = (FlexPlan if self.device.type == "cuda" else BlockedPlan)(tree, self.device)
+            features = self.run_nodes(self.tensor(tree.tokens_N), self.tensor(tree.positions_N), plan)
+            paths = tree.paths
+        else:
+            # Padding on the right needs no mask: no token of a causal model sees it.
+            padded = pad_sequence([self.tensor(tokens) for tokens in inputs], batch_first=True)
+            features = self.trunk(padded).flatten(0, 1)
+            paths = [row * padded.shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
+        return features, np.concatenate([path[span.start - 1 :] for path, span in zip(paths, spans, strict=True)])
+
+    def tensor(self, indices: Sequence[int] | np.ndarray) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
+
+    def _head_separates(self, probe: Tensor, expected: Tensor) -> bool:
+        self.separate_head = self.model.base_model is not self.model and self.model.get_output_embeddings() is not None
+        try:
+            return self._matches(self.trunk(probe).flatten(0, 1), expected)
+        except RuntimeError:  # layers of its own lie between trunk and head, and change the width
+            return False
+
+    def _tree_obstacle(self, expected: Tensor) -> str | None:
+        if set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            return "not all of its layers are plain attention"
+        if getattr(self.config, "num_kv_shared_layers", 0) or not self.model.is_backend_compatible():
+            return "its attention cannot be replaced"
+        original = self.model.config._attn_implementation
+        self.model.config._attn_implementation = IMPLEMENTATION
+        try:
+            if self._matches(self._probe_tree(), expected):
+                return None
+            obstacle = "packed sequences change its output"
+        except Exception as error:  # whatever an unknown architecture raises, padding still works
+            obstacle = f"it cannot take a packed batch ({error})"
+        self.model.config._attn_implementation = original
+        return obstacle
+
+    def _probe_tree(self) -> Tensor:
+        tree = build_tree(_PROBE)
+        plan = BlockedPlan(tree, self.device)
+        features = self.run_nodes(self.tensor(tree.tokens_N), self.tensor(tree.positions_N), plan)
+        return features[self.tensor(np.concatenate(tree.paths))]
+
+    def _matches(self, features: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 8e-2
+        logits = self.head(features)
+        return logits.shape == expected.shape and bool((logits - expected).norm() <= tolerance * expected.norm())

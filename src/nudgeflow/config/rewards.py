@@ -50,7 +50,7 @@ class RewardSettings(Section):
     graders: dict[str, str] = Field(default_factory=dict)
     """Dataset name to `math`, `code`, `reward-model` or `package.module:function`. Others go by their kind."""
     seconds: float = Field(5.0, gt=0)
-    """CPU time for one answer, one stdin test, or all of a program's calls. Four times as much may pass on the clock."""
+    """CPU time for one answer, one stdin test, or all of a program's calls. Four times that may pass on the clock."""
     memory_mb: int = Field(1024, ge=128)
     """Memory for each grading process."""
     workers: int | None = Field(None, ge=1)

@@ -1,0 +1,106 @@
+"""Grades a program against its tests. The program's sandbox never holds an assert, an expected output or a verdict."""
+
+import json
+import math
+import re
+import socket
+import textwrap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.problem import CodeTests, Problem
+from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.guest.checker import TOLERANCE
+from nudgeflow.rewards.pool import worker_count
+from nudgeflow.rewards.programs import extract_code, helper_source, library_sources, parse, tested_name
+from nudgeflow.rewards.sandbox import Sandbox, SandboxError
+
+DECIMAL = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?")
+
+
+class CodeGrader:
+    def __init__(self, settings: RewardSettings) -> None:
+        self._sandbox = Sandbox(settings)
+        self._threads = ThreadPoolExecutor(worker_count(settings))
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return list(self._threads.map(self._grade, problems, responses))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _grade(self, problem: Problem, response: str) -> Grade:
+        tests = problem.tests or CodeTests(style="stdin")
+        if fault := fault_in(tests):
+            return Grade.of("unusable", fault)
+        tested = tested_name(tests)
+        code = extract_code(response, tested, tests["style"])
+        if not code.strip():
+            return Grade.of("wrong", "no code found")
+        try:
+            if tests["style"] == "stdin":
+                return self._run_script(textwrap.dedent(code) if code[0].isspace() else code, tests)
+            return self._run_library(code, tests, tested)
+        except (SandboxError, OSError) as error:
+            return Grade.of("error", f"the sandbox failed: {error}")
+
+    def _run_script(self, code: str, tests: CodeTests) -> Grade:
+        for number, (stdin, expected) in enumerate(zip(tests["inputs"], tests["outputs"], strict=True), 1):
+            with self._sandbox.start({"role": "script", "source": code}, stdin.replace("\r\n", "\n")) as job:
+                outcome = job.wait()
+            if outcome.timed_out:
+                return Grade.of("timeout", f"test {number}")
+            if outcome.crashed:
+                return Grade.of("wrong", f"crashed on test {number}")
+            if not same_output(expected, outcome.output.decode(errors="replace")):
+                return Grade.of("wrong", f"test {number}")
+        return Grade.of("correct")
+
+    def _run_library(self, code: str, tests: CodeTests, tested: str | None) -> Grade:
+        library = {"role": "library", "sources": library_sources(code, tests, tested)}
+        checker = {"role": "checker", "tests": dict(tests), "tested": tested, "helpers": helper_source(tests)}
+        with ExitStack() as stack:
+            left, right = socket.socketpair()
+            with left, right:  # closed here, so that either job sees the other end
+                program = stack.enter_context(self._sandbox.start(library | {"link": left.fileno()}))
+                judge = stack.enter_context(self._sandbox.start(checker | {"link": right.fileno()}))
+            judged, ran = judge.wait(), program.wait()
+        if ran.timed_out or judged.timed_out:
+            return Grade.of("timeout")
+        if judged.crashed:  # what the program returned was too large or too deep to compare
+            return Grade.of("wrong", "the tests ran out of memory")
+        try:
+            return Grade.of(*json.loads(judged.output))
+        except ValueError:
+            return Grade.of("error", "the tests ended without a verdict")
+
+
+def fault_in(tests: CodeTests) -> str | None:
+    """Why no program could be judged by these tests, if that is so."""
+    if tests["style"] == "assert":
+        sources = tests.get("asserts", [])
+        if not any(source.strip() for source in sources):
+            return "no tests"
+        return None if all(map(parse, [tests.get("setup", ""), *sources])) else "the tests are not valid Python"
+    if not tests.get("inputs") or len(tests["inputs"]) != len(tests.get("outputs", [])):
+        return "no tests, or not as many outputs as inputs"
+    return "no function to call" if tests["style"] == "call" and not tests.get("function") else None
+
+
+def same_output(expected: str, printed: str) -> bool:
+    """Line by line and word by word. Only where a decimal is expected may a number be slightly off."""
+    wanted, got = ([line.split() for line in text.splitlines() if line.strip()] for text in (expected, printed))
+    if list(map(len, wanted)) != list(map(len, got)):
+        return False
+    return all(a == b or all(map(_same_word, a, b)) for a, b in zip(wanted, got, strict=True))
+
+
+def _same_word(expected: str, printed: str) -> bool:
+    if not DECIMAL.fullmatch(expected):
+        return printed == expected or re.fullmatch(re.escape(expected) + r"\.0+", printed) is not None
+    try:
+        return math.isclose(float(expected), float(printed), rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+    except ValueError:
+        return False

@@ -113,6 +113,8 @@ class DataSettings(Section):
     """The share of wording in common from which two prompts with the same numbers count as one problem."""
     solutions_checked: int = Field(100, ge=0)
     """How many reference solutions of each dataset are graded during validation."""
+    on_drift: Literal["stop", "warn"] = "warn"
+    """What happens when the training data differs much from the champion's in size, length or kind."""
     expectations: list[Expectation] = []
     """Your own expectations, checked beside the built-in ones."""
 
@@ -147,6 +149,8 @@ class DataSettings(Section):
                 raise ValueError(f"list each dataset once, not {names}")
         if both := sorted({*self.train_names, self.sft or ""} & set(self.benchmarks)):
             raise ValueError(f"{both[0]!r} cannot be both trained on and a benchmark; add its test file separately")
+        if {"validation", "holdout"} & set(self.benchmarks):
+            raise ValueError("`validation` and `holdout` are the names of splits; give the benchmark another name")
         if self.validation_share + self.holdout_share >= 1:
             raise ValueError("`validation_share` and `holdout_share` leave nothing to train on; lower them")
         return self

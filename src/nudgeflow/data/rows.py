@@ -1,6 +1,7 @@
 """Reads files into problems: one `Row` for each row of the input, usable or not, in order."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,28 +18,21 @@ from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 
 DETECTION_ROWS = 100
-MAX_QUOTED_CHARACTERS = 2000
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    file: Path
-    position: str
+    place: str  # such as "train.jsonl, line 3"
     record: Record  # the cells as read, under lower-case column names
     layout: str | None
     problem: Problem | None  # None when the row is unusable
     fault: UnusableRowError | None
 
     @property
-    def place(self) -> str:
-        return f"{self.file}, {self.position}"
-
-    @property
     def quoted(self) -> str:
-        """The start of the row, for a rejects file."""
+        """The row as text, for a rejects file."""
         cells = self.record.get("source") if self.record.keys() == {"source"} else self.record
-        text = cells if isinstance(cells, str) else json.dumps(cells, ensure_ascii=False, default=str)
-        return text[:MAX_QUOTED_CHARACTERS]
+        return cells if isinstance(cells, str) else json.dumps(cells, ensure_ascii=False, default=str)
 
 
 def read_rows(path: Path, source: Source | None = None) -> Iterator[Row]:
@@ -49,8 +43,9 @@ def read_rows(path: Path, source: Source | None = None) -> Iterator[Row]:
         raw_rows = read_file(file, source, lambda names: len(known.intersection(names)))
         head = list(islice(raw_rows, DETECTION_ROWS))
         layout = _layout_of(file, [row.record for row in head if not row.fault], source)
+        name = os.fsencode(file.name if file == path else file.relative_to(path)).decode(errors="replace")
         for raw in chain(head, raw_rows):
-            yield _apply_layout(file, raw, layout, source)
+            yield _apply_layout(f"{name}, {raw.position}", raw, layout, source)
 
 
 def _layout_of(file: Path, records: list[Record], source: Source) -> Layout | None:
@@ -69,20 +64,20 @@ def _layout_of(file: Path, records: list[Record], source: Source) -> Layout | No
     return layout_named(votes.most_common(1)[0][0]) if votes else None
 
 
-def _apply_layout(file: Path, raw: RawRow, layout: Layout | None, source: Source) -> Row:
+def _apply_layout(place: str, raw: RawRow, layout: Layout | None, source: Source) -> Row:
     if raw.fault:
-        return Row(file, raw.position, raw.record, None, None, raw.fault)
+        return Row(place, raw.record, None, None, raw.fault)
     record = _mapped(raw.record, source)
     if not source.layout and (layout is None or layout.name == "chat" or not layout.fits(record)):
         own = detect(record)
         if own and (layout is None or (own.name != "chat" and not (own.name == "math" and layout.name == "chat"))):
             layout = own
     if layout is None:
-        return Row(file, raw.position, raw.record, None, None, _unknown_layout(record))
+        return Row(place, raw.record, None, None, _unknown_layout(record))
     try:
-        return Row(file, raw.position, raw.record, layout.name, layout.parse(record), None)
+        return Row(place, raw.record, layout.name, layout.parse(record), None)
     except UnusableRowError as fault:
-        return Row(file, raw.position, raw.record, layout.name, None, fault.with_traceback(None))
+        return Row(place, raw.record, layout.name, None, fault.with_traceback(None))
 
 
 def _mapped(record: Record, source: Source) -> Record:

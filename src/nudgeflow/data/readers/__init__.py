@@ -36,6 +36,10 @@ def find_files(path: Path) -> list[Path]:
     return files
 
 
+def is_data_file(path: Path) -> bool:
+    return _suffix(path) in SUFFIXES and path.name not in NOT_DATA
+
+
 def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:
     try:
         yield from _reader(path, source, header_score)
@@ -52,12 +56,12 @@ def _shards(folder: Path) -> Iterator[Path]:
         yield folder
         return
     for entry in sorted(folder.iterdir()):
-        if entry.name.startswith((".", "_", "~$")) or entry.name in NOT_DATA:
+        if entry.name.startswith((".", "_", "~$")):
             continue
         if entry.is_dir():
             if not folder.resolve().is_relative_to(entry.resolve()):  # a link to a parent would never end
                 yield from _shards(entry)
-        elif _suffix(entry) in SUFFIXES:
+        elif is_data_file(entry):
             yield entry
 
 

@@ -1,0 +1,174 @@
+"""`nudgeflow data check`, `show` and `diff`: look at datasets without running anything."""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nudgeflow.errors import InputError
+
+if TYPE_CHECKING:
+    from nudgeflow.config.data import Source
+
+NAME = "files"  # of the dataset that the arguments make up
+FAULTS_SHOWN = 5
+
+
+def add_commands(subparsers: Any) -> None:
+    check = subparsers.add_parser("check", help="report the layout, row counts and faults of files")
+    check.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
+    check.add_argument("--rejects", type=Path, metavar="NEW_FILE", help="write every dropped row here")
+    check.set_defaults(handler=_check)
+    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines")
+    show.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
+    show.set_defaults(handler=_show)
+    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes")
+    diff.add_argument("old", metavar="A", help="a file, a folder, or a dataset of this workspace")
+    diff.add_argument("new", metavar="B", help="the same")
+    diff.set_defaults(handler=_diff)
+    for parser in (check, diff):
+        parser.add_argument("--json", action="store_true", help="print one JSON value")
+    for parser in (check, show, diff):
+        _add_source_options(parser)
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading options", "as in data.sources.NAME; detected when left out")
+    group.add_argument("--column", action="append", default=[], metavar="ROLE=COLUMN", help="such as prompt=task")
+    group.add_argument("--layout", help="such as gsm8k or mbpp")
+    group.add_argument("--encoding", help="such as cp1251")
+    group.add_argument("--delimiter", help="the character between cells")
+    group.add_argument("--sheet", help="the worksheet of an xlsx file")
+    group.add_argument("--max-row-mb", type=int, metavar="MB", help="the size of the largest row")
+
+
+def _source(arguments: argparse.Namespace) -> "Source":
+    from pydantic import ValidationError
+
+    from nudgeflow.config.data import Source
+
+    options = {key: getattr(arguments, key) for key in ("layout", "encoding", "delimiter", "sheet", "max_row_mb")}
+    options["columns"] = dict(pair.partition("=")[::2] for pair in arguments.column)
+    try:
+        return Source(**{key: value for key, value in options.items() if value is not None})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        option = str(fault["loc"][0]).replace("_", "-").removesuffix("s")
+        raise InputError(f"--{option} {fault['input']}: {fault['msg']}.") from None
+
+
+@contextmanager
+def _ingested(paths: list[Path], source: "Source") -> Iterator[tuple[Path, dict[str, Any]]]:
+    from nudgeflow.data.ingest import ingest_dataset
+
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch), ingest_dataset(NAME, paths, source, Path(scratch))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from nudgeflow.data.ingest import read_rejects
+
+    with _ingested(arguments.files, _source(arguments)) as (folder, counts):
+        if arguments.rejects:
+            _write_new(arguments.rejects, read_rejects(folder, NAME))
+        faults = _first_faults(folder)
+    if not counts["kept"]:
+        raise _nothing_kept(arguments.files, counts, faults)
+    if arguments.json:
+        print(json.dumps(counts | {"faults": faults}))
+        return
+    kinds = " and ".join(counts["kinds"])
+    print(f"layout     {counts['layout']} ({kinds})\nrows       {counts['rows']:,}\nkept       {counts['kept']:,}")
+    print(f"solutions  {counts['solutions']:,}" + ("" if counts["solutions"] else " (these rows serve RL, not SFT)"))
+    for reason, count in counts["dropped"].items():
+        print(f"dropped    {count:,} {reason}")
+    for fault in faults:
+        print(f"  {_describe(fault)}")
+    if counts["layout"] == "chat":
+        print("No answers were found, so a reward model must grade these. If they have some: --column answer=COLUMN")
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    from nudgeflow.data.ingest import read_entries
+
+    with _ingested(arguments.files, _source(arguments)) as (folder, counts):
+        if not counts["kept"]:
+            raise _nothing_kept(arguments.files, counts, _first_faults(folder))
+        for entry in read_entries(folder, NAME):
+            if not entry.reason:
+                row = entry.problem.to_dict() | {"solution": entry.problem.solution}
+                del row["dataset"]
+                print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items()):
+        print(f"Dropped: {dropped}. `nudgeflow data check` says where.", file=sys.stderr)
+
+
+def _diff(arguments: argparse.Namespace) -> None:
+    from nudgeflow.data.diff import describe, diff
+    from nudgeflow.data.ingest import read_entries
+
+    def problems(name: str) -> Iterator[Any]:
+        with _located(name, _source(arguments)) as (path, source), _ingested([path], source) as (folder, counts):
+            if not counts["kept"]:
+                raise _nothing_kept([path], counts, _first_faults(folder))
+            yield from (entry.problem for entry in read_entries(folder, NAME) if not entry.reason)
+
+    changes = diff(problems(arguments.old), problems(arguments.new))
+    print(json.dumps(changes) if arguments.json else describe(changes))
+
+
+@contextmanager
+def _located(name: str, options: "Source") -> Iterator[tuple[Path, "Source"]]:
+    """A path as it is; or a dataset of the workspace, with the reading options of its settings."""
+    from nudgeflow.config.loading import parse_settings, read_params
+    from nudgeflow.data.remote import fetch
+    from nudgeflow.workspace import Workspace
+
+    roots = [folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / "params.yaml").is_file()]
+    if Path(name).exists() or not roots or "/" in name:
+        yield Path(name), options
+        return
+    workspace = Workspace(roots[0])
+    source = parse_settings(read_params(workspace.params)).data.sources.get(name, options)
+    if source.is_remote:
+        with tempfile.TemporaryDirectory() as scratch:
+            fetch(source, Path(scratch))
+            yield Path(scratch), source
+    elif workspace.dataset(name).is_dir():
+        yield workspace.dataset(name), source
+    else:
+        raise InputError(f"{name!r} is neither a path nor a dataset in {workspace.root}. Check it, or run `dvc pull`.")
+
+
+def _first_faults(folder: Path) -> list[dict[str, str]]:
+    from nudgeflow.data.duplicates import DUPLICATE
+    from nudgeflow.data.ingest import read_rejects
+
+    faults = (reject for reject in read_rejects(folder, NAME) if reject["reason"] != DUPLICATE)
+    return [{key: fault[key] for key in ("place", "reason", "detail")} for fault in islice(faults, FAULTS_SHOWN)]
+
+
+def _nothing_kept(paths: list[Path], counts: dict[str, Any], faults: list[dict[str, str]]) -> InputError:
+    files = ", ".join(map(str, paths))
+    if not faults:
+        return InputError(f"{files} has no rows. Give a file with a row for each problem, under a header if a table.")
+    return InputError(f"None of the {counts['rows']:,} rows of {files} is usable. {_describe(faults[0])}")
+
+
+def _describe(fault: dict[str, str]) -> str:
+    return f"{fault['place']}: {fault['reason']}; {fault['detail']}."
+
+
+def _write_new(path: Path, rejects: Iterator[dict[str, str]]) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as lines:
+            for reject in rejects:
+                del reject["dataset"]
+                lines.write(json.dumps(reject, ensure_ascii=False) + "\n")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give --rejects the name of a new file.") from None

@@ -1,0 +1,172 @@
+"""What is expected of a dataset, and the tables that it is checked on. validation.py runs the checks."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nudgeflow.config.data import DataSettings
+from nudgeflow.data.duplicates import CONFLICT, DUPLICATE
+from nudgeflow.data.ingest import read_entries, read_unusable
+from nudgeflow.data.profile import QUANTILES, TRAITS, Profile
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grader
+
+COLUMNS = ("id", "place", "kind", "prompt", "answer", "solution", "prompt_length", "fault", "detail", "duplicate")
+EMPTY_CELLS = ["no prompt", "no answer", "no tests", "empty reply"]
+CHARACTERS_PER_TOKEN = 5  # generous: preparation counts the real tokens
+DRIFT_FACTOR = 2.0
+DRIFT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Check:
+    type: str
+    kwargs: dict[str, Any]
+    stops: bool
+    finding: str  # what it means when the expectation is not met
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    frame: pd.DataFrame
+    checks: Sequence[Check]
+
+
+def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Grader, profile: Profile) -> list[Table]:
+    """All of a dataset's rows with the built-in checks, and its kept rows with the user's. Adds to `profile`."""
+    trained_on = name not in settings.benchmarks
+    own = [
+        Check(wish.type, wish.kwargs, wish.severity == "stop", f"{wish.type}({wish.kwargs}) is not met", _OWN_REMEDY)
+        for wish in settings.expectations
+        if name in wish.datasets or (trained_on and not wish.datasets)
+    ]
+    rows: list[tuple[Any, ...]] = []
+    short_columns: list[dict[str, str]] = []
+    sample = _SolutionSample(settings.solutions_checked if trained_on else 0)
+    for problem, _, place, reason, detail in read_entries(ingested, name):
+        if not reason:
+            sample.offer(len(rows), problem)
+            if own:
+                short_columns.append(problem.meta)
+            if name in settings.train_names:
+                profile.add(problem)
+        text, fault = problem.text, reason if reason != DUPLICATE else None
+        content = (problem.id, place, problem.kind, text, problem.answer, problem.solution, len(text))
+        rows.append((*content, fault, detail, reason == DUPLICATE))
+    for reject in read_unusable(ingested, name):
+        rows.append((None, reject["place"], *[None] * 5, reject["reason"], reject["detail"], False))
+    frame = pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype({"prompt_length": float, "duplicate": bool})
+    frame["solution_verdict"] = pd.Series(sample.verdicts(grader), dtype=object)
+    tables = [Table(name, frame, _built_in_checks(settings))]
+    if own:
+        tables.append(Table(f"{name} (your expectations)", _kept_rows(frame, short_columns), own))
+    return tables
+
+
+def drift_table(settings: DataSettings, profile: Profile, champion: dict[str, Any]) -> Table:
+    def check(expectation: str, finding: str, **kwargs: Any) -> Check:
+        remedy = "Check that this is the data you meant to train on; `nudgeflow data diff` compares two datasets."
+        return Check(expectation, kwargs, settings.on_drift == "stop", finding, remedy)
+
+    lengths = champion["prompt_length"]
+    ranges = [[length / DRIFT_FACTOR, length * DRIFT_FACTOR] for length in lengths]
+    checks = [
+        check(
+            "expect_table_row_count_to_be_between",
+            f"there are under half as many rows as the champion's {champion['rows']:,}",
+            min_value=int(champion["rows"] / DRIFT_FACTOR),
+        ),
+        check(
+            "expect_column_quantile_values_to_be_between",
+            f"prompt lengths have moved from the champion's {lengths} characters at quantiles {list(QUANTILES)}",
+            column="prompt_length",
+            quantile_ranges={"quantiles": list(QUANTILES), "value_ranges": ranges},
+        ),
+    ]
+    checks += [
+        check(
+            "expect_column_mean_to_be_between",
+            f"the share of rows with {trait} has moved from the champion's {share:.2f}",
+            column=trait,
+            min_value=share - DRIFT_SHARE,
+            max_value=share + DRIFT_SHARE,
+        )
+        for trait, share in champion["shares"].items()
+    ]
+    frame = pd.DataFrame(profile.traits, columns=TRAITS, dtype=float).assign(prompt_length=profile.lengths)
+    return Table("drift from the champion's data", frame, checks)
+
+
+_OWN_REMEDY = "Correct the rows, or change `data.expectations`."
+
+
+def _built_in_checks(settings: DataSettings) -> list[Check]:
+    def check(expectation: str, column: str, finding: str, remedy: str, **kwargs: Any) -> Check:
+        stops = "mostly" in kwargs
+        return Check(f"expect_column_values_to_{expectation}", {"column": column, **kwargs}, stops, finding, remedy)
+
+    mostly = 1 - settings.max_rejected_share - 1e-9 if settings.max_rejected_share < 1 else 0
+    limit = f"more than {settings.max_rejected_share * 100:g}% of"
+    correct = "Correct them, or raise `data.max_rejected_share`."
+    dropped = "They are dropped, and listed in rejects.jsonl."
+    longest = settings.max_prompt_tokens * CHARACTERS_PER_TOKEN
+    passed = {"value_set": ["correct"]}
+    return [
+        Check("expect_table_row_count_to_be_between", {"min_value": 1}, True, "it has no rows", "Check the files."),
+        check("be_null", "fault", f"{limit} the rows are faulty", correct, mostly=mostly),
+        check("not_be_in_set", "fault", "some cells are empty", dropped, value_set=EMPTY_CELLS),
+        check("not_be_in_set", "fault", "some prompts have conflicting answers", dropped, value_set=[CONFLICT]),
+        check("be_in_set", "fault", "some rows do not fit the schema", dropped, value_set=[*EMPTY_CELLS, CONFLICT]),
+        check("be_in_set", "duplicate", "some rows repeat others", dropped, value_set=[False]),
+        check(
+            "be_between",
+            "prompt_length",
+            f"some prompts have over {longest:,} characters",
+            "Those over `data.max_prompt_tokens` are dropped.",
+            max_value=longest,
+        ),
+        check(
+            "be_in_set",
+            "solution_verdict",
+            f"{limit} the solutions checked fail their own grader",
+            correct,
+            mostly=mostly,
+            **passed,
+        ),
+        check("be_in_set", "solution_verdict", "some solutions fail their own grader", "Correct them.", **passed),
+    ]
+
+
+def _kept_rows(frame: pd.DataFrame, short_columns: list[dict[str, str]]) -> pd.DataFrame:
+    kept = frame[frame["fault"].isna() & ~frame["duplicate"]].reset_index(drop=True)
+    for column, values in pd.DataFrame(short_columns).items():
+        if column not in kept:
+            numbers = pd.to_numeric(values, errors="coerce")
+            kept[column] = numbers if numbers.count() == values.count() else values
+    return kept
+
+
+class _SolutionSample:
+    """The solutions with the highest ids: a random sample that is the same in every run and row order."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._heap: list[tuple[str, int, Problem]] = []
+
+    def offer(self, row: int, problem: Problem) -> None:
+        if problem.solution and problem.kind != "dialogue":
+            add = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
+            add(self._heap, (problem.id, row, problem))
+
+    def verdicts(self, grader: Grader) -> dict[int, str]:
+        """By row. A grader's own failure says nothing about the solution, and is left out."""
+        problems = [problem for _, _, problem in self._heap]
+        grades = grader.grade(problems, [problem.solution or "" for problem in problems]) if problems else []
+        pairs = zip(self._heap, grades, strict=True)
+        return {row: grade.verdict for (_, row, _), grade in pairs if grade.verdict != "error"}

@@ -1,0 +1,45 @@
+"""Finds repeated rows, and prompts whose rows disagree on the answer."""
+
+from nudgeflow.data.identity import digest, gold_key
+from nudgeflow.data.records import UnusableRowError
+from nudgeflow.problem import Problem
+
+DUPLICATE = "duplicate"
+CONFLICT = "conflicting answers"
+
+
+class Ledger:
+    """Remembers a few bytes of each problem added, so that a large dataset need not be held."""
+
+    def __init__(self) -> None:
+        self.places: list[str] = []
+        self._keys: list[str] = []
+        self._golds: list[str] = []
+        self._kept: dict[str, int] = {}
+        self._solved: set[str] = set()
+        self._dissenters: dict[str, int] = {}
+
+    def add(self, problem: Problem, place: str) -> None:
+        index, key, gold = len(self.places), _key(problem), gold_key(problem.answer or "")
+        self.places.append(place)
+        self._keys.append(key)
+        self._golds.append(gold)
+        if gold != self._golds[self._kept.setdefault(key, index)]:
+            self._dissenters.setdefault(key, index)
+        elif problem.solution and key not in self._solved:  # of equal rows, keep one that SFT can use
+            self._kept[key] = index
+            self._solved.add(key)
+
+    def fault(self, index: int) -> UnusableRowError | None:
+        """Why the problem added at `index` is dropped. Final only once every problem is added."""
+        key = self._keys[index]
+        kept = self._kept[key]
+        if key in self._dissenters:
+            other = self._dissenters[key] if self._golds[index] == self._golds[kept] else kept
+            return UnusableRowError(CONFLICT, f"{self.places[other]} gives the same prompt another answer; correct one")
+        return None if kept == index else UnusableRowError(DUPLICATE, f"same prompt as {self.places[kept]}")
+
+
+def _key(problem: Problem) -> str:
+    """One prompt may carry several preference pairs."""
+    return problem.id + digest(f"{problem.solution}\0{problem.rejected}") if problem.rejected else problem.id

@@ -1,0 +1,110 @@
+"""Reads each dataset once, and keeps the result where validation and preparation read it back.
+
+For a dataset NAME the folder holds NAME.jsonl (every readable row as a Problem), index/NAME.jsonl (a line for each
+of those: its place, and why it is to be dropped, if so) and rejects/NAME.jsonl (the rows that could not be read).
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from nudgeflow.config.data import DataSettings, Source
+from nudgeflow.data.duplicates import Ledger
+from nudgeflow.data.rows import read_rows
+from nudgeflow.problem import Problem
+
+
+class Entry(NamedTuple):
+    problem: Problem
+    line: bytes  # the problem as stored
+    place: str
+    reason: str | None  # why it is dropped
+    detail: str | None
+
+
+def ingest(settings: DataSettings, locations: Mapping[str, Path], output: Path) -> dict[str, Any]:
+    """Returns {"datasets": {name: {"layout", "rows", "kept", "dropped": {reason: count}, "solutions", "kinds"}}}."""
+    counts = {
+        name: ingest_dataset(name, [locations[name]], settings.source(name), output, whole=name in settings.benchmarks)
+        for name in settings.names
+    }
+    return {"datasets": counts}
+
+
+def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, whole: bool = False) -> dict[str, Any]:
+    """With `whole`, repeated prompts stay, as a benchmark's must."""
+    for folder in ("index", "rejects"):
+        (output / folder).mkdir(parents=True, exist_ok=True)
+    ledger, dropped, layouts = Ledger(), Counter[str](), Counter[str]()
+    traits: list[tuple[str, bool]] = []
+    with (output / f"{name}.jsonl").open("wb") as problems, _rejects_file(output, name).open("wb") as rejects:
+        for path in paths:
+            for row in read_rows(path, source):
+                if row.layout:
+                    layouts[row.layout] += 1
+                if row.problem:
+                    ledger.add(row.problem, row.place)
+                    traits.append((row.problem.kind, row.problem.solution is not None))
+                    problems.write(_line(row.problem.to_dict() | {"dataset": name}))
+                elif row.fault:
+                    dropped[row.fault.reason] += 1
+                    rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
+    rows = len(traits) + dropped.total()
+    kept = Counter[tuple[str, bool]]()
+    with (output / "index" / f"{name}.jsonl").open("wb") as index:
+        for number, place in enumerate(ledger.places):
+            if fault := None if whole else ledger.fault(number):
+                dropped[fault.reason] += 1
+                index.write(_line([place, fault.reason, fault.detail]))
+            else:
+                kept[traits[number]] += 1
+                index.write(_line([place, None, None]))
+    return {
+        "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
+        "rows": rows,
+        "kept": kept.total(),
+        "dropped": dict(dropped),
+        "solutions": sum(count for (_, solved), count in kept.items() if solved),
+        "kinds": {kind: kept[kind, True] + kept[kind, False] for kind, _ in kept},
+    }
+
+
+def read_entries(ingested: Path, name: str) -> Iterator[Entry]:
+    with (ingested / f"{name}.jsonl").open("rb") as lines, (ingested / "index" / f"{name}.jsonl").open("rb") as index:
+        for line, note in zip(lines, index, strict=True):
+            yield Entry(Problem(**orjson.loads(line)), line, *orjson.loads(note))
+
+
+def read_unusable(ingested: Path, name: str) -> Iterator[dict[str, str]]:
+    """The rejects that never became a problem."""
+    with _rejects_file(ingested, name).open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+def read_rejects(ingested: Path, name: str) -> Iterator[dict[str, str]]:
+    """Every row that ingestion drops."""
+    yield from read_unusable(ingested, name)
+    for entry in read_entries(ingested, name):
+        if entry.reason:
+            yield json.loads(entry_reject_line(entry, entry.reason, entry.detail or ""))
+
+
+def entry_reject_line(entry: Entry, reason: str, detail: str) -> bytes:
+    return reject_line(entry.problem.dataset, entry.place, reason, detail, entry.problem.text)
+
+
+def reject_line(dataset: str, place: str, reason: str, detail: str, row: str) -> bytes:
+    reject = {"dataset": dataset, "place": place, "reason": reason, "detail": detail, "row": row[:2000]}
+    return json.dumps(reject, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def _line(value: object) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _rejects_file(ingested: Path, name: str) -> Path:
+    return ingested / "rejects" / f"{name}.jsonl"

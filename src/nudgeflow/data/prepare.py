@@ -1,0 +1,181 @@
+"""Splits the ingested datasets, and keeps every evaluation set out of everything that ranks below it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from nudgeflow.config.data import DataSettings
+from nudgeflow.data.duplicates import DUPLICATE
+from nudgeflow.data.ingest import Entry, entry_reject_line, read_entries, read_unusable, reject_line
+from nudgeflow.data.overlap import EvaluationSet, Prompts
+from nudgeflow.errors import InputError
+from nudgeflow.problem import Problem
+
+TokenCounter = Callable[[Sequence[Problem]], list[int]]
+
+BATCH_ROWS = 5000
+TOO_LONG = "prompt too long"
+OVERLAP = "occurs in an evaluation set"
+
+
+def split_of(problem: Problem, settings: DataSettings) -> str:
+    """By content alone. The held-out splits grow from opposite ends, so that resizing one leaves the other alone."""
+    position = int(problem.id, 16) / 16 ** len(problem.id)
+    if position < settings.holdout_share:
+        return "holdout"
+    return "validation" if position >= 1 - settings.validation_share else "train"
+
+
+def prepare(settings: DataSettings, ingested: Path, output: Path, count_tokens: TokenCounter) -> dict[str, Any]:
+    """Write the splits, and return their sizes, what each dataset lost by reason, and the overlap removed."""
+    (output / "benchmarks").mkdir(parents=True, exist_ok=True)
+    with (output / "rejects.jsonl").open("wb") as rejects:
+        sieve = _Sieve(settings, ingested, count_tokens, rejects)
+        benchmarks = {
+            name: sieve.evaluation_set(name, sieve.short(sieve.entries([name])), output / "benchmarks")
+            for name in settings.benchmarks
+        }
+        sizes = _write_splits(settings, sieve, output)
+    sieve.check_faults()
+    _check_sizes(settings, sizes | {f"benchmark {name}": size for name, size in benchmarks.items()}, sieve)
+    return sizes | {
+        "benchmarks": benchmarks,
+        "dropped": {name: dict(sieve.dropped[name]) for name in settings.names},
+        "overlap": dict(sieve.overlap),
+        "evaluation_rows_matched": {name: sieve.rows_matched(name) for name in sieve.overlap},
+    }
+
+
+def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict[str, int]:
+    held_out: dict[str, list[Entry]] = {"holdout": [], "validation": []}
+    for entry in sieve.entries(settings.train_names):
+        if (split := split_of(entry.problem, settings)) in held_out:
+            held_out[split].append(entry)
+    sizes = {name: sieve.evaluation_set(name, sieve.clean(entries), output) for name, entries in held_out.items()}
+    sizes |= {"train": 0, "sft": 0}
+    with (output / "train.jsonl").open("wb") as train, (output / "sft.jsonl").open("wb") as sft:
+        entries = sieve.entries(settings.train_names)
+        for entry in sieve.clean(entry for entry in entries if split_of(entry.problem, settings) == "train"):
+            train.write(entry.line)
+            sizes["train"] += 1
+            if entry.problem.solution and settings.sft in (None, entry.problem.dataset):
+                sft.write(entry.line)
+                sizes["sft"] += 1
+        if settings.sft and settings.sft not in settings.train_names:
+            for entry in sieve.clean(entry for entry in sieve.entries([settings.sft]) if entry.problem.solution):
+                sft.write(entry.line)
+                sizes["sft"] += 1
+    return sizes
+
+
+class _Sieve:
+    """The filters, and the account of what they dropped."""
+
+    def __init__(self, settings: DataSettings, ingested: Path, count_tokens: TokenCounter, rejects: IO[bytes]) -> None:
+        self._settings, self._ingested, self._count_tokens, self._rejects = settings, ingested, count_tokens, rejects
+        self._sets: dict[str, EvaluationSet] = {}
+        self._matched: dict[str, set[str]] = defaultdict(set)
+        self._rows: dict[str, int] = {}
+        self._first_too_long: dict[str, str] = {}
+        # A token is at least one character of ASCII, so most prompts are known to fit without the tokenizer.
+        self._surely_fits = settings.max_prompt_tokens - count_tokens([Problem("", ".")])[0] - 8
+        self.dropped: dict[str, Counter[str]] = defaultdict(Counter)
+        self.overlap: dict[str, int] = {}
+
+    def entries(self, names: Sequence[str]) -> Iterator[Entry]:
+        """The rows that ingestion kept, each prompt from the first dataset that has it. Drops are counted once."""
+        owners: dict[str, str] = {}
+        for name in names:
+            first_reading, rows = name not in self._rows, 0
+            for reject in read_unusable(self._ingested, name) if first_reading else ():
+                rows += 1
+                self.dropped[name][reject["reason"]] += 1
+                self._rejects.write(reject_line(**reject))
+            for entry in read_entries(self._ingested, name):
+                rows += 1
+                owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
+                if not entry.reason and owner == name:
+                    yield entry
+                elif first_reading:
+                    self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
+            self._rows.setdefault(name, rows)
+
+    def short(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        limit = self._settings.max_prompt_tokens
+        for batch in _batches(entries):
+            unsure = [row for row, entry in enumerate(batch) if not self._fits(entry.problem)]
+            counts = self._count_tokens([batch[row].problem for row in unsure]) if unsure else []
+            too_long = {row: count for row, count in zip(unsure, counts, strict=True) if count > limit}
+            for row, entry in enumerate(batch):
+                if row in too_long:
+                    self._first_too_long.setdefault(entry.problem.dataset, f"{entry.place} has {too_long[row]}")
+                    self._drop(entry, TOO_LONG, f"{too_long[row]} tokens; `data.max_prompt_tokens` is {limit}")
+                else:
+                    yield entry
+
+    def clean(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """The rows that are short enough, and occur in none of the evaluation sets so far."""
+        for batch in _batches(self.short(entries)):
+            prompts = Prompts([entry.problem for entry in batch])
+            found: dict[int, str] = {}
+            for name, evaluation_set in self._sets.items():
+                for row, match in evaluation_set.matches(prompts).items():
+                    self.overlap[name] += 1
+                    self._matched[name].add(match.id)
+                    found.setdefault(row, f"{name} has: {match.text[:200]}")
+            for row, entry in enumerate(batch):
+                if row in found:
+                    self._drop(entry, OVERLAP, found[row])
+                else:
+                    yield entry
+
+    def evaluation_set(self, name: str, entries: Iterable[Entry], folder: Path) -> int:
+        """Write a set, and keep its rows out of all that follow."""
+        kept = list(entries)
+        (folder / f"{name}.jsonl").write_bytes(b"".join(entry.line for entry in kept))
+        problems = [entry.problem for entry in kept]
+        self._sets[name] = EvaluationSet(problems, self._settings.near_duplicate_threshold)
+        self.overlap[name] = 0
+        return len(kept)
+
+    def rows_matched(self, name: str) -> int:
+        return sum(problem.id in self._matched[name] for problem in self._sets[name].problems)
+
+    def check_faults(self) -> None:
+        for name, example in self._first_too_long.items():
+            dropped, rows = self.dropped[name], self._rows[name]
+            faulty = dropped.total() - dropped[DUPLICATE] - dropped[OVERLAP]
+            if faulty > self._settings.max_rejected_share * rows:
+                raise InputError(
+                    f"Dataset {name!r} loses {faulty:,} of {rows:,} rows, {dropped[TOO_LONG]:,} of them for a prompt "
+                    f"over {self._settings.max_prompt_tokens} tokens ({example}). Raise `data.max_prompt_tokens`, "
+                    "or raise `data.max_rejected_share` to go on without them."
+                )
+
+    def _fits(self, problem: Problem) -> bool:
+        return isinstance(problem.prompt, str) and len(problem.prompt) <= self._surely_fits and problem.prompt.isascii()
+
+    def _drop(self, entry: Entry, reason: str, detail: str) -> None:
+        self.dropped[entry.problem.dataset][reason] += 1
+        self._rejects.write(entry_reject_line(entry, reason, detail))
+
+
+def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    remaining = iter(entries)
+    while batch := list(islice(remaining, BATCH_ROWS)):
+        yield batch
+
+
+def _check_sizes(settings: DataSettings, sizes: dict[str, int], sieve: _Sieve) -> None:
+    if settings.sft and not sizes["sft"]:
+        raise InputError(f"`data.sft` names {settings.sft!r}, which leaves no row with a solution. Name another.")
+    for split, size in sizes.items():
+        if not size and split != "sft":
+            dropped = sum(sieve.dropped.values(), Counter[str]())
+            lost = (
+                "; dropped: " + ", ".join(f"{count} {reason}" for reason, count in dropped.items()) if dropped else ""
+            )
+            remedy = f", or raise `data.{split}_share`" if split in ("holdout", "validation") else ""
+            raise InputError(f"No row is left for {split}{lost}. Add more distinct problems{remedy}.")

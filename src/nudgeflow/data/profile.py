@@ -1,0 +1,34 @@
+"""A few figures that describe a dataset, from which drift and differences are measured."""
+
+from collections import Counter
+from typing import Any
+
+from nudgeflow.data.identity import plain_number
+from nudgeflow.problem import Problem
+
+QUANTILES = (0.1, 0.5, 0.9)
+TRAITS = ("is_math", "is_code", "is_dialogue", "has_solution", "has_numeric_answer")
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.lengths: list[int] = []  # of the prompts, in characters
+        self.traits: list[tuple[bool, ...]] = []
+
+    def add(self, problem: Problem) -> None:
+        answer = problem.answer or ""
+        numeric = answer.isdigit() or plain_number(answer) is not None
+        kind = problem.kind
+        self.lengths.append(len(problem.text))
+        self.traits.append((kind == "math", kind == "code", kind == "dialogue", bool(problem.solution), numeric))
+
+    def summary(self) -> dict[str, Any]:
+        rows, lengths, counts = len(self.lengths), sorted(self.lengths) or [0], Counter(self.traits)
+        return {
+            "rows": rows,
+            "prompt_length": [lengths[round(quantile * (len(lengths) - 1))] for quantile in QUANTILES],
+            "shares": {
+                trait: sum(count for traits, count in counts.items() if traits[index]) / max(rows, 1)
+                for index, trait in enumerate(TRAITS)
+            },
+        }

@@ -1,0 +1,69 @@
+"""Downloads a dataset from the Hugging Face hub, or from another DVC repository."""
+
+import re
+import shutil
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from nudgeflow.config.data import Source
+from nudgeflow.data.readers import is_data_file
+from nudgeflow.errors import InputError
+
+SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|dev)(?![a-z])")
+
+
+def fetch(source: Source, destination: Path) -> str:
+    """Put the dataset's files in the folder `destination`, and return the commit that its revision resolved to."""
+    destination.mkdir(parents=True, exist_ok=True)
+    return _fetch_from_hub(source, destination) if source.hub else _fetch_from_dvc(source, destination)
+
+
+def _fetch_from_hub(source: Source, destination: Path) -> str:
+    from huggingface_hub import HfApi, errors
+
+    api, name = HfApi(), str(source.hub)
+    try:
+        info = api.dataset_info(name, revision=source.revision)
+        for file in _choose_files(source, [sibling.rfilename for sibling in info.siblings or []]):
+            api.hf_hub_download(name, file, repo_type="dataset", revision=info.sha, local_dir=destination)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"The hub has no dataset {name!r} at revision {source.revision!r} that you may read. "
+            "Check the source's `hub` and `revision`, and set HF_TOKEN for a private or gated one."
+        ) from error
+    shutil.rmtree(destination / ".cache", ignore_errors=True)  # download times, which would change the content hash
+    return str(info.sha)
+
+
+def _choose_files(source: Source, files: list[str]) -> list[str]:
+    available = [file for file in files if is_data_file(Path(file))]
+    pattern = (source.path or "*").strip("/")
+    chosen = [file for file in available if fnmatchcase(file, pattern) or fnmatchcase(file, f"{pattern}/*")]
+    splits = {match[-1] for file in chosen if (match := SPLIT_NAME.findall(file))}
+    if not chosen or len(splits) > 1:
+        cause = f"mixes the splits {', '.join(sorted(splits))}" if chosen else "matches no data file"
+        raise InputError(
+            f"In {source.hub}, the path {pattern!r} {cause}. Set the source's `path` to a file, folder or pattern "
+            f"among: {', '.join(available[:12]) or '(it has no data files)'}."
+        )
+    return chosen
+
+
+def _fetch_from_dvc(source: Source, destination: Path) -> str:
+    from dvc.api import DVCFileSystem
+    from dvc.exceptions import DvcException
+    from scmrepo.exceptions import SCMError
+
+    path = PurePosixPath("/", str(source.path))
+    try:
+        files = DVCFileSystem(source.repo, rev=source.revision, skip_instance_cache=True)
+        try:
+            files.get(str(path), str(destination / path.name), recursive=files.isdir(str(path)))
+            return str(files.repo.get_rev())
+        finally:
+            files.close()
+    except (DvcException, SCMError, FileNotFoundError) as error:
+        raise InputError(
+            f"Cannot get {source.path!r} at {source.revision!r} from {source.repo}: {error}. "
+            "Check the source's `repo`, `path` and `revision`, and that the data was pushed."
+        ) from error

@@ -30,6 +30,9 @@ class Ledger:
             self._kept[key] = index
             self._solved.add(key)
 
+    def problem_id(self, index: int) -> str:
+        return self._keys[index].partition(" ")[0]
+
     def fault(self, index: int) -> UnusableRowError | None:
         """Why the problem added at `index` is dropped. Final only once every problem is added."""
         key = self._keys[index]
@@ -42,4 +45,6 @@ class Ledger:
 
 def _key(problem: Problem) -> str:
     """One prompt may carry several preference pairs."""
-    return problem.id + digest(f"{problem.solution}\0{problem.rejected}") if problem.rejected else problem.id
+    return (
+        " ".join([problem.id, digest(repr((problem.solution, problem.rejected)))]) if problem.rejected else problem.id
+    )

@@ -4,6 +4,7 @@ import hashlib
 import re
 import unicodedata
 from fractions import Fraction
+from functools import lru_cache
 
 from nudgeflow.problem import Message
 
@@ -21,16 +22,21 @@ PLAIN_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,20}|\d{1,60})(?:\.\d{1,6
 LATEX_STYLE = re.compile(r"\\left|\\right|\\[!,;]|[\s$]|(?<=\\)[dt](?=frac)")
 
 
-def tokens(text: str) -> list[str]:
-    """The words, numbers and symbols of a text, without its case, spacing and punctuation."""
+def normalise(text: str) -> str:
+    """The words, numbers and symbols of a text with a space between each, without its case and punctuation."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\u2212", "-")
-    return TOKEN.findall(text.casefold())
+    return " ".join(filter(None, map(_normalise_word, text.casefold().split())))
+
+
+@lru_cache(maxsize=2**17)  # words recur, and a look-up is several times quicker than the pattern
+def _normalise_word(word: str) -> str:
+    return " ".join(TOKEN.findall(word))
 
 
 def problem_id(prompt: str | list[Message]) -> str:
     text = prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
-    return digest(" ".join(tokens(text)) or text)
+    return digest(normalise(text) or text)
 
 
 def digest(text: str) -> str:

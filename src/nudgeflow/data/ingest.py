@@ -1,12 +1,13 @@
 """Reads each dataset once, and keeps the result where validation and preparation read it back.
 
 For a dataset NAME the folder holds NAME.jsonl (every readable row as a Problem), index/NAME.jsonl (a line for each
-of those: its place, and why it is to be dropped, if so) and rejects/NAME.jsonl (the rows that could not be read).
+of those: its id, its place, and why it is to be dropped, if so) and rejects/NAME.jsonl (the rows that could not be read).
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
                 if row.problem:
                     ledger.add(row.problem, row.place)
                     traits.append((row.problem.kind, row.problem.solution is not None))
-                    problems.write(_line(row.problem.to_dict() | {"dataset": name}))
+                    problems.write(_line(replace(row.problem, dataset=name)))
                 elif row.fault:
                     dropped[row.fault.reason] += 1
                     rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
@@ -59,10 +60,10 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
         for number, place in enumerate(ledger.places):
             if fault := None if whole else ledger.fault(number):
                 dropped[fault.reason] += 1
-                index.write(_line([place, fault.reason, fault.detail]))
+                index.write(_line([ledger.problem_id(number), place, fault.reason, fault.detail]))
             else:
                 kept[traits[number]] += 1
-                index.write(_line([place, None, None]))
+                index.write(_line([ledger.problem_id(number), place, None, None]))
     return {
         "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
         "rows": rows,
@@ -73,10 +74,13 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
     }
 
 
-def read_entries(ingested: Path, name: str) -> Iterator[Entry]:
+def read_entries(ingested: Path, name: str, wanted: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    """The readable rows in order, or only those whose id is wanted."""
     with (ingested / f"{name}.jsonl").open("rb") as lines, (ingested / "index" / f"{name}.jsonl").open("rb") as index:
         for line, note in zip(lines, index, strict=True):
-            yield Entry(Problem(**orjson.loads(line)), line, *orjson.loads(note))
+            problem_id, place, reason, detail = orjson.loads(note)
+            if wanted is None or wanted(problem_id):
+                yield Entry(Problem(**orjson.loads(line)), line, place, reason, detail)
 
 
 def read_unusable(ingested: Path, name: str) -> Iterator[dict[str, str]]:

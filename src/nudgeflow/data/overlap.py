@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from nudgeflow.data.identity import plain_number, problem_id, tokens
+from nudgeflow.data.identity import normalise, plain_number, problem_id
 from nudgeflow.problem import Problem
 
 FEATURES = 2**22
@@ -96,7 +96,7 @@ def _exact_key(problem: Problem) -> str:
 
 
 def _words(problem: Problem) -> list[str]:
-    return tokens(_without_system(problem))
+    return normalise(_without_system(problem)).split()
 
 
 def _features(words: list[str]) -> list[str]:

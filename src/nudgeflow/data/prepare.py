@@ -20,9 +20,9 @@ TOO_LONG = "prompt too long"
 OVERLAP = "occurs in an evaluation set"
 
 
-def split_of(problem: Problem, settings: DataSettings) -> str:
+def split_of(problem_id: str, settings: DataSettings) -> str:
     """By content alone. The held-out splits grow from opposite ends, so that resizing one leaves the other alone."""
-    position = int(problem.id, 16) / 16 ** len(problem.id)
+    position = int(problem_id, 16) / 16 ** len(problem_id)
     if position < settings.holdout_share:
         return "holdout"
     return "validation" if position >= 1 - settings.validation_share else "train"
@@ -49,15 +49,13 @@ def prepare(settings: DataSettings, ingested: Path, output: Path, count_tokens: 
 
 
 def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict[str, int]:
-    held_out: dict[str, list[Entry]] = {"holdout": [], "validation": []}
-    for entry in sieve.entries(settings.train_names):
-        if (split := split_of(entry.problem, settings)) in held_out:
-            held_out[split].append(entry)
-    sizes = {name: sieve.evaluation_set(name, sieve.clean(entries), output) for name, entries in held_out.items()}
+    def rows_of(split: str) -> Iterator[Entry]:
+        return sieve.clean(sieve.entries(settings.train_names, lambda key: split_of(key, settings) == split))
+
+    sizes = {split: sieve.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
     sizes |= {"train": 0, "sft": 0}
     with (output / "train.jsonl").open("wb") as train, (output / "sft.jsonl").open("wb") as sft:
-        entries = sieve.entries(settings.train_names)
-        for entry in sieve.clean(entry for entry in entries if split_of(entry.problem, settings) == "train"):
+        for entry in rows_of("train"):
             train.write(entry.line)
             sizes["train"] += 1
             if entry.problem.solution and settings.sft in (None, entry.problem.dataset):
@@ -77,30 +75,29 @@ class _Sieve:
         self._settings, self._ingested, self._count_tokens, self._rejects = settings, ingested, count_tokens, rejects
         self._sets: dict[str, EvaluationSet] = {}
         self._matched: dict[str, set[str]] = defaultdict(set)
-        self._rows: dict[str, int] = {}
+        self._rows = Counter[str]()
         self._first_too_long: dict[str, str] = {}
         # A token is at least one character of ASCII, so most prompts are known to fit without the tokenizer.
         self._surely_fits = settings.max_prompt_tokens - count_tokens([Problem("", ".")])[0] - 8
         self.dropped: dict[str, Counter[str]] = defaultdict(Counter)
         self.overlap: dict[str, int] = {}
+        for name in settings.names:
+            for reject in read_unusable(ingested, name):
+                self._rows[name] += 1
+                self.dropped[name][reject["reason"]] += 1
+                rejects.write(reject_line(**reject))
 
-    def entries(self, names: Sequence[str]) -> Iterator[Entry]:
-        """The rows that ingestion kept, each prompt from the first dataset that has it. Drops are counted once."""
+    def entries(self, names: Sequence[str], wanted: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """The rows that ingestion kept, each prompt from the first dataset that has it."""
         owners: dict[str, str] = {}
         for name in names:
-            first_reading, rows = name not in self._rows, 0
-            for reject in read_unusable(self._ingested, name) if first_reading else ():
-                rows += 1
-                self.dropped[name][reject["reason"]] += 1
-                self._rejects.write(reject_line(**reject))
-            for entry in read_entries(self._ingested, name):
-                rows += 1
+            for entry in read_entries(self._ingested, name, wanted):
+                self._rows[name] += 1
                 owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
                     yield entry
-                elif first_reading:
+                else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
-            self._rows.setdefault(name, rows)
 
     def short(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         limit = self._settings.max_prompt_tokens

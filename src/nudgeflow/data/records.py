@@ -16,7 +16,7 @@ class UnusableRowError(Exception):
         self.reason, self.detail = reason, detail
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RawRow:
     position: str  # "line 3" or "row 3"
     record: Record  # keyed by `column_name`; of a row that did not parse, its text under "source"

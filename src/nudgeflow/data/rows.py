@@ -20,7 +20,7 @@ from nudgeflow.problem import Problem
 DETECTION_ROWS = 100
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     place: str  # such as "train.jsonl, line 3"
     record: Record  # the cells as read, under lower-case column names

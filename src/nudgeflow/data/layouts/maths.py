@@ -8,7 +8,6 @@ from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 
 CALCULATOR_MARK = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
-FINAL_LINE = re.compile(r"(?:(?<!#)####|\nA:)([^\n#]*)\Z")
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 BRACE = re.compile(r"\\.|[{}]")
 STATED_ANSWER = re.compile(r"answer\W{0,4}(?:is|:)", re.IGNORECASE)
@@ -17,10 +16,10 @@ MAX_ANSWER_CHARACTERS = 1000
 
 
 def parse_gsm8k(record: Record) -> Problem:
-    worked = _answer_cell(record)
-    if marked_answer(worked) is None and len(worked.split()) > 1:
+    problem = parse_problem_answer(record)
+    if len((problem.answer or "").split()) > 1 and not has_final_line(record):
         raise UnusableRowError("no answer", "end the solution with a line `#### <answer>`, as the other rows do")
-    return parse_problem_answer(record)
+    return problem
 
 
 def parse_problem_answer(record: Record) -> Problem:
@@ -43,7 +42,7 @@ def parse_math(record: Record) -> Problem:
 
 def has_final_line(record: Record) -> bool:
     cell = first_cell(record, ANSWER_COLUMNS)
-    return isinstance(cell, str) and FINAL_LINE.search(cell.rstrip()) is not None
+    return isinstance(cell, str) and _final_line(cell.rstrip()) is not None
 
 
 def has_marked_reply(record: Record) -> bool:
@@ -55,14 +54,23 @@ def has_marked_reply(record: Record) -> bool:
 
 def marked_answer(text: str) -> str | None:
     """What follows a closing `####`, or else the content of the last box. None where the text has neither."""
-    if line := FINAL_LINE.search(text):
-        answer = _last_box(line[1]) or line[1].strip()
-        return answer.replace(",", "") if THOUSANDS.fullmatch(answer) else answer
-    return _last_box(text)
+    line = _final_line(text)
+    if line is None:
+        return _last_box(text)
+    answer = _last_box(line) or line
+    return answer.replace(",", "") if "," in answer and THOUSANDS.fullmatch(answer) else answer
+
+
+def _final_line(text: str) -> str | None:
+    """GSM8K ends in `#### 18`, and its model solutions in `A: 18`."""
+    steps, _, last = text.rpartition("\n")
+    if "####" in last:
+        return last.rpartition("####")[2].strip()
+    return last[2:].strip() if steps and last.startswith("A:") else None
 
 
 def _last_box(text: str) -> str | None:
-    start = max((box.end() for box in BOX.finditer(text)), default=None)
+    start = max((box.end() for box in BOX.finditer(text)), default=None) if "box" in text else None
     if start is None:
         return None
     if not text.startswith("{", start):  # `\boxed 2`

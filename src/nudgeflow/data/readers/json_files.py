@@ -13,6 +13,7 @@ from nudgeflow.errors import InputError
 
 MAX_NESTING = 64
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "problems", "questions")
+ROW_KEYS = frozenset({"prompt", "problem", "question", "text", "messages", "answer", "tests", "chosen"})
 CHUNK = 2**20
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -95,17 +96,13 @@ def _is_broken(error: ValueError, buffer: str) -> bool:
 
 def _rows(position: str, value: Any) -> Iterator[RawRow]:
     """The row itself, or the rows inside a wrapper such as {"version": 2, "data": [...]}."""
-    if isinstance(value, dict) and len(value) < 8:
+    if isinstance(value, dict) and value.keys().isdisjoint(ROW_KEYS):
         for key in WRAPPER_KEYS:
             inner = value.get(key)
-            if isinstance(inner, list) and inner and isinstance(inner[0], dict) and _is_wrapper(value):
+            if isinstance(inner, list) and inner and isinstance(inner[0], dict):
                 yield from (to_row(f"{position}, {key}[{index}]", row) for index, row in enumerate(inner))
                 return
     yield to_row(position, value)
-
-
-def _is_wrapper(value: dict[str, Any]) -> bool:
-    return not value.keys() & {"prompt", "problem", "question", "text", "messages", "answer", "tests", "chosen"}
 
 
 def _check(value: Any, text: str) -> None:

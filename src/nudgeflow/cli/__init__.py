@@ -4,11 +4,16 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
+from nudgeflow.cli import data, grade, methods, registry, run, stage, ui, workspace
 from nudgeflow.environment import quieten_dependencies
 from nudgeflow.errors import FatalError, InputError
+
+EXAMPLES = """examples:
+  nudgeflow init team && cd team
+  nudgeflow data add mine problems.csv
+  nudgeflow run --set data.train=mine
+  nudgeflow ui"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,17 +25,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, FatalError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Stopped. The same command takes up where this one left off.", file=sys.stderr)
+        return 1
     except BrokenPipeError:  # as in `nudgeflow data show FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nudgeflow")
+    parser = argparse.ArgumentParser(
+        prog="nudgeflow",
+        description="Retrain a language model, and promote it only on evidence.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    data = commands.add_parser("data", help="add, check, show and compare datasets")
-    data_commands = data.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, subparsers in (("data", data_commands), ("grade", commands)):
-        if find_spec(f"nudgeflow.cli.{name}"):
-            import_module(f"nudgeflow.cli.{name}").add_commands(subparsers)
+    for module in (workspace, run, stage, grade, methods, registry, ui):
+        module.add_commands(commands)
+    datasets = commands.add_parser("data", help="add, check, show and compare datasets")
+    data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    workspace.add_data_commands(data_commands)
+    data.add_commands(data_commands)
     return parser

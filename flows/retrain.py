@@ -1,0 +1,38 @@
+"""ingest → validate → prepare → sft → rl:<phase>… → export → evaluate → gate → register"""
+
+import sys
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+
+from nudgeflow.datasets import provide_datasets
+from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.request import ChampionMovedError
+from nudgeflow.stages.summary import Outcome, summarise_run
+from nudgeflow.tasks.stage import run_stage
+from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
+
+VERDICT = ("evaluate", "gate", "register")
+MAX_REMATCHES = 3
+
+
+@flow(persist_result=False)
+def retrain(overrides: list[str] | None = None) -> dict[str, Any]:
+    """Retrain in the current workspace, and promote the model if it is measurably better than the champion."""
+    pipeline = Pipeline.load(overrides or [])
+    provide_datasets(pipeline.workspace, pipeline.settings)
+    with pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
+        outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
+        outcomes += _reach_verdict(pipeline, run)
+    return summarise_run(pipeline, outcomes, run.id)
+
+
+def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_REMATCHES) -> list[Outcome]:
+    try:
+        return [run_stage(pipeline, pipeline.stage(name), run) for name in VERDICT]
+    except ChampionMovedError:
+        if not rematches:
+            raise
+    print("The champion changed meanwhile, so the model is compared with the new one.", file=sys.stderr)
+    return _reach_verdict(pipeline, run, rematches - 1)

@@ -1,0 +1,96 @@
+"""`nudgeflow stage`: what the flow's executors and dvc.yaml call."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nudgeflow.cli.run import add_set_option
+from nudgeflow.errors import FatalError, InputError
+
+if TYPE_CHECKING:
+    from nudgeflow.stages.graph import Stage
+    from nudgeflow.stages.pipeline import Pipeline
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("stage", help="run one stage unless it is cached, and print its folder")
+    parser.add_argument("name", metavar="NAME", help="such as prepare, sft or rl:guided")
+    mode = parser.add_mutually_exclusive_group()
+    add_set_option(mode)
+    mode.add_argument("--dvc", action="store_true", help="as dvc.yaml calls it: leave a receipt for DVC to track")
+    mode.add_argument("--request", metavar="FILE", type=Path, help="as the flow calls it: settings and inputs to use")
+    parser.set_defaults(handler=_stage)
+
+
+def _stage(arguments: argparse.Namespace) -> int | None:
+    if arguments.request:
+        return _for_flow(arguments.name, arguments.request)
+    from nudgeflow.datasets import provide_datasets
+    from nudgeflow.stages.pipeline import Pipeline
+
+    pipeline = Pipeline.load(arguments.overrides)
+    provide_datasets(pipeline.workspace, pipeline.settings)
+    (_for_dvc if arguments.dvc else _alone)(pipeline, arguments.name)
+    return None
+
+
+def _alone(pipeline: "Pipeline", name: str) -> None:
+    stage = pipeline.stage(name)
+    for earlier in pipeline.before(stage):
+        if not pipeline.find(earlier):
+            raise InputError(f"{name} comes after {earlier.name}: run `nudgeflow stage {earlier.name}` first.")
+    _update(pipeline, stage)
+    print(pipeline.folder(stage.name))
+
+
+def _for_dvc(pipeline: "Pipeline", name: str) -> None:
+    """DVC read dvc.yaml before we could bring it into step, so it may miss a new phase or ask for an old one."""
+    from nudgeflow.files import write_json
+    from nudgeflow.stages.dvcfile import receipt, sync_dvc_file
+
+    sync_dvc_file(pipeline.workspace)
+    path = pipeline.workspace.root / receipt(name)
+    if name not in [stage.slug for stage in pipeline.stages]:
+        print(f"{name}: no longer in params.yaml", file=sys.stderr)
+        write_json(path, {"stage": name, "key": None})
+        return
+    stage = pipeline.stage(name)
+    for earlier in pipeline.before(stage):
+        if not pipeline.find(earlier):
+            _update(pipeline, earlier)
+    _update(pipeline, stage)
+    folder = pipeline.folder(stage.name).relative_to(pipeline.workspace.root)
+    write_json(path, {"stage": stage.name, "key": folder.name, "path": folder.as_posix()})
+
+
+def _for_flow(name: str, path: Path) -> int:
+    from nudgeflow.files import write_json
+    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.stages.request import Reply, Request, reply_path
+    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.workspace import Workspace
+
+    request = Request.model_validate_json(path.read_bytes())
+    try:
+        pipeline = Pipeline(Workspace.enter(), request.params)
+        stage = pipeline.stage(name)
+        for earlier in pipeline.before(stage):
+            pipeline.adopt(earlier.name, request.finished[earlier.name])
+        reply, status = Reply(key=run_stage(pipeline, stage, request.tags).key), 0
+    except (InputError, FatalError) as error:
+        reply, status = Reply.failure(error), 2 if isinstance(error, InputError) else 1
+    write_json(reply_path(path), reply.model_dump())
+    return status
+
+
+def _update(pipeline: "Pipeline", stage: "Stage") -> None:
+    if pipeline.find(stage):
+        print(f"{stage.name}: cached", file=sys.stderr)
+        return
+    print(f"{stage.name}: running", file=sys.stderr, flush=True)
+    from nudgeflow.stages.runner import run_stage
+
+    manifest = run_stage(pipeline, stage, {})
+    for line in [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]:
+        print(line, file=sys.stderr)

@@ -1,0 +1,74 @@
+"""Tables for people, and the summary that closes a run."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nudgeflow.evaluation.intervals import format_difference
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Plain aligned text: it is never wrapped or cut, and reads the same in a log."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in (header, ["-" * width for width in widths], *lines[1:]):
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print()
+
+
+def print_summary(summary: dict[str, Any]) -> None:
+    print()
+    print_table(
+        ["stage", "status", "attempts", "seconds"],
+        [[s["name"], s["status"], str(s["attempts"]), f"{s['seconds']:.1f}"] for s in summary["stages"]],
+    )
+    for name, scored in summary["evaluation"].items():
+        _print_set(name, scored)
+    for note in summary["notes"]:
+        print(f"Note: {note}")
+    _print_verdict(summary)
+
+
+def _print_set(name: str, scored: dict[str, Any]) -> None:
+    sampled = list(scored["models"]["final"]["sampled"])
+    rows = []
+    for model, figures in scored["models"].items():
+        difference = scored["final_minus"].get(model)
+        rows.append(
+            [
+                model,
+                _percent(figures),
+                format_difference(difference) if difference else "",
+                str(figures["problems"]),
+                f"{figures['mean_tokens']:.0f}",
+                f"{figures['truncated']:.0%}",
+                *(_percent(figures["sampled"].get(measure)) for measure in sampled),
+            ]
+        )
+    print_table([name, f"{scored['metric']} % [95%]", "final minus this", "problems", "tokens", "cut", *sampled], rows)
+
+
+def _percent(figures: dict[str, Any] | None) -> str:
+    if figures is None or figures["score"] is None:
+        return "none graded"
+    low, high = figures["interval"]
+    return f"{100 * figures['score']:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
+
+
+def _print_verdict(summary: dict[str, Any]) -> None:
+    name, version = summary["model"]["name"], summary["model"]["version"]
+    if summary["stages"][-1]["status"] == "cached":
+        print(f"Nothing new to register: this model is version {version} of {name}. The gate said at the time:")
+        print(summary["gate"]["reason"])
+    else:
+        print(summary["gate"]["reason"])
+        promoted = summary["gate"]["decision"] == "promoted"
+        print(
+            f"Registered as version {version}, " + (f"now models:/{name}@champion." if promoted else "with no alias.")
+        )
+    print("\nNext:")
+    for command, purpose in [
+        ("nudgeflow ui", "curves, the data report and the registry"),
+        (f"nudgeflow lineage {name}@{version}", "where this model came from"),
+        ("nudgeflow data add NAME FILE", "your own data; then run with --set data.train=NAME"),
+    ]:
+        print(f"  {command:<32}  {purpose}")

@@ -1,0 +1,71 @@
+"""Settings of the stages after training, and of how stages are launched and recorded."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nudgeflow.config.base import Section
+
+SAMPLE_DATASET = "sample"
+SPLITS = ("validation", "holdout")
+
+
+class SampleDataSettings(Section):
+    """The generated dataset `sample`. It is written when a run needs it and data/sample is absent."""
+
+    style: Literal["words", "sums"] = "words"
+    """Word problems, or bare sums that a tiny model can learn."""
+    rows: PositiveInt = 2000
+    """How many problems to generate."""
+    seed: NonNegativeInt = 0
+    """The generator's own seed, so that changing the run's `seed` keeps the data."""
+
+
+class ExportSettings(Section):
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision of the exported weights, which are the ones evaluated and registered."""
+
+
+class SamplingSettings(Section):
+    """Sampled answers, for Avg@k and pass@k. They are reported beside greedy accuracy, and the gate ignores them."""
+
+    k: int = Field(8, ge=2)
+    """Answers for each problem."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature."""
+
+
+class EvaluationSettings(Section):
+    max_new_tokens: PositiveInt = 256
+    """An answer is cut at this length, and counted as truncated."""
+    max_problems: PositiveInt | dict[str, PositiveInt] | None = None
+    """Score at most this many problems of each set, or of each set named. Every run picks the same ones."""
+    phases: Literal["none", "validation", "all"] = "validation"
+    """The sets on which the RL phases before the last are scored."""
+    sampling: SamplingSettings | None = None
+    """Also sample several answers for each problem."""
+
+
+class GateSettings(Section):
+    confidence: float = Field(0.95, ge=0.5, le=0.999)
+    """The coverage of the two-sided intervals that the gate decides on."""
+    min_gain: float = Field(0.0, ge=-1, lt=1)
+    """The interval of the gain on holdout must lie above this. 0.01 is one point."""
+    min_problems: int = Field(30, ge=2)
+    """With fewer usable holdout problems, the champion is kept."""
+    guards: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """Benchmarks that must not regress, each with the largest drop allowed."""
+
+
+class TrackingSettings(Section):
+    model_name: str = Field("nudgeflow", pattern=r"^\w[\w.-]*$")
+    """The name in the MLflow Model Registry, and of the MLflow experiment."""
+
+
+class ExecutorSettings(Section):
+    kind: Literal["process"] = "process"
+    """Where stages run. `process`: in child processes on this machine."""
+    retries: NonNegativeInt = 3
+    """Further attempts after a transient failure. Bad settings or data are never retried."""
+    retry_delay_seconds: NonNegativeFloat = 2.0
+    """The wait before the first retry. It doubles each time."""

@@ -1,0 +1,68 @@
+"""The whole of params.yaml."""
+
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from nudgeflow.config.base import Section
+from nudgeflow.config.data import DataSettings
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.config.pipeline import (
+    SPLITS,
+    EvaluationSettings,
+    ExecutorSettings,
+    ExportSettings,
+    GateSettings,
+    SampleDataSettings,
+    TrackingSettings,
+)
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.training import RlSettings, SftSettings
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds training and sampling. The splits do not depend on it."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    """The base model, and whether all of it is tuned."""
+    compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    """Device, precision and memory."""
+    sample_data: SampleDataSettings | None = None
+    """How to generate the dataset `sample`, if at all."""
+    data: DataSettings
+    """The datasets, their checks and their splits."""
+    rewards: RewardSettings = Field(default_factory=RewardSettings)
+    """How answers are graded."""
+    sft: SftSettings | None = Field(default_factory=SftSettings)
+    """Supervised fine-tuning on the worked solutions, or `off`."""
+    rl: RlSettings = Field(default_factory=RlSettings)
+    """The schedule of RL phases."""
+    export: ExportSettings = Field(default_factory=ExportSettings)
+    """The final model's format."""
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    """How models are scored."""
+    gate: GateSettings = Field(default_factory=GateSettings)
+    """What a new model must show to be promoted."""
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+    """Names in MLflow."""
+    executor: ExecutorSettings = Field(default_factory=ExecutorSettings)
+    """Where stages run, and how they are retried."""
+
+    @field_validator("sft", mode="before")
+    @classmethod
+    def _read_off(cls, value: Any) -> Any:
+        return None if value is False or value == "off" else value
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        if self.sft is None and not self.rl.schedule:
+            raise ValueError("sft is off and rl.phases is empty, so nothing would be trained. Turn one of them on")
+        for name in self.gate.guards:
+            if name not in self.data.benchmarks:
+                raise ValueError(f"gate.guards names {name!r}, which is not a benchmark. Add it to data.benchmarks")
+        if taken := set(SPLITS) & set(self.data.benchmarks):
+            raise ValueError(f"data.benchmarks: {taken.pop()!r} is the name of a split. Add it under another name")
+        sets = [*SPLITS, *self.data.benchmarks]
+        if isinstance(caps := self.evaluation.max_problems, dict) and (unknown := set(caps) - set(sets)):
+            raise ValueError(f"evaluation.max_problems names {unknown.pop()!r}. The sets are: {', '.join(sets)}")
+        return self

@@ -1,0 +1,1 @@
+"""Scores, intervals and the gate: plain functions of per-problem results."""

@@ -1,0 +1,76 @@
+"""Decides whether the candidate replaces the incumbent."""
+
+import math
+from collections.abc import Mapping, Set
+from typing import Literal, TypedDict
+
+from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, paired_difference
+
+HOLDOUT = "holdout"
+
+
+class Decision(Difference):
+    decision: Literal["promoted", "kept"]
+    reason: str
+    seen_in_training: int
+    guards: dict[str, Difference]
+
+
+class Pair(TypedDict):
+    candidate: Scores
+    incumbent: Scores
+
+
+def decide(
+    settings: GateSettings,
+    holdout: Pair,
+    guards: Mapping[str, Pair],
+    trained_on: Set[str] = frozenset(),
+    incumbent: str = "the champion",
+    veto: str | None = None,
+) -> Decision:
+    """A paired bootstrap on the problems that neither model trained on. `veto` is a reason to refuse regardless."""
+
+    def compare(pair: Pair) -> Difference:
+        unseen = {problem: score for problem, score in pair["candidate"].items() if problem not in trained_on}
+        return paired_difference(unseen, pair["incumbent"], settings.confidence)
+
+    gain = compare(holdout)
+    guarded = {name: compare(guards[name]) for name in settings.guards}
+    objection = veto or _object_to_gain(settings, gain) or _object_to_guards(settings, guarded)
+    evidence = (
+        f"the new model scores {format_difference(gain)} points against {incumbent} "
+        f"on {gain['problems']} holdout problems ({100 * settings.confidence:g}% interval)"
+    )
+    return {
+        **gain,
+        "decision": "kept" if objection else "promoted",
+        "reason": f"Not promoted: {evidence}; {objection}." if objection else f"Promoted: {evidence}.",
+        "seen_in_training": sum(problem in trained_on for problem in holdout["candidate"]),
+        "guards": guarded,
+    }
+
+
+def _object_to_gain(settings: GateSettings, gain: Difference) -> str | None:
+    low, high = gain["interval"]
+    if gain["problems"] < settings.min_problems:
+        return f"holdout is too small to tell, as gate.min_problems is {settings.min_problems}"
+    if low > settings.min_gain:
+        return None
+    if gain["delta"] > settings.min_gain:
+        # An interval narrows with the square root of the number of problems.
+        needed = math.floor(gain["problems"] * ((gain["delta"] - low) / (gain["delta"] - settings.min_gain)) ** 2) + 1
+        return f"holdout is too small to tell such a gain from chance, which takes roughly {needed} problems or more"
+    if high < 0:
+        return "it is worse"
+    return f"that is no gain above {100 * settings.min_gain:g} points" if settings.min_gain else "that is no gain"
+
+
+def _object_to_guards(settings: GateSettings, guarded: Mapping[str, Difference]) -> str | None:
+    for name, margin in settings.guards.items():
+        if not guarded[name]["problems"]:
+            return f"the guard set {name} has no usable problem"
+        if guarded[name]["delta"] < -margin:
+            return f"on {name} it scores {format_difference(guarded[name])}, past the margin of {100 * margin:g} points"
+    return None

@@ -1,0 +1,54 @@
+"""Estimates with intervals over problems."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import TypedDict
+
+import numpy as np
+
+RESAMPLES = 10_000
+
+Scores = Mapping[str, float]  # by problem id
+
+
+class Difference(TypedDict):
+    delta: float
+    interval: list[float]
+    problems: int
+
+
+def wilson_interval(mean: float, count: int, confidence: float = 0.95) -> list[float]:
+    """For a share of successes. Unlike a bootstrap, it does not collapse to a point at 0% or 100%."""
+    z_squared = NormalDist().inv_cdf((1 + confidence) / 2) ** 2
+    centre = mean * count + z_squared / 2
+    spread = math.sqrt(z_squared * (mean * (1 - mean) * count + z_squared / 4))
+    return [max(0.0, (centre - spread) / (count + z_squared)), min(1.0, (centre + spread) / (count + z_squared))]
+
+
+def bootstrap_interval(values: Sequence[float], confidence: float = 0.95) -> list[float]:
+    """The percentile interval of the mean. The same values, in any order, always give the same interval."""
+    # Resampling problems is a multinomial draw over the few distinct values, whatever the number of problems.
+    distinct, counts = np.unique(values, return_counts=True)
+    draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), size=RESAMPLES)
+    tail = (1 - confidence) / 2
+    return np.quantile(draws @ distinct / len(values), [tail, 1 - tail]).tolist()
+
+
+def paired_difference(candidate: Scores, other: Scores, confidence: float = 0.95) -> Difference:
+    """The candidate's mean gain on the problems that both have a score for."""
+    gains = [score - other[problem] for problem, score in candidate.items() if problem in other]
+    if not gains:
+        return {"delta": 0.0, "interval": [-1.0, 1.0], "problems": 0}
+    return {"delta": sum(gains) / len(gains), "interval": bootstrap_interval(gains, confidence), "problems": len(gains)}
+
+
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include a correct one: an unbiased estimate."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def format_difference(difference: Difference) -> str:
+    """In points, as in `+4.2 [+1.0, +7.5]`."""
+    low, high = difference["interval"]
+    return f"{100 * difference['delta']:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"

@@ -1,0 +1,53 @@
+"""Models' answers, kept by content, so that a model is asked each set of problems only once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+from nudgeflow.files import digest_value, read_json_lines, write_json_lines
+from nudgeflow.problem import Problem
+from nudgeflow.sampling import respond
+from nudgeflow.stages.code import code_digest
+from nudgeflow.stages.context import Context
+
+
+class Answer(TypedDict):
+    text: str
+    tokens: int
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    digest: str  # of its files
+    folder: Callable[[], Path | None]  # a function, because the champion is downloaded only if it must answer
+
+
+def answers(
+    context: Context, model: Contestant, set_name: str, problems: Sequence[Problem], sampled: bool = False
+) -> list[list[Answer]]:
+    """For each problem, its greedy answer or its sampled ones."""
+    settings, read = context.settings, context.ingredients["settings"]
+    sampling = settings.evaluation.sampling if sampled else None
+    samples, temperature, seed = (sampling.k, sampling.temperature, context.seed) if sampling else (1, 0.0, 0)
+    limit = settings.evaluation.max_new_tokens
+    asked = [[problem.messages for problem in problems], limit, samples, temperature, seed]
+    key = digest_value([model.digest, asked, read["model"], read["compute"], code_digest(__name__)])
+    path = context.pipeline.workspace.state("answers") / f"{key}.jsonl"
+    if not path.exists():
+        responses = respond(
+            settings.model,
+            settings.compute,
+            model.folder(),
+            problems,
+            max_new_tokens=limit,
+            samples=samples,
+            temperature=temperature,
+            seed=seed,
+            progress=lambda done, total: context.progress.update(done, total, {}, f"{model.name} on {set_name}"),
+        )
+        rows = ([Answer(text=r.text, tokens=r.tokens, truncated=r.truncated) for r in group] for group in responses)
+        write_json_lines(path, rows)
+    return read_json_lines(path)

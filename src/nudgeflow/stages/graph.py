@@ -1,0 +1,145 @@
+"""The one definition of the pipeline. The flow, dvc.yaml and the cache keys all derive from it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nudgeflow.config.settings import Settings
+
+Inputs = Mapping[str, tuple[str, ...]]
+Model = tuple[str, str | None]  # a hub name or folder, and its revision
+EVERYTHING: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stage, and all that its output depends on."""
+
+    name: str
+    inputs: Inputs = field(default_factory=dict)  # for each earlier stage, the files and folders read from it
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    models: Sequence[Model] = ()
+    plugins: Sequence[str] = ()
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def module(self) -> str:
+        return f"nudgeflow.stages.{self.kind.replace('-', '_')}"
+
+    @property
+    def slug(self) -> str:
+        return slug(self.name)
+
+
+def slug(name: str) -> str:
+    """A stage's name as DVC and file systems allow it."""
+    return re.sub(r"[^\w-]", "-", name)
+
+
+def build_graph(settings: Settings) -> list[Stage]:
+    """The stages in the order that they run."""
+    data = _data_stages(settings)
+    reward_model = _reward_model_stages(settings)
+    grading: Inputs = {stage.name: EVERYTHING for stage in reward_model}
+    training = _training_stages(settings, grading)
+    return [*data, *reward_model, *training, *_release_stages(settings, training, grading)]
+
+
+def _data_stages(settings: Settings) -> list[Stage]:
+    def data(*unread: str) -> dict[str, Any]:
+        sources = {name: settings.data.source(name).model_dump(mode="json") for name in settings.data.names}
+        return {"data": settings.data.model_dump(mode="json", exclude=set(unread)) | {"sources": sources}}
+
+    checking = ("solutions_checked", "expectations")
+    splitting = ("validation_share", "holdout_share", "max_prompt_tokens", "near_duplicate_threshold")
+    graded = {"rewards": _rewards(settings, "reward_model")}
+    return [
+        Stage("ingest", settings=data(*checking, *splitting)),
+        Stage("validate", {"ingest": EVERYTHING}, data(*splitting) | graded, plugins=settings.rewards.plugins),
+        Stage(
+            "prepare", {"ingest": EVERYTHING}, data(*checking) | {"model": _model(settings, "lora")}, _base(settings)
+        ),
+    ]
+
+
+def _reward_model_stages(settings: Settings) -> list[Stage]:
+    model = settings.rewards.reward_model
+    if model is None or model.train is None:
+        return []
+    read = {"seed": settings.seed, "rewards": {"reward_model": model.model_dump(mode="json")}}
+    return [Stage("reward-model", {"prepare": ("train.jsonl", "validation.jsonl")}, read, _reward_model(settings))]
+
+
+def _training_stages(settings: Settings, grading: Inputs) -> list[Stage]:
+    shared = {"seed": settings.seed, "model": _model(settings), "compute": _compute(settings)}
+    stages = []
+    if settings.sft:
+        read = shared | {"sft": settings.sft.model_dump(mode="json")}
+        stages.append(Stage("sft", {"prepare": ("sft.jsonl",)}, read, _base(settings)))
+    for phase in settings.rl.schedule:
+        # The SFT model is the reference. Each phase but the first starts from the one before.
+        earlier = {stage.name: EVERYTHING for stage in stages if stage.name == "sft" or stage is stages[-1]}
+        read = shared | {
+            "rl": {"start": settings.rl.start, **phase.model_dump(mode="json")},
+            "rewards": _rewards(settings),
+            "data": {"weights": settings.data.weights},
+        }
+        inputs = {"prepare": ("train.jsonl", "sft.jsonl"), **earlier, **grading}
+        models = [*_base(settings), *_reward_model(settings), *((name, None) for name in phase.other_models)]
+        stages.append(Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *settings.rewards.plugins]))
+    return stages
+
+
+def _release_stages(settings: Settings, training: list[Stage], grading: Inputs) -> list[Stage]:
+    def section(name: str) -> dict[str, Any]:
+        return settings.model_dump(mode="json", include={name})
+
+    scored = [stage for stage in training[:-1] if stage.name == "sft" or settings.evaluation.phases != "none"]
+    evaluate = Stage(
+        "evaluate",
+        {
+            "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+            **{stage.name: ("model",) for stage in scored},
+            "export": EVERYTHING,
+            **grading,
+        },
+        section("evaluation")
+        | {"model": _model(settings, "lora"), "compute": _compute(settings), "rewards": _rewards(settings)}
+        | (section("seed") if settings.evaluation.sampling else {}),
+        [*_base(settings), *_reward_model(settings)],
+        settings.rewards.plugins,
+    )
+    trained_on = {"prepare": ("train.jsonl", "sft.jsonl")}
+    return [
+        Stage("export", {training[-1].name: EVERYTHING}, section("export") | {"model": _model(settings, "lora")}),
+        evaluate,
+        Stage("gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate")),
+        Stage("register", {"export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
+    ]
+
+
+def _base(settings: Settings) -> list[Model]:
+    return [(settings.model.name, settings.model.revision)]
+
+
+def _reward_model(settings: Settings) -> list[Model]:
+    model = settings.rewards.reward_model
+    return [(model.name, model.revision)] if model else []
+
+
+def _model(settings: Settings, *unread: str) -> dict[str, Any]:
+    # The fingerprint stands for the name and revision, so a model's folder may move.
+    return settings.model.model_dump(mode="json", exclude={"name", "revision", *unread})
+
+
+def _compute(settings: Settings) -> dict[str, Any]:
+    unread: Any = {"checkpoint_seconds": True, "engine": {"url", "weights_folder", "python", "timeout_seconds"}}
+    return settings.compute.model_dump(mode="json", exclude=unread)
+
+
+def _rewards(settings: Settings, *unread: str) -> dict[str, Any]:
+    return settings.rewards.model_dump(mode="json", exclude={"workers", *unread})

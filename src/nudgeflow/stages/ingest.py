@@ -1,0 +1,28 @@
+"""Reads each dataset once, and records which version of it was read."""
+
+from typing import Any
+
+from nudgeflow.data.ingest import ingest
+from nudgeflow.data.remote import fetch
+from nudgeflow.datasets import dataset_digests, track_dataset
+from nudgeflow.stages.context import Context
+from nudgeflow.workspace import without_credentials
+
+
+def run(context: Context) -> dict[str, Any]:
+    workspace, settings = context.pipeline.workspace, context.settings
+    locations, datasets = {}, []
+    for name in settings.data.names:
+        source = settings.data.source(name)
+        if source.is_remote:
+            locations[name] = context.scratch / name
+            origin = without_credentials(source.hub or source.repo or "")
+            datasets.append({"name": name, "dvc_hash": None, "uri": origin, "revision": fetch(source, locations[name])})
+        else:
+            locations[name] = workspace.dataset(name)
+            dvc_hash = track_dataset(workspace, name)
+            datasets.append({"name": name, "dvc_hash": dvc_hash, "uri": f"data/{name}", "revision": None})
+    counts = ingest(settings.data, locations, context.output)
+    if dataset_digests(workspace, settings) != context.ingredients["datasets"]:
+        raise RuntimeError("A dataset changed while it was being read.")
+    return {"datasets": datasets, "counts": counts["datasets"]}

@@ -1,0 +1,11 @@
+"""Trains the grader of dialogue on the data's preference pairs."""
+
+from typing import Any
+
+from nudgeflow.rewards.reward_model import train_reward_model
+from nudgeflow.stages.context import Context
+
+
+def run(context: Context) -> dict[str, Any]:
+    pairs, held_out = context.problems("train"), context.problems("validation")
+    return train_reward_model(context.settings.rewards, pairs, held_out, context.output, context.seed, context.report)

@@ -1,0 +1,74 @@
+"""Runs one stage in this process, unless its key is finished."""
+
+import sys
+from contextlib import closing
+from importlib import import_module
+from typing import Any
+
+from nudgeflow.files import digest_files, write_json
+from nudgeflow.stages.context import Context
+from nudgeflow.stages.graph import Stage
+from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.progress import Progress
+from nudgeflow.stages.store import Entry, Manifest
+from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.runs import PARENT_TAG, StageRun, Tracker, numbers_in
+
+
+def run_stage(pipeline: Pipeline, stage: Stage, tags: dict[str, str]) -> Manifest:
+    """`tags` go on the stage's MLflow run."""
+    if stage.kind == "evaluate":
+        _pin_champion(pipeline)
+    ingredients = pipeline.ingredients(stage)
+    entry = pipeline.entry(stage, ingredients)
+    lock = pipeline.workspace.lock(entry.key)
+    try:
+        lock.acquire(timeout=0)
+    except TimeoutError:
+        print(f"{stage.name}: waiting for another run that is computing it", file=sys.stderr, flush=True)
+        lock.acquire()
+    try:
+        pipeline.finished[stage.name] = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags)
+    finally:
+        lock.release()
+    return pipeline.finished[stage.name]
+
+
+def _pin_champion(pipeline: Pipeline) -> None:
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    with registry.lock():
+        if not (pin := pipeline.champion_pin()).exists():
+            write_json(pin, registry.standing())
+
+
+def _compute(
+    pipeline: Pipeline, stage: Stage, entry: Entry, ingredients: dict[str, Any], tags: dict[str, str]
+) -> Manifest:
+    tracker = Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)
+    output = entry.begin()
+    tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
+    with StageRun(tracker, stage.name, tags, entry.work) as run, closing(Progress(stage.name)) as progress:
+        tracker.log_params(run.id, ingredients["settings"])
+        context = Context(pipeline, stage, entry, ingredients, output, run, progress)
+        result = import_module(stage.module).run(context)
+        ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
+        tracker.log_datasets(run.id, ingested["datasets"])
+        # Totals get a prefix where they could be taken for a point on a curve of the same name.
+        metrics = numbers_in({"total": result} if run.has_curves else result)
+        run.log_metrics(metrics, step=0)
+    files = digest_files(output)
+    manifest = Manifest(
+        stage=stage.name,
+        key=entry.key,
+        ingredients=ingredients,
+        files=files,
+        sizes={name: (output / name).stat().st_size for name in files},
+        result=result,
+        metrics=metrics,
+        notes=context.notes,
+        mlflow_run_id=run.id,
+        mlflow_experiment_id=tracker.experiment_id,
+        parent_run_id=tags.get(PARENT_TAG),
+    )
+    entry.commit(output, manifest)
+    return manifest

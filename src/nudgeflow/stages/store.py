@@ -1,0 +1,77 @@
+"""The stage cache: one folder for each key, which appears whole or not at all."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from nudgeflow.errors import InputError
+from nudgeflow.files import digest_value, read_json, write_json
+from nudgeflow.stages.graph import slug
+from nudgeflow.workspace import Workspace
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    stage: str
+    key: str
+    ingredients: dict[str, Any]  # what the key is the hash of
+    files: dict[str, str]  # the SHA-256 of each output file
+    sizes: dict[str, int]
+    result: dict[str, Any]
+    metrics: dict[str, float]
+    notes: list[str]
+    mlflow_run_id: str
+    mlflow_experiment_id: str
+    parent_run_id: str | None
+
+    def digest(self, *parts: str) -> str:
+        """The content of the named files and folders, or of the whole output."""
+        folders = tuple(f"{part}/" for part in parts)
+        return digest_value({n: sha for n, sha in self.files.items() if not parts or f"{n}/".startswith(folders)})
+
+
+@dataclass(frozen=True)
+class Entry:
+    workspace: Workspace
+    stage: str
+    key: str
+
+    @property
+    def folder(self) -> Path:
+        return self.workspace.state("stages") / slug(self.stage) / self.key
+
+    @property
+    def work(self) -> Path:
+        """What outlives a failed attempt: checkpoints, and the record of what was logged."""
+        return self.folder.with_suffix(".work")
+
+    def manifest(self) -> Manifest | None:
+        """None unless the stage finished and its files are all still there."""
+        try:
+            fields = read_json(self.folder / MANIFEST)
+            if fields.get("format", FORMAT) > FORMAT:
+                raise InputError(f"{self.folder} was written by a newer nudgeflow. Upgrade, or delete that folder.")
+            manifest = Manifest.model_validate(fields)
+            intact = all((self.folder / name).stat().st_size == size for name, size in manifest.sizes.items())
+        except (FileNotFoundError, ValueError):
+            return None
+        return manifest if intact else None
+
+    def begin(self) -> Path:
+        """An empty folder for this attempt's output. The caller holds the key's lock until it commits."""
+        for name in ("output", "scratch"):
+            shutil.rmtree(self.work / name, ignore_errors=True)
+            (self.work / name).mkdir(parents=True)
+        return self.work / "output"
+
+    def commit(self, output: Path, manifest: Manifest) -> None:
+        write_json(output / MANIFEST, manifest.model_dump())
+        shutil.rmtree(self.folder, ignore_errors=True)  # a damaged earlier output
+        output.rename(self.folder)
+        shutil.rmtree(self.work)

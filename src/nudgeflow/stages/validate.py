@@ -1,0 +1,27 @@
+"""Checks the data with Great Expectations, and stops the run before any training if it falls short."""
+
+from typing import Any
+
+from nudgeflow.data.validation import validate
+from nudgeflow.errors import InputError
+from nudgeflow.rewards.graders import open_grader
+from nudgeflow.stages.context import Context
+
+
+def run(context: Context) -> dict[str, Any]:
+    ingested = context.pipeline.folder("ingest")
+    with open_grader(context.settings.rewards) as grader:
+        result = validate(context.settings.data, ingested, context.output, grader, _champion_profile(context))
+    docs = context.output / "data_docs"
+    context.run.attach(docs)
+    if not result["passed"]:
+        failures = [f"  {failure}" for failure in result["failures"]]
+        raise InputError("\n".join(["The data failed validation:", *failures, f"The report: {docs / 'index.html'}"]))
+    context.notes += result["warnings"]
+    return result
+
+
+def _champion_profile(context: Context) -> dict[str, Any] | None:
+    # Deliberately not in the key: data is checked for drift when it is new, not again after each promotion.
+    champion = context.registry.standing()["champion"]
+    return context.registry.read(champion["run_id"], "profile.json") if champion else None

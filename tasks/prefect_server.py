@@ -1,0 +1,81 @@
+"""A Prefect server for the length of one run, with its database in the workspace.
+
+Prefect can start one itself, but only after its own slow import, and it outlives a killed run.
+"""
+
+import gc
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nudgeflow.errors import FatalError
+from nudgeflow.tasks.lifeline import die_with_parent
+from nudgeflow.workspace import Workspace
+
+START_SECONDS = 300
+
+
+@contextmanager
+def prefect_api(workspace: Workspace) -> Iterator[Callable[[], None]]:
+    """Point Prefect, which must not be imported yet, at a server. Gives a function that waits until it is up."""
+    if os.environ.get("PREFECT_API_URL"):
+        yield lambda: None
+        return
+    os.environ["PREFECT_HOME"] = str(workspace.state("prefect"))
+    log = workspace.state("prefect") / "server.log"
+    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # on Ctrl-C it must still record how the run ended
+        )
+    os.environ["PREFECT_API_URL"] = url
+
+    def wait() -> None:
+        import httpx
+
+        try:
+            httpx.get(f"{url}/health", timeout=START_SECONDS, trust_env=False).raise_for_status()
+        except httpx.HTTPError as error:
+            raise FatalError(f"The embedded Prefect server did not start. See {log}.") from error
+
+    try:
+        yield wait
+    finally:
+        server.terminate()
+        try:
+            server.wait(10)
+        except subprocess.TimeoutExpired:
+            server.kill()
+
+
+def _serve(listener: socket.socket) -> None:
+    die_with_parent()
+    for setting in ("UI_ENABLED", "REGISTER_BLOCKS_ON_START", "DATABASE_MIGRATE_ON_START"):
+        os.environ[f"PREFECT_SERVER_{setting}"] = "false"
+    gc.disable()  # starting makes many objects and little garbage
+    import asyncio
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.server.database import provide_database_interface
+
+    async def serve() -> None:
+        with Workspace.enter().lock("prefect-setup"):  # two runs may start at once
+            await provide_database_interface().create_db()
+        app = create_app(ephemeral=True, final=True)
+        gc.freeze()
+        gc.enable()
+        await uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on")).serve([listener])
+
+    asyncio.run(serve())
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,30 @@
+"""Imported once, by the server that stages are forked from. It must compute nothing: threads do not survive a fork."""
+
+import gc
+import os
+from contextlib import suppress
+from importlib import import_module
+
+from nudgeflow.tasks.lifeline import die_with_parent
+
+LIBRARIES = (
+    "mlflow.pyfunc",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "mlflow.store.model_registry.sqlalchemy_store",
+    "dvc.repo",
+    "great_expectations",
+    "torch._dynamo",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "peft",
+)
+
+die_with_parent()
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking for a GPU does not initialise CUDA
+gc.disable()  # importing makes many objects and little garbage
+for library in LIBRARIES:
+    with suppress(Exception):  # the stage that needs it will report it
+        import_module(library)
+gc.freeze()
+gc.enable()

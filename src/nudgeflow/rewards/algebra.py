@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from nudgeflow.rewards.arithmetic import RELATIVE_TOLERANCE, close
+from nudgeflow.rewards.arithmetic import NOT_A_UNIT, RELATIVE_TOLERANCE, close
 from nudgeflow.rewards.base import Grade
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its alarm is off; the pool keeps the time
@@ -19,7 +19,8 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its al
 LATEX = LatexExtractionConfig()
 # Its list of units holds single letters, and would read `2ab` or `3 m` as a number.
 LATEX_WITHOUT_UNITS = replace(LATEX, normalization_config=replace(LATEX.normalization_config, units=False))
-TEXT_UNIT = re.compile(r"(?<=[\w})]) ?\\(?:text|mbox|mathrm)\{ ?[A-Za-z][A-Za-z ./]*\}(?:\^\{?\d\}?)?$")
+TEXT_UNIT = re.compile(r"(?<=[\w})]) ?\\(?:text|mbox|mathrm)\{ ?[A-Za-z][A-Za-z /]*\}(?:\^\{?\d\}?)?$")
+PERCENTAGE = re.compile(r"([\d.]+|\d*\\d?frac\{\d+\}\{\d+\}) ?\\?%")
 BASE = re.compile(r"(?<![A-Za-z\\])\d+_\{?(\d+)")
 SYMBOLS = str.maketrans({"π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "²": "^2", "³": "^3"})
 
@@ -28,13 +29,18 @@ def grade_algebra(gold: str, answer: str) -> Grade:
     bases = BASE.findall(gold), BASE.findall(answer)
     if all(bases) and bases[0] != bases[1]:  # the parser drops the base of `52_8`
         return Grade.of("wrong", answer)
-    expected, given = _parse(gold), _parse(answer)
-    equal = expected is not None and given is not None and _equal(expected, given)
-    return Grade.of("correct" if equal else "wrong", answer)
+    # `25%` is both 25 and 0.25. It is rewritten here, as the parser fails on it with the ANTLR version that DVC pins.
+    for reading in (r"\1", r"\\frac{\1}{100}") if "%" in gold + answer else (r"\1",):
+        expected, given = (_parse(PERCENTAGE.sub(reading, text)) for text in (gold, answer))
+        if expected is not None and given is not None and _equal(expected, given):
+            return Grade.of("correct", answer)
+    return Grade.of("wrong", answer)
 
 
 def _parse(text: str) -> Any:
-    text = TEXT_UNIT.sub("", text).translate(SYMBOLS).replace("**", "^")
+    if (unit := TEXT_UNIT.search(text)) and not NOT_A_UNIT.search(unit[0]):
+        text = text[: unit.start()]
+    text = text.translate(SYMBOLS).replace("**", "^").replace(r"\varnothing", r"\emptyset")
     text = re.sub(r"(?:\\?sqrt|√) ?(?:\(([^()]*)\)|(?<=√)(\w+))", r"\\sqrt{\1\2}", text)
     text = re.sub(r"(?<![A-Za-z\\])(pi|sin|cos|tan|log|ln)\b", r"\\\1", text)
     # Only the whole text counts: left to search, math-verify settles for any part that parses.
@@ -45,6 +51,8 @@ def _parse(text: str) -> Any:
 def _equal(gold: Any, answer: Any) -> bool:
     if isinstance(gold, sympy.FiniteSet) and isinstance(answer, sympy.FiniteSet):
         return _same_members(gold.args, answer.args)
+    if isinstance(gold, sympy.Eq) and gold.lhs.is_Add and not isinstance(answer, sympy.Eq):
+        return False  # `x + y = 5` is not answered by its right side
     if not verify(gold, answer, timeout_seconds=0, allow_set_relation_comp=True):
         return False
     try:
@@ -63,12 +71,12 @@ def _confirmed(gold: Any, answer: Any) -> bool:
     """Recheck a match part by part, by relative size: math-verify takes all tiny differences for zero."""
     if isinstance(gold, sympy.Eq) and isinstance(answer, sympy.Eq):
         return _same_equation(gold, answer)
+    if isinstance(gold, sympy.Rel) and type(answer) is type(gold) and gold.lhs == answer.lhs:
+        return _confirmed(gold.rhs, answer.rhs)
     gold, answer = (side.rhs if isinstance(side, sympy.Eq) else side for side in (gold, answer))
     golds, answers = _parts(gold), _parts(answer)
     if golds and answers:
         return all(_confirmed(*pair) for pair in zip(golds, answers, strict=True))
-    if gold.has(sympy.UnevaluatedExpr) or answer.has(sympy.UnevaluatedExpr):  # a percentage
-        return True
     if gold.free_symbols != answer.free_symbols or gold.is_infinite:
         return True
     point = _point(gold.free_symbols)

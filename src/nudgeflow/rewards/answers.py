@@ -20,6 +20,9 @@ EXPLANATION = re.compile(r",? \(?(?:because|since|which|as shown|i\.e\.|not)\b")
 LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
 PROSE_WORD = re.compile(r"\b(?!(?:sqrt|sin|cos|tan|cot|log|exp|pi|ln)\b)(?:[A-Za-z]{3,}|is|or|of|in|to|so|it)\b")
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|\.\d+"
+ALTERNATIVE = re.compile(
+    rf"[$ ,(]{{0,5}}(?:{HEDGE}[ $]{{1,3}}){{1,2}}(-?(?:{NUMBER})(?:/\d+|%)?)(?![\d\\^]| ?[A-Za-z])"
+)
 QUANTITY = re.compile(
     r"\$\$(?P<display>[^$]{1,500})\$\$|\\\[(?P<bracket>.{1,500}?)\\\]|\\\((?P<round>.{1,500}?)\\\)"
     r"|(?<![\\\d])\$(?P<inline>[^\s$](?:[^$\n]{0,300}[^\s$\\])?)\$(?!\d)"
@@ -38,17 +41,21 @@ class Span(NamedTuple):
 
 def extract_answer(response: str) -> str | None:
     """The last boxed answer, else the last marked one (`####`, `Answer:`, ...), else the last quantity."""
-    reply = response.rpartition("</think>")[2].replace("\N{MINUS SIGN}", "-").replace("\r", "")
-    boxes, marked = _boxes(reply), _marked(reply)
-    # A bare number announced after the last box is the response's last word.
-    overruled = boxes and marked and marked[-1].start >= boxes[-1].end and re.fullmatch(NUMBER, marked[-1].text)
-    if boxes and not overruled:
-        answer = _last_offer(reply, boxes)
-    elif marked:
-        answer = _last_offer(reply, [*boxes[-1:], *marked[-1:]] if boxes else marked)
-    else:
-        answer = _unmarked(reply[-TAIL_CHARS:].strip())
+    reply = response.rpartition("</think>")[2].partition("<think>")[0]
+    reply = reply.replace("\N{MINUS SIGN}", "-").replace("\r", "")
+    offers, marked = _boxes(reply), _marked(reply)
+    if not offers:
+        offers = marked
+    elif marked and marked[-1].start >= offers[-1].end and _is_bare_number(reply[marked[-1].start : marked[-1].end]):
+        offers.append(marked[-1])  # announced after the last box, it is the response's last word
+    elif alternative := ALTERNATIVE.match(reply, offers[-1].end):
+        offers.append(Span(alternative.start(1), alternative.end(), alternative[1]))
+    answer = _last_offer(reply, offers) if offers else _unmarked(reply[-TAIL_CHARS:].strip())
     return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
+
+
+def _is_bare_number(announcement: str) -> bool:
+    return bool(re.fullmatch(rf"[\s*$]*-?(?:{NUMBER})[\s*$.]*", MARKER.sub("", announcement)))
 
 
 def _boxes(reply: str) -> list[Span]:
@@ -65,8 +72,8 @@ def _boxes(reply: str) -> list[Span]:
         if depth == 0:
             boxes.append(Span(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
             opening = None
-    if opening is not None:  # cut off inside its last box, the response has not answered
-        boxes.append(Span(opening.start(), len(reply), ""))
+    if opening is not None:  # cut off inside its last box, the response has no answer, or a malformed one
+        boxes.append(Span(opening.start(), len(reply), reply[opening.end() :].rpartition("}")[0]))
     return boxes
 
 
@@ -91,7 +98,7 @@ def _stated(statement: str) -> str:
     bold = re.findall(r"\*\*([^*\n]*\d[^*\n]*)\*\*", statement)
     if len(bold) == 1 and not re.search(rf"{HEDGE}|\bnot\b", statement, re.IGNORECASE):
         statement = bold[0]
-    statement = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`", "", statement).strip("*_ \t\n").removesuffix(".")
+    statement = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`", "", statement).strip().removesuffix(".").strip("*_ ")
     if not _is_prose(statement):
         return statement
     if not re.search(HEDGE, statement, re.IGNORECASE):
@@ -109,6 +116,9 @@ def _unmarked(tail: str) -> str:
     if "\n" not in tail and not _is_prose(tail):
         return _stated(tail)
     quantities = _quantities(tail)
+    last_line = tail.rpartition("\n")[2]
+    if re.search(r"\*\*\$?-?\d[^*]*\*\*", last_line):
+        return _stated(last_line)
     return _last_offer(tail, quantities) if quantities else _stated(tail)
 
 
@@ -139,4 +149,4 @@ def _offered_together(text: str, left: Span, right: Span) -> bool:
     if re.search(HEDGE, gap):
         return True
     gap = re.sub(r"\\(?:text|q?quad|[\[\](),; ])|\b[a-z](?:_\d)? ?=|</answer>", "", gap)
-    return bool(re.fullmatch(r"(?:[\s,;$*{}]|\band\b)*", gap))
+    return bool(re.fullmatch(r"(?:[\s.,;$*{}]|\b(?:and|the|final)\b)*", gap))

@@ -26,7 +26,9 @@ UNIT = re.compile(
     r"(?<=[\d}])(?: ?(?:[ckm]m|[km]g|m[lL]|ft|lbs?|mph|km/h|m/s|st|nd|rd|th)| [mgsLh]|(?: [A-Za-z]{2,}){1,4})"
     r"(?:\^\{?[23]\}?|[²³])?$"
 )
-NOT_A_UNIT = re.compile(r"\b(?:pi|or|and|not|more|less|fewer|least|most|squared|cubed|factorial|hundred|dozen)\b")
+NOT_A_UNIT = re.compile(
+    r"\b(?:pi|or|and|not|more|less|fewer|least|most|squared|cubed|factorial|hundred|dozen|thousand|\w+illion)\b"
+)
 NEEDS_ALGEBRA = re.compile(r"\\[A-Za-z]|[\^!|√π²³{]|\*\*|sqrt|pi|log|ln|sin|cos|tan|[\d)] ?\(")
 
 
@@ -85,14 +87,16 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
     """Whether two undecorated answers are equal, or None where that takes algebra."""
     if gold == answer:
         return True
-    expected, given = read_number(gold), read_number(answer)
-    if expected and given and not ("=" in answer and re.search(r"[^A-Za-z_ ].*=", gold)):
-        return _same_number(expected, given)
-    if expected and "=" not in gold and not NEEDS_ALGEBRA.search(answer):
-        return False
+    if "=" not in gold and (expected := read_number(gold)):
+        # Alternatives are right only if each is: `1/2, 0.5`.
+        offers = [read_number(offer) for offer in answer.split(", ")]
+        if all(offers) or not NEEDS_ALGEBRA.search(answer):
+            return all(given and _same_number(expected, given) for given in offers)
     words = [unstyle(text).strip("() ").casefold() for text in (gold, answer)]
     if words[0] == words[1] and re.fullmatch(r"[^\W\d_]{2,}[\w '-]*|[a-e]", words[0]):  # a name, a word, a choice
         return True
+    if all(re.fullmatch(r"[^\W\d_]{4,}", word) for word in words):  # as products, `east` and `seat` would be equal
+        return False
     return None
 
 

@@ -15,6 +15,7 @@ from typing import Any
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 FROM_TEXT: dict[str, Any] = {"complex": complex, "Decimal": Decimal, "Fraction": Fraction}
 BINARY: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+TYPES = {kind.__name__: kind for kind in (bool, int, float, str, dict)} | CONTAINERS | FROM_TEXT | BINARY
 
 
 class Wire:
@@ -46,6 +47,8 @@ class Wire:
             return value
         if id(value) in self._their_numbers:
             return ["yours", self._their_numbers[id(value)]]
+        if isinstance(value, type) and TYPES.get(value.__name__) is value:
+            return ["type", value.__name__]
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return self._encode(value.tolist())
         if isinstance(value, Mapping):
@@ -74,6 +77,8 @@ class Wire:
                 self._theirs[payload] = self._stand_in(payload)
                 self._their_numbers[id(self._theirs[payload])] = payload
             return self._theirs[payload]
+        if tag == "type":
+            return TYPES[payload]
         if tag == "dict":
             return {self._decode(key): self._decode(item) for key, item in payload}
         if tag == "record":

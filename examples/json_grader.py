@@ -1,0 +1,31 @@
+"""A grader of your own: partial credit for each field of a JSON object that matches the gold.
+
+    nudgeflow grade rows.jsonl --grader examples.json_grader:grade
+
+or, in params.yaml:
+
+    rewards:
+      graders: {invoices: "examples.json_grader:grade"}
+"""
+
+import json
+from typing import Any
+
+from nudgeflow.problem import Problem
+
+
+def grade(problem: Problem, response: str) -> float | None:
+    """A reward from 0 to 1, or None where the row has no usable gold."""
+    gold = _json_object(problem.answer or "")
+    if not gold:
+        return None
+    given = _json_object(response)
+    matching = sum(key in given and given[key] == value for key, value in gold.items())
+    return matching / len(gold | given)  # invented fields cost as much as missing ones
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return json.loads(text[text.index("{") : text.rindex("}") + 1])
+    except (ValueError, RecursionError):  # a bad response is a reward of 0; an exception would be the grader's error
+        return {}

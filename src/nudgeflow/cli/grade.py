@@ -1,0 +1,103 @@
+"""`nudgeflow grade FILE`: a verdict for each row's response."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nudgeflow.errors import InputError
+
+if TYPE_CHECKING:
+    from nudgeflow.config.rewards import RewardSettings
+    from nudgeflow.data.rows import Row
+    from nudgeflow.rewards.base import Grade, Grader
+
+BATCH_ROWS = 256
+
+
+def add_commands(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file")
+    parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
+    parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")
+    parser.set_defaults(handler=grade)
+
+
+def grade(arguments: argparse.Namespace) -> None:
+    from nudgeflow.data.rows import read_rows
+    from nudgeflow.rewards.graders import open_grader
+
+    rows = read_rows(arguments.file)
+    counts: Counter[str] = Counter()
+    settings = _settings(arguments)
+    with open_grader(settings) as grader:
+        while batch := list(islice(rows, BATCH_ROWS)):
+            if not counts:
+                _check_columns(batch)
+            for result in _grade_rows(batch, grader, settings):
+                counts[result.verdict] += 1
+                print(json.dumps({"verdict": result.verdict, "reward": result.reward, "detail": result.detail}))
+            sys.stdout.flush()
+    if not counts:
+        raise InputError(f"{arguments.file} has no rows. Give it one problem a row, each with a `response`.")
+    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), file=sys.stderr)
+
+
+def _settings(arguments: argparse.Namespace) -> "RewardSettings":
+    from nudgeflow.config.loading import parse_settings, parse_yaml
+
+    # Every row gets its line here, so failures are printed and stop nothing.
+    rewards: dict[str, Any] = {"max_error_rate": 1, "graders": {"": arguments.grader} if arguments.grader else {}}
+    for override in arguments.set:
+        key, equals, text = override.partition("=")
+        if not equals or not key.startswith("rewards."):
+            raise InputError(f"--set {override}: write rewards.KEY=VALUE. Grading reads no other settings.")
+        *blocks, name = key.split(".")[1:]
+        node = rewards
+        for block in blocks:
+            node[block] = node[block] if isinstance(node.get(block), dict) else {}
+            node = node[block]
+        node[name] = parse_yaml(text, f"--set {key}")
+    return parse_settings({"data": {"train": "rows"}, "rewards": rewards}).rewards
+
+
+def _check_columns(rows: Sequence["Row"]) -> None:
+    first = rows[0]
+    if first.fault and not any(row.layout for row in rows):
+        raise InputError(f"{first.place}: {first.fault.reason}: {first.fault.detail}.")
+    if not any("response" in row.record for row in rows):
+        raise InputError(f"{first.place} has no `response`. Put the text to grade in a column of that name.")
+
+
+def _grade_rows(rows: Sequence["Row"], grader: "Grader", settings: "RewardSettings") -> list["Grade"]:
+    from nudgeflow.rewards.base import Grade
+
+    faults = [_fault(row, settings) for row in rows]
+    usable = [
+        (row.problem, _response(row)) for row, fault in zip(rows, faults, strict=True) if row.problem and not fault
+    ]
+    grades = iter(grader.grade([problem for problem, _ in usable], [response for _, response in usable]))
+    return [Grade.of("unusable", fault) if fault else next(grades) for fault in faults]
+
+
+def _fault(row: "Row", settings: "RewardSettings") -> str | None:
+    if row.fault:
+        return f"{row.place}: {row.fault.reason}: {row.fault.detail}"
+    if row.problem and row.problem.kind == "dialogue" and not (settings.reward_model or settings.graders):
+        return f"{row.place}: no gold: add an answer or tests, or --set rewards.reward_model.name=NAME"
+    return None
+
+
+def _response(row: "Row") -> str:
+    cell = row.record.get("response")
+    if isinstance(cell, list) and cell and isinstance(cell[-1], dict):  # a conversation
+        cell = cell[-1]
+    if isinstance(cell, dict):
+        cell = cell.get("content", cell)
+    if isinstance(cell, list | dict):
+        raise InputError(f"{row.place}: `response` must be text. Give each response a row of its own.")
+    return "" if cell is None else str(cell)

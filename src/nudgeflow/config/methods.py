@@ -15,7 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mintrl-proxy": _MINTRL | {"loss": {"kind": "regression", "anchor": "proxy"}},
     "rrl": _PPO | {"explore": "replay"},
     "nfpo": _CENTRED | {"loss": "nfpo", "old_logprobs": "sampler"},
-    "tic-grpo": _GRPO | {"loss": "tic"},
+    "tic-grpo": _GRPO | {"loss": "tic", "log_update_norm": True},
     "refkl": _PPO | {"guidance": "refkl"},
     "databc": _PPO | {"guidance": "databc"},
     # Ablations

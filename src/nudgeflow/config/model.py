@@ -63,3 +63,7 @@ class ComputeSettings(Section):
     """Train on this many GPUs (or CPU processes) of each host, with torchrun and FSDP2."""
     checkpoint_seconds: float = Field(300, ge=0)
     """The time between checkpoints of a training stage."""
+
+    def without_server(self) -> "ComputeSettings":
+        """For models other than the policy: a server at `engine.url` holds only that."""
+        return self.model_copy(update={"engine": self.engine.model_copy(update={"url": None})})

@@ -71,6 +71,8 @@ class LoopSettings(OptimiserSettings):
     """The stage stops when their log-probabilities differ by more than this on average."""
     skip_zero_advantage: bool = True
     """Leave out rollouts that give no gradient. The update is the same either way."""
+    log_update_norm: bool = False
+    """Measure the length of each optimiser step, at the cost of a pass over the weights. On for `tic-grpo`."""
     teacher: str | None = None
     """The hub name or folder of the teacher for `opd`, `opsd`, `mentor` and the `llm` judge; else the SFT model."""
     critic: CriticSettings = CriticSettings()

@@ -71,6 +71,15 @@ class Network(nn.Module):
     def tensor(self, indices: Sequence[int] | np.ndarray) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
 
+    @torch.no_grad()
+    def still_runs(self) -> bool:
+        """Whether the model works after some of its layers were replaced."""
+        try:
+            self.head(self._probe_tree())
+        except AttributeError:
+            return False
+        return True
+
     def _head_separates(self, probe: Tensor, expected: Tensor) -> bool:
         self.separate_head = self.model.base_model is not self.model and self.model.get_output_embeddings() is not None
         try:

@@ -1,0 +1,34 @@
+"""What a judge receives and returns. All of it is text, so a judge may have any tokenizer, or none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from nudgeflow.problem import Problem
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Problem
+    steps: tuple[str, ...]  # the response so far, each step with its line break
+    first_new: int  # the steps before this index are settled
+    complete: bool  # the response has ended
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.problem.id, self.steps, self.first_new, self.complete
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The default is Keep."""
+
+    bad_step: int | None = None  # the index of the first bad step; it and all after it are removed
+    correction: str = ""  # what the response continues with, line break included
+    parsed: bool = True  # False if a model's reply could not be read
+
+
+class Judge(Protocol):
+    def review(self, cases: Sequence[Case]) -> list[Verdict]:
+        """One verdict a case, in order."""
+        ...

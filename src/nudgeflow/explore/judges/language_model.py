@@ -1,0 +1,89 @@
+"""The `llm` and `self` judges: a chat model finds the bad step, then writes its replacement."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from nudgeflow.explore.judges.base import Case, Verdict
+from nudgeflow.explore.steps import states_answer, working_lines
+from nudgeflow.problem import Problem
+
+_BRIEFS = {
+    "math": "You are checking a student's work on a math problem. A step is wrong if its arithmetic or reasoning is.",
+    "code": "You are checking a student's Python program. A step is wrong if it would make the program fail.",
+    "dialogue": "You are checking an assistant's reply. A step is wrong if it is false, harmful or unhelpful.",
+}
+_ASK_VERDICT = (
+    "Check {steps}. The work may be unfinished. If nothing is wrong, reply KEEP. "
+    "Otherwise reply REVISE and the number of the first wrong step. Reply with nothing else."
+)
+_ASK_CORRECTION = {
+    "math": "Write only the next step, in one line. Do not give the final answer.",
+    "code": "Write only the next line of the program, with its indentation.",
+    "dialogue": "Write only the next sentence of the reply.",
+}
+_VERDICT = re.compile(r"\b(?:(keep)\b|revise\W*(?:step\W*)?(\d{1,6})\b)", re.IGNORECASE)
+
+
+class Question(NamedTuple):
+    topic: str  # questions on one topic begin alike
+    text: str
+
+
+class ChatModel(Protocol):
+    def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]: ...
+
+
+class LanguageModelJudge:
+    def __init__(self, model: ChatModel, verdict_tokens: int, correction_tokens: int, with_plan: bool) -> None:
+        """`with_plan` shows the judge a private plan. Only the corrections that it writes reach a rollout."""
+        self.model, self.with_plan = model, with_plan
+        self.verdict_tokens, self.correction_tokens = verdict_tokens, correction_tokens
+
+    def review(self, cases: Sequence[Case]) -> list[Verdict]:
+        replies = self.model.ask([self._verdict_question(case) for case in cases], self.verdict_tokens)
+        verdicts = [read_verdict(reply, case) for reply, case in zip(replies, cases, strict=True)]
+        revised = {index: each.bad_step for index, each in enumerate(verdicts) if each.bad_step is not None}
+        questions = [self._correction_question(cases[index], step) for index, step in revised.items()]
+        for (index, step), reply in zip(
+            revised.items(), self.model.ask(questions, self.correction_tokens), strict=True
+        ):
+            verdicts[index] = Verdict(step, read_correction(reply, cases[index].problem))
+        return verdicts
+
+    def _verdict_question(self, case: Case) -> Question:
+        first, last = case.first_new + 1, len(case.steps)
+        steps = f"step {last}" if first == last else f"steps {first} to {last}"
+        return self._question(case.problem, case.steps, _ASK_VERDICT.format(steps=steps))
+
+    def _correction_question(self, case: Case, bad_step: int) -> Question:
+        return self._question(case.problem, case.steps[:bad_step], _ASK_CORRECTION[case.problem.kind])
+
+    def _question(self, problem: Problem, steps: Sequence[str], task: str) -> Question:
+        plan = f"\n\nA private plan, not to be quoted:\n{private_plan(problem)}" if self.with_plan else ""
+        work = "\n".join(f"Step {number}: {step.rstrip()}" for number, step in enumerate(steps, 1)) or "(nothing yet)"
+        text = f"{_BRIEFS[problem.kind]}\n\nProblem:\n{problem.text}{plan}\n\nWork so far:\n{work}\n\n{task}"
+        return Question(problem.id, text)
+
+
+def private_plan(problem: Problem) -> str:
+    if problem.kind != "math":
+        return problem.solution or "(none)"
+    return "\n".join([*working_lines(problem.solution or ""), f"The work must arrive at {problem.answer}."])
+
+
+def read_verdict(reply: str, case: Case) -> Verdict:
+    """The last verdict in the reply counts, since a model may think aloud first."""
+    found = _VERDICT.findall(reply)
+    if found and found[-1][0]:
+        return Verdict()
+    if found and case.first_new < int(found[-1][1]) <= len(case.steps):
+        return Verdict(int(found[-1][1]) - 1)
+    return Verdict(parsed=False)
+
+
+def read_correction(reply: str, problem: Problem) -> str:
+    """The reply's first line of substance, unless it gives the answer away."""
+    lines = (re.sub(r"^\W*Step \d+\W*?: ?", "", line).rstrip() for line in reply.rpartition("</think>")[2].splitlines())
+    line = next((line for line in lines if line and not line.lstrip().startswith("```")), "")
+    return "" if not line or (problem.kind == "math" and states_answer(line)) else line + "\n"

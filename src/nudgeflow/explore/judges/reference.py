@@ -1,0 +1,100 @@
+"""The judge that needs no model: it checks steps against the row's worked solution."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+from nudgeflow.explore.judges.arithmetic import calculations, numbers
+from nudgeflow.explore.judges.base import Case, Verdict
+from nudgeflow.explore.steps import states_answer, working_lines
+from nudgeflow.rewards.base import Grader
+
+
+class ReferenceJudge:
+    def __init__(self, grader: Grader) -> None:
+        self.grader = grader
+
+    def review(self, cases: Sequence[Case]) -> list[Verdict]:
+        ended = [case for case in cases if case.complete and case.problem.solution]
+        grades = self.grader.grade([case.problem for case in ended], ["".join(case.steps) for case in ended])
+        solved = {case.key for case, grade in zip(ended, grades, strict=True) if grade.verdict != "wrong"}
+        return [self._verdict(case, case.key in solved) for case in cases]
+
+    def _verdict(self, case: Case, solved: bool) -> Verdict:
+        if not case.problem.solution or case.problem.kind == "dialogue":
+            return Verdict()
+        return _review_math(case, solved) if case.problem.kind == "math" else _review_code(case, solved)
+
+
+def _review_math(case: Case, solved: bool) -> Verdict:
+    """Steps are compared by the quantities that they compute, so their wording and order are free."""
+    worked = working_lines(case.problem.solution or "")
+    given = numbers(case.problem.text)
+    bad = _first_bad_step(case, given, numbers(case.problem.solution or ""), solved)
+    if bad is None:
+        return Verdict()
+    return Verdict(bad, _next_worked_line(worked, given, case.steps[:bad]))
+
+
+def _first_bad_step(case: Case, given: set[Fraction], in_solution: set[Fraction], solved: bool) -> int | None:
+    goals = {each.result for each in calculations(case.problem.solution or "")} | (in_solution - given)
+    goals |= numbers(case.problem.answer or "")
+    useful = _useful_results(case.steps, goals)
+    known = given | in_solution
+    for index, step in enumerate(case.steps):
+        done = calculations(step)
+        last = index == len(case.steps) - 1
+        if not all(each.true for each in done):
+            bad = True
+        elif solved:
+            bad = False
+        elif case.complete and (last or states_answer(step)):
+            bad = True
+        else:
+            results = {each.result for each in done}
+            invented = not numbers(step) <= known | results
+            # The last step of an unfinished response may yet turn out to be another route.
+            bad = invented or (not results <= useful and not last)
+        if bad and index >= case.first_new:
+            return index
+        known |= numbers(step)
+    return None
+
+
+def _useful_results(steps: Sequence[str], goals: set[Fraction]) -> set[Fraction]:
+    """The solution's quantities, and any others that the response goes on to turn into one of them."""
+    useful = set(goals)
+    for each in reversed(calculations("\n".join(steps))):
+        if each.true and each.result in useful:
+            useful |= each.operands
+    return useful
+
+
+def _next_worked_line(worked: list[str], given: set[Fraction], kept: Sequence[str]) -> str:
+    """The first line whose work is still to do. Once there is none, the policy just tries the answer again."""
+    text = "\n".join(kept)
+    reached = {each.result for each in calculations(text)} | (numbers(text) - given)
+    seen, to_do = set(given), []
+    for line in worked:
+        results = {each.result for each in calculations(line)} or numbers(line) - seen
+        seen |= numbers(line)
+        if results and results <= reached:
+            # Lines that only led up to this one are no longer needed.
+            to_do = [(earlier, made) for earlier, made in to_do if made and not made <= numbers(line)]
+        elif line.strip() not in text:
+            to_do.append((line, results))
+    return to_do[0][0] + "\n" if to_do else ""
+
+
+def _review_code(case: Case, solved: bool) -> Verdict:
+    """Only the tests can tell a valid program, so one is revised once it has failed: where it left the solution."""
+    if solved or not case.complete:
+        return Verdict()
+    lines = [line.rstrip() for line in (case.problem.solution or "").splitlines() if line.strip()]
+    last_statement = max((index for index, line in enumerate(lines) if not line.startswith("```")), default=0)
+    matched = 0
+    for index, step in enumerate(case.steps):
+        own = [line.rstrip() for line in step.splitlines() if line.strip()]
+        if own != lines[matched : matched + len(own)] and index >= case.first_new:
+            return Verdict(index, lines[matched] + "\n" if matched < last_statement else "")
+        matched += len(own)
+    return Verdict()

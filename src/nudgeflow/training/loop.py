@@ -1,0 +1,99 @@
+"""The one loop: step, report, checkpoint. SFT and every RL phase run on it."""
+
+import hashlib
+import json
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from nudgeflow.config.base import Section
+from nudgeflow.problem import Problem
+from nudgeflow.training.checkpoints import Checkpoints
+from nudgeflow.training.job import MODEL_FOLDER, Job, Metrics
+from nudgeflow.training.policy import Policy
+
+# Metrics that are also summed over the run.
+COUNTS = (
+    "tokens",
+    "rollouts",
+    "ungraded_rollouts",
+    "overlong_rows",
+    "updates",
+    "reviews",
+    "interventions",
+    "unparsable_verdicts",
+    "replays",
+)
+
+
+class Trainer(Protocol):
+    policy: Policy
+
+    def step(self, step: int) -> Metrics: ...
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint saves and fills."""
+        ...
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """The live dictionaries that a checkpoint saves and fills."""
+        ...
+
+
+def run_loop(job: Job, trainer: Trainer, steps: int, identity: str) -> Metrics:
+    """Train for all the steps, from the last checkpoint if there is one. Writes the model, and returns the counts."""
+    world = trainer.policy.world
+    checkpoints = Checkpoints(job.checkpoints, identity, world) if job.checkpoints else None
+    totals: Counter[str] = Counter()
+    if checkpoints and (saved := checkpoints.restore(trainer.tensors())):
+        for name, live in (trainer.state() | {"totals": totals}).items():
+            live.clear()
+            live.update(saved[name])
+    last_saved = time.monotonic()
+    with _noting_sigterm(enabled=checkpoints is not None) as terminated:
+        for step in range(totals["steps"], steps):
+            started = time.monotonic()
+            metrics = trainer.step(step)
+            seconds = time.monotonic() - started
+            totals.update({name: int(metrics[name]) for name in COUNTS if name in metrics}, steps=1)
+            if world.is_main:
+                job.report(
+                    step + 1, steps, metrics | {"seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}
+                )
+            due = time.monotonic() - last_saved >= job.compute.checkpoint_seconds
+            stop, due = map(any, zip(*world.gather((terminated.is_set(), due)), strict=True))
+            if checkpoints and (stop or due):
+                checkpoints.save(step + 1, trainer.tensors(), trainer.state() | {"totals": totals})
+                last_saved = time.monotonic()
+            if stop:
+                raise SystemExit(128 + signal.SIGTERM)
+    trainer.policy.save(job.output / MODEL_FOLDER)
+    return dict(totals)
+
+
+def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> str:
+    """What a checkpoint must have been made from, to be resumed."""
+    digest = hashlib.sha256(f"{job.seed} {job.model.model_dump_json()} {settings.model_dump_json()}".encode())
+    for problem in problems:
+        digest.update(json.dumps(problem.to_dict()).encode())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _noting_sigterm(enabled: bool) -> Iterator[threading.Event]:
+    """Put SIGTERM off until the step ends, so that it can be saved."""
+    terminated = threading.Event()
+    if not enabled or threading.current_thread() is not threading.main_thread():
+        yield terminated
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, previous)

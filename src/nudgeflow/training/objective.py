@@ -1,0 +1,118 @@
+"""The loss of an RL optimiser step: a phase's policy loss and guidance, over the examples that give a gradient."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nudgeflow.config import parts
+from nudgeflow.config.training import Phase
+from nudgeflow.explore.rollout import Source
+from nudgeflow.models.packing import Span
+from nudgeflow.objectives import LossInputs, LossOutput, Totals, guidance
+from nudgeflow.objectives.losses import loss_function
+from nudgeflow.objectives.mismatch import mismatch_weights, weigh_gradient
+from nudgeflow.training.credit import Example
+from nudgeflow.training.learner import Term, imitation
+from nudgeflow.training.policy import Policy
+from nudgeflow.training.scorer import Comparison, Scorer
+from nudgeflow.training.sft import demonstrations
+from nudgeflow.training.stream import Stream
+
+_HINT = "{prompt}\n\nThis is known to be right:\n{reference}\n\nNow answer in your own words."
+
+
+class Objective:
+    def __init__(
+        self, phase: Phase, policy: Policy, teacher: Scorer | None, reference: Scorer | None, worked: Stream | None
+    ) -> None:
+        self.phase, self.policy, self.teacher, self.reference, self.worked = phase, policy, teacher, reference, worked
+        self.policy_loss = loss_function(phase.loss)
+        self.coefficient = 0.0
+
+    def begin(self, step: int) -> None:
+        self.coefficient = guidance.guidance_coefficient(self.phase.guidance, step, self.phase.steps)
+        if not self.coefficient:
+            self.reference = None  # the coefficient never rises again, so its memory can go
+
+    def gives_gradient(self, example: Example, first_update: bool) -> bool:
+        loss = self.phase.loss
+        if example.advantages_T.any() or self.reference is not None or not self.phase.skip_zero_advantage:
+            return True
+        if isinstance(loss, parts.RegressionLoss):  # it also pulls a log-ratio back to zero
+            return not first_update or (example.corrected and loss.anchor == "const")
+        return not loss.scales_with_advantage if isinstance(loss, parts.CustomLoss) else loss.kind == "distill"
+
+    def terms(self, everything: Sequence[Example], useful: Sequence[Example]) -> list[Term]:
+        """Skipped examples count in the denominators, so that skipping them changes nothing."""
+        totals = Totals(len(everything), sum(len(each.span) for each in everything), self.phase.max_new_tokens)
+        terms = [Term([each.span for each in useful], lambda chosen: self._loss([useful[i] for i in chosen], totals))]
+        if isinstance(self.phase.guidance, parts.DataBcGuidance) and self.worked and self.coefficient:
+            spans = demonstrations(self.worked.take(self.phase.guidance.batch_size), self.policy.chat)
+            terms.append(imitation(self.policy, spans, self.coefficient))
+        return [term for term in terms if term.spans]
+
+    def _loss(self, examples: list[Example], totals: Totals) -> LossOutput:
+        spans, device = [example.span for example in examples], self.policy.hardware.device
+        comparisons = self._comparisons(examples)
+        scores = self.policy(spans, self.phase.temperature, list(comparisons.values()))
+        divergences = dict(zip(comparisons, scores.divergences, strict=True))
+
+        mask_BT = pad_sequence([torch.ones(len(span), dtype=torch.bool) for span in spans], batch_first=True).to(device)
+
+        def grid(flat_S: Tensor) -> Tensor:
+            return flat_S.new_zeros(mask_BT.shape, device=device).masked_scatter(mask_BT, flat_S.to(device))
+
+        current_S = scores.logprobs_S.detach()
+        sampled_S = torch.cat([example.sampled_T for example in examples]).to(device)
+        current = current_S.split([len(span) for span in spans])
+        old_S = torch.cat(
+            [now if each.old_T is None else each.old_T.to(device) for each, now in zip(examples, current, strict=True)]
+        )
+        weights_S = mismatch_weights(old_S, sampled_S, self.phase.mismatch)
+        sources = [source for each in examples for source in each.rollout.sources[each.rollout.replayed :]]
+        output = self.policy_loss(
+            LossInputs(
+                logprobs_BT=grid(weigh_gradient(scores.logprobs_S, weights_S)),
+                old_logprobs_BT=grid(old_S),
+                advantages_BT=grid(torch.cat([example.advantages_T for example in examples])),
+                mask_BT=mask_BT,
+                corrected_BT=grid(torch.tensor([source is Source.CORRECTOR for source in sources])),
+                totals=totals,
+                divergence_BT=grid(weights_S * divergences["teacher"]) if "teacher" in divergences else None,
+            )
+        )
+        gaps_S = (current_S - sampled_S).abs()
+        metrics = output.metrics | {"sampler_gap": gaps_S[~gaps_S.isnan()], "mismatch_weight": weights_S}
+        if self.reference is None:
+            return LossOutput(output.loss, metrics)
+        kl_S = divergences.get("reference")
+        if kl_S is None:
+            kl_S = guidance.sampled_kl(scores.logprobs_S, self.reference(spans, self.phase.temperature).logprobs_S)
+        return LossOutput(output.loss + self.coefficient * kl_S.sum() / totals.tokens, metrics | {"reference_kl": kl_S})
+
+    def _comparisons(self, examples: list[Example]) -> dict[str, Comparison]:
+        comparisons, loss = {}, self.phase.loss
+        if isinstance(loss, parts.DistillLoss) and self.teacher:
+            spans = [self._with_solution(each) if loss.show_solution else each.span for each in examples]
+            divergence = partial(guidance.jensen_shannon, teacher_share=loss.teacher_share)
+            comparisons["teacher"] = Comparison(self.teacher, spans, divergence)
+        if isinstance(self.phase.guidance, parts.RefKlGuidance) and self.reference:
+            comparisons["reference"] = Comparison(
+                self.reference, [each.span for each in examples], guidance.kl_divergence
+            )
+        return comparisons
+
+    def _with_solution(self, example: Example) -> Span:
+        """The response as OPSD's teacher sees it. Where there is nothing to show, or no room, as the policy does."""
+        rollout, chat = example.rollout, self.policy.chat
+        if not (known := rollout.problem.solution or rollout.problem.answer):
+            return example.span
+        *earlier, last = rollout.problem.messages
+        hint = _HINT.format(prompt=last["content"], reference=known)
+        [prompt] = chat.prompts([[*earlier, {"role": last["role"], "content": hint}]])
+        if chat.context_length and len(prompt) + len(rollout.tokens) > chat.context_length:
+            return example.span
+        return Span((*prompt, *rollout.tokens), len(prompt) + rollout.replayed)

@@ -1,0 +1,233 @@
+"""An RL phase. `RlTrainer.step` is the whole algorithm; a method only chooses its parts."""
+
+import json
+import logging
+import math
+import time
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nudgeflow.config.training import Phase
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.explore.plain import means
+from nudgeflow.explore.rollout import Group
+from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grader
+from nudgeflow.training.assembly import Assembly
+from nudgeflow.training.credit import Credit, Example
+from nudgeflow.training.critic import Critic
+from nudgeflow.training.job import Job, Metrics
+from nudgeflow.training.learner import Learner
+from nudgeflow.training.loop import run_identity, run_loop
+from nudgeflow.training.objective import Objective
+from nudgeflow.training.policy import Policy
+from nudgeflow.training.shared import SharedGrader
+from nudgeflow.training.stream import Stream
+from nudgeflow.training.world import World
+
+log = logging.getLogger(__name__)
+
+SAMPLED_STEPS = 20  # rollouts.jsonl shows one group from about this many steps
+
+
+def train_rl(
+    job: Job,
+    phase: Phase,
+    problems: Sequence[Problem],
+    grader: Grader,
+    start: Path | None = None,
+    reference: Path | None = None,
+    demonstrations: Sequence[Problem] = (),
+    weights: Mapping[str, float] | None = None,
+) -> Metrics:
+    """Run one phase, and return its counts.
+
+    `start` and `reference` are the outputs of earlier jobs; None is the base model. `demonstrations` are the rows
+    that `databc` imitates, and `weights` each dataset's share of the draws.
+    """
+    with ExitStack() as resources:
+        trainer = RlTrainer(job, phase, problems, grader, resources, start, reference, demonstrations, weights)
+        totals = run_loop(job, trainer, phase.steps, run_identity(job, phase, [*problems, *demonstrations]))
+    if trainer.policy.world.is_main:
+        trainer.hand_over(job.output)
+        if not totals["updates"]:
+            log.warning(
+                "Phase %r left the weights as they were: no rollout did better than another. "
+                "Train SFT longer, raise max_new_tokens, or choose problems that the model sometimes solves.",
+                phase.name,
+            )
+    return totals
+
+
+class RlTrainer:
+    def __init__(
+        self,
+        job: Job,
+        phase: Phase,
+        problems: Sequence[Problem],
+        grader: Grader,
+        resources: ExitStack,
+        start: Path | None = None,
+        reference: Path | None = None,
+        demonstrations: Sequence[Problem] = (),
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        if not problems:
+            raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
+        self.phase, self.seed = phase, zlib.crc32(f"{job.seed} {phase.name}".encode())
+        self.stream, self.worked = Stream(problems, self.seed, weights), self._worked_stream(demonstrations)
+        hardware = pick_hardware(job.compute)
+        self.policy = Policy(job.model_of(start), job, hardware, World.join(hardware.device))
+        self.learner = Learner(self.policy, phase, job.compute, phase.steps)
+        self.critic = None
+        if phase.needs_critic:
+            self.critic = Critic(self.policy.network.feature_size, phase.critic, self.seed, hardware.device)
+            if start:
+                self.critic.take_over(start)
+        assembly = Assembly(job, phase, self.policy, start, reference, resources)
+        teacher = assembly.frozen_teacher()
+        self.credit = Credit(phase, self.learner, self.critic, teacher)
+        self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.worked)
+        self.explorer = assembly.explorer(problems, grader, self.credit.appraise)
+        self.grader = SharedGrader(grader, self.policy.world)
+        self.samples: dict[str, Any] = {}
+
+    def step(self, step: int) -> Metrics:
+        rng, started = np.random.default_rng([self.seed, step]), time.monotonic()
+        self.explorer.engine.load_weights(self.policy)
+        sampled, kept = self._collect(step, rng)
+        self.explorer.engine.rest()
+        metrics = _describe(sampled) | {"rollout_seconds": time.monotonic() - started}
+        graded = _graded(sampled)
+        if not graded:
+            return metrics | {"updates": 0}
+        examples, critic_metrics = self.credit.assign(kept, step)
+        metrics |= critic_metrics | self.explorer.observe(graded, step, rng)
+        self._keep_sample(graded, step)
+        return metrics | self._optimise(examples, step, probe=Example.of(graded[0][0]))
+
+    def _collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
+        """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
+        phase, sampled, kept = self.phase, [], []
+        for _ in range(phase.sampling_rounds):
+            groups = self.explorer.roll_out(self.stream.take(phase.prompts_per_step), step, rng)
+            rollouts = [rollout for group in groups for rollout in group]
+            texts = [self.policy.chat.text(rollout.tokens) for rollout in rollouts]
+            for rollout, grade in zip(
+                rollouts, self.grader.grade([each.problem for each in rollouts], texts), strict=True
+            ):
+                rollout.grade = grade
+            sampled += groups
+            kept += [group for group in _graded(groups) if phase.sampling_rounds == 1 or _varies(group)]
+            if len(kept) >= phase.prompts_per_step:
+                break
+        return sampled, kept[: phase.prompts_per_step]
+
+    def _optimise(self, groups: list[list[Example]], step: int, probe: Example) -> Metrics:
+        self.objective.begin(step)
+        plan: list[tuple[list[Example], list[Example]]] = []  # for each update: its examples, and the useful ones
+        for indices in np.array_split(range(len(groups)), self.phase.updates_per_step):
+            examples = [example for index in indices for example in groups[index]]
+            first = not plan
+            useful = [example for example in examples if self.objective.gives_gradient(example, first)]
+            if useful or (examples and self.objective.coefficient):
+                plan.append((examples, useful))
+        self._set_old_logprobs([useful for _, useful in plan])
+        # Later updates see changed weights, so only the first can measure the sampler's gap.
+        gap = None if plan and plan[0][1] else self._gap(probe)
+        results = []
+        for examples, useful in plan:
+            if terms := self.objective.terms(examples, useful):
+                results.append(self.learner.update(terms, step, self.phase.log_update_norm))
+        gap = results[0].get("sampler_gap", 0.0) if gap is None else gap
+        if gap > self.phase.max_sampler_gap:
+            raise FatalError(
+                f"At step {step + 1}, sampler and trainer differ by {gap:.3f} a token in log-probability "
+                f"(max_sampler_gap is {self.phase.max_sampler_gap}). The sampler's weights are stale, or it runs "
+                "another model or precision."
+            )
+        names = {name for result in results for name in result}
+        metrics = means(**{name: [result[name] for result in results if name in result] for name in sorted(names)})
+        if self.phase.guidance.kind != "none":
+            metrics["guidance_coefficient"] = self.objective.coefficient
+        trained = sum(len(useful) for _, useful in plan)
+        return metrics | {"sampler_gap": gap, "updates": len(results), "trained_rollouts": trained}
+
+    def _set_old_logprobs(self, updates: list[list[Example]]) -> None:
+        """A forward pass is spent only where neither the sampler nor the first update's own pass can tell."""
+        use_sampler = self.phase.old_logprobs == "sampler" and self.phase.mismatch != "icepop"
+        unknown = []
+        for order, examples in enumerate(updates):
+            for example in examples:
+                if not example.corrected and (use_sampler or (order and self.explorer.engine.exact)):
+                    example.old_T = example.sampled_T
+                elif order and example.old_T is None:
+                    unknown.append(example)
+        scores = self.learner.score(self.policy, [example.span for example in unknown], self.phase.temperature)
+        for example, (logprobs_T, _) in zip(unknown, scores, strict=True):
+            example.old_T = logprobs_T
+
+    def _gap(self, example: Example) -> float:
+        [(logprobs_T, _)] = self.learner.score(self.policy, [example.span], self.phase.temperature)
+        gap = (logprobs_T - example.sampled_T).abs().nanmean().item()
+        return 0.0 if math.isnan(gap) else gap
+
+    def _keep_sample(self, groups: list[Group], step: int) -> None:
+        if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:
+            group = max(groups, key=lambda group: (any(each.cuts or each.replayed for each in group), _varies(group)))
+            self.samples[str(step)] = [rollout.describe(self.policy.chat) for rollout in group]
+
+    def _worked_stream(self, demonstrations: Sequence[Problem]) -> Stream | None:
+        if self.phase.guidance.kind != "databc":
+            return None
+        if not (worked := [problem for problem in demonstrations if problem.solution]):
+            raise InputError(f"Phase {self.phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
+        return Stream(worked, self.seed + 1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.learner.tensors() | (self.critic.tensors() if self.critic else {})
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        state = {"position": self.stream.taken, "explorer": self.explorer.state, "samples": self.samples}
+        return state | ({"demonstrations": self.worked.taken} if self.worked else {})
+
+    def hand_over(self, output: Path) -> None:
+        self.explorer.hand_over(output)
+        if self.critic:
+            self.critic.hand_over(output)
+        lines = [json.dumps(rollout) + "\n" for group in self.samples.values() for rollout in group]
+        (output / "rollouts.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+def _graded(groups: Sequence[Group]) -> list[Group]:
+    """Without the rollouts that the grader failed on, and the groups that this leaves with no control."""
+    kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
+    return [group for group in kept if any(not rollout.assisted for rollout in group)]
+
+
+def _varies(group: Group) -> bool:
+    return len({rollout.reward for rollout in group}) > 1
+
+
+def _describe(groups: Sequence[Group]) -> Metrics:
+    rollouts, graded = [rollout for group in groups for rollout in group], _graded(groups)
+    lengths = [len(rollout.tokens) - rollout.replayed for rollout in rollouts]
+    return means(
+        # Unaided rollouts only, so that phases can be compared.
+        reward=[each.reward for group in graded for each in group if not each.assisted and not each.replayed],
+        varied_group_share=[_varies(group) for group in graded],
+        truncated_share=[not rollout.finished for rollout in rollouts],
+    ) | {
+        "response_length": fmean(lengths),
+        "tokens": sum(lengths),
+        "rollouts": len(rollouts),
+        "ungraded_rollouts": len(rollouts) - sum(map(len, graded)),
+    }

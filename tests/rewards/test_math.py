@@ -49,6 +49,7 @@ def verdict(grader, gold, response):
         "She pays $5 and $7, so she spends $12.",
         "In 3 days he reads **12** pages of the 40.",
         "\\boxed 12",
+        "The answer is found by adding them.\n8 + 4 = 12",
         "\\boxed{12}, or 12.0",
         "\\fbox{12}",
         "\\boxed{\\boxed{12}}",

@@ -14,22 +14,22 @@ BUILT_IN_GRADERS = ("math", "code", "reward-model")
 class CodeSettings(Section):
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
     """`none` runs generated programs with your own rights, files and network."""
-    processes: int = Field(16, ge=1)
+    processes: int = Field(default=16, ge=1)
     """Processes and threads that a program may have at once."""
-    output_mb: int = Field(16, ge=1)
+    output_mb: int = Field(default=16, ge=1)
     """The most that a program may print, return or write to /tmp."""
     packages: tuple[str, ...] = ("numpy", "sortedcontainers")
     """Packages that a program may import beside the standard library, where they are installed."""
 
 
 class RewardTrainingSettings(Section):
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over the preference pairs."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     """Stop after this many optimiser steps, even within an epoch."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """Pairs in an optimiser step."""
-    learning_rate: float = Field(2e-5, gt=0)
+    learning_rate: float = Field(default=2e-5, gt=0)
     """AdamW's first learning rate, which falls linearly to zero."""
 
 
@@ -38,7 +38,7 @@ class RewardModelSettings(Section):
     """A sequence classifier, by hub name or folder. With `train`, the model to start from: any language model."""
     revision: str | None = None
     """The hub commit, tag or branch."""
-    max_tokens: int = Field(1024, ge=8)
+    max_tokens: int = Field(default=1024, ge=8)
     """A longer conversation loses its beginning, so that the reply is always scored."""
     device: str = "auto"
     """A torch device; `auto` is the GPU where there is one."""
@@ -49,13 +49,13 @@ class RewardModelSettings(Section):
 class RewardSettings(Section):
     graders: dict[str, str] = Field(default_factory=dict)
     """Dataset name to `math`, `code`, `reward-model` or `package.module:function`. Others go by their kind."""
-    seconds: float = Field(5.0, gt=0)
+    seconds: float = Field(default=5.0, gt=0)
     """CPU time for one answer, one stdin test, or all of a program's calls. Four times that may pass on the clock."""
-    memory_mb: int = Field(1024, ge=128)
+    memory_mb: int = Field(default=1024, ge=128)
     """Memory for each grading process."""
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     """Responses graded at once; by default, one for each usable core, up to 16."""
-    max_error_rate: float = Field(0.05, ge=0, le=1)
+    max_error_rate: float = Field(default=0.05, ge=0, le=1)
     """The stage stops when the graders themselves fail on a larger share of responses."""
     code: CodeSettings = CodeSettings()
     """The sandbox for generated programs."""

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 MAX_ANSWER_CHARS = 1000
+MAX_ANSWER_WORDS = 3  # more words and no number make a remark: "the answer is found by adding them"
 MAX_GAP_CHARS = 80  # answers further apart than this are not offered together
 TAIL_CHARS = 2000  # how far from the end an unmarked answer is looked for
 
@@ -90,7 +91,8 @@ def _marked(reply: str) -> list[Span]:
         end = marker.end() + len(rest) - len(body) + len(statement)
         if statement.strip():
             spans.append(Span(marker.start(), end, _stated(statement)))
-    return [span for span in spans if not _is_prose(span.text)] or spans
+    values = [span for span in spans if not _is_prose(span.text)]
+    return values or [span for span in spans if len(span.text.split()) <= MAX_ANSWER_WORDS]
 
 
 def _stated(statement: str) -> str:

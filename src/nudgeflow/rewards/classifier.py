@@ -101,7 +101,7 @@ def _load(name: str, revision: str | None, dtype: torch.dtype, training: bool) -
             tiny_model().save_pretrained(folder)
             tiny_tokenizer().save_pretrained(folder)
             return _load(folder, None, dtype, training)
-    head = {"num_labels": 1, "ignore_mismatched_sizes": True} if training else {}
+    head: dict[str, Any] = {"num_labels": 1, "ignore_mismatched_sizes": True} if training else {}
     try:
         model, loading = AutoModelForSequenceClassification.from_pretrained(
             name, revision=revision, dtype=dtype, output_loading_info=True, **head

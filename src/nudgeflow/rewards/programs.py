@@ -72,7 +72,7 @@ def _is_answer_class(node: ast.stmt, function: str | None) -> bool:
 
 def _declarations(setup: str, used_by: str | None = None) -> str:
     """The imports and classes of the tests' setup. Its other statements may hold expected values."""
-    kept = []
+    kept: list[ast.stmt] = []
     for node in getattr(parse(setup), "body", ()):
         if isinstance(node, ast.Import | ast.ImportFrom):
             kept.append(node)

@@ -114,7 +114,7 @@ class Namespace(dict[str, Any]):
         return PRELUDE[name]
 
 
-def check(job: dict) -> NoReturn:
+def check(job: dict) -> None:
     sys.stdout = sys.stderr  # the real one carries the verdict
     random.seed(0)
     tests = job["tests"]
@@ -132,7 +132,8 @@ def conclude(verdict: str, detail: str = "") -> NoReturn:
 
 def run_asserts(job: dict, tests: dict) -> None:
     trees = [ast.parse(source) for source in (tests.get("setup", ""), *tests["asserts"])]
-    dotted = {getattr(node.value, "id", "") for tree in trees for node in ast.walk(tree) if hasattr(node, "attr")}
+    attributes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    dotted = {node.value.id for node in attributes if isinstance(node.value, ast.Name)}
     fallback = Namespace(job["tested"], dotted & sys.stdlib_module_names)
     namespace: dict[str, Any] = {"__name__": "tests", "__builtins__": fallback}
     # Helpers come from the task and not from the response, which could redefine them to suit itself.

@@ -62,7 +62,7 @@ def serve(job: dict) -> None:
         return target(*args, **kwargs), [*args, *kwargs.values()]  # a test may look at what was changed in place
 
     wire = Wire(job["link"], sys.maxsize, records, callback)
-    operations = OPERATIONS | {"load": load, "find": find, "call": call}
+    operations: dict[str, Any] = OPERATIONS | {"load": load, "find": find, "call": call}
     try:
         while True:
             operation, *arguments = wire.receive()

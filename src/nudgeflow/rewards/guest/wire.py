@@ -47,7 +47,7 @@ class Wire:
             return value
         if id(value) in self._their_numbers:
             return ["yours", self._their_numbers[id(value)]]
-        if isinstance(value, type) and TYPES.get(value.__name__) is value:
+        if isinstance(value, type) and value in TYPES.values():
             return ["type", value.__name__]
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return self._encode(value.tolist())

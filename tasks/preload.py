@@ -18,6 +18,8 @@ LIBRARIES = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "peft",
+    "nudgeflow.cli",
+    "nudgeflow.stages.runner",
 )
 
 die_with_parent()
@@ -26,5 +28,6 @@ gc.disable()  # importing makes many objects and little garbage
 for library in LIBRARIES:
     with suppress(Exception):  # the stage that needs it will report it
         import_module(library)
+import_module("sqlalchemy.orm").configure_mappers()  # or each stage would work out MLflow's tables again
 gc.freeze()
 gc.enable()

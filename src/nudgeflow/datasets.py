@@ -29,7 +29,7 @@ def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
 
 def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str:
     """Make the files the dataset's whole content, and return its DVC hash. What it held stays in DVC's cache."""
-    _check_addition(name, sources)
+    _check_addition(workspace, name, sources)
     folder = workspace.dataset(name)
     with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
         fresh = Path(scratch, "fresh")
@@ -94,13 +94,15 @@ def _pointer(workspace: Workspace, name: str) -> Path:
     return workspace.dataset(f"{name}.dvc")
 
 
-def _check_addition(name: str, sources: Sequence[Path]) -> None:
+def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name.endswith(".dvc"):
         raise InputError(f"{name!r} cannot name a dataset. Use letters, digits, '-' and '_', and give the name first.")
     names = [source.name for source in sources]
     for source in sources:
         if not source.exists():
             raise InputError(f"{source} does not exist. Check the path.")
+        if workspace.root.is_relative_to(source):
+            raise InputError(f"{source} contains the workspace. Name the data files, or their own folder.")
         if names.count(source.name) > 1:
             raise InputError(f"Two of the files are called {source.name}. Rename one.")
 

@@ -31,7 +31,7 @@ def answers(
     """For each problem, its greedy answer or its sampled ones."""
     settings, read = context.settings, context.ingredients["settings"]
     sampling = settings.evaluation.sampling if sampled else None
-    samples, temperature, seed = (sampling.k, sampling.temperature, context.seed) if sampling else (1, 0.0, 0)
+    samples, temperature, seed = (sampling.k, sampling.temperature, settings.seed) if sampling else (1, 0.0, 0)
     limit = settings.evaluation.max_new_tokens
     asked = [[problem.messages for problem in problems], limit, samples, temperature, seed]
     key = digest_value([model.digest, asked, read["model"], read["compute"], code_digest(__name__)])

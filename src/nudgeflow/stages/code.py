@@ -1,8 +1,7 @@
 """Hashes the code that a stage runs, found by following imports in the source without running any."""
 
-import ast
+import re
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from nudgeflow.files import digest_file, digest_value
@@ -10,10 +9,13 @@ from nudgeflow.files import digest_file, digest_value
 PACKAGE = Path(__file__).parents[1]
 # These hand a stage its settings and record its work, but do not shape its output. Through them every stage
 # would depend on all the code.
-PLUMBING = {
-    f"nudgeflow.{name}"
-    for name in ("config.loading", "config.settings", "stages.code", "stages.context", "stages.store", "workspace")
-}
+PLUMBING = {"config.loading", "config.settings", "stages.code", "stages.context", "stages.store", "workspace"}
+RUN_AS_A_WHOLE = {PACKAGE / "rewards" / "guest"}  # mounted in the sandbox, where its files start each other
+
+# Patterns rather than syntax trees: they also find the workers that are named in strings, and are far quicker.
+FROM_IMPORT = re.compile(r"from nudgeflow([\w.]*) import (\([^)]*\)|.*)")
+DOTTED_NAME = re.compile(r"\bnudgeflow\.([\w.]+)")
+SIBLING_FILE = re.compile(r'with_name\("(\w+\.py)"\)')
 
 
 def code_digest(module: str) -> str:
@@ -22,7 +24,7 @@ def code_digest(module: str) -> str:
 
 def source_files(module: str) -> set[Path]:
     found: set[Path] = set()
-    pending = list(_locate(module))
+    pending = _locate(module.removeprefix("nudgeflow."))
     while pending:
         if (path := pending.pop()) not in found:
             found.add(path)
@@ -30,29 +32,18 @@ def source_files(module: str) -> set[Path]:
     return found
 
 
-@cache
-def _used_by(path: Path) -> list[Path]:
-    used: list[Path] = []
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            package = path.relative_to(PACKAGE.parent).parts[: -node.level] if node.level else ()
-            module = ".".join(filter(None, [*package, node.module]))
-            names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            # Workers and lazily loaded parts are named in strings: as a module, or as a file beside this one.
-            names = [node.value.partition(":")[0]]
-            if node.value.endswith(".py") and node.value[:-3].isidentifier() and path.with_name(node.value).is_file():
-                used.append(path.with_name(node.value))
-        else:
-            continue
-        used += [file for name in names if name not in PLUMBING for file in _locate(name)]
-    return used
+def _used_by(path: Path) -> Iterator[Path]:
+    source = path.read_text(encoding="utf-8")
+    modules = set(DOTTED_NAME.findall(source))
+    for package, names in FROM_IMPORT.findall(source):
+        modules.update(f"{package}.{name}".lstrip(".") for name in re.findall(r"\w+", names))
+    for module in modules - PLUMBING:
+        yield from _locate(module)
+    yield from map(path.with_name, SIBLING_FILE.findall(source))
+    if path.parent in RUN_AS_A_WHOLE:
+        yield from path.parent.glob("*.py")
 
 
-def _locate(module: str) -> Iterator[Path]:
-    package, *parts = module.split(".")
-    if package == PACKAGE.name and parts and all(part.isidentifier() for part in parts):
-        stem = PACKAGE.joinpath(*parts)
-        yield from (path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file())
+def _locate(module: str) -> list[Path]:
+    stem = module.replace(".", "/")
+    return [path for path in (PACKAGE / f"{stem}.py", PACKAGE / stem / "__init__.py") if path.is_file()]

@@ -1,6 +1,5 @@
 """What a stage's `run` function is given."""
 
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,11 +28,6 @@ class Context:
     @property
     def settings(self) -> Settings:
         return self.pipeline.settings
-
-    @property
-    def seed(self) -> int:
-        """Differs from stage to stage, or every phase would meet the problems in the same order."""
-        return zlib.crc32(f"{self.settings.seed} {self.stage.name}".encode()) >> 1
 
     @property
     def checkpoints(self) -> Path:

@@ -8,4 +8,5 @@ from nudgeflow.stages.context import Context
 
 def run(context: Context) -> dict[str, Any]:
     pairs, held_out = context.problems("train"), context.problems("validation")
-    return train_reward_model(context.settings.rewards, pairs, held_out, context.output, context.seed, context.report)
+    settings = context.settings
+    return train_reward_model(settings.rewards, pairs, held_out, context.output, settings.seed, context.report)

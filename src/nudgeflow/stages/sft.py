@@ -22,7 +22,7 @@ def training_job(context: Context) -> Job:
         model=context.settings.model,
         compute=context.settings.compute,
         output=context.output,
-        seed=context.seed,
+        seed=context.settings.seed,
         checkpoints=context.checkpoints,
         report=context.report,
     )

@@ -76,11 +76,11 @@ def _check(arguments: argparse.Namespace) -> None:
     with _ingested(arguments.files, _source(arguments)) as (folder, counts):
         if arguments.rejects:
             _write_new(arguments.rejects, read_rejects(folder, NAME))
-        faults = _first_faults(folder)
+        faults, warnings = _first_faults(folder), list(_warnings(folder, counts))
     if not counts["kept"]:
         raise _nothing_kept(arguments.files, counts, faults)
     if arguments.json:
-        print(json.dumps(counts | {"faults": faults}))
+        print(json.dumps(counts | {"faults": faults, "warnings": warnings}))
         return
     kinds = " and ".join(counts["kinds"])
     print(f"layout     {counts['layout']} ({kinds})\nrows       {counts['rows']:,}\nkept       {counts['kept']:,}")
@@ -89,8 +89,29 @@ def _check(arguments: argparse.Namespace) -> None:
         print(f"dropped    {count:,} {reason}")
     for fault in faults:
         print(f"  {_describe(fault)}")
+    for warning in warnings:
+        print(f"warning: {warning}")
+
+
+def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
+    from nudgeflow.config.data import DataSettings
+    from nudgeflow.data.duplicates import DUPLICATE
+    from nudgeflow.data.identity import DECIMAL_COMMA
+    from nudgeflow.data.ingest import read_entries
+
+    faulty = (
+        (counts["rows"] - counts["kept"] - counts["dropped"].get(DUPLICATE, 0)) / counts["rows"]
+        if counts["kept"]
+        else 0
+    )
+    if faulty > DataSettings().max_rejected_share:
+        yield f"{faulty:.0%} of the rows are faulty, which stops a run unless `data.max_rejected_share` is raised."
     if counts["layout"] == "chat":
-        print("No answers were found, so a reward model must grade these. If they have some: --column answer=COLUMN")
+        yield "No answers were found, so a reward model must grade these. If there are some: --column answer=COLUMN"
+    for entry in read_entries(folder, NAME):
+        if DECIMAL_COMMA.match(entry.problem.answer or ""):
+            yield f"{entry.place}: {entry.problem.answer} is graded as a list. If it is a decimal, write a point."
+            return
 
 
 def _show(arguments: argparse.Namespace) -> None:
@@ -99,11 +120,14 @@ def _show(arguments: argparse.Namespace) -> None:
     with _ingested(arguments.files, _source(arguments)) as (folder, counts):
         if not counts["kept"]:
             raise _nothing_kept(arguments.files, counts, _first_faults(folder))
+        warnings = list(_warnings(folder, counts))
         for entry in read_entries(folder, NAME):
             if not entry.reason:
                 row = entry.problem.to_dict() | {"solution": entry.problem.solution}
                 del row["dataset"]
                 print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if dropped := ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items()):
         print(f"Dropped: {dropped}. `nudgeflow data check` says where.", file=sys.stderr)
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.duplicates import CONFLICT, DUPLICATE
+from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import read_entries, read_unusable
 from nudgeflow.data.profile import QUANTILES, TRAITS, Profile
 from nudgeflow.problem import Problem
@@ -124,6 +125,13 @@ def _built_in_checks(settings: DataSettings) -> list[Check]:
         check("not_be_in_set", "fault", "some prompts have conflicting answers", dropped, value_set=[CONFLICT]),
         check("be_in_set", "fault", "some rows do not fit the schema", dropped, value_set=[*EMPTY_CELLS, CONFLICT]),
         check("be_in_set", "duplicate", "some rows repeat others", dropped, value_set=[False]),
+        check(
+            "not_match_regex",
+            "answer",
+            "some answers may have a decimal comma",
+            "They are graded as lists; write decimals with a point.",
+            regex=DECIMAL_COMMA.pattern,
+        ),
         check(
             "be_between",
             "prompt_length",

@@ -19,6 +19,7 @@ TOKEN = re.compile(
     re.VERBOSE,
 )
 PLAIN_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,20}|\d{1,60})(?:\.\d{1,60})?|[-+]?\d{1,60}/[1-9]\d{0,60}")
+DECIMAL_COMMA = re.compile(r"^-?(?:0,\d+|\d[\d.]*,(?:\d\d?|\d{4,}))$")
 LATEX_STYLE = re.compile(r"\\left|\\right|\\[!,;]|[\s$]|(?<=\\)[dt](?=frac)")
 
 

@@ -1,7 +1,9 @@
 """Reads each dataset once, and keeps the result where validation and preparation read it back.
 
-For a dataset NAME the folder holds NAME.jsonl (every readable row as a Problem), index/NAME.jsonl (a line for each
-of those: its id, its place, and why it is to be dropped, if so) and rejects/NAME.jsonl (the rows that could not be read).
+For a dataset NAME the folder holds:
+    NAME.jsonl           every readable row, as a Problem
+    index/NAME.jsonl     a line for each of those: its id, its place, and why it is to be dropped, if so
+    rejects/NAME.jsonl   the rows that could not be read
 """
 
 import json

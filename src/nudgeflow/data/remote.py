@@ -52,6 +52,7 @@ def _choose_files(source: Source, files: list[str]) -> list[str]:
 def _fetch_from_dvc(source: Source, destination: Path) -> str:
     from dvc.api import DVCFileSystem
     from dvc.exceptions import DvcException
+    from dvc_data.index.index import DataIndexDirError
     from scmrepo.exceptions import SCMError
 
     path = PurePosixPath("/", str(source.path))
@@ -62,7 +63,7 @@ def _fetch_from_dvc(source: Source, destination: Path) -> str:
             return str(files.repo.get_rev())
         finally:
             files.close()
-    except (DvcException, SCMError, FileNotFoundError) as error:
+    except (DvcException, DataIndexDirError, SCMError, FileNotFoundError) as error:
         raise InputError(
             f"Cannot get {source.path!r} at {source.revision!r} from {source.repo}: {error}. "
             "Check the source's `repo`, `path` and `revision`, and that the data was pushed."

@@ -98,7 +98,7 @@ def _expectation(check: Check, index: int, table: Table) -> Any:
 
 def _sentence(table: Table, check: Check, outcome: Any) -> str:
     result = outcome.result
-    if "unexpected_count" in result:
+    if "element_count" in result:
         rows = [table.frame.loc[index] for index in result.get("partial_unexpected_index_list") or []]
         examples = "; ".join(_example(row, check) for row in rows)
         checked = result["element_count"]

@@ -50,7 +50,7 @@ def as_text(value: Any, role: str) -> str:
         return str(value)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         remedy = f"a spreadsheet turned the {role} into {value}; format the column as Text and type it again"
-        raise UnusableRowError(f"{role} is a date", remedy)
+        raise UnusableRowError("changed by a spreadsheet", remedy)
     raise UnusableRowError(f"{role} is not text", f"give the {role} as text, not as a {type(value).__name__}")
 
 

@@ -12,6 +12,8 @@ BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 BRACE = re.compile(r"\\.|[{}]")
 STATED_ANSWER = re.compile(r"answer\W{0,4}(?:is|:)", re.IGNORECASE)
 THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
+MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{MONTH}|{MONTH}-\d\d|#(?:N/A|NAME\?|(?:VALUE|REF|NUM|DIV/0)!)")
 MAX_ANSWER_CHARACTERS = 1000
 
 
@@ -97,6 +99,9 @@ def _math_problem(record: Record, prompt: Any, answer: str, solution: str) -> Pr
         raise UnusableRowError("no answer", r"fill in the answer, or end the solution with `#### …` or \boxed{…}")
     if len(answer) > MAX_ANSWER_CHARACTERS:
         raise UnusableRowError("answer too long", "give the final answer alone, or put it after `####`")
+    if SPREADSHEET_DAMAGE.fullmatch(answer):
+        remedy = f"a spreadsheet turned the answer into {answer}; format the column as Text and type it again"
+        raise UnusableRowError("changed by a spreadsheet", remedy)
     response = _as_response(solution, answer) if solution not in ("", answer) else None
     return make_problem(record, prompt, "math", answer=answer, solution=response)
 

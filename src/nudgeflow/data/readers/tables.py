@@ -54,8 +54,8 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _csv_cells(path: Path, source: Source, delimiter: str, skip: int) -> Iterator[NumberedCells]:
-    lines = (line.rstrip(" \n\x1a") + "\n" if _ends_cell(line) else line for line in read_lines(path, source))
-    reader = csv.reader(islice(lines, skip, None), delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
+    lines = _trim_after_quotes(islice(read_lines(path, source), skip, None))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
     number = skip + 1
     try:
         for cells in reader:
@@ -67,9 +67,13 @@ def _csv_cells(path: Path, source: Source, delimiter: str, skip: int) -> Iterato
         ) from None
 
 
-def _ends_cell(line: str) -> bool:
-    """Spaces after a closing quote, and the Ctrl-Z that ends a DOS file, are not part of any cell."""
-    return line.endswith((" \n", " ", "\x1a")) and line.rstrip(" \n\x1a")[-1:] in ('"', "")
+def _trim_after_quotes(lines: Iterable[str]) -> Iterator[str]:
+    """Spaces after a row's closing quote, and the Ctrl-Z that ends a DOS file, are not part of any cell."""
+    quotes = 0
+    for line in lines:
+        quotes += line.count('"')
+        trimmed = line.rstrip(" \n\x1a")
+        yield trimmed + "\n" if quotes % 2 == 0 and trimmed[-1:] in ('"', "") else line
 
 
 def _find_header(rows: Iterable[Sequence[Any]], score: HeaderScore) -> tuple[int, tuple[int, int]]:

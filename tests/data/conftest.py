@@ -1,0 +1,39 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from nudgeflow.config.data import DataSettings
+from nudgeflow.data.ingest import ingest
+
+
+@pytest.fixture
+def published():
+    folder = Path(__file__).parents[3] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the published datasets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="rows"):
+        path = tmp_path / f"{name}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def ingested(tmp_path_factory, jsonl):
+    """Ingest datasets given as rows or paths. Returns the settings and the folder."""
+
+    def run(datasets, **options):
+        settings = DataSettings(**{"train": next(iter(datasets))} | options)
+        locations = {name: rows if isinstance(rows, Path) else jsonl(rows, name) for name, rows in datasets.items()}
+        folder = tmp_path_factory.mktemp("ingested")
+        ingest(settings, locations, folder)
+        return settings, folder
+
+    return run

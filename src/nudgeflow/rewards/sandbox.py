@@ -104,7 +104,7 @@ class Sandbox:
 
     def _spawn_isolated(self, command: list[str], fds: list[int], options: dict) -> subprocess.Popen:
         bwrap = [str(self._bwrap), "--unshare-all", "--unshare-user", "--as-pid-1", "--die-with-parent"]
-        bwrap += ["--hostname", "sandbox", "--cap-drop", "ALL", *self._mounts()]
+        bwrap += ["--cap-drop", "ALL", *self._mounts()]
         env = ENVIRONMENT | {"PYTHONPATH": "/packages", "HOME": "/tmp", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
         if self._user is None:
             return subprocess.Popen([*bwrap, *command], pass_fds=fds, env=env, **options)

@@ -29,7 +29,7 @@ class Source(Section):
 
     layout: LayoutName | None = None
     """The layout of the rows."""
-    columns: dict[ColumnRole, str] = {}
+    columns: dict[ColumnRole, str] = Field(default_factory=dict)
     """The column that plays each role, such as `{prompt: task, answer: result.value}`."""
     encoding: str | None = None
     """The encoding of text files, for any but UTF-8, UTF-16, UTF-32 and Windows-1252."""
@@ -84,9 +84,9 @@ class WeightedDataset(Section):
 class Expectation(Section):
     type: str = Field(pattern=r"^expect_[a-z_]+$")
     """The name of a Great Expectations expectation, such as `expect_column_values_to_match_regex`."""
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field(default_factory=dict)
     """Its arguments. The columns are prompt, answer, solution, kind, prompt_length and the dataset's short ones."""
-    datasets: list[DatasetName] = []
+    datasets: list[DatasetName] = Field(default_factory=list)
     """The datasets that must meet it. By default, those that are trained on."""
     severity: Literal["stop", "warn"] = "stop"
     """What happens when it is not met."""
@@ -97,9 +97,9 @@ class DataSettings(Section):
     """The dataset to train on, or a list of names or of `{name, weight}`."""
     sft: DatasetName | None = None
     """Another dataset for SFT. By default SFT uses the training rows that have a worked solution."""
-    benchmarks: list[DatasetName] = []
+    benchmarks: list[DatasetName] = Field(default_factory=list)
     """Datasets that are only scored. Rows that occur in them are removed from everything else."""
-    sources: dict[DatasetName, Source] = {}
+    sources: dict[DatasetName, Source] = Field(default_factory=dict)
     """Reading options and remote origins, by dataset name."""
     validation_share: float = Field(0.05, gt=0, lt=1)
     """The share of the training data on which checkpoints are chosen."""
@@ -115,7 +115,7 @@ class DataSettings(Section):
     """How many reference solutions of each dataset are graded during validation."""
     on_drift: Literal["stop", "warn"] = "warn"
     """What happens when the training data differs much from the champion's in size, length or kind."""
-    expectations: list[Expectation] = []
+    expectations: list[Expectation] = Field(default_factory=list)
     """Your own expectations, checked beside the built-in ones."""
 
     @property

@@ -26,7 +26,7 @@ LATEX_STYLE = re.compile(r"\\left|\\right|\\[!,;]|[\s$]|(?<=\\)[dt](?=frac)")
 def normalise(text: str) -> str:
     """The words, numbers and symbols of a text with a space between each, without its case and punctuation."""
     if not text.isascii():
-        text = unicodedata.normalize("NFC", text).replace("\u2212", "-")
+        text = unicodedata.normalize("NFC", text).replace("\u2212", "-").replace("\u2013", "-")
     return " ".join(filter(None, map(_normalise_word, text.casefold().split())))
 
 

@@ -1,7 +1,9 @@
 """Runs the checks with Great Expectations, and writes its Data Docs. No other module imports it: it is slow to."""
 
 import difflib
+import html
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,7 @@ def validate(
                 rejects.writelines(reject_line(**reject) for reject in read_rejects(ingested, name))
     if champion_profile and profile.lengths:
         findings += _run(context, drift_table(settings, profile, champion_profile))
-    context.build_data_docs()
+    _build_docs(context)
     (output / "profile.json").write_text(json.dumps(profile.summary()))
     failures = [sentence for check, sentence in findings if check.stops]
     warnings = [sentence for check, sentence in findings if not check.stops]
@@ -62,6 +64,27 @@ def _context(docs: Path) -> Any:
         progress_bars=ProgressBarsConfig(globally=False),
     )
     return gx.get_context(project_config=config, mode="ephemeral")
+
+
+def _build_docs(context: Any) -> None:
+    """Great Expectations puts the values that it observed into its pages as raw HTML, so they are escaped first."""
+    store = context.validation_results_store
+    for key in store.list_keys():
+        outcome = store.get(key)
+        for result in outcome.results:
+            result.result = _escaped(result.result)
+        store.set(key, outcome)
+    # It logs a traceback for each expectation that could not be evaluated, which the findings already report.
+    logging.getLogger("great_expectations.render").setLevel(logging.CRITICAL)
+    context.build_data_docs()
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return html.escape(value) if isinstance(value, str) else value
 
 
 def _run(context: Any, table: Table) -> list[tuple[Check, str]]:
@@ -98,7 +121,7 @@ def _expectation(check: Check, index: int, table: Table) -> Any:
 
 def _sentence(table: Table, check: Check, outcome: Any) -> str:
     result = outcome.result
-    if "element_count" in result:
+    if "element_count" in result and "unexpected_count" in result:
         rows = [table.frame.loc[index] for index in result.get("partial_unexpected_index_list") or []]
         examples = "; ".join(_example(row, check) for row in rows)
         checked = result["element_count"]
@@ -110,7 +133,7 @@ def _sentence(table: Table, check: Check, outcome: Any) -> str:
         evidence = f"found {observed.get('values', observed) if isinstance(observed, dict) else observed}"[:200]
     else:
         errors = [info for info in outcome.exception_info.values() if hasattr(info, "get")] or [outcome.exception_info]
-        evidence = f"it could not be evaluated: {errors[0].get('exception_message')}"
+        evidence = f"it could not be evaluated: {errors[0].get('exception_message') or 'check its arguments'}"
     return f"{table.name}: {check.finding} ({evidence}). {check.remedy}"
 
 

@@ -41,7 +41,7 @@ def first_cell(record: Record, columns: Sequence[str]) -> Any:
 
 def as_text(value: Any, role: str) -> str:
     if isinstance(value, str):
-        return value.replace("\r\n", "\n").strip()
+        return value.replace("\r\n", "\n").strip().strip("\0")  # fixed-width exports pad with NUL
     if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a missing cell as NaN
         return ""
     if isinstance(value, float):

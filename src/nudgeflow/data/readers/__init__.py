@@ -7,7 +7,7 @@ from pathlib import Path
 from nudgeflow.config.data import Source
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
-from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large
+from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
 from nudgeflow.errors import InputError
 
@@ -81,7 +81,8 @@ def _reader(path: Path, source: Source, header_score: HeaderScore) -> Iterator[R
     if magic == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{path} is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
     with open_text(path, source) as text:
-        head = text.read(2**16).lstrip()
+        head = text.read(2**16)
+    head = head[skip_filler(head) :]
     if _suffix(path) in (".csv", ".tsv") or not (head.startswith(("[", "{")) or "json" in _suffix(path)):
         return read_csv(path, source, header_score)
     return read_json_lines(path, source) if _is_json_lines(head, _suffix(path)) else read_json(path, source)

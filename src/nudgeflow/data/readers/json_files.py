@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.data import Source
-from nudgeflow.data.readers.text import max_row_size, open_text, read_lines, row_too_large
+from nudgeflow.data.readers.text import max_row_size, open_text, read_lines, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
 from nudgeflow.errors import InputError
 
@@ -16,7 +16,6 @@ WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "problems", "que
 ROW_KEYS = frozenset({"prompt", "problem", "question", "text", "messages", "answer", "tests", "chosen"})
 CHUNK = 2**20
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-BETWEEN_ROWS = re.compile(r"[\s,]*")
 DECODER = json.JSONDecoder(strict=False)  # people paste tabs into strings
 
 
@@ -33,8 +32,7 @@ def parse_json(text: str) -> Any:
 
 def read_json_lines(path: Path, source: Source) -> Iterator[RawRow]:
     for number, line in enumerate(read_lines(path, source), 1):
-        # Files joined with `cat` have byte order marks inside, and DOS ends a file with Ctrl-Z.
-        if text := line.strip().strip("\ufeff\x1a").removesuffix(","):
+        if text := line[skip_filler(line) :].rstrip().rstrip(",\x1a"):
             try:
                 yield from _rows(f"line {number}", parse_json(text))
             except UnusableRowError as fault:
@@ -55,12 +53,12 @@ def read_json(path: Path, source: Source) -> Iterator[RawRow]:
 def _values(path: Path, source: Source) -> Iterator[tuple[int, Any, str]]:
     with open_text(path, source) as file:
         buffer, line = file.read(CHUNK), 1
-        in_array = buffer.lstrip().startswith("[")
-        at = 0
-        if in_array:
-            buffer = buffer.replace("[", " ", 1)
+        at = skip_filler(buffer)
+        line += buffer.count("\n", 0, at)
+        in_array = buffer.startswith("[", at)
+        at += in_array
         while True:
-            start = BETWEEN_ROWS.match(buffer, at).end()  # type: ignore[union-attr]
+            start = skip_filler(buffer, at)
             line, at = line + buffer.count("\n", at, start), start
             if in_array and buffer.startswith("]", at):
                 in_array, at = False, at + 1

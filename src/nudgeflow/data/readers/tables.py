@@ -18,6 +18,7 @@ HeaderScore = Callable[[Sequence[str]], int]  # how many of these column names a
 NumberedCells = tuple[int, Sequence[Any]]
 
 DELIMITERS = ",;\t|"
+CODE_FENCE = ["```"]  # ends a table that was copied from a chat
 HEADER_WITHIN = 30  # rows
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
 
@@ -25,7 +26,7 @@ MAX_WORKBOOK_BYTES = 2**30  # unpacked
 def read_csv(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
     csv.field_size_limit(max_row_size(source))
     head = [line[:10_000] for line in islice(read_lines(path, source), HEADER_WITHIN)]
-    if any("\0" in line for line in head):
+    if head and "\0" in head[0]:
         raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, Parquet, CSV or xlsx.")
     headers = {
         delimiter: _find_header((_split(line, delimiter) for line in head), score)
@@ -131,7 +132,7 @@ def _rows(path: Path, unit: str, table: Iterator[NumberedCells]) -> Iterator[Raw
     while names and not names[-1]:
         names.pop()
     for number, cells in table:
-        if not any(map(_filled, cells)) or cells == header:
+        if not any(map(_filled, cells)) or cells in (header, CODE_FENCE):
             continue
         if any(map(_filled, cells[len(names) :])):
             remedy = f"the header has {len(names)} columns; quote cells that contain the delimiter, or name the column"

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -18,6 +19,8 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+# Blank space, comments, and the fences of text that was copied from a chat.
+FILLER = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//)[^\n]*(?=\n)|```\Z)*")
 WINDOWS_FALLBACK = "nudgeflow.windows-1252"
 
 
@@ -44,6 +47,12 @@ def read_lines(path: Path, source: Source) -> Iterator[str]:
             if len(line) > limit:
                 raise row_too_large(path, f"line {number}", source)
             yield line
+
+
+def skip_filler(text: str, start: int = 0) -> int:
+    """Where the next row of JSON begins."""
+    filler = FILLER.match(text, start)
+    return filler.end() if filler else start
 
 
 def max_row_size(source: Source) -> int:

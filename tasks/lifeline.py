@@ -26,6 +26,7 @@ def run_as_stage_process(arguments: list[str]) -> None:
     os.setsid()
     os.dup2(2, 1)  # standard output is the flow's, for its JSON
     setproctitle(" ".join(["nudgeflow", *arguments]))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
     flow = multiprocessing.parent_process()
     assert flow
     threading.Thread(target=_stop_after, args=(flow,), daemon=True).start()
@@ -38,6 +39,6 @@ def run_as_stage_process(arguments: list[str]) -> None:
 
 def _stop_after(flow: multiprocessing.process.BaseProcess) -> None:
     flow.join()
-    os.killpg(0, signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which training needs to finish the step
     time.sleep(GRACE_SECONDS)
     os.killpg(0, signal.SIGKILL)

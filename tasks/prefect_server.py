@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from urllib.request import getproxies
 
 from nudgeflow.errors import FatalError
 from nudgeflow.tasks.lifeline import die_with_parent
@@ -36,12 +37,13 @@ def prefect_api(workspace: Workspace) -> Iterator[Callable[[], None]]:
             start_new_session=True,  # on Ctrl-C it must still record how the run ended
         )
     os.environ["PREFECT_API_URL"] = url
+    os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
 
     def wait() -> None:
         import httpx
 
         try:
-            httpx.get(f"{url}/health", timeout=START_SECONDS, trust_env=False).raise_for_status()
+            httpx.get(f"{url}/health", timeout=START_SECONDS).raise_for_status()
         except httpx.HTTPError as error:
             raise FatalError(f"The embedded Prefect server did not start. See {log}.") from error
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from contextlib import suppress
 from importlib import import_module
 
@@ -23,6 +24,7 @@ LIBRARIES = (
 )
 
 die_with_parent()
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the flow to handle
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking for a GPU does not initialise CUDA
 gc.disable()  # importing makes many objects and little garbage
 for library in LIBRARIES:

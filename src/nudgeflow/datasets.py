@@ -14,7 +14,7 @@ from nudgeflow.config.loading import parse_yaml, suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_files, digest_value
+from nudgeflow.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.workspace import Workspace
 
 
@@ -59,16 +59,33 @@ def track_dataset(workspace: Workspace, name: str) -> str:
 def provide_datasets(workspace: Workspace, settings: Settings) -> None:
     """See that every local dataset of the run is on disk: generated, or restored by DVC."""
     for name in local_names(settings):
-        if workspace.dataset(name).is_dir():
-            continue
         if name == SAMPLE_DATASET and settings.sample_data:
             generate_sample(workspace, settings.sample_data)
-        elif _pointer(workspace, name).exists():
+        if workspace.dataset(name).is_dir():
+            continue
+        if _pointer(workspace, name).exists():
             _restore(workspace, name)
         else:
             known = [pointer.stem for pointer in sorted(workspace.root.glob("data/*.dvc"))]
             hint = f" {suggest(name, known)}" if known else ""
             raise InputError(f"There is no dataset {name!r}.{hint} To add it: `nudgeflow data add {name} FILE`.")
+
+
+def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
+    """Write data/sample if it is absent, or was generated from other settings. A user's own files are left alone."""
+    from nudgeflow.data.generator import write_sample_data
+
+    folder, record = workspace.dataset(SAMPLE_DATASET), workspace.state() / "sample.json"
+    with workspace.lock("sample"):
+        if folder.exists():
+            made = read_json(record) if record.exists() else {}
+            if made.get("settings") == sample.model_dump() or made.get("files") != digest_files(folder):
+                return
+        fresh = workspace.state("tmp") / "problems.jsonl"
+        write_sample_data(fresh, sample.style, sample.rows, sample.seed)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.move(fresh, folder / fresh.name)
+        write_json(record, {"settings": sample.model_dump(), "files": digest_files(folder)})
 
 
 @contextmanager
@@ -82,8 +99,9 @@ def open_dvc(workspace: Workspace) -> Iterator[Any]:
         with workspace.lock("dvc"), Repo(str(workspace.root)) as repo:
             repo.scm_context.quiet = True
             yield repo
-    except LockError:
-        raise  # another DVC command is running, which a retry may outlast
+    except LockError as error:
+        advice = "Another DVC command holds the data. If that is `dvc repro`, first run `dvc add data/NAME`."
+        raise TimeoutError(advice) from error  # not an InputError, as a retry may outlast it
     except NotDvcRepoError as error:
         raise InputError(f"{workspace.root} is not a DVC repository. Run `dvc init` there.") from error
     except DvcException as error:
@@ -105,19 +123,6 @@ def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) ->
             raise InputError(f"{source} contains the workspace. Name the data files, or their own folder.")
         if names.count(source.name) > 1:
             raise InputError(f"Two of the files are called {source.name}. Rename one.")
-
-
-def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
-    from nudgeflow.data.generator import write_sample_data
-
-    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
-        fresh = Path(scratch, SAMPLE_DATASET)
-        fresh.mkdir()
-        write_sample_data(fresh / "problems.jsonl", sample.style, sample.rows, sample.seed)
-        workspace.dataset(SAMPLE_DATASET).parent.mkdir(exist_ok=True)
-        with workspace.lock("sample"):
-            if not workspace.dataset(SAMPLE_DATASET).exists():  # another run may have got there first
-                shutil.move(fresh, workspace.dataset(SAMPLE_DATASET))
 
 
 def _restore(workspace: Workspace, name: str) -> None:

@@ -8,7 +8,7 @@ import sys
 from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any
 
-from nudgeflow.errors import InputError
+from nudgeflow.errors import FatalError, InputError
 
 if TYPE_CHECKING:
     from nudgeflow.stages.pipeline import Pipeline
@@ -65,17 +65,19 @@ def _run_flow(pipeline: "Pipeline", overrides: list[str]) -> dict[str, Any]:
     make_executor(pipeline.settings.executor).warm_up()
     with prefect_api(pipeline.workspace) as wait_for_server:
         gc.disable()  # importing makes many objects and little garbage
+        from prefect import get_client
         from prefect.events.worker import EventsWorker
         from prefect.exceptions import TerminationSignal
         from prefect.logging.handlers import APILogWorker
 
         from nudgeflow.flows.retrain import retrain
-        from nudgeflow.tracking.runs import Tracker
 
-        Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)  # makes the database
+        _check_mlflow(pipeline)
         gc.freeze()
         gc.enable()
         wait_for_server()
+        if error := get_client(sync_client=True).api_healthcheck():
+            raise FatalError(f"Prefect does not answer ({error}). Check PREFECT_API_URL, or unset it.")
         try:
             return retrain(overrides)
         except TerminationSignal:
@@ -84,3 +86,17 @@ def _run_flow(pipeline: "Pipeline", overrides: list[str]) -> dict[str, Any]:
             # Prefect reports in the background, and the server is about to stop.
             EventsWorker.drain_all(timeout=10)
             APILogWorker.drain_all(timeout=10)
+
+
+def _check_mlflow(pipeline: "Pipeline") -> None:
+    """For the embedded store, this also makes the database."""
+    from mlflow.exceptions import MlflowException
+
+    from nudgeflow.tracking.runs import Tracker
+    from nudgeflow.workspace import without_credentials
+
+    try:
+        Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)
+    except MlflowException as error:
+        cause = without_credentials(error.message)
+        raise FatalError(f"Cannot use MLflow: {cause} Check MLFLOW_TRACKING_URI, or unset it.") from error

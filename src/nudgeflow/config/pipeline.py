@@ -11,7 +11,7 @@ SPLITS = ("validation", "holdout")
 
 
 class SampleDataSettings(Section):
-    """The generated dataset `sample`. It is written when a run needs it and data/sample is absent."""
+    """The generated dataset `sample`. Once you edit or replace data/sample, it is no longer generated."""
 
     style: Literal["words", "sums"] = "words"
     """Word problems, or bare sums that a tiny model can learn."""

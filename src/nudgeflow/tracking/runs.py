@@ -154,8 +154,12 @@ def run_link(experiment_id: str, run_id: str) -> str:
 
 
 def numbers_in(result: Mapping[str, Any]) -> dict[str, float]:
-    leaves = _flatten(result, "/")
-    return {key: float(value) for key, value in leaves if isinstance(value, int | float) and math.isfinite(value)}
+    leaves = dict(_flatten(result, "/"))
+    for key in [key for key, value in leaves.items() if key.endswith("interval") and isinstance(value, list)]:
+        leaves[f"{key}_low"], leaves[f"{key}_high"] = leaves[key]
+    return {
+        key: float(value) for key, value in leaves.items() if isinstance(value, int | float) and math.isfinite(value)
+    }
 
 
 def _flatten(value: Any, separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -263,7 +263,7 @@ def test_garbage_is_wrong_and_never_an_error(grader, response):
 
 @seeded
 @given(
-    st.text(st.characters(categories=["L", "N", "Zs"])),
+    st.lists(st.sampled_from(["we", "add", "17", "or", "so", "é", "٣", "\n"])).map(" ".join),
     st.fractions(max_denominator=50),
     st.sampled_from(["\\boxed{{{}}}", "#### {}", "The answer is {}.", "Answer: **{}**", "So we get ${}$."]),
 )

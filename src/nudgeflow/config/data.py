@@ -33,11 +33,11 @@ class Source(Section):
     """The column that plays each role, such as `{prompt: task, answer: result.value}`."""
     encoding: str | None = None
     """The encoding of text files, for any but UTF-8, UTF-16, UTF-32 and Windows-1252."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
     """The character between the cells of a CSV file."""
     sheet: str | None = None
     """The worksheet of an xlsx file."""
-    max_row_mb: int = Field(64, ge=1, le=2000)
+    max_row_mb: int = Field(default=64, ge=1, le=2000)
     """The size of the largest row that is read. A larger one stops the run."""
     hub: str | None = None
     """A Hugging Face dataset, such as `openai/gsm8k`."""
@@ -77,7 +77,7 @@ class Source(Section):
 class WeightedDataset(Section):
     name: DatasetName
     """The dataset."""
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """Its share of the prompts drawn, relative to the other weights."""
 
 
@@ -101,17 +101,17 @@ class DataSettings(Section):
     """Datasets that are only scored. Rows that occur in them are removed from everything else."""
     sources: dict[DatasetName, Source] = Field(default_factory=dict)
     """Reading options and remote origins, by dataset name."""
-    validation_share: float = Field(0.05, gt=0, lt=1)
+    validation_share: float = Field(default=0.05, gt=0, lt=1)
     """The share of the training data on which checkpoints are chosen."""
-    holdout_share: float = Field(0.1, gt=0, lt=1)
+    holdout_share: float = Field(default=0.1, gt=0, lt=1)
     """The share of the training data on which promotion is decided."""
-    max_prompt_tokens: int = Field(1024, ge=1)
+    max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, never cut."""
-    max_rejected_share: float = Field(0.1, ge=0, le=1)
+    max_rejected_share: float = Field(default=0.1, ge=0, le=1)
     """The run stops when more of a dataset is faulty. Duplicates and overlap are dropped, but are not faults."""
-    near_duplicate_threshold: float = Field(0.75, gt=0, le=1)
+    near_duplicate_threshold: float = Field(default=0.75, gt=0, le=1)
     """The share of wording in common from which two prompts with the same numbers count as one problem."""
-    solutions_checked: int = Field(100, ge=0)
+    solutions_checked: int = Field(default=100, ge=0)
     """How many reference solutions of each dataset are graded during validation."""
     on_drift: Literal["stop", "warn"] = "warn"
     """What happens when the training data differs much from the champion's in size, length or kind."""

@@ -22,7 +22,7 @@ def diff(old: Iterable[Problem], new: Iterable[Problem]) -> dict[str, Any]:
     """Counts and examples of the prompts added, removed and changed, and both profiles. Row order is ignored."""
     (before, old_profile), (after, new_profile) = _by_prompt(old), _by_prompt(new)
     shared = [key for key in after if key in before]
-    changes = {
+    changes: dict[str, list[dict[str, Any]]] = {
         "added": [{"prompt": after[key].prompt} for key in after if key not in before],
         "removed": [{"prompt": before[key].prompt} for key in before if key not in after],
         "gold_changed": [

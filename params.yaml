@@ -23,7 +23,7 @@ rl:
   phases:
     - {name: guided, method: refkl, steps: 3}
     - {name: intervention, method: mintrl, steps: 4}
-    - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1}}
+    - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1, probability: 0.5}}
     - {name: on-policy, method: nfpo, steps: 3}
 
 evaluation:

@@ -27,4 +27,4 @@ def run(context: Context) -> dict[str, Any]:
             weights=settings.data.weights,
         )
     context.run.attach(context.output / "rollouts.jsonl")
-    return totals | {"verdicts": dict(grader.counts)}
+    return totals

@@ -22,7 +22,7 @@ rl:
   phases:
     - {name: guided, method: refkl, steps: 2}
     - {name: intervention, method: mintrl, steps: 2}
-    - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1}}
+    - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1, probability: 0.9}}
     - {name: on-policy, method: nfpo, steps: 2}
 
 evaluation:

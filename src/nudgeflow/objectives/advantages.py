@@ -48,7 +48,7 @@ def gae(values_BT: Tensor, rewards_B: Tensor, mask_BT: Tensor, settings: GaeAdva
 
 
 def discounted_sums(terms_BT: Tensor, discount: float) -> Tensor:
-    """At each t, the sum over k >= t of discount^(k - t) × term k. Each pass doubles the reach."""
+    """At each t, the sum over k >= t of discount^(k - t) times term k. Each pass doubles the reach."""
     sums_BT, reach = terms_BT, 1
     while reach < terms_BT.shape[1]:
         sums_BT = sums_BT + discount**reach * torch.nn.functional.pad(sums_BT[:, reach:], (0, reach))
@@ -64,8 +64,8 @@ def whiten(advantages_BT: Tensor, mask_BT: Tensor) -> Tensor:
 
 
 def teacher_advantages(teacher_logprobs_T: Tensor, own_logprobs_T: Tensor, limit: float) -> Tensor:
-    """On-policy distillation: how much likelier the teacher finds each sampled token."""
-    return (teacher_logprobs_T - own_logprobs_T).clamp(-limit, limit)
+    """On-policy distillation: how much likelier the teacher finds each token. Zero for one not sampled (NaN)."""
+    return (teacher_logprobs_T - own_logprobs_T).nan_to_num(0.0).clamp(-limit, limit)
 
 
 def overlong_penalty(length: int, max_length: int, share: float) -> float:

@@ -71,8 +71,8 @@ class InterventionExplorer(Explorer):
         due = [(each, *found) for each in watched if (found := self._case(each))]
         distinct = {case.key: case for _, case, _ in due}  # the rollouts of a group often agree
         answers = self.judge.review(list(distinct.values())) if distinct else []
-        if len(answers) != len(distinct):
-            raise InputError(f"The judge gave {len(answers)} verdicts for {len(distinct)} cases. Return one for each.")
+        if (usable := sum(isinstance(answer, Verdict) for answer in answers)) != len(distinct):
+            raise InputError(f"The judge gave {usable} Verdicts for {len(distinct)} cases. Return one for each.")
         verdicts = dict(zip(distinct, answers, strict=True))
         for each, case, bounds in due:
             self._apply(each, case, bounds, verdicts[case.key])
@@ -99,5 +99,8 @@ class InterventionExplorer(Explorer):
         rollout.cut(bounds[verdict.bad_step])
         if rollout.tokens:
             self.state["accepted"][rollout.problem.id] = list(rollout.tokens)
-        rollout.insert(self.chat.continuation(verdict.correction)[: self.settings.correction_tokens], Source.CORRECTOR)
-        each.settled = len(rollout.tokens)
+        correction = self.chat.continuation(verdict.correction)
+        rollout.insert(correction[: self.settings.correction_tokens], Source.CORRECTOR)
+        # A line that the policy has to finish is reviewed whole, so that no later cut falls in its middle.
+        whole = verdict.correction.endswith("\n") and len(correction) <= self.settings.correction_tokens
+        each.settled = len(rollout.tokens) if whole else bounds[verdict.bad_step]

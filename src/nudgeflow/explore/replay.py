@@ -14,7 +14,7 @@ from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
 from nudgeflow.explore.plain import Explorer, means
 from nudgeflow.explore.replay_buffer import ReplayBuffer
 from nudgeflow.explore.rollout import Group, Rollout, Source
-from nudgeflow.explore.steps import answer_start
+from nudgeflow.explore.steps import answer_start, states_answer
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.packing import Span
 from nudgeflow.problem import Problem
@@ -53,7 +53,8 @@ class ReplayExplorer(Explorer):
         path = previous_output / ACCEPTED_PREFIXES
         accepted = json.loads(path.read_text()) if self.settings.seed_from_judge and path.exists() else {}
         for problem, tokens in accepted.items():
-            if problem in self.problems and len(tokens) <= self.settings.max_prefix_share * self.phase.max_new_tokens:
+            short = len(tokens) <= self.settings.max_prefix_share * self.phase.max_new_tokens
+            if problem in self.problems and short and not states_answer(self.chat.text(tokens)):
                 self.buffer.add(problem, tokens)
 
     def roll_out(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[Group]:
@@ -88,16 +89,16 @@ class ReplayExplorer(Explorer):
 
     def _collect(self, failures: list[Group], rng: np.random.Generator) -> None:
         """For each problem that failed, the best prefix of its failed rollouts, and that of its worked solution."""
-        if self.settings.states != "canonical":
-            for failed in failures:
-                self._store_best(failed, rng)
+        sources = [] if self.settings.states == "canonical" else list(failures)
         if self.settings.states != "generated":
-            worked = [self._canonical(failed[0]) for failed in failures if failed[0].problem.solution]
-            if self.appraise and worked:
-                for rollout, values in zip(worked, self.appraise([each.span for each in worked]), strict=True):
-                    rollout.values_T = values
-            for rollout in worked:
-                self._store_best([rollout], rng)
+            sources += [[self._canonical(failed[0])] for failed in failures if failed[0].problem.solution]
+        # Training has valued the rollouts that it uses, but not those that dynamic sampling dropped.
+        unvalued = [rollout for rollouts in sources for rollout in rollouts if rollout.values_T is None]
+        if self.appraise and unvalued:
+            for rollout, values in zip(unvalued, self.appraise([each.span for each in unvalued]), strict=True):
+                rollout.values_T = values
+        for rollouts in sources:
+            self._store_best(rollouts, rng)
 
     def _canonical(self, like: Rollout) -> Rollout:
         rollout = Rollout(like.problem, like.prompt, like.limit, like.policy_version)

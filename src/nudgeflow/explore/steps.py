@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from nudgeflow.models.chat import Chat
 
 _STEP_END = {"line": re.compile(r"\S[^\n]*\n"), "paragraph": re.compile(r"\S[^\n]*\n[ \t\r]*\n|```[^\n]*\n")}
-_FINAL_ANSWER = re.compile(r"####|\\boxed|\\fbox|\banswer\W{0,3}(is\b|[:=])|^\W*A:", re.IGNORECASE | re.MULTILINE)
+_FINAL_ANSWER = re.compile(  # "#### Step 2" is a Markdown heading
+    r"####(?!\W*(step|part|case)\b)|\\boxed|\\fbox|\banswer\W{0,3}(is\b|[:=])|^\W*A:", re.IGNORECASE | re.MULTILINE
+)
 
 
 def step_ends(tokens: Sequence[int], chat: Chat, unit: str, complete: bool) -> list[int]:

@@ -56,7 +56,12 @@ class EndpointChat:
             if not os.environ.get(variable, "").strip():
                 raise InputError(f"The judge's api_key_variable is {variable}, which is not set. Export it.")
             headers["Authorization"] = f"Bearer {os.environ[variable].strip()}"
-        self.client = httpx.Client(base_url=settings.url or "", headers=headers, timeout=settings.timeout_seconds)
+        self.client = httpx.Client(
+            base_url=settings.url or "",
+            headers=headers,
+            timeout=settings.timeout_seconds,
+            limits=httpx.Limits(max_connections=settings.concurrency),
+        )
 
     def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]:
         retrying = tenacity.Retrying(
@@ -98,5 +103,5 @@ def _pause(state: tenacity.RetryCallState) -> float:
     """Exponential backoff, or longer if the endpoint asks for it."""
     error = state.outcome.exception() if state.outcome else None
     asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx.HTTPStatusError) else ""
-    backoff = tenacity.wait_exponential_jitter(initial=0.5, jitter=0.25)(state)
+    backoff = (tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25))(state)
     return min(max(backoff, float(asked) if asked.isdecimal() else 0), _LONGEST_PAUSE)

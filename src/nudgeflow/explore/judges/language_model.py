@@ -22,7 +22,8 @@ _ASK_CORRECTION = {
     "code": "Write only the next line of the program, with its indentation.",
     "dialogue": "Write only the next sentence of the reply.",
 }
-_VERDICT = re.compile(r"\b(?:(keep)\b|revise\W*(?:step\W*)?(\d{1,6})\b)", re.IGNORECASE)
+_PLAN_HEADING = "A private plan, not to be quoted:"
+_VERDICT = re.compile(r"\b(?:(keep)\b|revise\b(?:\W*(?:step\W*)?(\d{1,6})\b)?)", re.IGNORECASE)
 
 
 class Question(NamedTuple):
@@ -60,7 +61,7 @@ class LanguageModelJudge:
         return self._question(case.problem, case.steps[:bad_step], _ASK_CORRECTION[case.problem.kind])
 
     def _question(self, problem: Problem, steps: Sequence[str], task: str) -> Question:
-        plan = f"\n\nA private plan, not to be quoted:\n{private_plan(problem)}" if self.with_plan else ""
+        plan = f"\n\n{_PLAN_HEADING}\n{private_plan(problem)}" if self.with_plan else ""
         work = "\n".join(f"Step {number}: {step.rstrip()}" for number, step in enumerate(steps, 1)) or "(nothing yet)"
         text = f"{_BRIEFS[problem.kind]}\n\nProblem:\n{problem.text}{plan}\n\nWork so far:\n{work}\n\n{task}"
         return Question(problem.id, text)
@@ -69,21 +70,26 @@ class LanguageModelJudge:
 def private_plan(problem: Problem) -> str:
     if problem.kind != "math":
         return problem.solution or "(none)"
-    return "\n".join([*working_lines(problem.solution or ""), f"The work must arrive at {problem.answer}."])
+    # Worded as a final answer, so that a correction which repeats it is dropped.
+    return "\n".join([*working_lines(problem.solution or ""), f"The answer is {problem.answer}."])
 
 
 def read_verdict(reply: str, case: Case) -> Verdict:
     """The last verdict in the reply counts, since a model may think aloud first."""
     found = _VERDICT.findall(reply)
-    if found and found[-1][0]:
+    if not found:
+        return Verdict(parsed=False)
+    keep, number = found[-1]
+    if keep:
         return Verdict()
-    if found and case.first_new < int(found[-1][1]) <= len(case.steps):
-        return Verdict(int(found[-1][1]) - 1)
-    return Verdict(parsed=False)
+    under_review = range(case.first_new, len(case.steps))
+    named = [int(number) - 1] if number else under_review  # a bare REVISE is clear if there is only one
+    return Verdict(named[0]) if len(named) == 1 and named[0] in under_review else Verdict(parsed=False)
 
 
 def read_correction(reply: str, problem: Problem) -> str:
-    """The reply's first line of substance, unless it gives the answer away."""
+    """The reply's first line of substance, unless it gives the answer or the plan away."""
     lines = (re.sub(r"^\W*Step \d+\W*?: ?", "", line).rstrip() for line in reply.rpartition("</think>")[2].splitlines())
     line = next((line for line in lines if line and not line.lstrip().startswith("```")), "")
-    return "" if not line or (problem.kind == "math" and states_answer(line)) else line + "\n"
+    leaks = _PLAN_HEADING in line or (problem.kind == "math" and states_answer(line))
+    return line + "\n" if line and not leaks else ""

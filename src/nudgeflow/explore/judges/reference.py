@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from nudgeflow.explore.judges.arithmetic import calculations, numbers
+from nudgeflow.explore.judges.arithmetic import calculations, implied_numbers, numbers, stated_results
 from nudgeflow.explore.judges.base import Case, Verdict
 from nudgeflow.explore.steps import states_answer, working_lines
+from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 
 
@@ -27,23 +28,20 @@ class ReferenceJudge:
 
 def _review_math(case: Case, solved: bool) -> Verdict:
     """Steps are compared by the quantities that they compute, so their wording and order are free."""
-    worked = working_lines(case.problem.solution or "")
-    given = numbers(case.problem.text)
-    bad = _first_bad_step(case, given, numbers(case.problem.solution or ""), solved)
-    if bad is None:
-        return Verdict()
-    return Verdict(bad, _next_worked_line(worked, given, case.steps[:bad]))
+    bad = _first_bad_step(case, solved)
+    return Verdict() if bad is None else Verdict(bad, _next_worked_line(case.problem, case.steps[:bad]))
 
 
-def _first_bad_step(case: Case, given: set[Fraction], in_solution: set[Fraction], solved: bool) -> int | None:
-    goals = {each.result for each in calculations(case.problem.solution or "")} | (in_solution - given)
-    goals |= numbers(case.problem.answer or "")
+def _first_bad_step(case: Case, solved: bool) -> int | None:
+    solution, given = case.problem.solution or "", numbers(case.problem.text)
+    worked = calculations(solution)
+    goals = {each.result for each in worked} | (numbers(solution) - given) | numbers(case.problem.answer or "")
     useful = _useful_results(case.steps, goals)
-    known = given | in_solution
+    known = implied_numbers(case.problem.text) | given | numbers(solution) | {Fraction(0), Fraction(1)}
     for index, step in enumerate(case.steps):
         done = calculations(step)
         last = index == len(case.steps) - 1
-        if not all(each.true for each in done):
+        if not all(each.true or each in worked for each in done):  # the solution may round, or change units
             bad = True
         elif solved:
             bad = False
@@ -51,7 +49,7 @@ def _first_bad_step(case: Case, given: set[Fraction], in_solution: set[Fraction]
             bad = True
         else:
             results = {each.result for each in done}
-            invented = not numbers(step) <= known | results
+            invented = not numbers(step) <= known | results | stated_results(step)
             # The last step of an unfinished response may yet turn out to be another route.
             bad = invented or (not results <= useful and not last)
         if bad and index >= case.first_new:
@@ -69,13 +67,14 @@ def _useful_results(steps: Sequence[str], goals: set[Fraction]) -> set[Fraction]
     return useful
 
 
-def _next_worked_line(worked: list[str], given: set[Fraction], kept: Sequence[str]) -> str:
+def _next_worked_line(problem: Problem, kept: Sequence[str]) -> str:
     """The first line whose work is still to do. Once there is none, the policy just tries the answer again."""
-    text = "\n".join(kept)
+    text, given = "\n".join(kept), numbers(problem.text)
     reached = {each.result for each in calculations(text)} | (numbers(text) - given)
-    seen, to_do = set(given), []
-    for line in worked:
-        results = {each.result for each in calculations(line)} or numbers(line) - seen
+    seen = set(given)
+    to_do: list[tuple[str, set[Fraction]]] = []
+    for line in working_lines(problem.solution or ""):
+        results = {each.result for each in calculations(line)} or set(numbers(line) - seen)
         seen |= numbers(line)
         if results and results <= reached:
             # Lines that only led up to this one are no longer needed.

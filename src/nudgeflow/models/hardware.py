@@ -1,6 +1,8 @@
 """Turns `auto` into a device and a precision."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import psutil
@@ -36,6 +38,8 @@ def pick_hardware(compute: ComputeSettings) -> Hardware:
     if kind == "cuda":
         device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+    elif kind == "cpu":
+        _keep_freed_memory()
     bfloat16 = _has_bfloat16(kind) if compute.precision == "auto" else compute.precision == "bfloat16"
     return Hardware(device, torch.bfloat16 if bfloat16 else torch.float32)
 
@@ -47,3 +51,12 @@ def _has_bfloat16(kind: str) -> bool:
     if kind == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and faulting them in again costs a tenth of every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

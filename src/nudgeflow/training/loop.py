@@ -56,7 +56,7 @@ def run_loop(job: Job, trainer: Trainer, steps: int, identity: str) -> Metrics:
             live.clear()
             live.update(saved[name])
     last_saved = time.monotonic()
-    with _noting_sigterm(enabled=checkpoints is not None) as terminated:
+    with noting_sigterm(enabled=checkpoints is not None) as terminated:
         for step in range(totals["steps"], steps):
             started = time.monotonic()
             metrics = trainer.step(step)
@@ -86,8 +86,8 @@ def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> st
 
 
 @contextmanager
-def _noting_sigterm(enabled: bool) -> Iterator[threading.Event]:
-    """Put SIGTERM off until the step ends, so that it can be saved."""
+def noting_sigterm(enabled: bool = True) -> Iterator[threading.Event]:
+    """Turns SIGTERM into an event, so that the step under way can be finished and saved."""
     terminated = threading.Event()
     if not enabled or threading.current_thread() is not threading.main_thread():
         yield terminated

@@ -103,7 +103,7 @@ class RlTrainer:
     def step(self, step: int) -> Metrics:
         rng, started = np.random.default_rng([self.seed, step]), time.monotonic()
         self.explorer.engine.load_weights(self.policy)
-        sampled, kept = self._collect(step, rng)
+        sampled, kept = self.collect(step, rng)
         self.explorer.engine.rest()
         metrics = _describe(sampled) | {"rollout_seconds": time.monotonic() - started}
         graded = _graded(sampled)
@@ -114,7 +114,7 @@ class RlTrainer:
         self._keep_sample(graded, step)
         return metrics | self._optimise(examples, step, probe=Example.of(graded[0][0]))
 
-    def _collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
+    def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
         """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
         phase, sampled, kept = self.phase, [], []
         for _ in range(phase.sampling_rounds):

@@ -66,9 +66,8 @@ class Scorer(nn.Module):
                     self._head(*arguments) if keep else checkpoint(self._head, *arguments, use_reentrant=False)
                 )
                 order.append(wanted)
-        logprobs_S, *divergences = (
-            torch.cat(columns).index_select(0, index(np.argsort(np.concatenate(order)))).unbind(1)
-        )
+        in_order = index(np.argsort(np.concatenate(order)))
+        logprobs_S, *divergences = (column.index_select(0, in_order) for column in torch.cat(columns).unbind(1))
         return Scores(logprobs_S, divergences, features_NH[index(node_S)].detach() if features else None)
 
     def _head(

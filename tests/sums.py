@@ -1,0 +1,61 @@
+"""A task that `builtin:tiny` learns in seconds, for the training tests. It needs no grading library."""
+
+import json
+import random
+
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.config.training import Phase
+from nudgeflow.data.generator import write_sample_data
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
+from nudgeflow.training import Job, train_rl
+
+TINY = ModelSettings(name="builtin:tiny")
+EXACT = ComputeSettings(precision="float32", engine={"kind": "builtin"})
+
+
+def sum_problems(folder, rows):
+    write_sample_data(folder / "sums.jsonl", "sums", rows, seed=0)
+    records = map(json.loads, (folder / "sums.jsonl").read_text().splitlines())
+    return [
+        Problem(row["question"], row["question"], answer=row["answer"].split("#### ")[1], solution=row["answer"])
+        for row in records
+    ]
+
+
+class LastLineGrader:
+    def grade(self, problems, responses):
+        right = [text.endswith(f"#### {problem.answer}") for problem, text in zip(problems, responses, strict=True)]
+        return [Grade("correct" if each else "wrong", float(each)) for each in right]
+
+
+class ShuffledGrader(LastLineGrader):
+    """The same rewards, dealt to the wrong responses."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def grade(self, problems, responses):
+        grades = super().grade(problems, responses)
+        self.rng.shuffle(grades)
+        return grades
+
+
+def job(output, log=None, model=TINY, checkpoints=None, **compute):
+    report = (lambda step, steps, metrics: None) if log is None else (lambda step, steps, metrics: log.append(metrics))
+    return Job(
+        model=model, output=output, compute=EXACT.model_copy(update=compute), checkpoints=checkpoints, report=report
+    )
+
+
+def phase(method, steps=2, **settings):
+    defaults = {"max_new_tokens": 28, "learning_rate": 2e-4, "prompts_per_step": 4, "group_size": 4}
+    return Phase(method=method, steps=steps, **(defaults | settings))
+
+
+def run_phase(job, phase, problems, sft):
+    return train_rl(job, phase, problems, LastLineGrader(), start=sft, reference=sft, demonstrations=problems)
+
+
+def not_a_number(batch):
+    return batch.logprobs_BT.sum() * float("nan")

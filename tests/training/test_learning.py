@@ -1,0 +1,114 @@
+"""Whole phases on the tiny model."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import sums
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from nudgeflow.config.methods import PRESETS
+from nudgeflow.config.model import LoraSettings, ModelSettings
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.sampling import respond
+from nudgeflow.training import export_model, train_rl
+from nudgeflow.training.stream import Stream
+
+
+def weights(output):
+    return load_file(output / "model" / "model.safetensors")
+
+
+def accuracy(output, problems):
+    """The mean reward of unaided samples."""
+    answers = respond(sums.TINY, sums.EXACT, output / "model", problems, max_new_tokens=28, samples=16, temperature=1)
+    pairs = [(problem, each.text) for problem, row in zip(problems, answers, strict=True) for each in row]
+    return fmean(grade.reward for grade in sums.LastLineGrader().grade(*zip(*pairs, strict=True)))
+
+
+@pytest.fixture(scope="module")
+def few(problems):
+    return problems[:16]
+
+
+@pytest.fixture(scope="module")
+def before(sft, few):
+    return accuracy(sft, few)
+
+
+def learn(method, grader, output, sft, few, **settings):
+    phase = sums.phase(method, 16, prompts_per_step=8, group_size=8, updates_per_step=2, learning_rate=3e-4, **settings)
+    totals = train_rl(sums.job(output), phase, few, grader, start=sft, reference=sft, demonstrations=few)
+    return accuracy(output, few), totals
+
+
+@pytest.mark.parametrize("method", ["grpo", "mintrl", "rrl", "nfpo", "tic-grpo", "refkl", "databc"])
+def test_rl_raises_the_reward(method, tmp_path, sft, few, before):
+    settings = {"explore": {"probability": 0.3}} if method == "rrl" else {}
+    after, totals = learn(method, sums.LastLineGrader(), tmp_path, sft, few, **settings)
+    assert after > before + 0.15
+    assert (totals.get("interventions", 0) > 0) == (method == "mintrl")
+    assert (totals.get("replays", 0) > 0) == (method == "rrl")
+
+
+def test_the_same_run_with_shuffled_rewards_does_not(tmp_path, sft, few, before):
+    after, totals = learn("grpo", sums.ShuffledGrader(), tmp_path, sft, few)
+    assert totals["updates"] > 16
+    assert after < before + 0.05
+
+
+@pytest.mark.parametrize("method", PRESETS)
+def test_every_preset_changes_the_weights(method, tmp_path, sft, problems):
+    log = []
+    phase = sums.phase(method, teacher="builtin:tiny" if method == "opd" else None)
+    sums.run_phase(sums.job(tmp_path, log), phase, problems, sft)
+    assert any(not tensor.equal(weights(sft)[name]) for name, tensor in weights(tmp_path).items())
+    assert max(metrics["sampler_gap"] for metrics in log) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["tic-grpo", "mintrl", "refkl"])
+def test_bfloat16_keeps_float32_weights_and_a_small_gap(method, tmp_path, sft, problems):
+    log = []
+    sums.run_phase(sums.job(tmp_path, log, precision="bfloat16"), sums.phase(method), problems, sft)
+    assert 0 < max(metrics["sampler_gap"] for metrics in log) < 0.03
+    assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
+
+
+def test_lora_is_merged_into_the_sampler_and_the_output(tmp_path, sft, problems):
+    log, model = [], ModelSettings(name="builtin:tiny", lora=LoraSettings(rank=4, modules=["q_proj", "down_proj"]))
+    sums.run_phase(sums.job(tmp_path, log, model), sums.phase("grpo", 3, learning_rate=1e-3), problems, sft)
+    assert max(metrics["sampler_gap"] for metrics in log) < 1e-4
+    old, new = weights(sft), weights(tmp_path)
+    assert old.keys() == new.keys()
+    changed = [name for name in old if not old[name].equal(new[name])]
+    assert {name.split(".")[-2] for name in changed} == {"q_proj", "down_proj"}
+    assert torch.linalg.matrix_rank(new[changed[0]] - old[changed[0]], atol=1e-5) == 4
+
+
+def test_an_unknown_lora_module_is_refused_with_the_choices(tmp_path, sft, problems):
+    model = ModelSettings(name="builtin:tiny", lora=LoraSettings(modules=["query"]))
+    with pytest.raises(InputError, match="q_proj"):
+        sums.run_phase(sums.job(tmp_path, model=model), sums.phase("grpo"), problems, sft)
+
+
+def test_an_export_is_a_plain_folder_with_the_stop_ids(tmp_path, sft):
+    export_model(sums.TINY, sft / "model", tmp_path, "bfloat16")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, [0])
+    assert model.lm_head.weight.equal(weights(sft)["model.embed_tokens.weight"].bfloat16())
+
+
+def test_a_non_finite_loss_stops_at_once(tmp_path, sft, problems):
+    with pytest.raises(FatalError, match="At step 1 the loss is nan"):
+        sums.run_phase(sums.job(tmp_path), sums.phase("grpo", loss="sums:not_a_number"), problems, sft)
+
+
+def test_each_epoch_meets_every_problem_and_weights_set_the_mix(problems):
+    stream = Stream(problems[:10], seed=1)
+    first, second = stream.take(10), stream.take(10)
+    assert first != second
+    assert {each.id for each in first} == {each.id for each in second} == {each.id for each in problems[:10]}
+    mixed = [replace(each, dataset="big" if index else "small") for index, each in enumerate(problems)]
+    assert sum(each.dataset == "small" for each in Stream(mixed, 1, {"big": 1, "small": 3}).take(40)) == 30

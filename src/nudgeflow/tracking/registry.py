@@ -39,8 +39,12 @@ class Registry:
     def __init__(self, workspace: Workspace, name: str) -> None:
         self.workspace = workspace
         self.name = name
+        embedded = not os.environ.get("MLFLOW_TRACKING_URI")
+        mlflow.set_tracking_uri(workspace.tracking_uri)  # parts of MLflow ignore the client and use this default
+        if embedded:  # MLflow has copied it to the environment, where it would pass for the user's choice
+            os.environ.pop("MLFLOW_TRACKING_URI", None)
         with workspace.lock("mlflow-setup"):
-            self.client = mlflow.MlflowClient(workspace.tracking_uri)
+            self.client = mlflow.MlflowClient()
 
     def lock(self) -> FileLock:
         """Hold this from reading the alias to moving it."""
@@ -72,17 +76,16 @@ class Registry:
     ) -> ModelVersion:
         params = [ParamSpec("max_new_tokens", "long", max_new_tokens), ParamSpec("temperature", "double", 0.0)]
         packages = ("mlflow", "torch", "transformers", "jinja2")
-        with self._as_default():
-            logged = mlflow.models.Model.log(
-                artifact_path=None,
-                name="model",
-                flavor=mlflow.pyfunc,
-                run_id=run_id,
-                python_model=str(Path(__file__).with_name("pyfunc_model.py")),
-                artifacts={"model": str(model)},
-                signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=ParamSchema(params)),
-                pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in packages],
-            )
+        logged = mlflow.models.Model.log(
+            artifact_path=None,
+            name="model",
+            flavor=mlflow.pyfunc,
+            run_id=run_id,
+            python_model=str(Path(__file__).with_name("pyfunc_model.py")),
+            artifacts={"model": str(model)},
+            signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=ParamSchema(params)),
+            pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in packages],
+        )
         with _tolerate("RESOURCE_ALREADY_EXISTS"):
             self.client.create_registered_model(self.name)
         return self.client.create_model_version(
@@ -120,19 +123,8 @@ class Registry:
     def weights(self, version: int) -> Iterator[Path]:
         """A version's Hugging Face folder."""
         with tempfile.TemporaryDirectory(dir=self.workspace.state("tmp")) as scratch:
-            with self._as_default():
-                root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name}/{version}", dst_path=scratch))
+            root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name}/{version}", dst_path=scratch))
             yield root / mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
-
-    @contextmanager
-    def _as_default(self) -> Iterator[None]:
-        """For MLflow's calls that take no client. It must not last: MLflow copies it into the environment."""
-        previous: Any = os.environ.get("MLFLOW_TRACKING_URI")
-        mlflow.set_tracking_uri(self.workspace.tracking_uri)
-        try:
-            yield
-        finally:
-            mlflow.set_tracking_uri(previous)
 
     def _aliases(self) -> dict[str, str]:
         with _tolerate("RESOURCE_DOES_NOT_EXIST"):

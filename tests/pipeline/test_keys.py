@@ -1,0 +1,138 @@
+"""What a key depends on, and what the cache counts as finished."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nudgeflow.config.loading import parse_settings, read_params, recipe_file
+from nudgeflow.errors import InputError
+from nudgeflow.files import digest_files, write_json
+from nudgeflow.stages.code import PACKAGE, code_digest, source_files
+from nudgeflow.stages.graph import build_graph
+from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.store import MANIFEST, Entry, Manifest
+from nudgeflow.workspace import Workspace
+
+PHASES = {"rl:guided", "rl:intervention", "rl:replay", "rl:on-policy"}
+
+
+def graph(*overrides):
+    return {stage.name: stage for stage in build_graph(parse_settings(read_params(recipe_file("smoke"), overrides)))}
+
+
+def finish(entry, **files):
+    output = entry.begin()
+    for name, text in files.items():
+        (output / name).write_text(text)
+    recorded = {"ingredients": {}, "result": {}, "metrics": {}, "notes": [], "parent_run_id": None}
+    manifest = Manifest(
+        stage=entry.stage,
+        key=entry.key,
+        files=digest_files(output),
+        sizes={name: len(text) for name, text in files.items()},
+        mlflow_run_id="",
+        mlflow_experiment_id="",
+        **recorded,
+    )
+    entry.commit(output, manifest)
+    return manifest
+
+
+@pytest.mark.parametrize(
+    ("override", "readers"),
+    [
+        ("rl.phases.-1.steps=50", {"rl:on-policy"}),
+        ("rl.temperature=0.5", PHASES),
+        ("sft.weight_decay=0.5", {"sft"}),
+        ("seed=5", {"sft", *PHASES}),
+        ("data.holdout_share=0.33", {"prepare"}),
+        ("data.solutions_checked=3", {"validate"}),
+        ("evaluation.max_new_tokens=7", {"evaluate"}),
+        ("gate.min_gain=0.1", {"gate"}),
+        ("tracking.model_name=other", {"register"}),
+        ("executor.retries=9", set()),
+        ("rewards.workers=9", set()),
+        ("compute.checkpoint_seconds=9", set()),
+        ("data.sources.unused.delimiter=';'", set()),
+    ],
+)
+def test_a_setting_reaches_only_the_stages_that_read_it(override, readers):
+    before, after = graph(), graph(override)
+    assert {name for name in before if before[name] != after[name]} == readers
+
+
+def test_optional_stages():
+    assert "sft" not in graph("sft=off")
+    stages = graph("rewards.reward_model={name: builtin:tiny, train: {}}")
+    assert {name for name, stage in stages.items() if "reward-model" in stage.inputs} == {"evaluate", *PHASES}
+
+
+def test_a_stage_s_code_is_what_it_imports():
+    def files(kind):
+        return {path.relative_to(PACKAGE).as_posix() for path in source_files(f"nudgeflow.stages.{kind}")}
+
+    assert {"rewards/worker.py", "rewards/guest/checker.py", "training/__init__.py"} <= files("rl")
+    assert "tracking/pyfunc_model.py" in files("register")
+    for kind in ("ingest", "validate", "prepare", "evaluate", "gate"):
+        assert not [name for name in files(kind) if name.startswith(("training/", "objectives/"))]
+    assert not [name for name in files("rl") if name.startswith(("data/", "evaluation/", "tracking/", "cli/"))]
+
+
+def test_the_code_s_hash_follows_its_content_and_not_its_place(tmp_path, monkeypatch):
+    before = {kind: code_digest(f"nudgeflow.stages.{kind}") for kind in ("ingest", "gate")}
+    copy = Path(shutil.copytree(PACKAGE, tmp_path / "nudgeflow"))
+    monkeypatch.setattr("nudgeflow.stages.code.PACKAGE", copy)
+    with (copy / "evaluation" / "intervals.py").open("a") as source:
+        source.write("RESAMPLES = 5\n")
+    assert code_digest("nudgeflow.stages.ingest") == before["ingest"]
+    assert code_digest("nudgeflow.stages.gate") != before["gate"]
+
+
+def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    edited = {"ingest": "data/sample/rows.jsonl", "validate": "keyed_grader.py", "prepare": "base/config.json"}
+    for name in edited.values():
+        write_json(tmp_path / name, 1)
+    overrides = ["model.name=base", "rewards.graders.sample=keyed_grader:grade"]
+
+    def keys():
+        pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke"), overrides))
+        pipeline.finished["ingest"] = finish(Entry(pipeline.workspace, "ingest", "k"), rows="1")
+        return {stage.name: pipeline.entry(stage, pipeline.ingredients(stage)).key for stage in pipeline.stages[:3]}
+
+    for stage, name in edited.items():
+        before = keys()
+        write_json(tmp_path / name, 2)
+        assert [each for each, key in keys().items() if key != before[each]] == [stage]
+
+
+def test_only_a_whole_output_counts_as_finished(tmp_path):
+    entry = Entry(Workspace(tmp_path), "rl:x", "key")
+    (entry.begin() / "half").write_text("…")
+    (entry.work / "checkpoints").mkdir()
+    assert entry.manifest() is None
+    assert not list(entry.begin().iterdir())
+    assert (entry.work / "checkpoints").exists()
+
+    manifest = finish(entry, weights="abc")
+    assert entry.manifest() == manifest
+    assert not entry.work.exists()
+
+    (entry.folder / "weights").write_text("a")
+    assert entry.manifest() is None
+    assert finish(entry, weights="abc") == entry.manifest()
+
+    (entry.folder / MANIFEST).write_text(json.dumps(manifest.model_dump() | {"format": 99}))
+    with pytest.raises(InputError, match="newer nudgeflow"):
+        entry.manifest()
+
+
+def test_planning_a_run_imports_no_heavy_library():
+    script = "import sys, nudgeflow.cli, nudgeflow.stages.summary, nudgeflow.stages.dvcfile; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"torch", "transformers", "mlflow", "prefect", "dvc", "great_expectations"} & set(loaded)

@@ -30,18 +30,15 @@ _SPELLINGS = [
 _EXPRESSION = r"[-+*/(). \d%]+"
 _PERCENTAGE = re.compile(r"([\d.]+) ?%")
 _COUNTS = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_WORDS = {word: [count] for count, word in enumerate(_COUNTS.split(), 1)} | {
-    word: values
-    for words, values in [
-        ("twice double doubled half pair both", [2, 0.5]),
-        ("thrice triple tripled third", [3]),
-        ("quarter fourth quadruple", [4, 0.25]),
-        ("dozen", [12]),
-        ("twenty", [20]),
-        ("thirty", [30]),
-        ("percent", [100]),
-    ]
-    for word in words.split()
+_WORDS: dict[str, list[float]] = {
+    **{word: [count] for count, word in enumerate(_COUNTS.split(), 1)},
+    **{word: [2, 0.5] for word in ("twice", "double", "doubled", "half", "pair", "both")},
+    **{word: [3] for word in ("thrice", "triple", "tripled", "third")},
+    **{word: [4, 0.25] for word in ("quarter", "fourth", "quadruple")},
+    "dozen": [12],
+    "twenty": [20],
+    "thirty": [30],
+    "percent": [100],
 }
 _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,

@@ -30,7 +30,7 @@ class LocalChat:
             if len(prompt) + max_tokens <= (self.chat.context_length or math.inf):
                 families.setdefault(question.topic, []).append(prompt)
         # Calling the opening that they share their prompt has it computed once.
-        requests = {}
+        requests: dict[tuple[int, ...], Request] = {}
         for family in families.values():
             shared = shared_length(min(family), max(family))
             requests |= {prompt: Request(prompt[:shared], max_tokens, 0, prompt[shared:]) for prompt in family}

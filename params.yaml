@@ -11,21 +11,31 @@ data:
   train: sample
 
 sft:
-  learning_rate: 1.0e-4
+  learning_rate: 1.5e-4
+  warmup_steps: 2
   batch_size: 8
-  max_rows: 160
+  max_rows: 240
 
 rl:
-  learning_rate: 1.0e-5
+  learning_rate: 5.0e-6
+  warmup_steps: 1
   prompts_per_step: 4
   group_size: 4
-  max_new_tokens: 64
+  updates_per_step: 2
+  max_new_tokens: 48
   phases:
-    - {name: guided, method: refkl, steps: 3}
-    - {name: intervention, method: mintrl, steps: 4}
+    - {name: guided, method: refkl, steps: 3, guidance: {hold_until: 0.3, off_at: 0.9}}
+    - name: intervention
+      method: mintrl
+      steps: 8
+      prompts_per_step: 8
+      updates_per_step: 1
+      learning_rate: 3.0e-5
+      explore: {reviews: 2}
+      loss: {beta: 0.01}
     - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1, probability: 0.5}}
     - {name: on-policy, method: nfpo, steps: 3}
 
 evaluation:
-  max_new_tokens: 64
-  max_problems: {validation: 24, holdout: 64}
+  max_new_tokens: 48
+  max_problems: {validation: 32, holdout: 96}

@@ -200,7 +200,7 @@ class ClipLoss(Section):
     dual_clip: float | None = Field(3.0, gt=1)
     """The cap on the ratio where the advantage is negative."""
     reduction: Reduction = "token"
-    """Average within each response first, over all tokens, or over responses × `max_new_tokens`."""
+    """Average within each response first, over all tokens, or over responses times `max_new_tokens`."""
 
 
 class GspoLoss(Section):
@@ -255,7 +255,7 @@ class TicLoss(Section):
     clip_high: NonNegativeFloat = 0.28
     """The ratio is capped at 1 + clip_high."""
     reduction: Literal["max-length", "token"] = "max-length"
-    """Divide by responses × `max_new_tokens`, or by the tokens sampled."""
+    """Divide by responses times `max_new_tokens`, or by the tokens sampled."""
 
 
 class FipoLoss(Section):

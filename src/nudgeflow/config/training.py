@@ -70,7 +70,7 @@ class LoopSettings(OptimiserSettings):
     max_sampler_gap: PositiveFloat = 0.15
     """The stage stops when their log-probabilities differ by more than this on average."""
     skip_zero_advantage: bool = True
-    """Leave out rollouts that give no gradient. The update is the same either way."""
+    """Leave out rollouts that give no gradient. They still count in the denominators."""
     log_update_norm: bool = False
     """Measure the length of each optimiser step, at the cost of a pass over the weights. On for `tic-grpo`."""
     teacher: str | None = None

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint install
+
+demo: $(INSTALLED)
+	$(BIN)/nudgeflow run
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+# mypy and import-linter cannot follow flows/ and tasks/ into the package, so they read a merged copy.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/merged && mkdir -p build/merged
+	cp -Rp src/nudgeflow build/merged/ && cp -Rp flows tasks build/merged/nudgeflow/
+	$(BIN)/mypy build/merged/nudgeflow
+	PYTHONPATH=build/merged $(BIN)/lint-imports --no-cache
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,8 +1,8 @@
 """Which model is trained, and on what hardware."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.base import Section
 
@@ -33,19 +33,27 @@ class ModelSettings(Section):
 
 class EngineSettings(Section):
     kind: Literal["auto", "builtin", "vllm"] = "auto"
-    """What generates text. `auto` is vLLM where it is installed and a GPU is present."""
+    """What generates text. `auto` is vLLM where `url` is set, or where it is installed and a GPU is present."""
     memory_share: float = Field(0.3, gt=0, le=1)
-    """The share of the device's memory that the engine may take while it generates."""
+    """The share of the device's memory that an engine may take while it generates. A local judge has its own."""
     url: str | None = Field(None, pattern=r"^https?://")
-    """A running vLLM server to use for rollouts. Without it, each stage starts and stops its own."""
+    """A running vLLM server for rollouts, with any key in VLLM_API_KEY. Without it, each stage starts its own."""
     weights_folder: str | None = None
-    """Where new weights are handed to vLLM. A server on another host must see it under the same path."""
+    """Where new weights are handed to vLLM. With several hosts, all must see it under the same path."""
     python: str | None = None
     """The interpreter that has vLLM, if it is not this one."""
     arguments: list[str] = []
     """More command-line arguments for a vLLM server that a stage starts."""
     timeout_seconds: PositiveFloat = 1800
     """The longest wait for vLLM to start or to answer."""
+
+    @model_validator(mode="after")
+    def _url_is_usable(self) -> Self:
+        if self.url:
+            HttpUrl(self.url)
+            if self.kind == "builtin":
+                raise ValueError("url names a vLLM server, but kind is builtin; remove one of them")
+        return self
 
 
 class ComputeSettings(Section):
@@ -56,7 +64,7 @@ class ComputeSettings(Section):
     engine: EngineSettings = EngineSettings()
     """The sampler."""
     token_budget: PositiveInt | None = None
-    """The most tokens in one forward pass of training: by default 16,384 on CUDA and 1,536 elsewhere."""
+    """The most tokens in one forward pass of training: by default 8,192 on CUDA and 1,536 elsewhere."""
     activation_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     processes: PositiveInt = 1

@@ -1,5 +1,6 @@
 """Turns the dependencies' telemetry and chatter off. A variable that the user has set wins."""
 
+import logging
 import os
 import warnings
 
@@ -32,3 +33,4 @@ def quieten_dependencies() -> None:
     if "PYTHONWARNINGS" not in os.environ:
         os.environ["PYTHONWARNINGS"] = "ignore"
         warnings.simplefilter("ignore")
+        logging.captureWarnings(True)  # for libraries that put their own filters in front

@@ -29,7 +29,7 @@ class ExportSettings(Section):
 class SamplingSettings(Section):
     """Sampled answers, for Avg@k and pass@k. They are reported beside greedy accuracy, and the gate ignores them."""
 
-    k: int = Field(8, ge=2)
+    k: int = Field(default=8, ge=2)
     """Answers for each problem."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature."""
@@ -47,18 +47,18 @@ class EvaluationSettings(Section):
 
 
 class GateSettings(Section):
-    confidence: float = Field(0.95, ge=0.5, le=0.999)
+    confidence: float = Field(default=0.95, ge=0.5, le=0.999)
     """The coverage of the two-sided intervals that the gate decides on."""
-    min_gain: float = Field(0.0, ge=-1, lt=1)
+    min_gain: float = Field(default=0.0, ge=-1, lt=1)
     """The interval of the gain on holdout must lie above this. 0.01 is one point."""
-    min_problems: int = Field(30, ge=2)
+    min_problems: int = Field(default=30, ge=2)
     """With fewer usable holdout problems, the champion is kept."""
     guards: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """Benchmarks that must not regress, each with the largest drop allowed."""
 
 
 class TrackingSettings(Section):
-    model_name: str = Field("nudgeflow", pattern=r"^\w[\w.-]*$")
+    model_name: str = Field(default="nudgeflow", pattern=r"^\w[\w.-]*$")
     """The name in the MLflow Model Registry, and of the MLflow experiment."""
 
 

@@ -21,7 +21,7 @@ from nudgeflow.config.training import RlSettings, SftSettings
 
 
 class Settings(Section):
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds training and sampling. The splits do not depend on it."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     """The base model, and whether all of it is tuned."""

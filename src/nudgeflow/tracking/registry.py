@@ -76,6 +76,7 @@ class Registry:
     ) -> ModelVersion:
         params = [ParamSpec("max_new_tokens", "long", max_new_tokens), ParamSpec("temperature", "double", 0.0)]
         packages = ("mlflow", "torch", "transformers", "jinja2")
+        mlflow.set_experiment(experiment_id=self.client.get_run(run_id).info.experiment_id)
         logged = mlflow.models.Model.log(
             artifact_path=None,
             name="model",

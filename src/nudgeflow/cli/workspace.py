@@ -40,4 +40,4 @@ def _add(arguments: argparse.Namespace) -> None:
     dvc_hash = add_dataset(Workspace.enter(), name, files)
     print(f"data/{name} is now DVC version {dvc_hash}. Next:")
     print(f"  git add data/{name}.dvc data/.gitignore && git commit")
-    print(f"  nudgeflow run --set data.train={name}")
+    print(f"  nudgeflow run --set data.train={name}    # or name it in params.yaml, to train on or as a benchmark")

@@ -78,7 +78,7 @@ def _training_stages(settings: Settings, grading: Inputs) -> list[Stage]:
     shared = {"seed": settings.seed, "model": _model(settings), "compute": _compute(settings)}
     stages = []
     if settings.sft:
-        read = shared | {"sft": settings.sft.model_dump(mode="json")}
+        read = shared | {"sft": settings.sft.model_dump(mode="json"), "data": {"weights": settings.data.weights}}
         stages.append(Stage("sft", {"prepare": ("sft.jsonl",)}, read, _base(settings)))
     for phase in settings.rl.schedule:
         # The SFT model is the reference. Each phase but the first starts from the one before.

@@ -1,11 +1,17 @@
 """Runs one phase of the RL schedule."""
 
+from collections import Counter
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.sft import training_job
-from nudgeflow.training import train_rl
+from nudgeflow.training import Job, train_rl
+from nudgeflow.training.ranks import on_ranks
+from nudgeflow.training.world import World
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -15,16 +21,24 @@ def run(context: Context) -> dict[str, Any]:
     start = reference if settings.rl.start == "sft" else None
     if previous := next((name for name in context.stage.inputs if name.startswith("rl:")), None):
         start = context.trained(previous)
-    with open_grader(settings.rewards, context.trained("reward-model")) as grader:
-        totals = train_rl(
-            training_job(context),
-            phase,
-            context.problems("train"),
-            grader,
-            start=start,
-            reference=reference,
-            demonstrations=context.problems("sft"),
-            weights=settings.data.weights,
-        )
+    train = partial(
+        _train,
+        rewards=settings.rewards,
+        reward_model=context.trained("reward-model"),
+        phase=phase,
+        problems=context.problems("train"),
+        start=start,
+        reference=reference,
+        demonstrations=context.problems("sft") if phase.guidance.kind == "databc" else [],
+        weights=settings.data.weights,
+    )
+    totals = on_ranks(train, training_job(context))
     context.run.attach(context.output / "rollouts.jsonl")
     return totals
+
+
+def _train(job: Job, rewards: RewardSettings, reward_model: Path | None, **arguments: Any) -> dict[str, Any]:
+    """What each rank runs, with a grader of its own."""
+    with open_grader(rewards, reward_model) as grader:
+        totals = train_rl(job, grader=grader, **arguments)
+    return totals | {"verdicts": dict(sum(World.current().gather(grader.counts), Counter()))}

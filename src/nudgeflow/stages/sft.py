@@ -1,16 +1,20 @@
 """Trains the reference model on the worked solutions."""
 
+from functools import partial
 from typing import Any
 
 from nudgeflow.errors import InputError
 from nudgeflow.stages.context import Context
 from nudgeflow.training import Job, train_sft
+from nudgeflow.training.ranks import on_ranks
 
 
 def run(context: Context) -> dict[str, Any]:
     assert context.settings.sft  # otherwise the graph has no such stage
     if problems := context.problems("sft"):
-        return train_sft(training_job(context), context.settings.sft, problems)
+        weights = context.settings.data.weights
+        train = partial(train_sft, settings=context.settings.sft, problems=problems, weights=weights)
+        return on_ranks(train, training_job(context))
     if not context.settings.rl.schedule:
         raise InputError("No row has a worked solution and rl.phases is empty. Set data.sft, or add a phase.")
     context.notes.append("SFT was skipped, as no row has a worked solution. data.sft can name a dataset that has them.")

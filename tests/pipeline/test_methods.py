@@ -1,0 +1,28 @@
+"""Every preset, and two ranks, through the real command under the smoke recipe."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def trained_weights(run):
+    folders = [Path(stage["path"]) for stage in run["stages"] if stage["name"].startswith(("sft", "rl:"))]
+    return [(folder / "model" / "model.safetensors").read_bytes() for folder in folders]
+
+
+def test_every_listed_preset_runs_and_changes_the_weights(shell):
+    phases = [{"method": preset["name"], "steps": 2} for preset in shell.json("methods")]
+    run = shell.json("run", "--set", f"rl.phases={json.dumps(phases)}", "--set", "evaluation.phases=none")
+    assert len(set(trained_weights(run))) == len(phases) + 1 > 20
+
+
+def test_one_setting_trains_on_two_ranks(shell):
+    phases = "rl.phases=[{method: mintrl, steps: 2}]"
+    run = shell.json("run", "--set", "compute.processes=2", "--set", "sft.epochs=0.2", "--set", phases)
+    result = next(stage["result"] for stage in run["stages"] if stage["name"] == "rl:mintrl")
+    assert result["interventions"] > 0
+    assert sum(result["verdicts"].values()) >= result["rollouts"] == 32
+    assert run["model"]["version"] >= 1

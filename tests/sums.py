@@ -11,7 +11,7 @@ from nudgeflow.rewards.base import Grade
 from nudgeflow.training import Job, train_rl
 
 TINY = ModelSettings(name="builtin:tiny")
-EXACT = ComputeSettings(precision="float32", engine={"kind": "builtin"})
+EXACT = ComputeSettings(precision="float32", threads=1, engine={"kind": "builtin"})
 
 
 def sum_problems(folder, rows):

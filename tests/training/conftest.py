@@ -1,15 +1,8 @@
 import pytest
 import sums
-import torch
 
 from nudgeflow.config.training import SftSettings
 from nudgeflow.training import train_sft
-
-
-@pytest.fixture(autouse=True, scope="session")
-def one_thread():
-    """A tiny model gains nothing from more, and loses much when the cores are busy."""
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +11,7 @@ def problems(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sft(tmp_path_factory, problems, one_thread):
+def sft(tmp_path_factory, problems):
     """The output of a short SFT run: the model solves about a quarter of the problems."""
     output = tmp_path_factory.mktemp("sft")
     settings = SftSettings(learning_rate=5e-3, epochs=4, batch_size=16, warmup_steps=10)

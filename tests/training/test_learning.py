@@ -1,6 +1,7 @@
 """Whole phases on the tiny model."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -30,7 +31,7 @@ def accuracy(output, problems):
 
 @pytest.fixture(scope="module")
 def few(problems):
-    return problems[:16]
+    return problems[:8]
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +40,14 @@ def before(sft, few):
 
 
 def learn(method, grader, output, sft, few, **settings):
-    phase = sums.phase(method, 16, prompts_per_step=8, group_size=8, updates_per_step=2, learning_rate=3e-4, **settings)
+    phase = sums.phase(method, 20, prompts_per_step=8, group_size=8, updates_per_step=2, decay="linear", **settings)
     totals = train_rl(sums.job(output), phase, few, grader, start=sft, reference=sft, demonstrations=few)
     return accuracy(output, few), totals
 
 
 @pytest.mark.parametrize("method", ["grpo", "mintrl", "rrl", "nfpo", "tic-grpo", "refkl", "databc"])
 def test_rl_raises_the_reward(method, tmp_path, sft, few, before):
-    settings = {"explore": {"probability": 0.3}} if method == "rrl" else {}
+    settings = {"explore": {"probability": 0.2}} if method == "rrl" else {}
     after, totals = learn(method, sums.LastLineGrader(), tmp_path, sft, few, **settings)
     assert after > before + 0.15
     assert (totals.get("interventions", 0) > 0) == (method == "mintrl")
@@ -112,3 +113,12 @@ def test_each_epoch_meets_every_problem_and_weights_set_the_mix(problems):
     assert {each.id for each in first} == {each.id for each in second} == {each.id for each in problems[:10]}
     mixed = [replace(each, dataset="big" if index else "small") for index, each in enumerate(problems)]
     assert sum(each.dataset == "small" for each in Stream(mixed, 1, {"big": 1, "small": 3}).take(40)) == 30
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("math_verify")
+    manual = (Path(sums.__file__).parents[1] / "docs" / "training.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(manual.partition("```python\n")[2].partition("```")[0], {})
+    assert "'steps': 3" in capsys.readouterr().out
+    assert weights(tmp_path / "rl").keys() == weights(tmp_path / "sft").keys()

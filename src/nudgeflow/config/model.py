@@ -17,7 +17,7 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
-    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    name: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     """A hub name, a folder, or `builtin:tiny` for a small random model made on the spot."""
     revision: str | None = None
     """A hub branch, tag or commit."""
@@ -34,9 +34,9 @@ class ModelSettings(Section):
 class EngineSettings(Section):
     kind: Literal["auto", "builtin", "vllm"] = "auto"
     """What generates text. `auto` is vLLM where `url` is set, or where it is installed and a GPU is present."""
-    memory_share: float = Field(0.3, gt=0, le=1)
+    memory_share: float = Field(default=0.3, gt=0, le=1)
     """The share of the device's memory that an engine may take while it generates. A local judge has its own."""
-    url: str | None = Field(None, pattern=r"^https?://")
+    url: str | None = Field(default=None, pattern=r"^https?://")
     """A running vLLM server for rollouts, with any key in VLLM_API_KEY. Without it, each stage starts its own."""
     weights_folder: str | None = None
     """Where new weights are handed to vLLM. With several hosts, all must see it under the same path."""
@@ -61,6 +61,8 @@ class ComputeSettings(Section):
     """`auto` takes the first of these that is present."""
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     """The arithmetic. `auto` is bfloat16 where the hardware has it. Trained weights are always float32."""
+    threads: PositiveInt | None = None
+    """torch's CPU threads; by default, one a core. One suits a tiny model, or a machine that is busy."""
     engine: EngineSettings = EngineSettings()
     """The sampler."""
     token_budget: PositiveInt | None = None
@@ -69,7 +71,7 @@ class ComputeSettings(Section):
     """Recompute each layer's activations in the backward pass, to save memory."""
     processes: PositiveInt = 1
     """Train on this many GPUs (or CPU processes) of each host, with torchrun and FSDP2."""
-    checkpoint_seconds: float = Field(300, ge=0)
+    checkpoint_seconds: float = Field(default=300, ge=0)
     """The time between checkpoints of a training stage."""
 
     def without_server(self) -> "ComputeSettings":

@@ -41,7 +41,7 @@ class LlmJudgeSettings(Section):
     kind: Literal["llm"] = "llm"
     model: str | None = None
     """A hub name or folder, by default the phase's teacher; with `url`, the endpoint's name for the model."""
-    url: str | None = Field(None, pattern=r"^https?://[^@]+$")
+    url: str | None = Field(default=None, pattern=r"^https?://[^@]+$")
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     api_key_variable: str | None = None
     """The environment variable that holds the endpoint's key."""
@@ -74,7 +74,7 @@ class PlainExplore(Section):
 
 
 class AssistedExplore(Section):
-    mixed_share: float = Field(0.5, ge=0, lt=1)
+    mixed_share: float = Field(default=0.5, ge=0, lt=1)
     """The share of a group that gets help. The others are the controls."""
 
     def mixed_count(self, group_size: int) -> int:
@@ -120,7 +120,7 @@ class ReplayExplore(Section):
     """Cut where the critic's value is highest, or at random."""
     draw: Literal["least-tried", "uniform"] = "least-tried"
     """Which of a problem's prefixes is replayed."""
-    max_prefix_share: float = Field(0.8, gt=0, lt=1)
+    max_prefix_share: float = Field(default=0.8, gt=0, lt=1)
     """The longest prefix, as a share of its response. It also stops before the final answer."""
     revisit: bool = False
     """Replay any problem that has a prefix, without waiting for its next turn. For phases shorter than two epochs."""
@@ -197,7 +197,7 @@ class ClipLoss(Section):
     """The ratio is clipped below at 1 - clip_low."""
     clip_high: NonNegativeFloat = 0.2
     """The ratio is clipped above at 1 + clip_high."""
-    dual_clip: float | None = Field(3.0, gt=1)
+    dual_clip: float | None = Field(default=3.0, gt=1)
     """The cap on the ratio where the advantage is negative."""
     reduction: Reduction = "token"
     """Average within each response first, over all tokens, or over responses times `max_new_tokens`."""
@@ -227,7 +227,7 @@ class NfpoLoss(Section):
     kind: Literal["nfpo"] = "nfpo"
     horizon: PositiveInt = 8
     """N: the trace multiplies the ratios of the next N - 1 tokens."""
-    factor_clip: float = Field(3.0, ge=1)
+    factor_clip: float = Field(default=3.0, ge=1)
     """Each of those ratios is clipped to [1 / factor_clip, factor_clip]."""
     trace_clip: tuple[NonNegativeFloat, PositiveFloat] = (0.8, 1.2)
     """The bounds on their product."""
@@ -268,7 +268,7 @@ class FipoLoss(Section):
     """As for the `clip` loss."""
     clip_high: NonNegativeFloat = 0.28
     """As for the `clip` loss."""
-    dual_clip: float = Field(3.0, gt=1)
+    dual_clip: float = Field(default=3.0, gt=1)
     """As for the `clip` loss. Tokens above it are also left out of the weight."""
 
 

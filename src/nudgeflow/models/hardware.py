@@ -37,9 +37,13 @@ def pick_hardware(compute: ComputeSettings) -> Hardware:
     device = torch.device(kind)
     if kind == "cuda":
         device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
+        if compute.processes > (count := torch.cuda.device_count()):
+            raise InputError(f"compute.processes is {compute.processes}, but this host has {count} GPUs. Lower it.")
         torch.cuda.set_device(device)
     elif kind == "cpu":
         _keep_freed_memory()
+    if compute.threads:
+        torch.set_num_threads(compute.threads)
     bfloat16 = _has_bfloat16(kind) if compute.precision == "auto" else compute.precision == "bfloat16"
     return Hardware(device, torch.bfloat16 if bfloat16 else torch.float32)
 

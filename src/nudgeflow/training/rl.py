@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import FatalError, InputError
+from nudgeflow.errors import InputError
 from nudgeflow.explore.plain import means
 from nudgeflow.explore.rollout import Group
 from nudgeflow.models.hardware import pick_hardware
@@ -31,6 +31,7 @@ from nudgeflow.training.objective import Objective
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.shared import SharedGrader
 from nudgeflow.training.stream import Stream
+from nudgeflow.training.updates import Updater
 from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ class RlTrainer:
         self.credit = Credit(phase, self.learner, self.critic, teacher)
         self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.worked)
         self.explorer = assembly.explorer(problems, grader, self.credit.appraise)
+        self.updater = Updater(phase, self.learner, self.objective, self.explorer.engine.exact)
         self.grader = SharedGrader(grader, self.policy.world)
         self.samples: dict[str, Any] = {}
 
@@ -112,7 +114,7 @@ class RlTrainer:
         examples, critic_metrics = self.credit.assign(kept, step)
         metrics |= critic_metrics | self.explorer.observe(graded, step, rng)
         self._keep_sample(graded, step)
-        return metrics | self._optimise(examples, step, probe=Example.of(graded[0][0]))
+        return metrics | self.updater.optimise(examples, step, probe=Example.of(graded[0][0]))
 
     def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
         """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
@@ -121,64 +123,14 @@ class RlTrainer:
             groups = self.explorer.roll_out(self.stream.take(phase.prompts_per_step), step, rng)
             rollouts = [rollout for group in groups for rollout in group]
             texts = [self.policy.chat.text(rollout.tokens) for rollout in rollouts]
-            for rollout, grade in zip(
-                rollouts, self.grader.grade([each.problem for each in rollouts], texts), strict=True
-            ):
+            grades = self.grader.grade([rollout.problem for rollout in rollouts], texts)
+            for rollout, grade in zip(rollouts, grades, strict=True):
                 rollout.grade = grade
             sampled += groups
             kept += [group for group in _graded(groups) if phase.sampling_rounds == 1 or _varies(group)]
             if len(kept) >= phase.prompts_per_step:
                 break
         return sampled, kept[: phase.prompts_per_step]
-
-    def _optimise(self, groups: list[list[Example]], step: int, probe: Example) -> Metrics:
-        self.objective.begin(step)
-        plan: list[tuple[list[Example], list[Example]]] = []  # for each update: its examples, and the useful ones
-        for indices in np.array_split(range(len(groups)), self.phase.updates_per_step):
-            examples = [example for index in indices for example in groups[index]]
-            first = not plan
-            useful = [example for example in examples if self.objective.gives_gradient(example, first)]
-            if useful or (examples and self.objective.coefficient):
-                plan.append((examples, useful))
-        self._set_old_logprobs([useful for _, useful in plan])
-        # Later updates see changed weights, so only the first can measure the sampler's gap.
-        gap = None if plan and plan[0][1] else self._gap(probe)
-        results = []
-        for examples, useful in plan:
-            if terms := self.objective.terms(examples, useful):
-                results.append(self.learner.update(terms, step, self.phase.log_update_norm))
-        gap = results[0].get("sampler_gap", 0.0) if gap is None else gap
-        if gap > self.phase.max_sampler_gap:
-            raise FatalError(
-                f"At step {step + 1}, sampler and trainer differ by {gap:.3f} a token in log-probability "
-                f"(max_sampler_gap is {self.phase.max_sampler_gap}). The sampler's weights are stale, or it runs "
-                "another model or precision."
-            )
-        names = {name for result in results for name in result}
-        metrics = means(**{name: [result[name] for result in results if name in result] for name in sorted(names)})
-        if self.phase.guidance.kind != "none":
-            metrics["guidance_coefficient"] = self.objective.coefficient
-        trained = sum(len(useful) for _, useful in plan)
-        return metrics | {"sampler_gap": gap, "updates": len(results), "trained_rollouts": trained}
-
-    def _set_old_logprobs(self, updates: list[list[Example]]) -> None:
-        """A forward pass is spent only where neither the sampler nor the first update's own pass can tell."""
-        use_sampler = self.phase.old_logprobs == "sampler" and self.phase.mismatch != "icepop"
-        unknown = []
-        for order, examples in enumerate(updates):
-            for example in examples:
-                if not example.corrected and (use_sampler or (order and self.explorer.engine.exact)):
-                    example.old_T = example.sampled_T
-                elif order and example.old_T is None:
-                    unknown.append(example)
-        scores = self.learner.score(self.policy, [example.span for example in unknown], self.phase.temperature)
-        for example, (logprobs_T, _) in zip(unknown, scores, strict=True):
-            example.old_T = logprobs_T
-
-    def _gap(self, example: Example) -> float:
-        [(logprobs_T, _)] = self.learner.score(self.policy, [example.span], self.phase.temperature)
-        gap = (logprobs_T - example.sampled_T).abs().nanmean().item()
-        return 0.0 if math.isnan(gap) else gap
 
     def _keep_sample(self, groups: list[Group], step: int) -> None:
         if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:

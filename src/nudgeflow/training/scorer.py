@@ -36,7 +36,7 @@ class Scorer(nn.Module):
     def __init__(self, network: Network, hardware: Hardware) -> None:
         super().__init__()
         self.network, self.hardware = network, hardware
-        self.chunk = (2**28 if hardware.device.type == "cuda" else 2**24) // network.config.vocab_size
+        self.chunk = (2**28 if hardware.device.type == "cuda" else 2**25) // network.config.vocab_size
 
     @staticmethod
     def frozen(model: ModelSettings, hardware: Hardware) -> "Scorer":

@@ -1,6 +1,5 @@
 """The ranks of a torchrun job. Every rank holds the same rollouts and state; only the work is divided."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,14 +20,14 @@ class World:
 
     @classmethod
     def join(cls, device: torch.device) -> "World":
-        if "TORCHELASTIC_RUN_ID" not in os.environ and not dist.is_initialized():
-            return cls()
-        if not dist.is_initialized():
-            # A rank may wait for another's long rollouts, but not for ever.
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
-            )
-        return cls(dist.get_rank(), dist.get_world_size(), sharded=True)
+        if dist.is_torchelastic_launched() and not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(hours=2))  # long enough for another rank's rollouts
+        return cls.current()
+
+    @classmethod
+    def current(cls) -> "World":
+        return cls(dist.get_rank(), dist.get_world_size(), sharded=True) if dist.is_initialized() else cls()
 
     @property
     def is_main(self) -> bool:

@@ -20,21 +20,22 @@ sft:
 
 rl:
   learning_rate: 5.0e-6
-  warmup_steps: 2
+  warmup_steps: 1
+  group_size: 4
   updates_per_step: 2
   max_new_tokens: 48
   # Phases this short cannot train a critic that beats the group's mean as a baseline.
   phases:
     - name: guided
       method: refkl
-      steps: 4
+      steps: 2
       advantage: group
       guidance: {hold_until: 0.3, off_at: 0.9}
     - name: intervention
       method: mintrl
-      steps: 56
+      steps: 44
       prompts_per_step: 16
-      group_size: 4
+      warmup_steps: 2
       updates_per_step: 1
       learning_rate: 4.0e-5
       decay: linear
@@ -42,13 +43,14 @@ rl:
       loss: {beta: 0.01}
     - name: replay
       method: rrl
-      steps: 6
+      steps: 3
       advantage: group
-      explore: {probability: 0.3, revisit: true, ramp_steps: 2}
+      explore: {probability: 0.3, revisit: true, ramp_steps: 1}
     - name: on-policy
       method: nfpo
-      steps: 8
+      steps: 3
       decay: linear
 
 evaluation:
   max_new_tokens: 48
+  max_problems: {validation: 48, holdout: 64}

@@ -4,6 +4,9 @@ seed: 0
 model:
   name: builtin:tiny
 
+compute:
+  threads: 1
+
 sample_data: {style: sums, rows: 600}
 
 data:

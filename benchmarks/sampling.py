@@ -1,0 +1,138 @@
+"""How fast rollouts are made: the built-in sampler against others, and what help costs.
+
+python benchmarks/sampling.py [--only engines|intervention|mentor] [--vllm PYTHON] [--json]
+
+engines: 8 GSM8K prompts with 8 samples of up to 64 tokens, by us, by `generate` and, if given, by vLLM.
+intervention: MAWPS rollouts of the SFT model, with the reference judge and without, in time per token kept.
+mentor: MInTRL's rollouts against MENTOR's, on GSM8K, with SmolLM2-360M as the judge and as the teacher.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import workloads
+from torch.nn.utils.rnn import pad_sequence
+from workloads import now, spread
+
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.config.training import Phase
+from nudgeflow.environment import quieten_dependencies
+from nudgeflow.models.chat import Chat
+from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.models.loading import load_model
+from nudgeflow.problem import Problem
+from nudgeflow.sampling import Request, open_engine
+from nudgeflow.training import Job
+from nudgeflow.training.rl import RlTrainer
+
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BUILTIN = ComputeSettings.model_validate({"engine": {"kind": "builtin"}})
+Contender = Callable[[int], int]  # makes the batch of a round, and returns its tokens
+
+
+def race(contenders: dict[str, Contender], repeats: int) -> dict[str, Any]:
+    """Tokens a second, taking turns after a round of warm-up; and the first contender's ratio to each other."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for round_ in range(repeats + 1):
+        for name, contender in contenders.items():
+            started = now()
+            tokens = contender(round_)
+            rates[name] += [tokens / (now() - started)] if round_ else []
+    first, *others = rates
+    ratios = {f"{first}_over_{name}": round(median(rates[first]) / median(rates[name]), 2) for name in others}
+    return ratios | {"tokens_per_second": {name: spread(values) for name, values in rates.items()}}
+
+
+def engines(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Contender]:
+    hardware = pick_hardware(BUILTIN)
+    folder = workloads.random_qwen3(arguments.data) if hardware.device.type == "cuda" else workloads.smollm()
+    model, problems = ModelSettings(name=str(folder)), workloads.problems_of(arguments.data, "gsm8k")
+    chat, plain = Chat(model), load_model(model, hardware.dtype).to(hardware.device)
+
+    def prompts(round_: int) -> list[tuple[int, ...]]:
+        return chat.prompts([problem.messages for problem in problems[8 * round_ : 8 * round_ + 8] for _ in range(8)])
+
+    def through(compute: ComputeSettings) -> Contender:
+        engine = resources.enter_context(closing(open_engine(model, compute, chat.stop_ids)))
+
+        def sample(round_: int) -> int:
+            requests = [Request(prompt, 64, seed) for seed, prompt in enumerate(prompts(round_))]
+            return sum(len(done.tokens) for done in engine.generate(requests, 1.0))
+
+        return sample
+
+    def generate(round_: int) -> int:
+        rows = [torch.tensor(prompt, device=hardware.device) for prompt in prompts(round_)]
+        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": 64}
+        output = plain.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **options)
+        stops = (output[:, ids.shape[1] :] == chat.end_of_turn).cumsum(1)
+        return int((stops == 0).sum() + stops[:, -1].bool().sum())
+
+    contenders = {"builtin": through(BUILTIN), "generate": generate}
+    if arguments.vllm:
+        engine = {"kind": "vllm", "python": arguments.vllm, "arguments": arguments.vllm_arguments}
+        contenders["vllm"] = through(ComputeSettings.model_validate({"engine": engine}))
+    return contenders
+
+
+def explorer(model: Path, problems: list[Problem], resources: ExitStack, **settings: Any) -> Contender:
+    job = Job(model=ModelSettings(name=str(model)), compute=BUILTIN, output=Path())
+    phase = Phase.model_validate({"steps": 1} | settings)
+    explore = RlTrainer(job, phase, problems, workloads.QuickGrader(), resources).explorer
+
+    def roll_out(round_: int) -> int:
+        rng = np.random.default_rng(round_)
+        groups = explore.roll_out(problems[8 * round_ : 8 * round_ + 8], round_, rng)
+        explore.engine.rest()
+        explore.observe(groups, round_, rng)
+        return sum(len(rollout.tokens) for group in groups for rollout in group)
+
+    return roll_out
+
+
+def intervention(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Contender]:
+    common = workloads.smollm_after_sft(arguments.data), workloads.problems_of(arguments.data, "mawps"), resources
+    return {
+        "plain": explorer(*common, method="grpo", max_new_tokens=48),
+        "intervention": explorer(*common, method="mintrl", max_new_tokens=48),
+        "one_review": explorer(*common, method="mintrl", max_new_tokens=48, explore={"reviews": 1}),
+        "short_chunks": explorer(*common, method="mintrl", max_new_tokens=48, explore={"chunk_tokens": 16}),
+    }
+
+
+def mentor(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Contender]:
+    common = workloads.smollm(), workloads.problems_of(arguments.data, "gsm8k"), resources
+    return {
+        "mintrl": explorer(*common, method="mintrl", max_new_tokens=64, teacher=TEACHER, explore={"judge": "llm"}),
+        "mentor": explorer(*common, method="mentor", max_new_tokens=64, teacher=TEACHER),
+    }
+
+
+def main() -> None:
+    races = {"engines": engines, "intervention": intervention, "mentor": mentor}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, default=workloads.DATA)
+    parser.add_argument("--only", choices=races)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM")
+    parser.add_argument("--vllm-arguments", type=json.loads, default=[], metavar="JSON", help="a list, for its server")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    quieten_dependencies()
+    results = {}
+    for name in [arguments.only] if arguments.only else races:
+        with ExitStack() as resources:
+            results[name] = race(races[name](arguments, resources), arguments.repeats)
+    print(json.dumps(results, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

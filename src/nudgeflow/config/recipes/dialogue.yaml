@@ -8,6 +8,7 @@ model:
 
 data:
   train: pairs
+  validation_share: 0.01
 
 rewards:
   reward_model:

@@ -21,7 +21,7 @@ lint: $(INSTALLED)
 	rm -rf build/merged && mkdir -p build/merged
 	cp -Rp src/nudgeflow build/merged/ && cp -Rp flows tasks build/merged/nudgeflow/
 	$(BIN)/mypy build/merged/nudgeflow
-	PYTHONPATH=build/merged $(BIN)/lint-imports --no-cache
+	PYTHONPATH=build/merged $(BIN)/lint-imports --no-cache --no-logo
 
 install: $(INSTALLED)
 

@@ -22,6 +22,7 @@ LIBRARIES = (
     "httpx",
     "nudgeflow.cli",
     "nudgeflow.stages.runner",
+    "nudgeflow.training",
 )
 
 die_with_parent()

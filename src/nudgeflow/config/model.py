@@ -10,7 +10,7 @@ from nudgeflow.config.base import Section
 class LoraSettings(Section):
     rank: PositiveInt = 16
     """The rank of each adapter."""
-    alpha: PositiveFloat = 32
+    alpha: PositiveInt = 32
     """An adapter's output is scaled by alpha / rank."""
     modules: Literal["all-linear"] | list[str] = "all-linear"
     """The names of the linear layers to adapt."""

@@ -112,7 +112,7 @@ def _expectation(check: Check, index: int, table: Table) -> Any:
     column = check.kwargs.get("column")
     if isinstance(column, str) and column not in table.frame and len(table.frame):
         raise InputError(f"`data.expectations`: {table.name} has no column {column!r}. Use: {', '.join(table.frame)}.")
-    options = {"meta": {"check": index}, "severity": "critical" if check.stops else "warning"}
+    options: dict[str, Any] = {"meta": {"check": index}, "severity": "critical" if check.stops else "warning"}
     try:
         return get_expectation_impl(check.type)(**check.kwargs | options)
     except (ValueError, TypeError, gx.exceptions.GreatExpectationsError) as error:

@@ -100,7 +100,7 @@ def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:
     config = AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
     stops = None
     with contextlib.suppress(OSError):  # the file is optional
-        stops = GenerationConfig.from_pretrained(model.name, revision=model.revision).eos_token_id
+        stops = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return [stops] if isinstance(stops, int) else list(stops or []), length
 

@@ -73,7 +73,7 @@ class Policy(Scorer):
             fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
-def _add_adapters(model: Any, lora: LoraSettings, seed: int) -> dict[str, nn.Module]:
+def _add_adapters(model: Any, lora: LoraSettings, seed: int) -> dict[str, Any]:
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners.lora import Linear, LoraLayer
     from transformers.pytorch_utils import Conv1D

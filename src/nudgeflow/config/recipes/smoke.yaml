@@ -13,7 +13,8 @@ data:
   train: sample
 
 sft:
-  learning_rate: 3.0e-3
+  learning_rate: 5.0e-3
+  warmup_steps: 10
   batch_size: 16
   epochs: 3
 

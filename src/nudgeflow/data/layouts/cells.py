@@ -127,7 +127,7 @@ def make_problem(record: Record, prompt: str | list[Message], kind: Kind, **cont
 
 
 def _short_columns(record: Record) -> dict[str, str]:
-    meta = {}
+    meta: dict[str, str] = {}
     for column, value in record.items():
         if column not in CONTENT_COLUMNS and isinstance(value, str | int | float) and not column.startswith("_"):
             text = as_text(value, column)

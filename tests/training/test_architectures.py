@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.models.loading import load_model
+from nudgeflow.models.network import Network
 from nudgeflow.models.packing import Span, build_tree, split_by_budget
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.sampling import Request, open_engine
@@ -114,6 +116,14 @@ def test_sampler_logprobs_equal_the_models(architecture):
         assert done.finished or len(done.tokens) == request.max_tokens
         assert all(token >= 8 for token in done.tokens[:-1])
     assert 0 < sum(done.finished for done in first) < len(first)
+
+
+def test_the_probe_decides_alike_in_bfloat16_and_leaves_the_weights_as_they_were(architecture):
+    _, settings, takes_trees = architecture
+    model = load_model(settings, torch.bfloat16)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert Network(model).takes_trees == takes_trees
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_a_tree_holds_each_distinct_prefix_once():

@@ -1,7 +1,8 @@
 """Any causal LM of transformers, as a trunk that gives features and a head that gives logits."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Network(nn.Module):
         self.model = model.eval()  # dropout would make sampler and trainer disagree
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
-        with torch.no_grad():
+        with torch.no_grad(), _in_float32(model):
             probe = torch.tensor(_PROBE, device=self.device)
             expected = model(input_ids=probe, use_cache=False).logits.flatten(0, 1).float()
             self.separate_head = self._head_separates(probe, expected)
@@ -110,6 +111,18 @@ class Network(nn.Module):
         return features[self.tensor(np.concatenate(tree.paths))]
 
     def _matches(self, features: Tensor, expected: Tensor) -> bool:
-        tolerance = 1e-4 if self.model.dtype == torch.float32 else 8e-2
         logits = self.head(features)
-        return logits.shape == expected.shape and bool((logits - expected).norm() <= tolerance * expected.norm())
+        return logits.shape == expected.shape and bool((logits - expected).norm() <= 1e-3 * expected.norm())
+
+
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """In bfloat16, rounding alone can move a real model's logits by a third, which would hide any fault."""
+    dtypes = [(parameter, parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()]
+    for parameter, _ in dtypes:
+        parameter.data = parameter.data.float()
+    try:
+        yield
+    finally:
+        for parameter, dtype in dtypes:
+            parameter.data = parameter.data.to(dtype)

@@ -14,7 +14,7 @@ sft:
   learning_rate: 1.5e-4
   warmup_steps: 2
   batch_size: 8
-  max_rows: 240
+  max_rows: 224
 
 rl:
   learning_rate: 5.0e-6
@@ -24,18 +24,18 @@ rl:
   updates_per_step: 2
   max_new_tokens: 48
   phases:
-    - {name: guided, method: refkl, steps: 3, guidance: {hold_until: 0.3, off_at: 0.9}}
+    - {name: guided, method: refkl, steps: 2, guidance: {hold_until: 0.3, off_at: 0.9}}
     - name: intervention
       method: mintrl
-      steps: 8
+      steps: 4
       prompts_per_step: 8
       updates_per_step: 1
       learning_rate: 3.0e-5
       explore: {reviews: 2}
       loss: {beta: 0.01}
-    - {name: replay, method: rrl, steps: 3, explore: {revisit: true, ramp_steps: 1, probability: 0.5}}
-    - {name: on-policy, method: nfpo, steps: 3}
+    - {name: replay, method: rrl, steps: 2, explore: {revisit: true, ramp_steps: 1, probability: 0.5}}
+    - {name: on-policy, method: nfpo, steps: 2}
 
 evaluation:
   max_new_tokens: 48
-  max_problems: {validation: 32, holdout: 96}
+  max_problems: {validation: 16, holdout: 96}

@@ -45,10 +45,8 @@ class Workload:
     every_group: bool
 
 
-def end_turn() -> float:
-    """Give spare GPU memory back for the other side's turn. Returns the peak so far, in gigabytes."""
+def peak_gigabytes() -> float:
     if torch.cuda.is_available():
-        torch.cuda.empty_cache()
         return torch.cuda.max_memory_allocated() / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
@@ -85,7 +83,7 @@ def run_ours(turns: Connection, work: Workload, skip: bool) -> None:
             metrics = trainer.step(step)
             result = {"seconds": now() - started, "sampling_seconds": metrics["rollout_seconds"]}
             result |= {"response_length": metrics["response_length"], "trained_rollouts": metrics["trained_rollouts"]}
-            turns.send(result | {"operations": trainer.operations(), "peak_gb": end_turn()})
+            turns.send(result | {"operations": trainer.operations(), "peak_gb": peak_gigabytes()})
 
 
 def run_trl(turns: Connection, work: Workload, seed: int, options: dict[str, Any]) -> None:
@@ -109,10 +107,10 @@ def run_trl(turns: Connection, work: Workload, seed: int, options: dict[str, Any
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             times = {"seconds": now() - marks["started"], "sampling_seconds": marks["sampled"] - marks["started"]}
-            turns.send(times | {"response_length": marks["length"], "peak_gb": end_turn()})
+            turns.send(times | {"response_length": marks["length"], "peak_gb": peak_gigabytes()})
 
     hardware = pick_hardware(COMPUTE)
-    batch = options.pop("per_device_train_batch_size", 16 if hardware.device.type == "cuda" else 8)
+    batch = options.pop("per_device_train_batch_size", 32 if hardware.device.type == "cuda" else 8)
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,

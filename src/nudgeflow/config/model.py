@@ -66,7 +66,7 @@ class ComputeSettings(Section):
     engine: EngineSettings = EngineSettings()
     """The sampler."""
     token_budget: PositiveInt | None = None
-    """The most tokens in one forward pass of training: by default 8,192 on CUDA and 1,536 elsewhere."""
+    """The most tokens in one forward pass of training: by default 16,384 on CUDA and 1,536 elsewhere."""
     activation_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
     processes: PositiveInt = 1

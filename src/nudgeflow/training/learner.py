@@ -56,7 +56,7 @@ def adam_state(optimiser: torch.optim.Optimizer, parameters: dict[str, torch.nn.
 class Learner:
     def __init__(self, policy: Policy, settings: OptimiserSettings, compute: ComputeSettings, steps: int) -> None:
         self.policy, self.world, self.settings, self.steps = policy, policy.world, settings, steps
-        self.budget = compute.token_budget or (8192 if policy.hardware.device.type == "cuda" else 1536)
+        self.budget = compute.token_budget or (16384 if policy.hardware.device.type == "cuda" else 1536)
         self.parameters = policy.trainable()
         self.optimiser = torch.optim.AdamW(
             self.parameters.values(), betas=BETAS, eps=EPSILON, weight_decay=settings.weight_decay, fused=True

@@ -1,53 +1,57 @@
-"""Executors launch `nudgeflow stage`. Retrying is Prefect's job, so each launch is a single attempt."""
+"""An executor starts one attempt at a stage. Watching it is the supervisor's job, and retrying it is Prefect's."""
 
-import multiprocessing
-import multiprocessing.forkserver
-import os
-import signal
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
-from nudgeflow.config.pipeline import ExecutorSettings
-from nudgeflow.tasks.lifeline import GRACE_SECONDS, run_as_stage_process
+from nudgeflow.config.executor import ExecutorSettings, Resources
+from nudgeflow.stages.graph import Stage
+from nudgeflow.stages.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Attempt:
+    pipeline: Pipeline
+    stage: Stage
+    request: Path  # inside the workspace. The reply and the heartbeat appear beside it
+
+    @property
+    def arguments(self) -> list[str]:
+        """Those of the `nudgeflow` command."""
+        return ["stage", self.stage.name, "--request", str(self.request)]
+
+    @property
+    def resources(self) -> Resources:
+        return self.pipeline.settings.executor.resources(self.stage.name)
+
+
+class Running(Protocol):
+    def wait(self, seconds: float) -> int | None:
+        """The exit status, which is minus the signal's number after a kill. None if it still runs after that long."""
+
+    def terminate(self) -> None:
+        """Ask it to checkpoint and stop, without waiting."""
+
+    def close(self) -> None:
+        """Kill and remove whatever is left. Always called, once."""
 
 
 class Executor(Protocol):
     def warm_up(self) -> None:
-        """Begin whatever makes the first launch quicker, without waiting for it."""
+        """Begin whatever makes the first start quicker, without waiting for it."""
 
-    def launch(self, arguments: Sequence[str]) -> int:
-        """Run `nudgeflow ARGUMENTS` in the workspace and return its exit status. Leave nothing running."""
-
-
-class ProcessExecutor:
-    """Forks each stage from a server that has imported the heavy libraries, which saves seconds a stage."""
-
-    def __init__(self) -> None:
-        self._forks = sys.platform == "linux"  # on macOS, system libraries do not survive a fork
-        self._context: Any = multiprocessing.get_context("forkserver" if self._forks else "spawn")
-
-    def warm_up(self) -> None:
-        if self._forks:
-            self._context.set_forkserver_preload(["nudgeflow.tasks.preload"])
-            multiprocessing.forkserver.ensure_running()
-
-    def launch(self, arguments: Sequence[str]) -> int:
-        self.warm_up()
-        process = self._context.Process(target=run_as_stage_process, args=(list(arguments),))
-        process.start()
-        try:
-            process.join()
-        except BaseException:
-            process.terminate()  # training writes a checkpoint first
-            process.join(GRACE_SECONDS)
-            raise
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        return int(process.exitcode)
+    def start(self, attempt: Attempt) -> Running: ...
 
 
 def make_executor(settings: ExecutorSettings) -> Executor:
-    return {"process": ProcessExecutor}[settings.kind]()
+    if settings.kind == "docker":
+        from nudgeflow.tasks.docker_executor import DockerExecutor
+
+        return DockerExecutor()
+    if settings.kind == "pool":
+        from nudgeflow.tasks.pool_executor import PoolExecutor
+
+        return PoolExecutor()
+    from nudgeflow.tasks.process_executor import ProcessExecutor
+
+    return ProcessExecutor()

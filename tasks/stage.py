@@ -16,7 +16,8 @@ from nudgeflow.stages.graph import Stage
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import LASTING_ERRORS, Reply, Request, reply_path
 from nudgeflow.stages.summary import Outcome, cached_outcome
-from nudgeflow.tasks.executors import make_executor
+from nudgeflow.tasks.executors import Attempt, make_executor
+from nudgeflow.tasks.supervisor import supervise
 from nudgeflow.tracking.pipeline_run import PipelineRun
 
 
@@ -67,7 +68,7 @@ def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
     with tempfile.TemporaryDirectory(dir=pipeline.workspace.state("tmp")) as folder:
         request = Path(folder, "request.json")
         request.write_text(Request(params=pipeline.params, finished=finished, tags=run.child_tags).model_dump_json())
-        status = make_executor(pipeline.settings.executor).launch(["stage", stage.name, "--request", str(request)])
+        status = supervise(make_executor(pipeline.settings.executor), Attempt(pipeline, stage, request))
         if reply_path(request).exists():
             return Reply.model_validate_json(reply_path(request).read_bytes())
     if status == 2:

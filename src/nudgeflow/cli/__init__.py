@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from nudgeflow.cli import data, grade, methods, registry, run, stage, ui, workspace
+from nudgeflow.cli import approve, compare, data, deploy, doctor, grade, methods, registry, run, stage, ui, workspace
 from nudgeflow.environment import quieten_dependencies
 from nudgeflow.errors import FatalError, InputError
 
@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (workspace, run, stage, grade, methods, registry, ui):
+    for module in (workspace, run, compare, stage, grade, methods, registry, approve, ui, deploy, doctor):
         module.add_commands(commands)
     datasets = commands.add_parser("data", help="add, check, show and compare datasets")
     data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)

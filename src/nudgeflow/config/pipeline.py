@@ -1,4 +1,4 @@
-"""Settings of the stages after training, and of how stages are launched and recorded."""
+"""Settings of the stages after training, and of how they are recorded."""
 
 from typing import Literal
 
@@ -60,12 +60,3 @@ class GateSettings(Section):
 class TrackingSettings(Section):
     model_name: str = Field(default="nudgeflow", pattern=r"^\w[\w.-]*$")
     """The name in the MLflow Model Registry, and of the MLflow experiment."""
-
-
-class ExecutorSettings(Section):
-    kind: Literal["process"] = "process"
-    """Where stages run. `process`: in child processes on this machine."""
-    retries: NonNegativeInt = 3
-    """Further attempts after a transient failure. Bad settings or data are never retried."""
-    retry_delay_seconds: NonNegativeFloat = 2.0
-    """The wait before the first retry. It doubles each time."""

@@ -6,16 +6,18 @@ from pydantic import Field, field_validator, model_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
+from nudgeflow.config.executor import ExecutorSettings
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.config.notify import NotifySettings
 from nudgeflow.config.pipeline import (
     SPLITS,
     EvaluationSettings,
-    ExecutorSettings,
     ExportSettings,
     GateSettings,
     SampleDataSettings,
     TrackingSettings,
 )
+from nudgeflow.config.pool import ScheduleSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import RlSettings, SftSettings
 
@@ -47,6 +49,10 @@ class Settings(Section):
     """Names in MLflow."""
     executor: ExecutorSettings = Field(default_factory=ExecutorSettings)
     """Where stages run, and how they are retried."""
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    """What a scheduled run fetches first."""
+    notify: NotifySettings = Field(default_factory=NotifySettings)
+    """The webhook that hears of failures and promotions."""
 
     @field_validator("sft", mode="before")
     @classmethod

@@ -1,6 +1,8 @@
 """Runs one stage in this process, unless its key is finished."""
 
+import os
 import sys
+import time
 from contextlib import closing
 from importlib import import_module
 from typing import Any
@@ -45,8 +47,9 @@ def _compute(
     pipeline: Pipeline, stage: Stage, entry: Entry, ingredients: dict[str, Any], tags: dict[str, str]
 ) -> Manifest:
     tracker = Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)
-    output = entry.begin()
+    output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
     tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
+    tags |= {"nudgeflow.image": image} if image else {}
     with StageRun(tracker, stage.name, tags, entry.work) as run, closing(Progress(stage.name)) as progress:
         tracker.log_params(run.id, ingredients["settings"])
         context = Context(pipeline, stage, entry, ingredients, output, run, progress)
@@ -69,6 +72,8 @@ def _compute(
         mlflow_run_id=run.id,
         mlflow_experiment_id=tracker.experiment_id,
         parent_run_id=tags.get(PARENT_TAG),
+        image=image,
+        seconds=round(time.monotonic() - started, 2),
     )
     entry.commit(output, manifest)
     return manifest

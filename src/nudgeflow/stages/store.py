@@ -29,6 +29,8 @@ class Manifest(BaseModel):
     mlflow_run_id: str
     mlflow_experiment_id: str
     parent_run_id: str | None
+    image: str | None = None  # the container image that ran it, with its digest
+    seconds: float = 0.0  # of the attempt that finished it
 
     def digest(self, *parts: str) -> str:
         """The content of the named files and folders, or of the whole output."""

@@ -15,6 +15,7 @@ class PipelineRun:
         tags = {PREFECT_TAG: prefect_id, "mlflow.source.name": "nudgeflow run"}
         if commit := pipeline.workspace.git("rev-parse", "HEAD"):
             tags["mlflow.source.git.commit"] = commit
+            tags["nudgeflow.git_dirty"] = str(bool(pipeline.workspace.git("status", "--porcelain"))).lower()
         self.id = self.tracker.start(name, tags)
         self.child_tags = tags | {PARENT_TAG: self.id}
         self.tracker.log_params(self.id, pipeline.settings.model_dump(mode="json"))

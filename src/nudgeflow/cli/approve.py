@@ -1,0 +1,7 @@
+"""`nudgeflow approve`."""
+
+from typing import Any
+
+
+def add_commands(commands: Any) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`nudgeflow doctor`."""
+
+from typing import Any
+
+
+def add_commands(commands: Any) -> None:
+    pass

@@ -1,0 +1,47 @@
+"""Runs each stage in a child process on this machine."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from nudgeflow.tasks.executors import Attempt
+from nudgeflow.tasks.lifeline import run_as_stage_process
+
+
+class ProcessExecutor:
+    """Forks each stage from a server that has imported the heavy libraries, which saves seconds a stage."""
+
+    def __init__(self) -> None:
+        self._forks = sys.platform == "linux"  # on macOS, system libraries do not survive a fork
+        self._context: Any = multiprocessing.get_context("forkserver" if self._forks else "spawn")
+
+    def warm_up(self) -> None:
+        if self._forks:
+            self._context.set_forkserver_preload(["nudgeflow.tasks.preload"])
+            multiprocessing.forkserver.ensure_running()
+
+    def start(self, attempt: Attempt) -> "RunningProcess":
+        self.warm_up()
+        process = self._context.Process(target=run_as_stage_process, args=(attempt.arguments,))
+        process.start()
+        return RunningProcess(process)
+
+
+class RunningProcess:
+    def __init__(self, process: Any) -> None:
+        self._process = process
+
+    def wait(self, seconds: float) -> int | None:
+        self._process.join(seconds)
+        return self._process.exitcode
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)

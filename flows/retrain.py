@@ -7,9 +7,11 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from nudgeflow.datasets import provide_datasets
+from nudgeflow.notify import notify_verdict, notifying_failure
+from nudgeflow.stages.leases import first_unfinished, leasing
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import ChampionMovedError
-from nudgeflow.stages.summary import Outcome, summarise_run
+from nudgeflow.stages.summary import Outcome, cached_outcome, summarise_run
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
 
@@ -20,12 +22,18 @@ MAX_REMATCHES = 3
 @flow(persist_result=False)
 def retrain(overrides: list[str] | None = None) -> dict[str, Any]:
     """Retrain in the current workspace, and promote the model if it is measurably better than the champion."""
-    pipeline = Pipeline.load(overrides or [])
-    provide_datasets(pipeline.workspace, pipeline.settings)
-    with pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
-        outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
-        outcomes += _reach_verdict(pipeline, run)
-    return summarise_run(pipeline, outcomes, run.id)
+    with notifying_failure(overrides or []):
+        pipeline = Pipeline.load(overrides or [])
+        provide_datasets(pipeline.workspace, pipeline.settings)
+        if first_unfinished(pipeline) is None:
+            return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
+        with leasing(pipeline.workspace, pipeline), pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
+            outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
+            outcomes += _reach_verdict(pipeline, run)
+    summary = summarise_run(pipeline, outcomes, run.id)
+    if outcomes[-1]["status"] == "ran":  # otherwise the run that registered it has told
+        notify_verdict(pipeline.settings.notify, summary)
+    return summary
 
 
 def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_REMATCHES) -> list[Outcome]:

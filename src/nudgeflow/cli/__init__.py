@@ -4,8 +4,23 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from nudgeflow.cli import approve, compare, data, deploy, doctor, grade, methods, registry, run, stage, ui, workspace
+from nudgeflow.cli import (
+    approve,
+    compare,
+    data,
+    deploy,
+    doctor,
+    gc,
+    grade,
+    methods,
+    registry,
+    run,
+    stage,
+    ui,
+    workspace,
+)
 from nudgeflow.environment import quieten_dependencies
 from nudgeflow.errors import FatalError, InputError
 
@@ -33,15 +48,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+class Parser(argparse.ArgumentParser):
+    """Keeps the line breaks of examples. Each command's parser is of this class too."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"formatter_class": argparse.RawDescriptionHelpFormatter} | options)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="nudgeflow",
         description="Retrain a language model, and promote it only on evidence.",
         epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (workspace, run, compare, stage, grade, methods, registry, approve, ui, deploy, doctor):
+    for module in (workspace, run, compare, stage, grade, methods, registry, approve, ui, deploy, doctor, gc):
         module.add_commands(commands)
     datasets = commands.add_parser("data", help="add, check, show and compare datasets")
     data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)

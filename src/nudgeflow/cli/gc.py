@@ -1,0 +1,36 @@
+"""`nudgeflow gc`."""
+
+import argparse
+import json
+from typing import Any
+
+EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way needs,
+and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
+
+examples:
+  nudgeflow gc --dry-run
+  nudgeflow gc"""
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("gc", help="remove the stage outputs that nothing needs", epilog=EXAMPLES)
+    parser.add_argument("--dry-run", action="store_true", help="only list them")
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_gc)
+
+
+def _gc(arguments: argparse.Namespace) -> None:
+    from nudgeflow.cli.tables import print_table
+    from nudgeflow.stages.garbage import collect_garbage
+    from nudgeflow.stages.pipeline import Pipeline
+
+    pipeline = Pipeline.load()
+    found = collect_garbage(pipeline, arguments.dry_run)
+    sizes = {garbage.path.relative_to(pipeline.workspace.root).as_posix(): garbage.size for garbage in found}
+    if arguments.json:
+        print(json.dumps({"dry_run": arguments.dry_run, "paths": list(sizes), "bytes": sum(sizes.values())}))
+    elif found:
+        print_table(["path", "MB"], [[path, f"{size / 1e6:,.1f}"] for path, size in sizes.items()])
+        print(f"{'Would free' if arguments.dry_run else 'Freed'} {sum(sizes.values()) / 1e6:,.1f} MB.")
+    else:
+        print("Nothing to remove.")

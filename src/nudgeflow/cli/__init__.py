@@ -12,6 +12,7 @@ from nudgeflow.cli import (
     data,
     deploy,
     doctor,
+    editors,
     gc,
     grade,
     methods,
@@ -29,6 +30,10 @@ EXAMPLES = """examples:
   nudgeflow data add mine problems.csv
   nudgeflow run --set data.train=mine
   nudgeflow ui"""
+DATA_EXAMPLES = """examples:
+  nudgeflow data check problems.xlsx
+  nudgeflow data add mine problems.xlsx
+  nudgeflow data diff mine newer.csv"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,8 +69,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (workspace, run, compare, stage, grade, methods, registry, approve, ui, deploy, doctor, gc):
         module.add_commands(commands)
-    datasets = commands.add_parser("data", help="add, check, show and compare datasets")
+    datasets = commands.add_parser("data", help="add, check, show and compare datasets", epilog=DATA_EXAMPLES)
     data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)
     workspace.add_data_commands(data_commands)
     data.add_commands(data_commands)
+    editors.add_commands(commands, parser)
     return parser

@@ -18,16 +18,26 @@ if TYPE_CHECKING:
 NAME = "files"  # of the dataset that the arguments make up
 FAULTS_SHOWN = 5
 
+CHECK_EXAMPLES = """examples:
+  nudgeflow data check problems.xlsx --sheet Week2
+  nudgeflow data check export.csv --column prompt=task --rejects rejects.jsonl"""
+SHOW_EXAMPLES = """examples:
+  nudgeflow data show problems.xlsx | head -3"""
+DIFF_EXAMPLES = """examples:
+  nudgeflow data diff mine newer.csv"""
+
 
 def add_commands(subparsers: Any) -> None:
-    check = subparsers.add_parser("check", help="report the layout, row counts and faults of files")
+    check = subparsers.add_parser(
+        "check", help="report the layout, row counts and faults of files", epilog=CHECK_EXAMPLES
+    )
     check.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
     check.add_argument("--rejects", type=Path, metavar="NEW_FILE", help="write every dropped row here")
     check.set_defaults(handler=_check)
-    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines")
+    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines", epilog=SHOW_EXAMPLES)
     show.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
     show.set_defaults(handler=_show)
-    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes")
+    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes", epilog=DIFF_EXAMPLES)
     diff.add_argument("old", metavar="A", help="a file, a folder, or a dataset of this workspace")
     diff.add_argument("new", metavar="B", help="the same")
     diff.set_defaults(handler=_diff)

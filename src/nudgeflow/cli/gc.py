@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way needs,
-and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
+EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way
+needs, and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
 
 examples:
   nudgeflow gc --dry-run

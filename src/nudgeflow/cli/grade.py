@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 BATCH_ROWS = 256
 
+EXAMPLES = """examples:
+  nudgeflow grade answers.jsonl
+  nudgeflow grade programs.jsonl --set rewards.seconds=10"""
+
 
 def add_commands(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file")
+    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file", epilog=EXAMPLES)
     parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
     parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")

@@ -4,9 +4,13 @@ import argparse
 import json
 from typing import Any
 
+EXAMPLES = """examples:
+  nudgeflow methods
+  nudgeflow run --set 'rl.phases=[{method: nfpo, steps: 60}]'"""
+
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("methods", help="list the RL presets and their four parts")
+    parser = commands.add_parser("methods", help="list the RL presets and their four parts", epilog=EXAMPLES)
     parser.add_argument("--json", action="store_true", help="print one JSON value")
     parser.set_defaults(handler=_methods)
 

@@ -3,9 +3,15 @@
 import argparse
 from typing import Any
 
+EXAMPLES = """examples:
+  nudgeflow ui
+  nudgeflow ui --no-browser --mlflow-port 5001"""
+
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("ui", help="serve the MLflow and Prefect UIs on loopback, until Ctrl-C")
+    parser = commands.add_parser(
+        "ui", help="serve the MLflow and Prefect UIs on loopback, until Ctrl-C", epilog=EXAMPLES
+    )
     parser.add_argument("--mlflow-port", type=int, metavar="PORT", help="by default 5000, or any free port")
     parser.add_argument("--prefect-port", type=int, metavar="PORT", help="by default 4200, or any free port")
     parser.add_argument("--no-browser", action="store_true", help="only print the addresses")

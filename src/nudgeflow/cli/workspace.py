@@ -5,16 +5,27 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+INIT_EXAMPLES = """examples:
+  nudgeflow init team
+  nudgeflow init trial --recipe smoke"""
+ADD_EXAMPLES = """examples:
+  nudgeflow data add mine january.csv february.xlsx
+  nudgeflow run --set data.train=mine"""
+
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("init", help="make a workspace with a recipe's settings and sample data")
+    parser = commands.add_parser(
+        "init", help="make a workspace with a recipe's settings and sample data", epilog=INIT_EXAMPLES
+    )
     parser.add_argument("directory", metavar="DIR", type=Path)
     parser.add_argument("--recipe", metavar="NAME", default="demo", help="demo (the default), smoke, or another")
     parser.set_defaults(handler=_init)
 
 
 def add_data_commands(commands: Any) -> None:
-    parser = commands.add_parser("add", help="version files in DVC as a dataset, replacing what it held")
+    parser = commands.add_parser(
+        "add", help="version files in DVC as a dataset, replacing what it held", epilog=ADD_EXAMPLES
+    )
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files, or folders of them")
     parser.set_defaults(handler=_add)

@@ -1,11 +1,16 @@
 """Chooses and starts an engine."""
 
+import os
+import subprocess
+
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import FatalError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.base import Engine
 from nudgeflow.sampling.builtin import BuiltinEngine
+from nudgeflow.sampling.vllm_client import VllmClient
 from nudgeflow.sampling.vllm_engine import VllmEngine
-from nudgeflow.sampling.vllm_server import vllm_is_installed
+from nudgeflow.sampling.vllm_server import interpreter, vllm_is_installed
 
 
 def open_engine(model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine:
@@ -13,6 +18,23 @@ def open_engine(model: ModelSettings, compute: ComputeSettings, stop_ids: frozen
     if _uses_vllm(compute):
         return VllmEngine(model, compute, stop_ids)
     return BuiltinEngine(model, compute, stop_ids)
+
+
+def check_engine(compute: ComputeSettings) -> str:
+    """Which engine would be opened, without loading a model."""
+    settings = compute.engine
+    if not _uses_vllm(compute):
+        return "the built-in sampler"
+    if settings.url:
+        if not VllmClient(settings.url, os.environ.get("VLLM_API_KEY", ""), settings.timeout_seconds).is_ready():
+            raise FatalError(f"vLLM at {settings.url} does not answer. Check compute.engine.url and VLLM_API_KEY.")
+        return f"vLLM at {settings.url}"
+    command = [interpreter(settings), "-P", "-c", "import vllm; print(vllm.__version__)"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=settings.timeout_seconds, check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise FatalError(f"vLLM does not load ({cause}). Install it again, or set compute.engine.kind to builtin.")
+    return f"vLLM {done.stdout.split()[-1]}"
 
 
 def _uses_vllm(compute: ComputeSettings) -> bool:

@@ -44,7 +44,7 @@ def vllm_is_installed(settings: EngineSettings) -> bool:
 class VllmServer:
     def __init__(self, model: ModelSettings, settings: EngineSettings, hardware: Hardware) -> None:
         """Returns once the server answers."""
-        python, port = _interpreter(settings), _free_port()
+        python, port = interpreter(settings), _free_port()
         self.api_key = secrets.token_hex()
         with ExitStack() as resources:
             self.scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="nudgeflow-vllm-")))
@@ -150,7 +150,7 @@ def _engine_arguments(settings: EngineSettings, hardware: Hardware) -> list[str]
     ]
 
 
-def _interpreter(settings: EngineSettings) -> str:
+def interpreter(settings: EngineSettings) -> str:
     if not vllm_is_installed(settings):
         raise InputError(
             "compute.engine.kind is vllm, but vLLM is not installed. Install nudgeflow's `vllm` extra, "

@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint docs install
 
 demo: $(INSTALLED)
 	$(BIN)/nudgeflow run
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	cp -Rp src/nudgeflow build/merged/ && cp -Rp flows tasks build/merged/nudgeflow/
 	$(BIN)/mypy build/merged/nudgeflow
 	PYTHONPATH=build/merged $(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(INSTALLED)
+	$(BIN)/python -m nudgeflow.config.reference > docs/settings.md
 
 install: $(INSTALLED)
 

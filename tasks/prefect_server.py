@@ -20,8 +20,11 @@ START_SECONDS = 300
 
 
 @contextmanager
-def prefect_api(workspace: Workspace) -> Iterator[Callable[[], None]]:
-    """Point Prefect, which must not be imported yet, at a server. Gives a function that waits until it is up."""
+def prefect_api(workspace: Workspace, scheduling: bool = False) -> Iterator[Callable[[], None]]:
+    """Point Prefect, which must not be imported yet, at a server. Gives a function that waits until it is up.
+
+    With `scheduling`, an embedded server also makes the runs of schedules.
+    """
     if os.environ.get("PREFECT_API_URL"):
         yield lambda: None
         return
@@ -30,13 +33,14 @@ def prefect_api(workspace: Workspace) -> Iterator[Callable[[], None]]:
     with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(scheduling)],
             pass_fds=[listener.fileno()],
             stdout=output,
             stderr=output,
             start_new_session=True,  # on Ctrl-C it must still record how the run ended
         )
     os.environ["PREFECT_API_URL"] = url
+    os.environ["PREFECT_UI_URL"] = "http://127.0.0.1:4200"  # where `nudgeflow ui` will show this run
     os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
 
     def wait() -> None:
@@ -57,7 +61,7 @@ def prefect_api(workspace: Workspace) -> Iterator[Callable[[], None]]:
             server.kill()
 
 
-def _serve(listener: socket.socket) -> None:
+def _serve(listener: socket.socket, scheduling: bool) -> None:
     die_with_parent()
     for setting in ("UI_ENABLED", "REGISTER_BLOCKS_ON_START", "DATABASE_MIGRATE_ON_START"):
         os.environ[f"PREFECT_SERVER_{setting}"] = "false"
@@ -71,7 +75,7 @@ def _serve(listener: socket.socket) -> None:
     async def serve() -> None:
         with Workspace.enter().lock("prefect-setup"):  # two runs may start at once
             await provide_database_interface().create_db()
-        app = create_app(ephemeral=True, final=True)
+        app = create_app(ephemeral=not scheduling, final=True)
         gc.freeze()
         gc.enable()
         await uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on")).serve([listener])
@@ -80,4 +84,4 @@ def _serve(listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    _serve(socket.socket(fileno=int(sys.argv[1])), scheduling=sys.argv[2] == "True")

@@ -44,7 +44,8 @@ def _print_set(name: str, scored: dict[str, Any]) -> None:
                 *(_percent(figures["sampled"].get(measure)) for measure in sampled),
             ]
         )
-    print_table([name, f"{scored['metric']} % [95%]", "final minus this", "problems", "tokens", "cut", *sampled], rows)
+    title = f"{name} (out of distribution)" if scored.get("distribution") == "out" else name
+    print_table([title, f"{scored['metric']} % [95%]", "final minus this", "problems", "tokens", "cut", *sampled], rows)
 
 
 def _percent(figures: dict[str, Any] | None) -> str:
@@ -61,10 +62,12 @@ def _print_verdict(summary: dict[str, Any]) -> None:
         print(summary["gate"]["reason"])
     else:
         print(summary["gate"]["reason"])
-        promoted = summary["gate"]["decision"] == "promoted"
-        print(
-            f"Registered as version {version}, " + (f"now models:/{name}@champion." if promoted else "with no alias.")
-        )
+        if summary["gate"]["decision"] == "promoted":
+            print(f"Registered as version {version}, now models:/{name}@champion.")
+        elif summary["gate"].get("awaiting_approval"):
+            print(f"Registered as version {version}. `nudgeflow approve {version}` promotes it.")
+        else:
+            print(f"Registered as version {version}, with no alias.")
     print("\nNext:")
     for command, purpose in [
         ("nudgeflow ui", "curves, the data report and the registry"),

@@ -61,7 +61,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        if self.sft is None and not self.rl.schedule:
+        if self.sft is None and not self.rl.phases:
             raise ValueError("sft is off and rl.phases is empty, so nothing would be trained. Turn one of them on")
         for name in self.gate.guards:
             if name not in self.data.benchmarks:

@@ -16,6 +16,7 @@ CAUSES = {
     "models": "a model's files",
     "code": "nudgeflow's code",
     "standing": "the champion",
+    "training": "the training that follows",
     "registry": "the registry",
 }
 

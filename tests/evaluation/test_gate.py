@@ -21,7 +21,7 @@ def test_a_clear_gain_is_promoted():
 
 def test_an_identical_or_worse_model_is_not():
     same, worse = decide(DEFAULT, pair(0, 0, 200), {}), decide(DEFAULT, pair(5, 30, 165), {})
-    assert (same["decision"], same["interval"]) == ("kept", [0, 0])
+    assert (same["decision"], same["interval"]) == ("kept", [-0.01, 0.01])
     assert worse["decision"] == "kept"
     assert "worse" in worse["reason"]
 

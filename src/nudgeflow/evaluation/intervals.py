@@ -8,6 +8,7 @@ from typing import TypedDict
 import numpy as np
 
 RESAMPLES = 10_000
+DRAWS_IN_A_TAIL = 50  # at the least
 
 Scores = Mapping[str, float]  # by problem id
 
@@ -26,12 +27,17 @@ def wilson_interval(mean: float, count: int, confidence: float = 0.95) -> list[f
     return [max(0.0, (centre - spread) / (count + z_squared)), min(1.0, (centre + spread) / (count + z_squared))]
 
 
-def bootstrap_interval(values: Sequence[float], confidence: float = 0.95) -> list[float]:
-    """The percentile interval of the mean. The same values, in any order, always give the same interval."""
+def bootstrap_interval(values: Sequence[float], confidence: float = 0.95, limits: Sequence[float] = ()) -> list[float]:
+    """The percentile interval of the mean. The same values, in any order, always give the same interval.
+
+    Half a problem is added at each of the `limits` that a value can take. A plain bootstrap holds impossible what
+    it has not seen, so a few wins and no loss would pass for certainty.
+    """
     # Resampling problems is a multinomial draw over the few distinct values, whatever the number of problems.
-    distinct, counts = np.unique(values, return_counts=True)
-    draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), size=RESAMPLES)
+    distinct, counts = np.unique([*values, *values, *limits], return_counts=True)
     tail = (1 - confidence) / 2
+    resamples = max(RESAMPLES, round(DRAWS_IN_A_TAIL / tail))
+    draws = np.random.default_rng(0).multinomial(len(values), counts / counts.sum(), size=resamples)
     return np.quantile(draws @ distinct / len(values), [tail, 1 - tail]).tolist()
 
 
@@ -40,7 +46,8 @@ def paired_difference(candidate: Scores, other: Scores, confidence: float = 0.95
     gains = [score - other[problem] for problem, score in candidate.items() if problem in other]
     if not gains:
         return {"delta": 0.0, "interval": [-1.0, 1.0], "problems": 0}
-    return {"delta": sum(gains) / len(gains), "interval": bootstrap_interval(gains, confidence), "problems": len(gains)}
+    interval = bootstrap_interval(gains, confidence, limits=(-1, 1))
+    return {"delta": sum(gains) / len(gains), "interval": interval, "problems": len(gains)}
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

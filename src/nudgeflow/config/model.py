@@ -1,6 +1,6 @@
 """Which model is trained, and on what hardware."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
 
@@ -21,6 +21,8 @@ class ModelSettings(Section):
     """A hub name, a folder, or `builtin:tiny` for a small random model made on the spot."""
     revision: str | None = None
     """A hub branch, tag or commit."""
+    start_from: Literal["base", "champion"] | Annotated[int, Field(gt=0, strict=True)] = "base"
+    """Where training starts: the base model, the champion (the base while there is none), or a version's number."""
     lora: LoraSettings | None = None
     """Train adapters instead of all weights. Each stage merges its adapters into the model it writes."""
     chat_template: str | None = None

@@ -44,6 +44,10 @@ class EvaluationSettings(Section):
     """The sets on which the RL phases before the last are scored."""
     sampling: SamplingSettings | None = None
     """Also sample several answers for each problem."""
+    out_of_distribution: list[str] = []
+    """The benchmarks to report as unlike the training data. All other sets count as in distribution."""
+    slice_by: list[str] | None = None
+    """The columns to break results down by, beside the prompt's length. By default, those with a few values."""
 
 
 class GateSettings(Section):
@@ -55,6 +59,8 @@ class GateSettings(Section):
     """With fewer usable holdout problems, the champion is kept."""
     guards: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """Benchmarks that must not regress, each with the largest drop allowed."""
+    require_approval: bool = False
+    """A model that passes is not promoted until a person runs `nudgeflow approve`."""
 
 
 class TrackingSettings(Section):

@@ -8,10 +8,12 @@ from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, paired_difference
 
 HOLDOUT = "holdout"
+AWAITING = "Awaiting approval"  # how the reason starts until a person has decided
 
 
 class Decision(Difference):
     decision: Literal["promoted", "kept"]
+    awaiting_approval: bool
     reason: str
     seen_in_training: int
     guards: dict[str, Difference]
@@ -43,10 +45,13 @@ def decide(
         f"the new model scores {format_difference(gain)} points against {incumbent} "
         f"on {gain['problems']} holdout problems ({100 * settings.confidence:g}% interval)"
     )
+    awaiting = settings.require_approval and not objection
+    passed = AWAITING if awaiting else "Promoted"
     return {
         **gain,
-        "decision": "kept" if objection else "promoted",
-        "reason": f"Not promoted: {evidence}; {objection}." if objection else f"Promoted: {evidence}.",
+        "decision": "kept" if objection or awaiting else "promoted",
+        "awaiting_approval": awaiting,
+        "reason": f"Not promoted: {evidence}; {objection}." if objection else f"{passed}: {evidence}.",
         "seen_in_training": sum(problem in trained_on for problem in holdout["candidate"]),
         "guards": guarded,
     }
@@ -64,7 +69,8 @@ def _object_to_gain(settings: GateSettings, gain: Difference) -> str | None:
         return f"holdout is too small to tell such a gain from chance, which takes roughly {needed} problems or more"
     if high < 0:
         return "it is worse"
-    return f"that is no gain above {100 * settings.min_gain:g} points" if settings.min_gain else "that is no gain"
+    no_gain = f"that is no gain above {100 * settings.min_gain:g} points" if settings.min_gain else "that is no gain"
+    return f"{no_gain}, though holdout is too small to rule one out" if high > settings.min_gain else no_gain
 
 
 def _object_to_guards(settings: GateSettings, guarded: Mapping[str, Difference]) -> str | None:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from statistics import fmean
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
-from nudgeflow.evaluation.intervals import paired_difference
-from nudgeflow.evaluation.scores import Result, metric_name, results_file, score, scores_by_id, summarise
+from nudgeflow.data.records import column_name
+from nudgeflow.evaluation.scores import Result, compare_models, metric_name, results_file, score
+from nudgeflow.evaluation.slices import assign_slices, compare_slices
 from nudgeflow.files import digest_value, write_json, write_json_lines
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
@@ -17,19 +19,29 @@ from nudgeflow.stages.context import Context
 
 
 def run(context: Context) -> dict[str, Any]:
-    summary = {}
+    settings, summary, slices = context.settings.evaluation, {}, {}
     with ExitStack() as stack:
         grader = stack.enter_context(open_grader(context.settings.rewards, context.trained("reward-model")))
         models = list(_contestants(context, stack))
         for set_name, problems in _sets(context):
-            with_phases = set_name == "validation" or context.settings.evaluation.phases == "all"
+            with_phases = set_name == "validation" or settings.phases == "all"
             entered = [model for model in models if with_phases or not model.name.startswith("rl:")]
             results = _score_set(context, grader, entered, set_name, problems)
             for name, rows in results.items():
                 write_json_lines(results_file(context.output, set_name, name), rows)
-            summary[set_name] = _summarise_set(problems, results)
+            distribution = "out" if set_name in settings.out_of_distribution else "in"
+            summary[set_name] = {
+                "metric": metric_name(problems),
+                "distribution": distribution,
+                **compare_models(results),
+            }
+            slices[set_name] = compare_slices(results)
+    for column in settings.slice_by or ():
+        if not any(column_name(column) in columns for columns in slices.values()):
+            context.notes.append(f"evaluation.slice_by names {column!r}, but no set has such a column of short values.")
     write_json(context.output / "standing.json", context.ingredients["standing"])
-    write_json(context.output / "summary.json", summary)
+    # Only the file has the slices, as every number in a stage's result becomes a metric in MLflow.
+    write_json(context.output / "summary.json", {name: summary[name] | {"slices": slices[name]} for name in summary})
     context.run.attach(context.output / "results")
     context.run.attach(context.output / "summary.json")
     return summary
@@ -50,13 +62,13 @@ def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
 def _sets(context: Context) -> Iterator[tuple[str, list[Problem]]]:
     caps = context.settings.evaluation.max_problems
     for name in (*SPLITS, *context.settings.data.benchmarks):
-        problems = context.problems(name if name in SPLITS else f"benchmarks/{name}")
+        rows = context.problems(name if name in SPLITS else f"benchmarks/{name}")
+        distinct = {problem.id: problem for problem in rows}  # a repeat is no further evidence
+        if repeats := len(rows) - len(distinct):
+            context.notes.append(f"{name} repeats a problem in {repeats} of its rows. Each problem is scored once.")
         # An order that depends on neither the file's order nor the hash that chose the split.
-        problems.sort(key=lambda problem: digest_value(problem.id))
-        if problems:
-            yield name, problems[: caps.get(name) if isinstance(caps, dict) else caps]
-        else:
-            context.notes.append(f"{name} has no problems, so nothing was scored on it.")
+        problems = sorted(distinct.values(), key=lambda problem: digest_value(problem.id))
+        yield name, problems[: caps.get(name) if isinstance(caps, dict) else caps]
 
 
 def _score_set(
@@ -65,38 +77,35 @@ def _score_set(
     greedy = {model.name: [group[0] for group in answers(context, model, set_name, problems)] for model in models}
     grades = {name: grader.grade(problems, [answer["text"] for answer in given]) for name, given in greedy.items()}
     incumbent = grades.get("champion") or grades["base"]
+    slices = assign_slices(problems, context.settings.evaluation.slice_by)
     results = {}
     for model in models:
         rows = zip(problems, grades[model.name], incumbent, greedy[model.name], strict=True)
         results[model.name] = [
             Result(
-                id=problem.id, score=score(problem, grade, rival), verdict=grade.verdict, reward=grade.reward, **said
+                id=problem.id,
+                score=score(problem, grade, rival),
+                verdict=grade.verdict,
+                reward=grade.reward,
+                slices=slices[problem.id],
+                **said,
             )
             for problem, grade, rival, said in rows
         ]
         if context.settings.evaluation.sampling:
             sampled = _score_samples(context, grader, model, set_name, problems, incumbent)
-            for result, scores in zip(results[model.name], sampled, strict=True):
-                result["sample_scores"] = scores
+            for result, (scores, truncated) in zip(results[model.name], sampled, strict=True):
+                result["sample_scores"], result["samples_truncated"] = scores, truncated
     return results
 
 
 def _score_samples(
     context: Context, grader: Grader, model: Contestant, set_name: str, problems: list[Problem], incumbent: list[Grade]
-) -> Iterator[list[float]]:
+) -> Iterator[tuple[list[float], float]]:
+    """For each problem, the scores of its sampled answers and the share of them that was cut."""
     groups = answers(context, model, set_name, problems, sampled=True)
     repeated = [problem for problem, group in zip(problems, groups, strict=True) for _ in group]
     grades = iter(grader.grade(repeated, [answer["text"] for group in groups for answer in group]))
     for problem, group, rival in zip(problems, groups, incumbent, strict=True):
         scores = [score(problem, next(grades), rival) for _ in group]
-        yield [value for value in scores if value is not None]
-
-
-def _summarise_set(problems: list[Problem], results: dict[str, list[Result]]) -> dict[str, Any]:
-    final = scores_by_id(results["final"])
-    rivals = [name for name in ("base", "sft", "champion") if name in results]
-    return {
-        "metric": metric_name(problems),
-        "models": {name: summarise(rows) for name, rows in results.items()},
-        "final_minus": {name: paired_difference(final, scores_by_id(results[name])) for name in rivals},
-    }
+        yield [value for value in scores if value is not None], fmean(answer["truncated"] for answer in group)

@@ -1,6 +1,5 @@
 """Decides, from the stored per-problem results, whether the export deserves the alias."""
 
-from pathlib import Path
 from typing import Any
 
 from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide
@@ -8,35 +7,56 @@ from nudgeflow.evaluation.scores import results_file, scores_by_id
 from nudgeflow.files import read_json, read_json_lines, write_json
 from nudgeflow.stages.context import Context
 
+TRAINED_ON = "trained_on.json"
+
 
 def run(context: Context) -> dict[str, Any]:
-    evaluated, settings = context.pipeline.folder("evaluate"), context.settings.gate
-    standing = read_json(evaluated / "standing.json")
+    settings = context.settings.gate
+    standing = read_json(context.pipeline.folder("evaluate") / "standing.json")
     champion = standing["champion"]
-    trained_on = {problem.id for split in ("train", "sft") for problem in context.problems(split)}
-    write_json(context.output / "trained_on.json", sorted(trained_on))
+    trained_on = _trained_on(context)
+    write_json(context.output / TRAINED_ON, sorted(trained_on))
     if champion:
-        trained_on.update(context.registry.read(champion["run_id"], "trained_on.json"))
+        trained_on.update(context.registry.read(champion["run_id"], TRAINED_ON))
     incumbent = "champion" if champion else "base"
-    withdrawn = context.pipeline.finished["export"].result["weights_sha256"] in standing["rolled_back"]
+    pairs = {name: _pair(context, name, incumbent) for name in context.pipeline.finished["evaluate"].result}
     decision = decide(
         settings,
-        _pair(evaluated, HOLDOUT, incumbent),
-        {name: _pair(evaluated, name, incumbent) for name in settings.guards},
+        pairs[HOLDOUT],
+        {name: pairs[name] for name in settings.guards},
         trained_on,
         f"the champion (version {champion['version']})" if champion else "the base model",
-        veto="these same weights were rolled back" if withdrawn else None,
+        veto=_veto(context, standing["rolled_back"]),
     )
-    if seen := decision["seen_in_training"]:
-        context.notes.append(f"The gate left out {seen} holdout problems that one of the two models was trained on.")
+    for name, pair in pairs.items():
+        if seen := len(trained_on.intersection(pair["candidate"])):
+            context.notes.append(
+                f"The new model or the champion was trained on {seen} problems of {name}. "
+                "The reported scores include them, but the gate leaves them out."
+            )
     write_json(context.output / "gate.json", {**decision, "standing": standing, "key": context.entry.key})
     context.run.attach(context.output / "gate.json")
     return {**decision, "incumbent_version": champion["version"] if champion else None}
 
 
-def _pair(evaluated: Path, set_name: str, incumbent: str) -> Pair:
+def _trained_on(context: Context) -> set[str]:
+    """The ids of the problems that the candidate or any of its ancestors was trained on."""
+    own = {problem.id for split in ("train", "sft") for problem in context.problems(split)}
+    start = context.trained("start")
+    return own.union(read_json(start / TRAINED_ON) if start else ())
+
+
+def _veto(context: Context, rolled_back: list[str]) -> str | None:
+    finished = context.pipeline.finished
+    if finished["export"].result["weights_sha256"] in rolled_back:
+        return "these same weights were rolled back"
+    if context.trained("start") and finished["start"].result["weights_sha256"] in rolled_back:
+        return f"it continues version {finished['start'].result['version']}, which was rolled back"
+    return None
+
+
+def _pair(context: Context, set_name: str, incumbent: str) -> Pair:
     def scores(model: str) -> dict[str, float]:
-        path = results_file(evaluated, set_name, model)
-        return scores_by_id(read_json_lines(path)) if path.exists() else {}
+        return scores_by_id(read_json_lines(results_file(context.pipeline.folder("evaluate"), set_name, model)))
 
     return {"candidate": scores("final"), "incumbent": scores(incumbent)}

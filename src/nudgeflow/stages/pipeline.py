@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params, suggest
 from nudgeflow.datasets import dataset_digests
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.files import digest_file, digest_value, read_json
+from nudgeflow.files import digest_file, digest_value, read_json, write_json
 from nudgeflow.models.source import fingerprint
 from nudgeflow.plugins import plugin_file
 from nudgeflow.stages.code import code_digest
@@ -66,6 +67,8 @@ class Pipeline:
         if (manifest := entry.manifest()) is None:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
         self.finished[name] = manifest
+        if name == "evaluate" and not (pin := self.champion_pin()).exists():  # it may have run on another disk
+            write_json(pin, manifest.ingredients["standing"])
         return manifest
 
     def entry(self, stage: Stage, ingredients: dict[str, Any]) -> Entry:
@@ -76,6 +79,12 @@ class Pipeline:
         ingredients = self._declared(stage)
         if stage.kind == "ingest":
             ingredients["datasets"] = dataset_digests(self.workspace, self.settings)
+        elif stage.kind == "start":
+            # Not the champion itself, or each promotion would call for another run. It is looked up anew only
+            # when there is something new to train.
+            training = [each for each in self.stages if each.kind in ("sft", "rl")]
+            ingredients["training"] = {each.name: self._recipe(each) for each in training}
+            ingredients["registry"] = self.workspace.registry_id()
         elif stage.kind == "evaluate":
             ingredients["standing"] = read_json(self.champion_pin())
         elif stage.kind == "register":
@@ -88,14 +97,26 @@ class Pipeline:
         It is written when the candidate is first evaluated, and dropped only if the champion changes before the
         verdict is registered. So a candidate is judged once: neither its own promotion nor a rollback reopens it.
         """
-        trial = [self._declared(self.stage("evaluate")), self.workspace.registry_id()]
+        evaluated = self.finished.get("evaluate")
+        candidate = evaluated.ingredients if evaluated else self._declared(self.stage("evaluate"))
+        trial = [candidate | {"standing": None}, self.workspace.registry_id()]
         trial += [self.stage(name).settings for name in ("gate", "register")]
         return self.workspace.state("pins") / f"{digest_value(trial)[:KEY_LENGTH]}.json"
 
+    def unpin_champion(self) -> None:
+        """Have the evaluated candidate judged anew, unless a run beside this one has seen to that already."""
+        pin = self.champion_pin()
+        with self.workspace.lock("pins"), suppress(FileNotFoundError):
+            if read_json(pin) == self.finished["evaluate"].ingredients["standing"]:
+                pin.unlink()
+
     def _declared(self, stage: Stage) -> dict[str, Any]:
+        inputs = {name: self.finished[name].digest(*parts) for name, parts in stage.inputs.items()}
+        return {"format": FORMAT, "inputs": inputs, **self._recipe(stage)}
+
+    def _recipe(self, stage: Stage) -> dict[str, Any]:
+        """What the stage depends on, apart from earlier stages."""
         return {
-            "format": FORMAT,
-            "inputs": {name: self.finished[name].digest(*parts) for name, parts in stage.inputs.items()},
             "settings": json.loads(without_credentials(json.dumps(stage.settings))),
             "code": code_digest(stage.module),
             **self._sources(stage),

@@ -1,28 +1,41 @@
 """Where stages run, with what resources, and how they are retried."""
 
-from typing import Literal
+import re
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, field_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.pool import PoolSettings
 
-GPU_KINDS = ("reward-model", "sft", "rl", "evaluate")
+CPU_KINDS = ("ingest", "validate", "prepare", "start", "export", "gate", "register")
+GPU_KINDS = ("reward-model", "sft", "rl", "evaluate", "score")
 
 
 class Resources(Section):
     """What a stage is given. The `process` executor reads only the timeout."""
 
-    image: str | None = None
-    """The container image."""
+    image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][\w.:/@-]*$")
+    """The container image. For `docker` the default is `nudgeflow:gpu` with GPUs, and `nudgeflow:cpu` without."""
     gpus: NonNegativeInt | None = None
-    """How many GPUs to ask for."""
+    """How many GPUs to ask for. For `docker` the default is all of this machine's, in stages that run a model."""
     memory: str | None = None
-    """The container's memory limit, such as `32g`."""
+    """The container's memory limit, such as `32g` or `512m`."""
     shared_memory: str | None = None
-    """The size of the container's /dev/shm, such as `8g`."""
+    """The size of the container's /dev/shm, such as `8g`. For `docker` the default is `2g`."""
     timeout_seconds: PositiveFloat | None = None
     """An attempt that takes longer is stopped, and retried from its checkpoint."""
+
+    @field_validator("memory", "shared_memory", mode="before")
+    @classmethod
+    def _read_size(cls, size: Any) -> str | None:
+        """Docker and Kubernetes spell sizes differently. Take both, and keep Docker's."""
+        if size is None:
+            return None
+        parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mg])i?b?", str(size).lower())
+        if not parts or float(parts[1]) == 0:
+            raise ValueError(f"{size!r} is not a size. Write a positive number and its unit, as in 512m or 32g")
+        return parts[1] + parts[2]
 
 
 class ExecutorSettings(Section):
@@ -35,15 +48,42 @@ class ExecutorSettings(Section):
     heartbeat_seconds: PositiveFloat = 1800.0
     """An attempt that shows no sign of work for this long has hung. It is killed and retried."""
     cpu: Resources = Resources()
-    """The resources of the data stages, export, gate and register."""
+    """The resources of the data stages, start, export, gate and register."""
     gpu: Resources = Resources()
-    """The resources of the stages that run a model: reward-model, sft, rl and evaluate."""
+    """The resources of the stages that run a model: reward-model, sft, rl, evaluate and score."""
     stages: dict[str, Resources] = Field(default_factory=dict)
     """Exceptions to those, for a kind of stage (`rl`) or for one stage (`rl:guided`)."""
     environment: list[str] = Field(default_factory=list)
     """The names of further environment variables to hand to containers."""
+    mounts: list[str] = Field(default_factory=list)
+    """Further files and folders that `docker` containers may read and write, under the same paths."""
+    security_options: list[str] = Field(default_factory=list)
+    """Docker's `--security-opt` values for `docker` containers. The sandbox that grades code may need some."""
     pool: PoolSettings = Field(default_factory=PoolSettings)
     """The work pools, and the storage that their workers share."""
+
+    @field_validator("stages")
+    @classmethod
+    def _known_stages(cls, stages: dict[str, Resources]) -> dict[str, Resources]:
+        kinds = (*CPU_KINDS, *GPU_KINDS)
+        for name in stages:
+            if name not in kinds and not name.startswith("rl:"):
+                raise ValueError(f"there is no stage {name!r}. Choose from: {', '.join(kinds)}, rl:PHASE")
+        return stages
+
+    @field_validator("environment")
+    @classmethod
+    def _names_only(cls, names: list[str]) -> list[str]:
+        for position, name in enumerate(names):
+            if not re.fullmatch(r"[A-Za-z_]\w*", name):  # not quoted in the message: it may hold a secret
+                raise ValueError(f"entry {position} is not a variable's name. List the name, and export the value")
+        return names
+
+    def check_phases(self, phases: list[str]) -> None:
+        stages = [f"rl:{phase}" for phase in phases]
+        for name in self.stages:
+            if name.startswith("rl:") and name not in stages:
+                raise ValueError(f"executor.stages names {name!r}. The phases are: {', '.join(stages) or 'none'}")
 
     def resources(self, stage: str) -> Resources:
         kind = stage.partition(":")[0]

@@ -1,6 +1,5 @@
-"""Ties child processes to their parent, so that none outlives it even when it is killed outright."""
+"""A stage's process, which saves its work and ends when the flow does, even if that is killed outright."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -10,23 +9,20 @@ import time
 
 from setproctitle import setproctitle
 
+from nudgeflow.lifeline import die_with_parent  # noqa: F401
+
 GRACE_SECONDS = 60  # for a stage to write its checkpoint
-PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, how)
-
-
-def run_as_stage_process(arguments: list[str]) -> None:
+def run_as_stage_process(arguments: list[str], environment: dict[str, str]) -> None:
     """Become `nudgeflow ARGUMENTS`, in a process group of its own that can be killed as one."""
     from nudgeflow.cli import main
 
     os.setsid()
     os.dup2(2, 1)  # standard output is the flow's, for its JSON
+    os.environ.update(environment)
     setproctitle(" ".join(["nudgeflow", *arguments]))
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # the server that forked it blocks that
     flow = multiprocessing.parent_process()
     assert flow
     threading.Thread(target=_stop_after, args=(flow,), daemon=True).start()

@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 from importlib import import_module
 
-from nudgeflow.tasks.lifeline import die_with_parent
+from nudgeflow.lifeline import die_with_parent
 
 LIBRARIES = (
     "mlflow.pyfunc",
@@ -27,6 +27,8 @@ LIBRARIES = (
 
 die_with_parent()
 signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the flow to handle
+# A shutdown sends this to every process. If the server left, the flow would think its stage dead before it had saved.
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # so that asking for a GPU does not initialise CUDA
 gc.disable()  # importing makes many objects and little garbage
 for library in LIBRARIES:

@@ -8,8 +8,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from nudgeflow.stages.request import secret_environment
 from nudgeflow.tasks.executors import Attempt
 from nudgeflow.tasks.lifeline import run_as_stage_process
+
+REAP_SECONDS = 10
 
 
 class ProcessExecutor:
@@ -26,7 +29,8 @@ class ProcessExecutor:
 
     def start(self, attempt: Attempt) -> "RunningProcess":
         self.warm_up()
-        process = self._context.Process(target=run_as_stage_process, args=(attempt.arguments,))
+        secrets = secret_environment(attempt.pipeline.params)
+        process = self._context.Process(target=run_as_stage_process, args=(attempt.arguments, secrets))
         process.start()
         return RunningProcess(process)
 
@@ -45,3 +49,5 @@ class RunningProcess:
     def close(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()  # it may be too young to have a group
+        self._process.join(REAP_SECONDS)  # so that its lock is free for the next attempt

@@ -1,5 +1,6 @@
 """The Prefect task that brings one stage up to date, retrying what may mend."""
 
+import signal
 import sys
 import tempfile
 import time
@@ -12,17 +13,14 @@ from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import public
 from nudgeflow.stages.graph import Stage
 from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import LASTING_ERRORS, Reply, Request, reply_path
+from nudgeflow.stages.request import LASTING_ERRORS, Reply, Request, reply_path, secret_sections
 from nudgeflow.stages.summary import Outcome, cached_outcome
 from nudgeflow.tasks.executors import Attempt, make_executor
-from nudgeflow.tasks.supervisor import supervise
+from nudgeflow.tasks.supervisor import AttemptError, supervise
 from nudgeflow.tracking.pipeline_run import PipelineRun
-
-
-class AttemptError(Exception):
-    """The stage's process failed or was killed, for a reason that may pass."""
 
 
 def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
@@ -36,7 +34,8 @@ def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
     try:
         return configured(pipeline, quote(stage), run, time.monotonic())  # type: ignore[call-overload]
     except AttemptError as error:
-        raise FatalError(f"{error} No retries are left. `nudgeflow run` resumes from its last checkpoint.") from error
+        cause = str(error).rstrip(".")
+        raise FatalError(f"{cause}. No retries are left. `nudgeflow run` resumes from its last checkpoint.") from error
 
 
 def _may_mend(task: Any, run: Any, state: Any) -> bool:
@@ -51,10 +50,7 @@ def stage_task(pipeline: Pipeline, stage: Stage, run: PipelineRun, started: floa
         _say(f"{stage.name}: cached")
         return cached_outcome(stage.name)
     _say(f"{stage.name}: running" + (f", attempt {attempt}" if attempt > 1 else ""))
-    reply = _launch(pipeline, stage, run)
-    if reply.error:
-        raise LASTING_ERRORS[reply.error](f"{stage.name}: {reply.message}")
-    manifest = pipeline.adopt(stage.name, reply.key)
+    manifest = pipeline.adopt(stage.name, _attempt(pipeline, stage, run))
     # The key may have been finished by another run meanwhile, or by an attempt that died just afterwards.
     ran = run.made(manifest)
     if not ran:
@@ -63,19 +59,48 @@ def stage_task(pipeline: Pipeline, stage: Stage, run: PipelineRun, started: floa
     return {"name": stage.name, "status": "ran" if ran else "cached", "attempts": attempt, "seconds": seconds}
 
 
-def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
-    finished = {name: manifest.key for name, manifest in pipeline.finished.items()}
-    with tempfile.TemporaryDirectory(dir=pipeline.workspace.state("tmp")) as folder:
-        request = Path(folder, "request.json")
-        request.write_text(Request(params=pipeline.params, finished=finished, tags=run.child_tags).model_dump_json())
-        status = supervise(make_executor(pipeline.settings.executor), Attempt(pipeline, stage, request))
-        if reply_path(request).exists():
-            return Reply.model_validate_json(reply_path(request).read_bytes())
-    if status == 2:
-        raise InputError(f"{stage.name} refused its input: see the message above.")
-    message = f"{stage.name} was killed by signal {-status}." if status < 0 else f"{stage.name} failed ({status=})."
+def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
+    """The output's key. Whatever went wrong is raised with its cause in a sentence, free of secrets."""
+    try:
+        reply = _launch(pipeline, stage, run)
+    except (InputError, FatalError):
+        raise
+    except AttemptError as error:
+        _say(str(error))
+        raise
+    except Exception as error:  # the flow's own share of the work can meet a full disk or an absent server too
+        reply = Reply.failure(error)
+    if reply.key:
+        return reply.key
+    message = f"{stage.name}: {reply.message}"
+    if reply.error:
+        raise LASTING_ERRORS[reply.error](message)
     _say(message)
     raise AttemptError(message)
+
+
+def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
+    request = Request(
+        params=public(pipeline.params),
+        withheld=list(secret_sections(pipeline.params)),
+        finished={name: manifest.key for name, manifest in pipeline.finished.items()},
+        tags=run.child_tags,
+    )
+    with tempfile.TemporaryDirectory(dir=pipeline.workspace.state("tmp")) as folder:
+        path = Path(folder, "request.json")
+        path.write_text(request.model_dump_json(), encoding="utf-8")
+        status = supervise(make_executor(pipeline.settings.executor), Attempt(pipeline, stage, path))
+        if reply_path(path).exists():
+            return Reply.model_validate_json(reply_path(path).read_bytes())
+    if status == 2:
+        raise InputError(f"{stage.name} refused its input: see the message above.")
+    raise AttemptError(f"{stage.name} {_ending(status)}.")
+
+
+def _ending(status: int) -> str:
+    if status == 128 + signal.SIGTERM:
+        return "was told to stop (SIGTERM)"
+    return f"was killed by signal {-status}" if status < 0 else f"failed ({status=})"
 
 
 def _say(message: str) -> None:

@@ -1,8 +1,10 @@
-"""Content hashes, and JSON files that are never seen half-written."""
+"""Content hashes, and files that are never seen half-written, even after a power cut."""
 
+import errno
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,28 @@ def read_json_lines(path: Path) -> list[Any]:
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")  # containers may share a process id
+    try:
+        partial.write_text(text, encoding="utf-8")
+        rename_durably(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    """Rename a file or folder once all of it is on the disk, and return once the new name is too."""
+    for path in (*source.rglob("*"), source):
+        flush(path)
+    source.replace(target)
+    flush(target.parent)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot, for folders
+            raise
+    finally:
+        os.close(descriptor)

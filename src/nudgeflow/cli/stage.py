@@ -1,20 +1,28 @@
 """`nudgeflow stage`: what the flow's executors and dvc.yaml call."""
 
 import argparse
+import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
-from nudgeflow.errors import FatalError, InputError
+from nudgeflow.errors import InputError, disk_was_full
+from nudgeflow.redaction import redact
 
 if TYPE_CHECKING:
     from nudgeflow.stages.graph import Stage
     from nudgeflow.stages.pipeline import Pipeline
 
+EXAMPLES = """examples:
+  nudgeflow stage ingest
+  nudgeflow stage rl:guided --set rl.phases.0.steps=50"""
+
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("stage", help="run one stage unless it is cached, and print its folder")
+    summary = "run one stage unless it is cached, and print its folder"
+    parser = commands.add_parser("stage", help=summary, description=summary, epilog=EXAMPLES)
     parser.add_argument("name", metavar="NAME", help="such as prepare, sft or rl:guided")
     mode = parser.add_mutually_exclusive_group()
     add_set_option(mode)
@@ -24,8 +32,10 @@ def add_commands(commands: Any) -> None:
 
 
 def _stage(arguments: argparse.Namespace) -> int | None:
+    # So that it tidies up; and a container's first process would ignore the signal otherwise.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if arguments.request:
-        return _for_flow(arguments.name, arguments.request)
+        return _for_flow(arguments.name, arguments.request.absolute())
     from nudgeflow.datasets import provide_datasets
     from nudgeflow.stages.pipeline import Pipeline
 
@@ -66,22 +76,38 @@ def _for_dvc(pipeline: "Pipeline", name: str) -> None:
 
 def _for_flow(name: str, path: Path) -> int:
     from nudgeflow.files import write_json
+    from nudgeflow.stages.request import Reply, reply_path
+
+    try:
+        reply = Reply(key=_fulfil(name, path))
+    except Exception as error:
+        reply = Reply.failure(error)
+        if not reply.error and not disk_was_full(error):
+            print(redact(traceback.format_exc()), end="", file=sys.stderr)
+    try:
+        write_json(reply_path(path), reply.model_dump())
+    except OSError as error:
+        print(f"{name}: {reply.message or Reply.failure(error).message}", file=sys.stderr)
+        return 1
+    return 0 if reply.key else 2 if reply.error == InputError.__name__ else 1
+
+
+def _fulfil(name: str, path: Path) -> str:
+    """Do what the flow's request asks, and return the output's key."""
+    from nudgeflow.stages.heartbeat import heartbeat
     from nudgeflow.stages.pipeline import Pipeline
-    from nudgeflow.stages.request import Reply, Request, reply_path
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.stages.request import Request, heartbeat_path
     from nudgeflow.workspace import Workspace
 
     request = Request.model_validate_json(path.read_bytes())
-    try:
-        pipeline = Pipeline(Workspace.enter(), request.params)
+    pipeline = Pipeline(Workspace.enter(), request.whole_params())
+    with heartbeat(heartbeat_path(path), pipeline.settings.executor.heartbeat_seconds) as beat:
+        from nudgeflow.stages.runner import run_stage
+
         stage = pipeline.stage(name)
         for earlier in pipeline.before(stage):
             pipeline.adopt(earlier.name, request.finished[earlier.name])
-        reply, status = Reply(key=run_stage(pipeline, stage, request.tags).key), 0
-    except (InputError, FatalError) as error:
-        reply, status = Reply.failure(error), 2 if isinstance(error, InputError) else 1
-    write_json(reply_path(path), reply.model_dump())
-    return status
+        return run_stage(pipeline, stage, request.tags, beat).key
 
 
 def _update(pipeline: "Pipeline", stage: "Stage") -> None:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 from rich.console import Console
@@ -14,13 +14,14 @@ SHOWN = {"reward": "reward {:.2f}", "loss": "loss {:.3f}", "tokens_per_second": 
 
 
 class Progress:
-    def __init__(self, stage: str) -> None:
-        self._stage = stage
+    def __init__(self, stage: str, beat: Callable[[], None] = lambda: None) -> None:
+        self._stage, self._beat = stage, beat
         self._bar: tuple[Bar, TaskID] | None = None
         self._printed = time.monotonic()
         self._first: tuple[str, int, float] | None = None  # a resumed stage does not begin at step 0
 
     def update(self, step: int, total: int, metrics: Mapping[str, float], part: str = "") -> None:
+        self._beat()
         title = f"{self._stage} {part}".strip()
         shown = [text.format(metrics[name]) for name, text in SHOWN.items() if name in metrics]
         detail = "  ".join([f"{step}/{total}", *shown, *self._time_left(part, step, total)])

@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
 from importlib import import_module
 from typing import Any
 
@@ -17,23 +18,29 @@ from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.runs import PARENT_TAG, StageRun, Tracker, numbers_in
 
 
-def run_stage(pipeline: Pipeline, stage: Stage, tags: dict[str, str]) -> Manifest:
-    """`tags` go on the stage's MLflow run."""
+def run_stage(
+    pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
+) -> Manifest:
+    """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
     if stage.kind == "evaluate":
         _pin_champion(pipeline)
     ingredients = pipeline.ingredients(stage)
     entry = pipeline.entry(stage, ingredients)
-    lock = pipeline.workspace.lock(entry.key)
-    try:
-        lock.acquire(timeout=0)
-    except TimeoutError:
-        print(f"{stage.name}: waiting for another run that is computing it", file=sys.stderr, flush=True)
-        lock.acquire()
-    try:
-        pipeline.finished[stage.name] = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags)
-    finally:
-        lock.release()
-    return pipeline.finished[stage.name]
+    with _holding(entry, beat):
+        manifest = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags, beat)
+    pipeline.finished[stage.name] = manifest
+    return manifest
+
+
+def _holding(entry: Entry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
+    lock = entry.workspace.lock(entry.key)
+    with suppress(TimeoutError):
+        return lock.acquire(timeout=0)
+    print(f"{entry.stage}: waiting for another run that is computing it", file=sys.stderr, flush=True)
+    while True:
+        beat()
+        with suppress(TimeoutError):
+            return lock.acquire(timeout=0.2)
 
 
 def _pin_champion(pipeline: Pipeline) -> None:
@@ -44,13 +51,18 @@ def _pin_champion(pipeline: Pipeline) -> None:
 
 
 def _compute(
-    pipeline: Pipeline, stage: Stage, entry: Entry, ingredients: dict[str, Any], tags: dict[str, str]
+    pipeline: Pipeline,
+    stage: Stage,
+    entry: Entry,
+    ingredients: dict[str, Any],
+    tags: dict[str, str],
+    beat: Callable[[], None],
 ) -> Manifest:
     tracker = Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)
     output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
     tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
     tags |= {"nudgeflow.image": image} if image else {}
-    with StageRun(tracker, stage.name, tags, entry.work) as run, closing(Progress(stage.name)) as progress:
+    with StageRun(tracker, stage.name, tags, entry.work) as run, closing(Progress(stage.name, beat)) as progress:
         tracker.log_params(run.id, ingredients["settings"])
         context = Context(pipeline, stage, entry, ingredients, output, run, progress)
         result = import_module(stage.module).run(context)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_value, read_json, write_json
+from nudgeflow.files import digest_value, read_json, rename_durably, write_json
 from nudgeflow.stages.graph import slug
 from nudgeflow.workspace import Workspace
 
@@ -75,5 +75,5 @@ class Entry:
     def commit(self, output: Path, manifest: Manifest) -> None:
         write_json(output / MANIFEST, manifest.model_dump())
         shutil.rmtree(self.folder, ignore_errors=True)  # a damaged earlier output
-        output.rename(self.folder)
+        rename_durably(output, self.folder)
         shutil.rmtree(self.work)

@@ -1,0 +1,47 @@
+"""Keeps secrets out of what is stored or printed."""
+
+import json
+import os
+import re
+from typing import Any
+
+MASK = "***"
+SHORTEST_SECRET = 8  # masking a shorter value would garble ordinary words
+
+_VALUE = r"""[^\s"'\\&]+"""
+_OPTION = r"(?:\w+[_-])?(?:(?:api|access|auth|bearer|hf|private|secret)[_-]?(?:key|token)|password|secret)|token"
+# Over HTTP a user name alone may be a token. Elsewhere, as in ssh://git@host, it is no secret.
+_USER_INFO = re.compile(r'(?:(?<=http://)|(?<=https://)|(?<=://)(?=[^/\s"@]*:))[^/\s"]*@')
+# In each, the first group is what leads up to the secret.
+_SECRETS = [
+    re.compile(rf"([?&][\w.-]*(?:token|key|secret|password|pwd|sig|signature|credential|auth|jwt)=){_VALUE}", re.I),
+    re.compile(rf"((?<![\w-])(?:--)?(?:{_OPTION})=){_VALUE}", re.I),
+    re.compile(rf'("(?:{_OPTION}|authorization)":\s*")(?:[^"\\]|\\.)+(?=")', re.I),
+    re.compile(rf'("--(?:{_OPTION})",\s*")(?:[^"\\]|\\.)+(?=")', re.I),
+]
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|AUTH_STRING|WEBHOOK_URL)$")
+
+
+def without_credentials(text: str) -> str:
+    """Drops `user:password@` from URLs, and masks the values of options and query parameters named like secrets.
+
+    The result depends on the text alone, so it may go into a cache key. JSON stays JSON.
+    """
+    text = _USER_INFO.sub("", text)
+    for pattern in _SECRETS:
+        text = pattern.sub(rf"\g<1>{MASK}", text)
+    return text
+
+
+def public(value: Any) -> Any:
+    """A JSON value without its credentials."""
+    return json.loads(without_credentials(json.dumps(value, default=str)))
+
+
+def redact(message: str) -> str:
+    """Also masks the secrets in the environment, wherever in the message they stand."""
+    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= SHORTEST_SECRET:
+            message = message.replace(secret, MASK)
+    return without_credentials(message)

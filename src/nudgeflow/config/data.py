@@ -22,6 +22,24 @@ LayoutName = Literal[
     "chat",
 ]
 ColumnRole = Literal["prompt", "system", "answer", "solution", "tests", "starter_code", "fn_name", "chosen", "rejected"]
+ChainLength = Annotated[int, Field(ge=1, le=14)]
+
+
+class Chains(Section):
+    """Generated sums such as `7+4-2+9`, with worked solutions."""
+
+    steps: tuple[ChainLength, ChainLength]
+    """The fewest and the most operations in a problem."""
+    rows: int = Field(ge=1)
+    """How many distinct problems to generate."""
+    seed: int = Field(default=0, ge=0)
+    """The generator's own seed."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.steps[0] > self.steps[1]:
+            raise ValueError("`steps` is [fewest, most]; swap them")
+        return self
 
 
 class Source(Section):
@@ -47,10 +65,13 @@ class Source(Section):
     """The file or folder inside `repo`; or the file, folder or pattern inside `hub`, such as `main/train-*`."""
     revision: str | None = None
     """The commit or tag of `hub` or `repo`."""
+    chains: Chains | None = None
+    """Generate the rows, instead of reading any."""
 
     @property
     def is_remote(self) -> bool:
-        return bool(self.hub or self.repo)
+        """Whether the settings alone fix its rows, so that the workspace holds no copy."""
+        return bool(self.hub or self.repo or self.chains)
 
     @field_validator("encoding")
     @classmethod
@@ -65,11 +86,13 @@ class Source(Section):
     def _one_pinned_origin(self) -> Self:
         if self.hub and self.repo:
             raise ValueError("set `hub` or `repo`, not both")
-        if self.is_remote and not self.revision:
+        if self.chains and (self.hub or self.repo):
+            raise ValueError("`chains` generates the rows; remove it, or `hub` and `repo`")
+        if (self.hub or self.repo) and not self.revision:
             raise ValueError("set `revision` to a commit or tag, so that every run reads the same rows")
         if self.repo and not self.path:
             raise ValueError("set `path` to the file or folder inside `repo`")
-        if not self.is_remote and (self.path or self.revision):
+        if not (self.hub or self.repo) and (self.path or self.revision):
             raise ValueError("`path` and `revision` need `hub` or `repo`; add local files with `nudgeflow data add`")
         return self
 

@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from nudgeflow.config.data import Chains
 from nudgeflow.errors import InputError
 
+_CHAIN_VALUES = range(1, 31)
+_CHAIN_MOVES = [move for move in range(-9, 10) if move]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
 _THINGS = ["apples", "books", "coins", "pencils", "stamps", "shells", "tickets", "candles", "maps", "eggs", "cups"]
@@ -51,8 +54,17 @@ _QUESTIONS = [
 def write_sample_data(path: Path, style: Literal["words", "sums"], rows: int, seed: int) -> None:
     """`words` are word problems of two or three steps; `sums` are bare expressions that a tiny model can learn."""
     rng = random.Random(seed)
+    _write_distinct(path, style, _word_problems(rng) if style == "words" else _sums(rng), rows)
+
+
+def write_chains(path: Path, chains: Chains) -> None:
+    """Sums such as `7+4-2+9`, worked a step a line."""
+    _write_distinct(path, "chains", _chains(random.Random(chains.seed), *chains.steps), chains.rows)
+
+
+def _write_distinct(path: Path, style: str, generated: Iterator[tuple[str, str]], rows: int) -> None:
     problems: dict[str, str] = {}
-    for question, answer in itertools.islice(_word_problems(rng) if style == "words" else _sums(rng), 50 * rows):
+    for question, answer in itertools.islice(generated, 50 * rows):
         problems.setdefault(question, answer)
         if len(problems) == rows:
             break
@@ -105,3 +117,18 @@ def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:
         start = rng.randint(1, 9)
         steps = _steps(rng, start, rng.choice([2, 3]), "+-", range(1, 5), 9)
         yield f"{start}{''.join(f'{sign}{operand}' for sign, operand in steps)}", _solution(start, steps, "")
+
+
+def _chains(rng: random.Random, fewest: int, most: int) -> Iterator[tuple[str, str]]:
+    """No move or value comes twice, so a model can find its place, and a judge can tell which step is next."""
+    while True:
+        count, values, moves = rng.randint(fewest, most), [rng.choice(_CHAIN_VALUES)], list[int]()
+        while len(moves) < count:
+            unseen = set(_CHAIN_VALUES) - set(values)
+            if not (free := [move for move in _CHAIN_MOVES if move not in moves and values[-1] + move in unseen]):
+                break
+            moves.append(rng.choice(free))
+            values.append(values[-1] + moves[-1])
+        else:
+            steps = [("+" if move > 0 else "-", abs(move)) for move in moves]
+            yield f"{values[0]}{''.join(f'{move:+}' for move in moves)}", _solution(values[0], steps, "")

@@ -1,4 +1,4 @@
-"""Downloads a dataset from the Hugging Face hub, or from another DVC repository."""
+"""Downloads a dataset from the Hugging Face hub or from another DVC repository, or generates it."""
 
 import re
 import shutil
@@ -6,15 +6,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.generator import write_chains
 from nudgeflow.data.readers import is_data_file
 from nudgeflow.errors import InputError
+from nudgeflow.files import digest_file
 
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|dev)(?![a-z])")
 
 
 def fetch(source: Source, destination: Path) -> str:
-    """Put the dataset's files in the folder `destination`, and return the commit that its revision resolved to."""
+    """Put the dataset's files in the folder `destination`, and return its commit, or a generated one's hash."""
     destination.mkdir(parents=True, exist_ok=True)
+    if source.chains:
+        write_chains(destination / "chains.jsonl", source.chains)
+        return digest_file(destination / "chains.jsonl")
     return _fetch_from_hub(source, destination) if source.hub else _fetch_from_dvc(source, destination)
 
 

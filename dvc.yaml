@@ -128,6 +128,13 @@ stages:
   register:
     cmd: nudgeflow stage register --dvc
     deps:
+    - .nudgeflow/receipts/validate.json
+    - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/rl-guided.json
+    - .nudgeflow/receipts/rl-intervention.json
+    - .nudgeflow/receipts/rl-replay.json
+    - .nudgeflow/receipts/rl-on-policy.json
+    - .nudgeflow/receipts/evaluate.json
     - .nudgeflow/receipts/export.json
     - .nudgeflow/receipts/gate.json
     params:

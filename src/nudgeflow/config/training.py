@@ -77,6 +77,12 @@ class LoopSettings(OptimiserSettings):
     """The hub name or folder of the teacher for `opd`, `opsd`, `mentor` and the `llm` judge; else the SFT model."""
     critic: CriticSettings = CriticSettings()
     """The value head of `gae` and of replay."""
+    validate_every: PositiveInt | None = None
+    """Score greedy answers on validation before the first step, after every this many, and after the last."""
+    validation_problems: PositiveInt | None = None
+    """Score at most this many problems each time, always the same ones."""
+    keep: Literal["last", "best"] = "last"
+    """Which weights a phase hands on: its last, or those that scored best on validation."""
 
 
 class Phase(LoopSettings):
@@ -150,6 +156,12 @@ class Phase(LoopSettings):
                 raise ValueError(f"phase {self.name!r} is unsound: {reason}")
         return self
 
+    @model_validator(mode="after")
+    def _best_needs_scores(self) -> Self:
+        if self.keep == "best" and not self.validate_every:
+            raise ValueError(f"phase {self.name!r} keeps its best weights, but never scores any; set validate_every")
+        return self
+
     @property
     def judge(self) -> parts.JudgeSettings | None:
         return self.explore.judge if isinstance(self.explore, parts.InterventionExplore) else None
@@ -191,6 +203,8 @@ DEFAULT_PHASES = [
 class RlSettings(LoopSettings):
     start: Literal["sft", "base"] = "sft"
     """The weights that the first phase starts from."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """Seeds the phases in place of the run's `seed`, so that runs which differ in it share their SFT model."""
     phases: list[Phase] = []
     """The schedule; by default guided, intervention, replay and on-policy. Each phase continues the one before."""
 

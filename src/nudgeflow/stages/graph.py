@@ -42,11 +42,22 @@ def slug(name: str) -> str:
 
 def build_graph(settings: Settings) -> list[Stage]:
     """The stages in the order that they run."""
-    data = _data_stages(settings)
-    reward_model = _reward_model_stages(settings)
-    grading: Inputs = {stage.name: EVERYTHING for stage in reward_model}
-    training = _training_stages(settings, grading)
-    return [*data, *reward_model, *training, *_release_stages(settings, training, grading)]
+    before = [*_data_stages(settings), *_start_stages(settings), *_reward_model_stages(settings)]
+    training = _training_stages(settings)
+    return [*before, *training, *_release_stages(settings, training)]
+
+
+def score_stage(settings: Settings) -> Stage:
+    """What `nudgeflow compare` runs in place of the stages from export on."""
+    last = _training_stages(settings)[-1].name
+    inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model"), **_grading(settings)}
+    read = {
+        "evaluation": settings.evaluation.model_dump(mode="json", include={"max_new_tokens", "max_problems"}),
+        "model": _model(settings, "lora"),
+        "compute": _compute(settings),
+        "rewards": _rewards(settings),
+    }
+    return Stage("score", inputs, read, [*_base(settings), *_reward_model(settings)], settings.rewards.plugins)
 
 
 def _data_stages(settings: Settings) -> list[Stage]:
@@ -66,6 +77,17 @@ def _data_stages(settings: Settings) -> list[Stage]:
     ]
 
 
+def _start_stages(settings: Settings) -> list[Stage]:
+    if settings.model.start_from == "base":
+        return []
+    read = {"model": {"start_from": settings.model.start_from}, "tracking": settings.tracking.model_dump(mode="json")}
+    return [Stage("start", {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}, read, _base(settings))]
+
+
+def _from_start(settings: Settings, part: str) -> Inputs:
+    return {stage.name: (part,) for stage in _start_stages(settings)}
+
+
 def _reward_model_stages(settings: Settings) -> list[Stage]:
     model = settings.rewards.reward_model
     if model is None or model.train is None:
@@ -74,27 +96,33 @@ def _reward_model_stages(settings: Settings) -> list[Stage]:
     return [Stage("reward-model", {"prepare": ("train.jsonl", "validation.jsonl")}, read, _reward_model(settings))]
 
 
-def _training_stages(settings: Settings, grading: Inputs) -> list[Stage]:
+def _grading(settings: Settings) -> Inputs:
+    return {stage.name: EVERYTHING for stage in _reward_model_stages(settings)}
+
+
+def _training_stages(settings: Settings) -> list[Stage]:
     shared = {"seed": settings.seed, "model": _model(settings), "compute": _compute(settings)}
-    stages = []
+    start, stages = _from_start(settings, "model"), []
     if settings.sft:
         read = shared | {"sft": settings.sft.model_dump(mode="json"), "data": {"weights": settings.data.weights}}
-        stages.append(Stage("sft", {"prepare": ("sft.jsonl",)}, read, _base(settings)))
-    for phase in settings.rl.schedule:
+        stages.append(Stage("sft", {"prepare": ("sft.jsonl",), **start}, read, _base(settings)))
+    for phase in settings.rl.phases:
         # The SFT model is the reference. Each phase but the first starts from the one before.
         earlier = {stage.name: EVERYTHING for stage in stages if stage.name == "sft" or stage is stages[-1]}
         read = shared | {
+            "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
             "rl": {"start": settings.rl.start, **phase.model_dump(mode="json")},
             "rewards": _rewards(settings),
             "data": {"weights": settings.data.weights},
         }
-        inputs = {"prepare": ("train.jsonl", "sft.jsonl"), **earlier, **grading}
+        splits = ("train.jsonl", "sft.jsonl", *(["validation.jsonl"] if phase.validate_every else []))
+        inputs = {"prepare": splits, **start, **earlier, **_grading(settings)}
         models = [*_base(settings), *_reward_model(settings), *((name, None) for name in phase.other_models)]
         stages.append(Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *settings.rewards.plugins]))
     return stages
 
 
-def _release_stages(settings: Settings, training: list[Stage], grading: Inputs) -> list[Stage]:
+def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
     def section(name: str) -> dict[str, Any]:
         return settings.model_dump(mode="json", include={name})
 
@@ -105,7 +133,7 @@ def _release_stages(settings: Settings, training: list[Stage], grading: Inputs) 
             "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
             **{stage.name: ("model",) for stage in scored},
             "export": EVERYTHING,
-            **grading,
+            **_grading(settings),
         },
         section("evaluation")
         | {"model": _model(settings, "lora"), "compute": _compute(settings), "rewards": _rewards(settings)}
@@ -113,12 +141,18 @@ def _release_stages(settings: Settings, training: list[Stage], grading: Inputs) 
         [*_base(settings), *_reward_model(settings)],
         settings.rewards.plugins,
     )
-    trained_on = {"prepare": ("train.jsonl", "sft.jsonl")}
+    trained_on = {"prepare": ("train.jsonl", "sft.jsonl"), **_from_start(settings, "trained_on.json")}
+    reported = {
+        "validate": ("profile.json",),
+        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+        **{stage.name: ("rollouts.jsonl",) for stage in training if stage.kind == "rl"},
+        "evaluate": EVERYTHING,
+    }
     return [
         Stage("export", {training[-1].name: EVERYTHING}, section("export") | {"model": _model(settings, "lora")}),
         evaluate,
         Stage("gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate")),
-        Stage("register", {"export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
+        Stage("register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
     ]
 
 
@@ -133,7 +167,7 @@ def _reward_model(settings: Settings) -> list[Model]:
 
 def _model(settings: Settings, *unread: str) -> dict[str, Any]:
     # The fingerprint stands for the name and revision, so a model's folder may move.
-    return settings.model.model_dump(mode="json", exclude={"name", "revision", *unread})
+    return settings.model.model_dump(mode="json", exclude={"name", "revision", "start_from", *unread})
 
 
 def _compute(settings: Settings) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from nudgeflow.files import digest_file, digest_value, read_json, write_json
 from nudgeflow.models.source import fingerprint
 from nudgeflow.plugins import plugin_file
 from nudgeflow.stages.code import code_digest
-from nudgeflow.stages.graph import Model, Stage, build_graph
+from nudgeflow.stages.graph import Model, Stage, build_graph, score_stage
 from nudgeflow.stages.store import FORMAT, Entry, Manifest
 from nudgeflow.workspace import Workspace, without_credentials
 
@@ -36,13 +36,14 @@ class Pipeline:
         return cls(workspace, read_params(workspace.params, overrides))
 
     def stage(self, name: str) -> Stage:
-        for stage in self.stages:
+        for stage in [*self.stages, score_stage(self.settings)]:
             if name in (stage.name, stage.slug):
                 return stage
         raise InputError(f"There is no stage {name!r}. {suggest(name, [stage.name for stage in self.stages])}")
 
     def before(self, stage: Stage) -> list[Stage]:
-        return self.stages[: self.stages.index(stage)]
+        # For `nudgeflow compare`, score stands where export does.
+        return self.stages[: self.stages.index(self.stage("export") if stage.kind == "score" else stage)]
 
     def folder(self, name: str) -> Path:
         return Entry(self.workspace, name, self.finished[name].key).folder

@@ -5,6 +5,7 @@ from typing import Any
 
 from nudgeflow.errors import InputError
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.starting_model import starting_model
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.ranks import on_ranks
 
@@ -15,7 +16,7 @@ def run(context: Context) -> dict[str, Any]:
         weights = context.settings.data.weights
         train = partial(train_sft, settings=context.settings.sft, problems=problems, weights=weights)
         return on_ranks(train, training_job(context))
-    if not context.settings.rl.schedule:
+    if not context.settings.rl.phases:
         raise InputError("No row has a worked solution and rl.phases is empty. Set data.sft, or add a phase.")
     context.notes.append("SFT was skipped, as no row has a worked solution. data.sft can name a dataset that has them.")
     return {"skipped": True}
@@ -23,7 +24,7 @@ def run(context: Context) -> dict[str, Any]:
 
 def training_job(context: Context) -> Job:
     return Job(
-        model=context.settings.model,
+        model=starting_model(context),
         compute=context.settings.compute,
         output=context.output,
         seed=context.settings.seed,

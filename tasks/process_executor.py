@@ -18,8 +18,9 @@ REAP_SECONDS = 10
 class ProcessExecutor:
     """Forks each stage from a server that has imported the heavy libraries, which saves seconds a stage."""
 
-    def __init__(self) -> None:
-        self._forks = sys.platform == "linux"  # on macOS, system libraries do not survive a fork
+    def __init__(self, preload: bool = True) -> None:
+        """A process that will run only one stage is quicker without `preload`."""
+        self._forks = preload and sys.platform == "linux"  # on macOS, system libraries do not survive a fork
         self._context: Any = multiprocessing.get_context("forkserver" if self._forks else "spawn")
 
     def warm_up(self) -> None:

@@ -22,8 +22,7 @@ def run_stage(
     pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
 ) -> Manifest:
     """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
-    if stage.kind == "evaluate":
-        _pin_champion(pipeline)
+    pin_champion(pipeline, stage)
     ingredients = pipeline.ingredients(stage)
     entry = pipeline.entry(stage, ingredients)
     with _holding(entry, beat):
@@ -43,7 +42,10 @@ def _holding(entry: Entry, beat: Callable[[], None]) -> AbstractContextManager[A
             return lock.acquire(timeout=0.2)
 
 
-def _pin_champion(pipeline: Pipeline) -> None:
+def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
+    """Settle whom the candidate is judged against, if the stage's key depends on that."""
+    if stage.kind != "evaluate":
+        return
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
     with registry.lock():
         if not (pin := pipeline.champion_pin()).exists():

@@ -1,6 +1,7 @@
 """The built-in engine: a copy of the model in this process, on any device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -34,7 +35,8 @@ class BuiltinEngine:
         for wave in self._waves(requests):
             batch = [requests[index] for index in wave]
             if self.network.takes_trees:
-                done = self._decode(batch, temperature)
+                with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
+                    done = self._decode(batch, temperature)
             else:
                 done = generate_padded(self.network.model, batch, temperature, self.stop_ids)
             completions.update(zip(wave, done, strict=True))

@@ -40,7 +40,7 @@ def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_RE
     try:
         return [run_stage(pipeline, pipeline.stage(name), run) for name in VERDICT]
     except ChampionMovedError:
-        pipeline.champion_pin().unlink(missing_ok=True)  # register may have run on another disk
+        pipeline.unpin_champion()  # register may have run on another disk
         if not rematches:
             raise
     print("The champion changed meanwhile, so the model is compared with the new one.", file=sys.stderr)

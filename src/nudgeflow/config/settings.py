@@ -63,9 +63,11 @@ class Settings(Section):
     def _check_across_sections(self) -> Self:
         if self.sft is None and not self.rl.phases:
             raise ValueError("sft is off and rl.phases is empty, so nothing would be trained. Turn one of them on")
-        for name in self.gate.guards:
-            if name not in self.data.benchmarks:
-                raise ValueError(f"gate.guards names {name!r}, which is not a benchmark. Add it to data.benchmarks")
+        named = {"gate.guards": self.gate.guards, "evaluation.out_of_distribution": self.evaluation.out_of_distribution}
+        for key, names in named.items():
+            if unknown := set(names) - set(self.data.benchmarks):
+                raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to data.benchmarks")
+        self.executor.check_phases([phase.name for phase in self.rl.phases])
         if taken := set(SPLITS) & set(self.data.benchmarks):
             raise ValueError(f"data.benchmarks: {taken.pop()!r} is the name of a split. Add it under another name")
         sets = [*SPLITS, *self.data.benchmarks]

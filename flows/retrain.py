@@ -1,6 +1,7 @@
 """ingest → validate → prepare → sft → rl:<phase>… → export → evaluate → gate → register"""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from prefect import flow
@@ -12,6 +13,7 @@ from nudgeflow.stages.leases import first_unfinished, leasing
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import ChampionMovedError
 from nudgeflow.stages.summary import Outcome, cached_outcome, summarise_run
+from nudgeflow.tasks.overrides import Override, reveal
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
 
@@ -20,10 +22,10 @@ MAX_REMATCHES = 3
 
 
 @flow(persist_result=False)
-def retrain(overrides: list[str] | None = None) -> dict[str, Any]:
+def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """Retrain in the current workspace, and promote the model if it is measurably better than the champion."""
-    with notifying_failure(overrides or []):
-        pipeline = Pipeline.load(overrides or [])
+    with notifying_failure(reveal(overrides)):
+        pipeline = Pipeline.load(reveal(overrides))
         provide_datasets(pipeline.workspace, pipeline.settings)
         if first_unfinished(pipeline) is None:
             return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from urllib.request import getproxies
 
 from nudgeflow.errors import FatalError
-from nudgeflow.tasks.lifeline import die_with_parent
+from nudgeflow.lifeline import die_with_parent
 from nudgeflow.workspace import Workspace
 
 START_SECONDS = 300

@@ -23,7 +23,7 @@ from nudgeflow.cli import (
     workspace,
 )
 from nudgeflow.environment import quieten_dependencies
-from nudgeflow.errors import FatalError, InputError
+from nudgeflow.errors import FatalError, InputError, disk_was_full
 
 EXAMPLES = """examples:
   nudgeflow init team && cd team
@@ -50,6 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except BrokenPipeError:  # as in `nudgeflow data show FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if not disk_was_full(error):
+            raise
+        print("error: a disk is full. Make room (see `nudgeflow gc`); the same command then resumes.", file=sys.stderr)
         return 1
 
 

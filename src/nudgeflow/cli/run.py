@@ -65,6 +65,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from nudgeflow.stages.dvcfile import sync_dvc_file
     from nudgeflow.stages.leases import first_unfinished
     from nudgeflow.stages.summary import cached_outcome, summarise_run
+    from nudgeflow.tasks.overrides import conceal
     from nudgeflow.tasks.services import flow_services
 
     with redirect_stdout(sys.stderr), notifying_failure(arguments.overrides):
@@ -77,7 +78,7 @@ def _run(arguments: argparse.Namespace) -> None:
             with flow_services(pipeline):
                 from nudgeflow.flows.retrain import retrain
 
-                summary = retrain(arguments.overrides)
+                summary = retrain(conceal(arguments.overrides))
     if arguments.json:
         print(json.dumps(summary))
     else:

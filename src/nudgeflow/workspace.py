@@ -1,7 +1,6 @@
 """A git and DVC repository with params.yaml, and where nudgeflow keeps its state inside it."""
 
 import os
-import re
 import shutil
 import subprocess
 import uuid
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.files import write_text
+from nudgeflow.redaction import without_credentials
 
 STATE = ".nudgeflow"
 
@@ -49,8 +49,15 @@ class Workspace:
     def tracking_uri(self) -> str:
         return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.state('mlflow') / 'mlflow.db'}"
 
+    @property
+    def lent_registry_id(self) -> Path:
+        """Only in a worker's copy of a workspace, which may know the same MLflow server by another address."""
+        return self.root / STATE / "registry-id"
+
     def registry_id(self) -> str:
         """Tells one MLflow store from another, including an embedded one that was deleted and made anew."""
+        if self.lent_registry_id.exists():
+            return self.lent_registry_id.read_text()
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             return without_credentials(uri)
         marker = self.state("mlflow") / "id"
@@ -69,8 +76,3 @@ class Workspace:
             raise FatalError("A workspace needs git, which is not on the PATH. Install it.")
         done = subprocess.run(["git", *arguments], cwd=self.root, capture_output=True, text=True, check=False)
         return done.stdout.strip() if done.returncode == 0 else None
-
-
-def without_credentials(text: str) -> str:
-    """Drop `user:password@` from every URL in the text."""
-    return re.sub(r'(?<=://)[^/\s"]*@', "", text)

@@ -14,7 +14,6 @@ from nudgeflow.config.parts import InterventionExplore
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.explore.judges import Case, Judge, Verdict
-from nudgeflow.explore.judges.reference import ReferenceJudge
 from nudgeflow.explore.plain import Explorer, rescue_metrics
 from nudgeflow.explore.rollout import Group, Rollout, Source
 from nudgeflow.explore.steps import step_ends
@@ -77,7 +76,7 @@ class InterventionExplorer(Explorer):
     def _stride(self, rollouts: Sequence[Rollout]) -> int:
         """The tokens between pauses. Where pauses and reviews are cheap, a finished row need not wait for the rest."""
         whole = [rollout.request(seed=0) for rollout in rollouts]
-        if isinstance(self.judge, ReferenceJudge) and self.engine.pauses_freely(whole):
+        if self.settings.judge.kind == "reference" and self.engine.pauses_freely(whole):
             return math.gcd(self.settings.chunk_tokens, SHORT_STRIDE)
         return self.settings.chunk_tokens
 

@@ -84,6 +84,7 @@ class Registry:
             run_id=run_id,
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
             artifacts={"model": str(model)},
+            model_config={"trust_remote_code": False},  # a loader can override only the keys that were logged
             signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=ParamSchema(params)),
             pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in packages],
         )

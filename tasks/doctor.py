@@ -114,7 +114,7 @@ def _prefect(pipeline: Pipeline) -> str:
 
 def _executor(pipeline: Pipeline) -> str:
     if pipeline.settings.executor.kind == "docker":
-        from nudgeflow.tasks.docker_executor import check_docker
+        from nudgeflow.tasks.containers.executor import check_docker
 
         return check_docker(pipeline.settings.executor)
     return "child processes on this machine"

@@ -45,7 +45,7 @@ class Executor(Protocol):
 
 def make_executor(settings: ExecutorSettings) -> Executor:
     if settings.kind == "docker":
-        from nudgeflow.tasks.docker_executor import DockerExecutor
+        from nudgeflow.tasks.containers.executor import DockerExecutor
 
         return DockerExecutor()
     if settings.kind == "pool":

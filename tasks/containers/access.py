@@ -1,4 +1,4 @@
-"""What a stage's container gets from this machine: variables by name, and files under the paths they have here."""
+"""What a stage's container sees of this machine's files, under the paths that they have here."""
 
 import getpass
 import os
@@ -11,7 +11,6 @@ from nudgeflow.datasets import local_names
 from nudgeflow.errors import InputError
 from nudgeflow.plugins import plugin_file
 from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.tasks.variables import stage_variables
 
 FILE_VARIABLES = (
     "AWS_CA_BUNDLE",
@@ -27,7 +26,10 @@ FILE_VARIABLES = (
 
 
 def stage_access(pipeline: Pipeline) -> tuple[dict[str, str], list[Mount]]:
-    """The same for all stages, as a late stage's key hashes the models and plugins of earlier ones."""
+    """The variables that name places, and the mounts.
+
+    They are the same for all stages, as a late stage's key hashes the models and plugins of earlier ones.
+    """
     plugins = dict(_plugin_places(pipeline))
     caches = _hub_caches()
     # The image has no account for the calling user, so libraries must find a name and a home here.
@@ -36,7 +38,7 @@ def stage_access(pipeline: Pipeline) -> tuple[dict[str, str], list[Mount]]:
     paths |= {name: str(folder) for name, folder in caches.items()}
     paths |= {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(str, plugins.values())))} if plugins else {}
     writable = [*_writable(pipeline), *caches.values()]
-    return stage_variables(pipeline.settings) | user | paths, _mounts(writable, [*_readable(pipeline), *plugins])
+    return user | paths, _mounts(writable, [*_readable(pipeline), *plugins])
 
 
 def _user_name() -> str:

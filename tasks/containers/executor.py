@@ -1,5 +1,6 @@
 """Runs each stage in a container of its own on this machine, through the Docker API. Podman serves it too."""
 
+import json
 import os
 import signal
 import sys
@@ -19,13 +20,15 @@ from docker.utils.socket import frames_iter
 
 from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, ExecutorSettings
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import redact
 from nudgeflow.stages.code import code_digest
-from nudgeflow.tasks.docker_access import stage_access
+from nudgeflow.stages.request import secret_environment
+from nudgeflow.tasks.containers.access import stage_access
 from nudgeflow.tasks.executors import Attempt
 from nudgeflow.tasks.lifeline import GRACE_SECONDS
-from nudgeflow.tasks.variables import hide_secrets
-from nudgeflow.workspace import without_credentials
+from nudgeflow.tasks.variables import stage_variables
 
+ENTRY = "nudgeflow.tasks.containers.entry"
 ALL_GPUS = -1
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 ENGINE_SECONDS = 300  # a busy engine is slow to make or remove a large container
@@ -58,7 +61,7 @@ class DockerExecutor:
         logger, settings = get_run_logger(), attempt.pipeline.settings
 
         def say(line: str) -> None:
-            line = hide_secrets(line, settings)
+            line = redact(line)
             print(line, file=sys.stderr, flush=True)
             logger.info("%s", line)
 
@@ -67,14 +70,18 @@ class DockerExecutor:
             # A missing GPU image is reported by the first stage, not after the data has been prepared.
             for name in {_image_name(settings.executor, stage.name) for stage in attempt.pipeline.stages}:
                 _find_image(client, name)
+            options = container_options(client, attempt)
             try:
-                container = client.containers.create(**container_options(client, attempt))
+                container = client.containers.create(**options)
                 cleanup.callback(_remove, container)
                 streams = container.attach_socket(params={"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
                 cleanup.callback(streams.close)
                 container.start()
             except APIError as error:
                 raise FatalError(_refusal(attempt, error)) from error
+            # Not as the container's environment, which the engine stores and shows to whoever inspects it.
+            variables = stage_variables(settings) | secret_environment(attempt.pipeline.params) | options["environment"]
+            getattr(streams, "_sock", streams).sendall(json.dumps(variables).encode() + b"\n")
             return RunningContainer(container, streams, say, cleanup.pop_all())
 
 
@@ -123,7 +130,7 @@ def container_options(client: Any, attempt: Attempt) -> dict[str, Any]:
     features = " ".join(client.info().get("SecurityOptions") or [])
     return {
         "image": image.id,  # the name could move to another image meanwhile
-        "command": ["python", "-P", "-m", "nudgeflow.tasks.docker_main", code_digest(stage.module), *attempt.arguments],
+        "command": ["python", "-P", "-m", ENTRY, code_digest(stage.module), *attempt.arguments],
         "name": f"nudgeflow-{stage.slug}-{os.urandom(4).hex()}",
         "labels": {"nudgeflow.workspace": str(root), "nudgeflow.stage": stage.name, "nudgeflow.flow": str(os.getpid())},
         "environment": environment | {"NUDGEFLOW_IMAGE": _with_digest(name, image)},
@@ -134,14 +141,14 @@ def container_options(client: Any, attempt: Attempt) -> dict[str, Any]:
         "mem_limit": attempt.resources.memory,
         "memswap_limit": attempt.resources.memory,  # memory and swap together, so no swap
         "shm_size": attempt.resources.shared_memory or SHARED_MEMORY,
-        "device_requests": _gpu_requests(_gpus(settings, stage.name)),
+        "device_requests": gpu_requests(_gpus(settings, stage.name)),
         # SELinux would keep the container out of the workspace, unless that were relabelled for good.
         "security_opt": [*(["label=disable"] if "name=selinux" in features else []), *settings.security_options],
-        **_calling_user(features),
+        **calling_user(features),
     }
 
 
-def _calling_user(features: str) -> dict[str, Any]:
+def calling_user(features: str) -> dict[str, Any]:
     if "name=rootless" in features:
         return {"user": "0:0"}  # such an engine's root is the user who runs it
     user = {"user": f"{os.getuid()}:{os.getgid()}", "group_add": [str(group) for group in os.getgroups()]}
@@ -161,7 +168,7 @@ def _visible_gpus() -> list[str] | None:
     return [gpu for gpu in visible.replace(" ", "").split(",") if gpu not in ("", "-1")]
 
 
-def _gpu_requests(count: int) -> list[DeviceRequest]:
+def gpu_requests(count: int) -> list[DeviceRequest]:
     if count == 0:
         return []
     if (visible := _visible_gpus()) is None:
@@ -200,7 +207,7 @@ def _connect() -> Any:
     try:
         return from_env(timeout=ENGINE_SECONDS)  # asks the engine for its version
     except ENGINE_ERRORS as error:
-        where = without_credentials(os.environ.get("DOCKER_HOST") or "its default address")
+        where = redact(os.environ.get("DOCKER_HOST") or "its default address")
         remedy = "Start Docker or `podman system service`, or correct DOCKER_HOST"
         if "Permission denied" in str(error):
             remedy = "Its socket refuses this user: join the group `docker`, or use a rootless engine"

@@ -1,5 +1,6 @@
 """What a stage's container runs: `nudgeflow ARGUMENTS`, for as long as the flow holds its standard input open."""
 
+import json
 import os
 import signal
 import sys
@@ -11,23 +12,21 @@ from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.graph import Stage
 from nudgeflow.tasks.lifeline import GRACE_SECONDS
 
+STALE = "The image has other nudgeflow code than the flow, so its outputs will not count as cached. Rebuild it."
+
 
 def _run(flow_code: str, *arguments: str) -> int:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
+    os.environ.update(json.loads(sys.stdin.readline()))
     threading.Thread(target=_stop_without_flow, daemon=True).start()
     stage = Stage(arguments[1])
+    print(f"{stage.name}: in {os.environ['NUDGEFLOW_IMAGE']}", file=sys.stderr)
     if code_digest(stage.module) != flow_code:
-        print(
-            f"{stage.name}: the image has other nudgeflow code than this machine, so no later run will find this "
-            "output without starting a container. Build the image again.",
-            file=sys.stderr,
-        )
+        print(STALE, file=sys.stderr)
     return main(arguments)
 
 
 def _stop_without_flow() -> None:
-    while os.read(0, 1):
-        pass
+    os.read(0, 1)  # the flow sends nothing more, so this returns when it has gone
     os.kill(os.getpid(), signal.SIGTERM)  # training writes a checkpoint first
     time.sleep(GRACE_SECONDS)
     os._exit(128 + signal.SIGKILL)

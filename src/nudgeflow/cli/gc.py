@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from nudgeflow.cli.run import add_set_option
+
 EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way
 needs, and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
 
@@ -14,6 +16,7 @@ examples:
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("gc", help="remove the stage outputs that nothing needs", epilog=EXAMPLES)
+    add_set_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="only list them")
     parser.add_argument("--json", action="store_true", help="print one JSON value")
     parser.set_defaults(handler=_gc)
@@ -24,7 +27,7 @@ def _gc(arguments: argparse.Namespace) -> None:
     from nudgeflow.stages.garbage import collect_garbage
     from nudgeflow.stages.pipeline import Pipeline
 
-    pipeline = Pipeline.load()
+    pipeline = Pipeline.load(arguments.overrides)
     found = collect_garbage(pipeline, arguments.dry_run)
     sizes = {garbage.path.relative_to(pipeline.workspace.root).as_posix(): garbage.size for garbage in found}
     if arguments.json:

@@ -52,7 +52,7 @@ def test_a_damaged_checkpoint_falls_back_and_a_foreign_one_is_refused(tmp_path, 
     job = sums.job(tmp_path, log, checkpoints=tmp_path / "checkpoints", checkpoint_seconds=0, device="cpu")
     sums.run_phase(job, phase, problems, sft)
     expected = weights_bytes(tmp_path)
-    os.truncate(job.checkpoints / "step-000000003" / "tensors.safetensors", 1000)
+    os.truncate(job.checkpoints / "step-000000003" / "tensors-0.safetensors", 1000)
     sums.run_phase(job, phase, problems, sft)
     assert (len(log), weights_bytes(tmp_path)) == (4, expected)
     for other_phase, other_problems in [(sums.phase("nfpo", 3), problems), (phase, problems[1:])]:
@@ -105,7 +105,7 @@ def test_two_ranks_match_one_and_resume_from_a_sharded_checkpoint(phase, tmp_pat
     assert apart < 0.01 * moved
 
     expected = weights_bytes(job.output)
-    shards = sorted((job.checkpoints / "step-000000004").glob("*.distcp"))
+    shards = sorted((job.checkpoints / "step-000000004").glob("*.safetensors"))
     assert len(shards) == 2
     shards[1].unlink()
     on_ranks(train, job)

@@ -102,11 +102,12 @@ def _load(name: str, revision: str | None, dtype: torch.dtype, training: bool) -
             tiny_tokenizer().save_pretrained(folder)
             return _load(folder, None, dtype, training)
     head: dict[str, Any] = {"num_labels": 1, "ignore_mismatched_sizes": True} if training else {}
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}  # left unset, it asks on the terminal
     try:
         model, loading = AutoModelForSequenceClassification.from_pretrained(
-            name, revision=revision, dtype=dtype, output_loading_info=True, **head
+            name, **source, dtype=dtype, output_loading_info=True, **head
         )
-        return model, AutoTokenizer.from_pretrained(name, revision=revision), set(loading["missing_keys"])
+        return model, AutoTokenizer.from_pretrained(name, **source), set(loading["missing_keys"])
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot load {name} as a sequence classifier: {str(error).splitlines()[0]} "

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.classifier import BATCH_TOKENS, Classifier, Tokens
 
 Pair = tuple[Tokens, Tokens]  # chosen, rejected
+Steps = Callable[[torch.nn.Module, torch.optim.Optimizer, int], Iterable[int]]
 
 
 class RewardModelGrader:
@@ -42,8 +43,12 @@ def train_reward_model(
     output: Path,
     seed: int,
     report: Callable[[int, int, dict[str, float]], None],
+    steps: Steps = lambda model, optimiser, total: range(total),
 ) -> dict[str, Any]:
-    """Fit a Bradley-Terry model to the rows with a `solution` and a `rejected`, and save it as the folder `output`."""
+    """Fit a Bradley-Terry model to the rows with a `solution` and a `rejected`, and save it as the folder `output`.
+
+    `steps` counts the steps off, and may checkpoint and resume.
+    """
     if settings.reward_model is None:
         raise InputError("Training a reward model needs a model to start from. Set rewards.reward_model.name.")
     training = settings.reward_model.train or RewardTrainingSettings()
@@ -56,16 +61,15 @@ def train_reward_model(
     torch.manual_seed(seed)
     classifier = Classifier(settings.reward_model, training=True)
     batches = _batches(pairs, training, seed)
-    optimiser = torch.optim.AdamW(classifier.model.parameters(), training.learning_rate, weight_decay=0.0)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
-    for step, batch in enumerate(batches, 1):
-        metrics = _accumulate(classifier, [_encode(classifier, row) for row in batch])
+    optimiser = torch.optim.AdamW(classifier.model.parameters(), weight_decay=0.0, fused=True)
+    for step in steps(classifier.model, optimiser, len(batches)):
+        metrics = _accumulate(classifier, [_encode(classifier, row) for row in batches[step]])
         if not torch.nn.utils.clip_grad_norm_(classifier.model.parameters(), 1.0).isfinite():
-            raise FatalError(f"The reward model diverged at step {step}. Lower its train.learning_rate.")
+            raise FatalError(f"The reward model diverged at step {step + 1}. Lower its train.learning_rate.")
+        optimiser.param_groups[0]["lr"] = training.learning_rate * (1 - step / len(batches))
         optimiser.step()
         optimiser.zero_grad()
-        schedule.step()
-        report(step, len(batches), metrics)
+        report(step + 1, len(batches), metrics)
     classifier.model.save_pretrained(output)
     classifier.tokenizer.save_pretrained(output)
     totals = {"steps": len(batches), "pairs": len(pairs), "held_out_pairs": len(held_out)}

@@ -14,6 +14,8 @@ from nudgeflow.rewards.base import CLOCK_FACTOR, Grade
 
 
 def main(connection: Connection) -> None:
+    # A shutdown sends this to every process, and training needs true grades for the step that it then saves.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     import_path, seconds, memory_mb = connection.recv()
     try:
         function = load_plugin(import_path)

@@ -1,10 +1,10 @@
-"""Atomic checkpoints: tensors in safetensors, or sharded by torch.distributed.checkpoint; the rest in JSON."""
+"""Atomic checkpoints: each rank's tensors in safetensors, and the rest in JSON. Nothing is pickled."""
 
 import json
 import logging
-import os
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nudgeflow.errors import InputError
+from nudgeflow.files import flush, rename_durably
 from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-INDEX, STATE, TENSORS = "index.json", "state.json", "tensors.safetensors"
+INDEX, STATE = "index.json", "state.json"
 KEPT = 2  # the one before stands in if the newest is damaged
 
 
@@ -26,28 +27,23 @@ class Checkpoints:
     def __init__(self, folder: Path, identity: str, world: World) -> None:
         """`identity` stands for the data and settings. A checkpoint made under another is refused."""
         self.folder, self.identity, self.world = folder, identity, world
+        self._own_file = f"tensors-{world.rank}.safetensors"
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        draft, final = self.folder / "draft", self.folder / f"step-{step:09d}"
+        draft = self.folder / "draft"
         if self.world.is_main:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
         self.world.gather(None)
-        if self.world.sharded:
-            from torch.distributed.checkpoint.state_dict_saver import save
-
-            save(tensors, checkpoint_id=draft)
-        else:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft / TENSORS)
-        if self.world.is_main:
-            (draft / STATE).write_text(json.dumps(state))
-            checksums = {path.name: _checksum(path, flush=True) for path in draft.iterdir()}
-            index = {"format_version": FORMAT_VERSION, "identity": self.identity, "checksums": checksums}
-            (draft / INDEX).write_text(json.dumps(index))
-            shutil.rmtree(final, ignore_errors=True)
-            draft.rename(final)
-            for old in self._newest_first()[KEPT:]:
-                shutil.rmtree(old)
+        try:
+            save_file({name: _shard(tensor).contiguous() for name, tensor in tensors.items()}, draft / self._own_file)
+            flush(draft / self._own_file)
+            checksums = dict(self.world.gather((self._own_file, _checksum(draft / self._own_file))))
+            if self.world.is_main:
+                self._publish(draft, step, state, checksums)
+        except Exception:
+            shutil.rmtree(draft, ignore_errors=True)  # it may be what filled the disk
+            raise
         self.world.gather(None)
 
     def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
@@ -58,39 +54,53 @@ class Checkpoints:
         index = json.loads((found / INDEX).read_text())
         if index["format_version"] > FORMAT_VERSION:
             raise InputError(f"{found} was written by a newer nudgeflow. Upgrade, or delete it to start over.")
-        if index["identity"] != self.identity or (TENSORS in index["checksums"]) == self.world.sharded:
+        if (index["identity"], index["ranks"]) != (self.identity, self.world.size):
             raise InputError(f"{found} comes from other data or settings. Restore those, or delete it to start over.")
-        if self.world.sharded:
-            from torch.distributed.checkpoint.state_dict_loader import load
-
-            load(tensors, checkpoint_id=found)
-        else:
-            with safe_open(found / TENSORS, "pt") as stored:
-                for name, tensor in tensors.items():
-                    tensor.copy_(stored.get_tensor(name))
+        with safe_open(found / self._own_file, "pt") as stored:
+            for name, tensor in tensors.items():
+                _shard(tensor).copy_(stored.get_tensor(name))
         return dict(json.loads((found / STATE).read_text()))
+
+    def _publish(self, draft: Path, step: int, state: dict[str, Any], checksums: dict[str, int]) -> None:
+        (draft / STATE).write_text(json.dumps(state))
+        index = {"format_version": FORMAT_VERSION, "identity": self.identity, "ranks": self.world.size}
+        (draft / INDEX).write_text(json.dumps(index | {"checksums": checksums | {STATE: _checksum(draft / STATE)}}))
+        final = self.folder / f"step-{step:09d}"
+        shutil.rmtree(final, ignore_errors=True)
+        rename_durably(draft, final)
+        for old in self._newest_first()[KEPT:]:
+            shutil.rmtree(old)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"), reverse=True)
 
     def _newest_sound(self) -> Path | None:
         for checkpoint in self._newest_first():
-            try:
-                checksums = json.loads((checkpoint / INDEX).read_text())["checksums"]
-                if all(_checksum(checkpoint / name) == expected for name, expected in checksums.items()):
-                    return checkpoint
-            except (OSError, ValueError, KeyError):
-                pass
+            if not _is_damaged(checkpoint):
+                return checkpoint
             log.warning("%s is damaged; going back to the checkpoint before it.", checkpoint)
             shutil.rmtree(checkpoint)
         return None
 
 
-def _checksum(path: Path, flush: bool = False) -> int:
+def _is_damaged(checkpoint: Path) -> bool:
+    """Any other failure to read is raised: it may pass, and must not cost the checkpoint."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        index = json.loads((checkpoint / INDEX).read_text())
+        if index["format_version"] > FORMAT_VERSION:
+            return False  # not ours to judge
+        return any(_checksum(checkpoint / name) != expected for name, expected in index["checksums"].items())
+    return True
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that FSDP may have sharded. It shares the tensor's memory."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
-        if flush:
-            os.fsync(file.fileno())
     return checksum

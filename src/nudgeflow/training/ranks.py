@@ -1,5 +1,6 @@
 """Runs a training function on `compute.processes` ranks, through torchrun. Run as a module, it is one rank."""
 
+import errno
 import json
 import os
 import pickle
@@ -7,8 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,12 +16,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nudgeflow.errors import FatalError, InputError
+from nudgeflow.errors import FatalError, InputError, disk_was_full
+from nudgeflow.lifeline import die_with_parent
 from nudgeflow.training.job import Job
 from nudgeflow.training.loop import noting_sigterm
 
 Train = Callable[[Job], dict[str, Any]]
-_FINAL_ERRORS = {error.__name__: error for error in (InputError, FatalError)}
+_ERRORS = {error.__name__: error for error in (InputError, FatalError, OSError)}
 
 
 def on_ranks(train: Train, job: Job) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
                 process.terminate()
     if "error" in outcome:
         kind, message = outcome["error"]
-        raise _FINAL_ERRORS[kind](message)
+        raise _ERRORS[kind](message)
     if "result" not in outcome:
         raise RuntimeError(f"torchrun ended with status {process.returncode} before training was complete.")
     return dict(outcome["result"][0])
@@ -66,7 +66,7 @@ def _torchrun(folder: Path, processes: int) -> subprocess.Popen[bytes]:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     options = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", __name__, str(folder)]
-    return subprocess.Popen(command, env=defaults | dict(os.environ))
+    return subprocess.Popen(command, env=defaults | dict(os.environ), preexec_fn=die_with_parent)
 
 
 def _tell(events: Path, *event: Any) -> None:
@@ -74,21 +74,18 @@ def _tell(events: Path, *event: Any) -> None:
         file.write(json.dumps(event).encode() + b"\n")
 
 
-def _leave_with_parent() -> None:
-    """torchrun gives each rank a session of its own, so killing the stage's group would miss it."""
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
 def _be_a_rank(folder: Path) -> None:
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    die_with_parent()  # torchrun gives each rank a session of its own, so killing the stage's group would miss it
     train, job = pickle.loads((folder / "task").read_bytes())
     try:
         result = train(job)
-    except (InputError, FatalError) as error:
-        _tell(folder / "events.jsonl", "error", type(error).__name__, str(error))
+    except Exception as error:
+        if disk_was_full(error):
+            _tell(folder / "events.jsonl", "error", "OSError", os.strerror(errno.ENOSPC))
+        elif isinstance(error, InputError | FatalError):
+            _tell(folder / "events.jsonl", "error", type(error).__name__, str(error))
+        else:
+            raise
         sys.exit(1)
     if os.environ["RANK"] == "0":
         _tell(folder / "events.jsonl", "result", result)

@@ -46,15 +46,14 @@ def _may_mend(task: Any, run: Any, state: Any) -> bool:
 def stage_task(pipeline: Pipeline, stage: Stage, run: PipelineRun, started: float) -> Outcome:
     attempt = task_run.run_count
     if attempt == 1 and (manifest := pipeline.find(stage)):
-        run.link_cached(manifest)
+        run.include(manifest)
         _say(f"{stage.name}: cached")
         return cached_outcome(stage.name)
     _say(f"{stage.name}: running" + (f", attempt {attempt}" if attempt > 1 else ""))
     manifest = pipeline.adopt(stage.name, _attempt(pipeline, stage, run))
     # The key may have been finished by another run meanwhile, or by an attempt that died just afterwards.
     ran = run.made(manifest)
-    if not ran:
-        run.link_cached(manifest)
+    run.include(manifest)
     seconds = round(time.monotonic() - started, 2)
     return {"name": stage.name, "status": "ran" if ran else "cached", "attempts": attempt, "seconds": seconds}
 
@@ -80,6 +79,8 @@ def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
 
 
 def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
+    if stage.kind == "register":  # the lineage names this run, and those of the stages
+        run.deliver()
     request = Request(
         params=public(pipeline.params),
         withheld=list(secret_sections(pipeline.params)),

@@ -1,8 +1,10 @@
-"""Turns the dependencies' telemetry and chatter off. A variable that the user has set wins."""
+"""Turns the dependencies' telemetry and chatter off, and keeps secrets out of their logs. A user's variable wins."""
 
 import logging
 import os
 import warnings
+
+from nudgeflow.redaction import redact_logs
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -24,12 +26,14 @@ NO_CHATTER = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+PATIENCE = {"PREFECT_CLIENT_MAX_RETRIES": "7"}  # four minutes instead of one, which a server's restart may outlast
 
 
 def quieten_dependencies() -> None:
     """Call before importing them: they read the environment on import."""
-    for name, value in (NO_TELEMETRY | NO_CHATTER).items():
+    for name, value in (NO_TELEMETRY | NO_CHATTER | PATIENCE).items():
         os.environ.setdefault(name, value)
+    redact_logs()
     if "PYTHONWARNINGS" not in os.environ:
         os.environ["PYTHONWARNINGS"] = "ignore"
         warnings.simplefilter("ignore")

@@ -1,8 +1,11 @@
 """Keeps secrets out of what is stored or printed."""
 
 import json
+import logging
 import os
 import re
+import sys
+import traceback
 from typing import Any
 
 MASK = "***"
@@ -45,3 +48,24 @@ def redact(message: str) -> str:
         if len(secret) >= SHORTEST_SECRET:
             message = message.replace(secret, MASK)
     return without_credentials(message)
+
+
+def redact_logs() -> None:
+    """From now on, mask secrets in every library's log records, and in the traceback of an uncaught error."""
+    logging.setLogRecordFactory(_RedactedRecord)
+    sys.excepthook = lambda kind, error, trace: print_traceback(error)
+
+
+def print_traceback(error: BaseException) -> None:
+    print(_traceback(error), file=sys.stderr, flush=True)
+
+
+def _traceback(error: BaseException) -> str:
+    return redact("".join(traceback.format_exception(error)).rstrip())
+
+
+class _RedactedRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        if self.exc_info and self.exc_info[1] and not self.exc_text:  # formatters ask for the message first
+            self.exc_text = _traceback(self.exc_info[1])
+        return redact(super().getMessage())

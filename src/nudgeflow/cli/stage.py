@@ -3,13 +3,12 @@
 import argparse
 import signal
 import sys
-import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
 from nudgeflow.errors import InputError, disk_was_full
-from nudgeflow.redaction import redact
+from nudgeflow.redaction import print_traceback
 
 if TYPE_CHECKING:
     from nudgeflow.stages.graph import Stage
@@ -83,7 +82,7 @@ def _for_flow(name: str, path: Path) -> int:
     except Exception as error:
         reply = Reply.failure(error)
         if not reply.error and not disk_was_full(error):
-            print(redact(traceback.format_exc()), end="", file=sys.stderr)
+            print_traceback(error)
     try:
         write_json(reply_path(path), reply.model_dump())
     except OSError as error:

@@ -9,13 +9,16 @@ from importlib import import_module
 from typing import Any
 
 from nudgeflow.files import digest_files, write_json
+from nudgeflow.redaction import redact
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.graph import Stage
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.progress import Progress
 from nudgeflow.stages.store import Entry, Manifest
+from nudgeflow.tracking.delivery import deliver_late
 from nudgeflow.tracking.registry import Registry
-from nudgeflow.tracking.runs import PARENT_TAG, StageRun, Tracker, numbers_in
+from nudgeflow.tracking.runs import StageRun, numbers_in
+from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
 
 
 def run_stage(
@@ -60,16 +63,19 @@ def _compute(
     tags: dict[str, str],
     beat: Callable[[], None],
 ) -> Manifest:
-    tracker = Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)
+    module = import_module(stage.module)
     output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
     tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
     tags |= {"nudgeflow.image": image} if image else {}
-    with StageRun(tracker, stage.name, tags, entry.work) as run, closing(Progress(stage.name, beat)) as progress:
-        tracker.log_params(run.id, ingredients["settings"])
+    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"])
+    with run, closing(Progress(stage.name, beat)) as progress:
+        if stage.kind == "register":  # the lineage links to every stage's run
+            for earlier in pipeline.finished.values():
+                deliver_late(run.tracker, earlier)
         context = Context(pipeline, stage, entry, ingredients, output, run, progress)
-        result = import_module(stage.module).run(context)
+        result = module.run(context)
         ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
-        tracker.log_datasets(run.id, ingested["datasets"])
+        run.record.datasets.extend(ingested["datasets"])
         # Totals get a prefix where they could be taken for a point on a curve of the same name.
         metrics = numbers_in({"total": result} if run.has_curves else result)
         run.log_metrics(metrics, step=0)
@@ -82,12 +88,11 @@ def _compute(
         sizes={name: (output / name).stat().st_size for name in files},
         result=result,
         metrics=metrics,
-        notes=context.notes,
-        mlflow_run_id=run.id,
-        mlflow_experiment_id=tracker.experiment_id,
-        parent_run_id=tags.get(PARENT_TAG),
+        notes=[redact(note) for note in context.notes],
+        parent_token=tags.get(PARENT_TOKEN_TAG),
         image=image,
         seconds=round(time.monotonic() - started, 2),
+        **run.stored,
     )
     entry.commit(output, manifest)
     return manifest

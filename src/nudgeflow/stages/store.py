@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_value, read_json, rename_durably, write_json
+from nudgeflow.files import digest_value, flush, read_json, rename_durably, write_json
 from nudgeflow.stages.graph import slug
+from nudgeflow.tracking.record import Record
 from nudgeflow.workspace import Workspace
 
 FORMAT = 1
@@ -26,9 +27,11 @@ class Manifest(BaseModel):
     result: dict[str, Any]
     metrics: dict[str, float]
     notes: list[str]
-    mlflow_run_id: str
+    mlflow_run_id: str  # these three may be empty while there is an `unsent` record
     mlflow_experiment_id: str
     parent_run_id: str | None
+    parent_token: str | None = None  # of the pipeline run that made it
+    unsent: Record | None = None  # the run, if MLflow was away when the stage ended
     image: str | None = None  # the container image that ran it, with its digest
     seconds: float = 0.0  # of the attempt that finished it
 
@@ -53,6 +56,11 @@ class Entry:
         """What outlives a failed attempt: checkpoints, and the record of what was logged."""
         return self.folder.with_suffix(".work")
 
+    @property
+    def output(self) -> Path:
+        """Where an attempt writes what becomes `folder`."""
+        return self.work / "output"
+
     def manifest(self) -> Manifest | None:
         """None unless the stage finished and its files are all still there."""
         try:
@@ -70,10 +78,11 @@ class Entry:
         for name in ("output", "scratch"):
             shutil.rmtree(self.work / name, ignore_errors=True)
             (self.work / name).mkdir(parents=True)
-        return self.work / "output"
+        return self.output
 
     def commit(self, output: Path, manifest: Manifest) -> None:
         write_json(output / MANIFEST, manifest.model_dump())
         shutil.rmtree(self.folder, ignore_errors=True)  # a damaged earlier output
         rename_durably(output, self.folder)
+        flush(self.folder.parent.parent)  # the stage's own folder may be new too
         shutil.rmtree(self.work)

@@ -89,11 +89,13 @@ class Rollout:
             "policy_version": self.policy_version,
             "problem": self.problem.id,
             "prompt": self.problem.text,
+            "answer": self.problem.answer,
             "segments": [
                 {"source": str(source), "text": chat.text([token for _, token in run])}
                 for source, run in itertools.groupby(labelled, key=lambda pair: pair[0])
             ],
             "reward": self.reward,
+            "correct": self.correct,
         }
 
 

@@ -1,13 +1,18 @@
-"""Registers the export, promoted or not, and moves the alias if the gate said so."""
+"""Registers the export, promoted or not, moves the alias if the gate said so, and publishes the report."""
 
+import traceback
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
 
-from nudgeflow.files import read_json, write_json
+from nudgeflow.files import read_json, write_json, write_text
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.reporting import publish_report
 from nudgeflow.stages.request import ChampionMovedError
-from nudgeflow.tracking.lineage import LINEAGE, describe, trace
+from nudgeflow.tracking.approval import awaiting_tags
+from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, trace, training_tags
+from nudgeflow.tracking.version_page import describe
+from nudgeflow.workspace import without_credentials
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -17,18 +22,24 @@ def run(context: Context) -> dict[str, Any]:
         # An attempt that died may have got this far already.
         version = next(iter(registry.tagged("gate_key", gate["key"])), None)
         if version is None or not _is_settled(context, version):
-            if registry.standing() != gate["standing"]:
-                if version:
-                    registry.tag(version, "decision", "superseded")
-                context.pipeline.champion_pin().unlink(missing_ok=True)
-                raise ChampionMovedError("The champion changed after this model was evaluated. Run again to compare.")
+            _check_standing(context, gate, version)
             version = version or _add_version(context, gate)
             if gate["decision"] == "promoted":
+                _check_standing(context, gate, version)  # the upload takes long, and other machines have other locks
                 registry.promote(version)
         registry.tag(version, "settled", "true")
     model = {"name": registry.name, "version": int(version.version), "weights_sha256": version.tags["weights_sha256"]}
     write_json(context.output / "model.json", model)
+    _try_to_report(context, version)
     return model
+
+
+def _check_standing(context: Context, gate: dict[str, Any], version: ModelVersion | None) -> None:
+    if context.registry.standing() != gate["standing"]:
+        if version:
+            context.registry.tag(version, "decision", "superseded")
+        context.pipeline.champion_pin().unlink(missing_ok=True)
+        raise ChampionMovedError("The champion changed after this model was evaluated. Run again to compare.")
 
 
 def _is_settled(context: Context, version: ModelVersion) -> bool:
@@ -41,12 +52,12 @@ def _is_settled(context: Context, version: ModelVersion) -> bool:
 
 def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
     pipeline = context.pipeline
-    settings = context.settings.model_dump(mode="json")
-    lineage = trace(pipeline.workspace, settings, list(pipeline.finished.values()), context.run, context.entry.key)
+    lineage = trace(pipeline, context.run, context.entry.key)
     write_json(context.output / LINEAGE, lineage)
+    write_text(context.output / REPRODUCTION, lineage["reproduce"])
     # With these, later runs need nothing but the registry to check for drift and to judge fairly.
     profile, trained_on = pipeline.folder("validate") / "profile.json", pipeline.folder("gate") / "trained_on.json"
-    for path in (context.output / LINEAGE, profile, trained_on):
+    for path in (context.output / LINEAGE, context.output / REPRODUCTION, profile, trained_on):
         context.run.attach(path)
     export, champion = pipeline.finished["export"], gate["standing"]["champion"]
     tags = {
@@ -56,7 +67,20 @@ def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
         "gate_key": gate["key"],
         "weights_sha256": export.result["weights_sha256"],
         "model_digest": export.digest(),
+        **training_tags(lineage),
+        **(awaiting_tags(pipeline.champion_pin()) if gate["awaiting_approval"] else {}),
     }
     limit = context.settings.evaluation.max_new_tokens
     description = describe(lineage, gate["reason"])
     return context.registry.add_version(pipeline.folder("export"), context.run.id, limit, tags, description)
+
+
+def _try_to_report(context: Context, version: ModelVersion) -> None:
+    """The version stands whatever goes wrong here."""
+    try:
+        publish_report(context, int(version.version), str(version.run_id))
+    except Exception as error:
+        traceback.print_exc()
+        folder = context.entry.folder.relative_to(context.pipeline.workspace.root)
+        remedy = f"To try again, delete {folder} and run again: that makes no new version."
+        context.notes.append(without_credentials(f"The report failed ({type(error).__name__}: {error}). {remedy}"))

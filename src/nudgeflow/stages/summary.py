@@ -6,6 +6,8 @@ from typing import Any, Literal, TypedDict
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.workspace import without_credentials
 
+REPORT = "report.html"
+
 
 class Outcome(TypedDict):
     name: str
@@ -25,12 +27,18 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
         manifest = finished[outcome["name"]]
         stored = {"key": manifest.key, "mlflow_run_id": manifest.mlflow_run_id, "result": manifest.result}
         stages.append({**outcome, "path": str(pipeline.folder(manifest.stage)), **stored})
-    notes = [] if pipeline.settings.sft else ["SFT is off, so RL started from the base model."]
+    report = pipeline.folder("register") / REPORT
     return {
         "stages": stages,
         "model": finished["register"].result,
         "gate": finished["gate"].result,
         "evaluation": finished["evaluate"].result,
-        "notes": notes + [note for manifest in finished.values() for note in manifest.notes],
+        "notes": run_notes(pipeline),
+        "report": str(report) if report.exists() else None,
         "mlflow": {"tracking_uri": without_credentials(pipeline.workspace.tracking_uri), "run_id": mlflow_run_id},
     }
+
+
+def run_notes(pipeline: Pipeline) -> list[str]:
+    notes = [] if pipeline.settings.sft else ["SFT is off."]
+    return notes + [note for manifest in pipeline.finished.values() for note in manifest.notes]

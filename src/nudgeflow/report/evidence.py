@@ -1,0 +1,79 @@
+"""All that a report shows, as plain data."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from nudgeflow.evaluation.scores import Result, scores_by_id
+from nudgeflow.problem import Problem
+
+Curve = list[tuple[int, float]]  # steps and values
+Rollout = dict[str, Any]  # a line of rollouts.jsonl
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    name: str
+    cached: bool
+    seconds: float
+    totals: Mapping[str, Any]
+    method: str = ""
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    rollouts: Sequence[Rollout] = ()
+
+
+@dataclass(frozen=True)
+class Change:
+    problem: Problem
+    before: Result
+    after: Result
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The problems of one set on which the final model scores above, and below, the incumbent."""
+
+    solved: list[Change]
+    broken: list[Change]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    lineage: Mapping[str, Any]
+    gate: Mapping[str, Any]
+    evaluation: Mapping[str, Any]
+    changes: Mapping[str, Changes]
+    stages: Sequence[StageRecord]
+    notes: Sequence[str]
+
+
+def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], final: Sequence[Result]) -> Changes:
+    earlier, old_scores = {result["id"]: result for result in incumbent}, scores_by_id(incumbent)
+    changes = Changes([], [])
+    for result in final:
+        old, new = old_scores.get(result["id"]), result["score"]
+        if old is not None and new is not None and old != new:
+            change = Change(problems[result["id"]], earlier[result["id"]], result)
+            (changes.solved if new > old else changes.broken).append(change)
+    return changes
+
+
+def sample_groups(rollouts: Sequence[Rollout], most: int) -> list[list[Rollout]]:
+    """Groups from evenly spaced steps, with the first and the last."""
+    groups = [list(group) for _, group in groupby(rollouts, key=lambda each: each["policy_version"])]
+    if len(groups) <= most:
+        return groups
+    return [groups[round(index * (len(groups) - 1) / (most - 1))] for index in range(most)]
+
+
+def distinct(group: Sequence[Rollout]) -> list[tuple[Rollout, int]]:
+    """Each different rollout and how often it occurs. Those that had help come first."""
+    by_text = {repr(rollout["segments"]): rollout for rollout in group}
+    counts = Counter(repr(rollout["segments"]) for rollout in group)
+    return sorted(((by_text[text], count) for text, count in counts.items()), key=lambda pair: not had_help(pair[0]))
+
+
+def had_help(rollout: Rollout) -> bool:
+    return any(segment["source"] != "policy" for segment in rollout["segments"])

@@ -1,0 +1,83 @@
+"""Gathers a run's evidence from the stages' outputs and MLflow, and publishes it with the model version."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlflow import MlflowClient
+
+from nudgeflow.config.pipeline import SPLITS
+from nudgeflow.evaluation.scores import results_file
+from nudgeflow.files import read_json, read_json_lines
+from nudgeflow.report.charts import plotted_metrics
+from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
+from nudgeflow.report.page import render_report
+from nudgeflow.stages.context import Context
+from nudgeflow.stages.summary import REPORT, run_notes
+from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage
+from nudgeflow.tracking.runs import PARENT_TAG
+
+
+def publish_report(context: Context, version: int, version_run_id: str) -> None:
+    client, finished = context.run.tracker.client, context.pipeline.finished
+    evidence = Evidence(
+        lineage=read_lineage(context.registry, str(version)),
+        gate=finished["gate"].result,
+        evaluation=read_json(context.pipeline.folder("evaluate") / "summary.json"),
+        changes={name: _changes(context, name) for name in finished["evaluate"].result},
+        stages=list(_stage_records(context)),
+        notes=run_notes(context.pipeline),
+    )
+    (context.output / REPORT).write_bytes(render_report(evidence))
+    for run_id in filter(None, [version_run_id, context.run.tags.get(PARENT_TAG)]):
+        client.log_artifact(run_id, str(context.output / REPORT))
+    rows = [_table_row(stage.name, rollout) for stage in evidence.stages for rollout in stage.rollouts]
+    # MLflow would append to the table that an earlier attempt logged.
+    if rows and ROLLOUTS not in [artifact.path for artifact in client.list_artifacts(version_run_id)]:
+        client.log_table(version_run_id, {column: [row[column] for row in rows] for column in rows[0]}, ROLLOUTS)
+
+
+def _changes(context: Context, set_name: str) -> Changes:
+    problems = context.problems(set_name if set_name in SPLITS else f"benchmarks/{set_name}")
+    incumbent = "champion" if context.pipeline.finished["gate"].result["incumbent_version"] else "base"
+    evaluated = context.pipeline.folder("evaluate")
+    before, after = (read_json_lines(results_file(evaluated, set_name, model)) for model in (incumbent, "final"))
+    return find_changes({problem.id: problem for problem in problems}, before, after)
+
+
+def _stage_records(context: Context) -> Iterator[StageRecord]:
+    pipeline, client = context.pipeline, context.run.tracker.client
+    methods = {f"rl:{phase.name}": phase.method for phase in context.settings.rl.phases}
+    for stage in pipeline.before(context.stage):
+        manifest = pipeline.finished[stage.name]
+        metrics = [*plotted_metrics(stage.name), "seconds"] if "steps" in manifest.result else []
+        curves = {metric: _curve(client, manifest.mlflow_run_id, metric) for metric in metrics}
+        yield StageRecord(
+            name=stage.name,
+            cached=manifest.parent_run_id != context.run.tags.get(PARENT_TAG),
+            # The manifest times only the last attempt of a stage that was resumed.
+            seconds=max(manifest.seconds, sum(seconds for _, seconds in curves.get("seconds", []))),
+            totals=manifest.result,
+            method=methods.get(stage.name, ""),
+            curves=curves,
+            rollouts=read_json_lines(pipeline.folder(stage.name) / "rollouts.jsonl") if stage.kind == "rl" else [],
+        )
+
+
+def _curve(client: MlflowClient, run_id: str, metric: str) -> Curve:
+    return [(point.step, point.value) for point in client.get_metric_history(run_id, metric)]
+
+
+def _table_row(phase: str, rollout: dict[str, Any]) -> dict[str, Any]:
+    def text(*sources: str, between: str = "") -> str:
+        return between.join(segment["text"] for segment in rollout["segments"] if segment["source"] in sources)
+
+    return {
+        "phase": phase,
+        "step": rollout["policy_version"] + 1,
+        "prompt": rollout["prompt"],
+        "response": text("policy", "corrector", "replay", "mixture"),
+        "reward": rollout["reward"],
+        "cut": text("cut", between=" … "),
+        "corrections": text("corrector", between=" … "),
+        "replayed": text("replay"),
+    }

@@ -1,0 +1,73 @@
+"""The Markdown on a version's page in the MLflow UI, from which every part of its lineage is a click away."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from nudgeflow.report.markdown import escape
+from nudgeflow.stages.summary import REPORT
+from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
+from nudgeflow.tracking.runs import run_link
+
+MAX_LENGTH = 5000  # the width of MLflow's column, which PostgreSQL enforces
+OVERFLOW = "- The rest is in the full lineage."
+
+
+def describe(lineage: dict[str, Any], reason: str) -> str:
+    links = {
+        stage["name"]: run_link(stage["mlflow_experiment_id"], stage["mlflow_run_id"]) for stage in lineage["stages"]
+    }
+    lines = [
+        f"{escape(reason[:500])}\n",
+        f"{' · '.join(_main_links(lineage, links))}\n",
+        *(_dataset(dataset, links) for dataset in lineage["datasets"]),
+        f"- Stages: {' → '.join(_stage(stage, links) for stage in lineage['stages'])}",
+        *(f"- {fact}" for fact in _facts(lineage)),
+    ]
+    while len("\n".join(lines)) > MAX_LENGTH:
+        lines[-2:] = [OVERFLOW]
+    return "\n".join(lines)
+
+
+def _main_links(lineage: dict[str, Any], links: dict[str, str]) -> Iterator[str]:
+    files = f"{links['register']}/artifacts"
+    yield f"**[Report]({files}/{REPORT})**"
+    if any(name.startswith("rl:") for name in links):
+        yield f"[Rollouts]({files}/{ROLLOUTS})"
+    yield f"[Settings and how to reproduce]({files}/{REPRODUCTION})"
+    yield f"[Full lineage]({files}/{LINEAGE})"
+    if lineage["mlflow_run_id"]:
+        yield f"[Pipeline run]({run_link(lineage['stages'][-1]['mlflow_experiment_id'], lineage['mlflow_run_id'])})"
+    if lineage["prefect_flow_run_url"]:
+        yield f"[Prefect run]({quote(lineage['prefect_flow_run_url'], safe=':/%[]')})"
+
+
+def _dataset(dataset: dict[str, Any], links: dict[str, str]) -> str:
+    name, versions = dataset["name"], {"DVC hash": dataset["dvc_hash"], "revision": dataset["revision"]}
+    known = ", ".join(f"{label} `{value}`" for label, value in versions.items() if value)
+    checks = f"[validation report]({links['validate']}/artifacts/data_docs/expectations/{name.replace('.', '/')}.html)"
+    return f"- Dataset [{escape(name)}]({links['ingest']}) ({dataset['role']}): {known}, {checks}"
+
+
+def _stage(stage: dict[str, Any], links: dict[str, str]) -> str:
+    return f"[{escape(stage['name'])}]({links[stage['name']]}){' (cached)' if stage['cached'] else ''}"
+
+
+def _facts(lineage: dict[str, Any]) -> Iterator[str]:
+    yield f"Base model: {_model(lineage['base_model'])}"
+    if start := lineage["started_from"]:
+        name = lineage["settings"]["tracking"]["model_name"]
+        yield f"Started from: [version {start['version']}](#/models/{quote(name)}/versions/{start['version']})"
+    yield from (f"Other model: {_model(model)}" for model in lineage["other_models"])
+    changes = ", with uncommitted changes" if lineage["git_dirty"] else ""
+    yield f"Git commit: `{lineage['git_commit'] or 'none'}`{changes}"
+    for image in dict.fromkeys(stage["image"] for stage in lineage["stages"] if stage["image"]):
+        yield f"Image: {escape(image)}"
+    yield f"nudgeflow {escape(lineage['nudgeflow_version'])}"
+
+
+def _model(model: dict[str, str]) -> str:
+    name, fingerprint = model["name"], model["fingerprint"]
+    if len(fingerprint) == 40:  # a commit on the hub; a folder has a SHA-256
+        return f"[{escape(name)}](https://huggingface.co/{quote(name)}/tree/{fingerprint}) at `{fingerprint}`"
+    return escape(name) + ("" if fingerprint == name else f" at `{fingerprint}`")

@@ -38,7 +38,7 @@ def _check_standing(context: Context, gate: dict[str, Any], version: ModelVersio
     if context.registry.standing() != gate["standing"]:
         if version:
             context.registry.tag(version, "decision", "superseded")
-        context.pipeline.champion_pin().unlink(missing_ok=True)
+        context.pipeline.unpin_champion()
         raise ChampionMovedError("The champion changed after this model was evaluated. Run again to compare.")
 
 

@@ -9,7 +9,7 @@ from nudgeflow.stages.summary import REPORT
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
 from nudgeflow.tracking.runs import run_link
 
-MAX_LENGTH = 5000  # the width of MLflow's column, which PostgreSQL enforces
+MAX_LENGTH = 4500  # MLflow's column holds 5,000, and an approval adds a few words
 OVERFLOW = "- The rest is in the full lineage."
 
 

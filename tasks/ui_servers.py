@@ -14,8 +14,9 @@ from functools import partial
 import httpx
 
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.tasks.lifeline import die_with_parent
-from nudgeflow.workspace import Workspace, without_credentials
+from nudgeflow.lifeline import die_with_parent
+from nudgeflow.redaction import without_credentials
+from nudgeflow.workspace import Workspace
 
 HOST = "127.0.0.1"
 

@@ -42,7 +42,8 @@ def lineage(**changes):
 
 
 def test_the_commands_pin_what_may_move_and_write_text_as_it_is(tmp_path):
-    before_training = reproduction(lineage(), "0").partition("for stage in")[0]
+    scheduled = lineage(params=lineage()["params"] | {"schedule": {"commit": DATA_COMMIT}})
+    before_training = reproduction(scheduled, "0").partition("for stage in")[0]
     script = f'{before_training}echo "$MLFLOW_TRACKING_URI")'
     done = subprocess.run(["sh", "-c", script], cwd=tmp_path, env={"PATH": os.defpath}, capture_output=True, text=True)
     assert done.stdout == "sqlite:///a b.db\n", done.stderr

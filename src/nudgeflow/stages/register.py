@@ -1,18 +1,21 @@
 """Registers the export, promoted or not, moves the alias if the gate said so, and publishes the report."""
 
+import sys
 import traceback
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
 
+from nudgeflow.errors import disk_was_full
 from nudgeflow.files import read_json, write_json, write_text
+from nudgeflow.redaction import redact
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.reporting import publish_report
 from nudgeflow.stages.request import ChampionMovedError
 from nudgeflow.tracking.approval import awaiting_tags
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, trace, training_tags
 from nudgeflow.tracking.version_page import describe
-from nudgeflow.workspace import without_credentials
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -80,7 +83,9 @@ def _try_to_report(context: Context, version: ModelVersion) -> None:
     try:
         publish_report(context, int(version.version), str(version.run_id))
     except Exception as error:
-        traceback.print_exc()
+        if disk_was_full(error) or isinstance(error, MlflowException):
+            raise  # these pass, and a retry finds the version
+        print(redact(traceback.format_exc()), file=sys.stderr)
         folder = context.entry.folder.relative_to(context.pipeline.workspace.root)
         remedy = f"To try again, delete {folder} and run again: that makes no new version."
-        context.notes.append(without_credentials(f"The report failed ({type(error).__name__}: {error}). {remedy}"))
+        context.notes.append(redact(f"The report failed ({type(error).__name__}: {error}). {remedy}"))

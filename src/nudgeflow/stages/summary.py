@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
+from nudgeflow.redaction import without_credentials
 from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.workspace import without_credentials
 
 REPORT = "report.html"
 

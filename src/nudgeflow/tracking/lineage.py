@@ -1,6 +1,5 @@
 """Where a model version came from. It is stored with the version, so the registry alone can answer."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib.metadata import version as installed_version
@@ -10,12 +9,13 @@ from mlflow.entities.model_registry import ModelVersion
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.errors import InputError
+from nudgeflow.redaction import public
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.store import Manifest
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.reproduction import reproduction
 from nudgeflow.tracking.runs import PARENT_TAG, PREFECT_TAG, StageRun
-from nudgeflow.workspace import Workspace, without_credentials
+from nudgeflow.workspace import Workspace
 
 # Files of the version's run.
 LINEAGE = "lineage.json"
@@ -54,7 +54,7 @@ def trace(pipeline: Pipeline, run: StageRun, key: str) -> dict[str, Any]:
         "params": pipeline.params,
         "settings": settings.model_dump(mode="json"),
     }
-    lineage = json.loads(without_credentials(json.dumps(lineage)))
+    lineage = public(lineage)
     return lineage | {"reproduce": reproduction(lineage, finished["export"].result["weights_sha256"])}
 
 

@@ -17,9 +17,10 @@ class ChatModel(PythonModel):
 
     def load_context(self, context: Any) -> None:
         folder = context.artifacts["model"]
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        trusted = (context.model_config or {}).get("trust_remote_code") is True  # whoever loads it must opt in
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left", trust_remote_code=trusted)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        model: Any = AutoModelForCausalLM.from_pretrained(folder)
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trusted)
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:

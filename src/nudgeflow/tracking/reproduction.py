@@ -43,6 +43,7 @@ def _caveats(lineage: dict[str, Any]) -> list[str]:
 def _pinned_params(lineage: dict[str, Any]) -> dict[str, Any]:
     """With commits in place of branches and a version in place of an alias, as those may have moved."""
     params = copy.deepcopy(lineage["params"])
+    params.pop("schedule", None)  # it would fetch the data anew, and the commands name that by hash
     if re.fullmatch(r"[0-9a-f]{40}", commit := lineage["base_model"]["fingerprint"]):
         params.setdefault("model", {})["revision"] = commit
     if "start_from" in params.get("model", {}):

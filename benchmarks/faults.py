@@ -33,11 +33,10 @@ SETTINGS = [
 ]
 WHEN_BROKEN = ["compute.checkpoint_seconds=0", "executor.retries=8", "executor.retry_delay_seconds=0.5"]
 # A run has all the cheap faults, and one of these sets in turn. Those cost a restart of the flow or a server.
-CHEAP = [*["kill-stage"] * 5, *["terminate-stage"] * 3, *["full-disk"] * 4, *["truncate-checkpoint"] * 3]
+CHEAP = [*["kill-stage"] * 8, *["terminate-stage"] * 5, *["full-disk"] * 7, *["truncate-checkpoint"] * 4]
 COSTLY = [
+    ["shutdown", "second-run", "mlflow-outage", "mlflow-outage", "prefect-outage"],
     ["kill-flow", "ctrl-c", "hang", "hang"],
-    ["shutdown", "mlflow-outage", "mlflow-outage", "prefect-outage"],
-    ["kill-flow", "second-run", "mlflow-outage", "prefect-outage"],
 ]
 DISK_MB = 256
 IN_NAMESPACE = "FAULTS_MOUNT_NAMESPACE"
@@ -58,8 +57,8 @@ class Reference:
 
 
 def plan(rng: random.Random, kinds: Sequence[str], stages: Sequence[str]) -> list[Fault]:
-    """Each stage gets a fault, and some get two. Training gets every truncation, and the first MLflow outage."""
-    slots = [*stages, *rng.sample(stages, len(kinds) - len(stages))]
+    """The stages share the faults evenly. Training gets every truncation, and the first MLflow outage."""
+    slots = [*stages] * (len(kinds) // len(stages)) + rng.sample(stages, len(kinds) % len(stages))
     rng.shuffle(slots)
     faults, in_training = [], Counter({"truncate-checkpoint": len(kinds), "mlflow-outage": 1})
     for kind in sorted(kinds, key=lambda kind: kind not in in_training):
@@ -78,7 +77,8 @@ def inject(rig: Rig, fault: Fault, cpu_seconds: float) -> bool:
         with suppress(psutil.NoSuchProcess):
             if target := rig.at_work(fault.stage):
                 used = _cpu(target) - first_seen.setdefault(target.process.pid, _cpu(target))
-                if used >= fault.moment * cpu_seconds and (target.checkpoints or fault.kind != "truncate-checkpoint"):
+                saved = len(target.checkpoints) > 1 or fault.kind != "truncate-checkpoint"  # one to fall back to
+                if used >= fault.moment * cpu_seconds and saved:
                     return target
         return rig.committed(fault.stage)
 

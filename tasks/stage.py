@@ -93,6 +93,7 @@ def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
         status = supervise(make_executor(pipeline.settings.executor), Attempt(pipeline, stage, path))
         if reply_path(path).exists():
             return Reply.model_validate_json(reply_path(path).read_bytes())
+        path.with_name("probe").write_text("?")  # if a full disk is why there is no reply, this names the cause
     if status == 2:
         raise InputError(f"{stage.name} refused its input: see the message above.")
     raise AttemptError(f"{stage.name} {_ending(status)}.")

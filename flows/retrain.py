@@ -2,13 +2,17 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import httpx
 from prefect import flow
+from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
 from nudgeflow.datasets import provide_datasets
 from nudgeflow.notify import notify_verdict, notifying_failure
+from nudgeflow.report import markdown_summary
 from nudgeflow.stages.leases import first_unfinished, leasing
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import ChampionMovedError
@@ -35,6 +39,8 @@ def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     summary = summarise_run(pipeline, outcomes, run.id)
     if outcomes[-1]["status"] == "ran":  # otherwise the run that registered it has told
         notify_verdict(pipeline.settings.notify, summary)
+    with suppress(httpx.HTTPError):  # the model is registered, whether or not Prefect hears of it
+        create_markdown_artifact(markdown_summary(summary), key="retrain-summary")
     return summary
 
 

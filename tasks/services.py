@@ -26,7 +26,10 @@ def flow_services(pipeline: Pipeline) -> Iterator[None]:
         from prefect.exceptions import TerminationSignal
         from prefect.logging.handlers import APILogWorker
 
-        check_mlflow(pipeline)
+        from nudgeflow.tracking.tracker import server_is_away
+
+        if not server_is_away(pipeline.workspace):  # training does not wait for it
+            check_mlflow(pipeline)
         gc.freeze()
         gc.enable()
         wait_for_server()
@@ -53,7 +56,7 @@ def check_mlflow(pipeline: Pipeline) -> None:
     """For the embedded store, this also makes the database."""
     from mlflow.exceptions import MlflowException
 
-    from nudgeflow.tracking.runs import Tracker
+    from nudgeflow.tracking.tracker import Tracker
 
     try:
         Tracker(pipeline.workspace, pipeline.settings.tracking.model_name)

@@ -68,6 +68,8 @@ def _print_verdict(summary: dict[str, Any]) -> None:
             print(f"Registered as version {version}. `nudgeflow approve {version}` promotes it.")
         else:
             print(f"Registered as version {version}, with no alias.")
+    if summary["report"]:
+        print(f"Report: {summary['report']}")
     print("\nNext:")
     for command, purpose in [
         ("nudgeflow ui", "curves, the data report and the registry"),

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.config.loading import parse_yaml, suggest
+from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_files, digest_value, read_json, write_json
+from nudgeflow.revision import dvc_hash, fetch_dataset, fetched_pointer
 from nudgeflow.workspace import Workspace
 
 
@@ -23,7 +24,9 @@ def local_names(settings: Settings) -> list[str]:
 
 
 def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
-    """What is on disk now, whatever DVC last recorded."""
+    """What is on disk now, whatever DVC last recorded. Nobody edits a commit's datasets, so their hashes serve."""
+    if commit := settings.schedule.commit:
+        return {name: dvc_hash(fetched_pointer(workspace, commit, name)) for name in local_names(settings)}
     return {name: digest_value(digest_files(workspace.dataset(name))) for name in local_names(settings)}
 
 
@@ -53,12 +56,15 @@ def track_dataset(workspace: Workspace, name: str) -> str:
     with open_dvc(workspace) as repo:
         if not pointer.exists() or repo.status([str(pointer)]):
             repo.add(str(workspace.dataset(name)))
-    return str(parse_yaml(pointer.read_bytes(), pointer.name)["outs"][0]["md5"])
+    return dvc_hash(pointer)
 
 
 def provide_datasets(workspace: Workspace, settings: Settings) -> None:
     """See that every local dataset of the run is on disk: generated, or restored by DVC."""
     for name in local_names(settings):
+        if settings.schedule.commit:
+            fetch_dataset(workspace, settings.schedule.commit, name)
+            continue
         if name == SAMPLE_DATASET and settings.sample_data:
             generate_sample(workspace, settings.sample_data)
         if workspace.dataset(name).is_dir():
@@ -96,9 +102,13 @@ def open_dvc(workspace: Workspace) -> Iterator[Any]:
 
     logging.getLogger("dvc").setLevel(logging.ERROR)
     try:
-        with workspace.lock("dvc"), Repo(str(workspace.root)) as repo:
-            repo.scm_context.quiet = True
-            yield repo
+        with workspace.lock("dvc"):
+            rwlock = workspace.root / ".dvc" / "tmp" / "rwlock"
+            if rwlock.exists() and not rwlock.stat().st_size:  # DVC was killed while rewriting it, and would refuse it
+                rwlock.unlink()
+            with Repo(str(workspace.root)) as repo:
+                repo.scm_context.quiet = True
+                yield repo
     except LockError as error:
         advice = "Another DVC command holds the data. If that is `dvc repro`, first run `dvc add data/NAME`."
         raise TimeoutError(advice) from error  # not an InputError, as a retry may outlast it

@@ -5,6 +5,7 @@ from typing import Any
 from nudgeflow.data.ingest import ingest
 from nudgeflow.data.remote import fetch
 from nudgeflow.datasets import dataset_digests, track_dataset
+from nudgeflow.revision import fetched_folder
 from nudgeflow.stages.context import Context
 from nudgeflow.workspace import without_credentials
 
@@ -18,6 +19,10 @@ def run(context: Context) -> dict[str, Any]:
             locations[name] = context.scratch / name
             origin = without_credentials(source.hub or source.repo or "")
             datasets.append({"name": name, "dvc_hash": None, "uri": origin, "revision": fetch(source, locations[name])})
+        elif commit := settings.schedule.commit:
+            locations[name] = fetched_folder(workspace, commit, name)
+            dvc_hash = context.ingredients["datasets"][name]
+            datasets.append({"name": name, "dvc_hash": dvc_hash, "uri": f"data/{name}", "revision": commit})
         else:
             locations[name] = workspace.dataset(name)
             dvc_hash = track_dataset(workspace, name)

@@ -16,7 +16,8 @@ def run(context: Context) -> dict[str, Any]:
     context.run.attach(docs)
     if not result["passed"]:
         failures = [f"  {failure}" for failure in result["failures"]]
-        raise InputError("\n".join(["The data failed validation:", *failures, f"The report: {docs / 'index.html'}"]))
+        report = [f"The report: {docs / 'index.html'}", "MLflow has a copy, with this stage's run."]
+        raise InputError("\n".join(["The data failed validation:", *failures, *report]))
     context.notes += result["warnings"]
     return result
 

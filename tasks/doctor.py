@@ -117,6 +117,11 @@ def _executor(pipeline: Pipeline) -> str:
         from nudgeflow.tasks.containers.executor import check_docker
 
         return check_docker(pipeline.settings.executor)
+    if pipeline.settings.executor.kind == "pool":
+        from nudgeflow.tasks.pool.pools import check_pools
+        from nudgeflow.tasks.pool.storage import check_storage
+
+        return f"{check_pools(pipeline.settings)}; {check_storage(pipeline.settings)}"
     return "child processes on this machine"
 
 

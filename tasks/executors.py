@@ -49,7 +49,7 @@ def make_executor(settings: ExecutorSettings) -> Executor:
 
         return DockerExecutor()
     if settings.kind == "pool":
-        from nudgeflow.tasks.pool_executor import PoolExecutor
+        from nudgeflow.tasks.pool.executor import PoolExecutor
 
         return PoolExecutor()
     from nudgeflow.tasks.process_executor import ProcessExecutor

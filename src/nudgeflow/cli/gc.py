@@ -26,9 +26,12 @@ def _gc(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_table
     from nudgeflow.stages.garbage import collect_garbage
     from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.tasks.pool.storage import prune_storage
 
     pipeline = Pipeline.load(arguments.overrides)
     found = collect_garbage(pipeline, arguments.dry_run)
+    if not arguments.dry_run:
+        prune_storage(pipeline.workspace, pipeline.settings)
     sizes = {garbage.path.relative_to(pipeline.workspace.root).as_posix(): garbage.size for garbage in found}
     if arguments.json:
         print(json.dumps({"dry_run": arguments.dry_run, "paths": list(sizes), "bytes": sum(sizes.values())}))

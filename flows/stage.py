@@ -1,0 +1,22 @@
+"""One attempt at one stage, as a worker of a pool runs it."""
+
+from prefect import State, flow
+from prefect.states import Cancelled, Completed, Failed
+
+from nudgeflow.tasks.pool.job import JOB, RESULT
+from nudgeflow.tasks.pool.pools import STAGE_FLOW
+from nudgeflow.tasks.pool.storage import Storage
+from nudgeflow.tasks.pool.worker import do_job
+
+
+@flow(name=STAGE_FLOW, persist_result=False)
+def stage(storage: str, folder: str) -> State:
+    """Run the stage that the retrain flow has left in a folder of the storage."""
+    store = Storage(storage)
+    if JOB not in store.names(folder):
+        return Cancelled(message=f"{storage} has no such job: it was given up, or this worker sees another store.")
+    result = do_job(store, folder)
+    store.write(f"{folder}/{RESULT}", result.model_dump())
+    if result.status == 0:
+        return Completed()
+    return Failed(message=result.reply.message if result.reply else f"The stage ended with status {result.status}.")

@@ -1,0 +1,14 @@
+"""The command that a worker starts for each flow run: Prefect's engine, with the dependencies quietened first."""
+
+import os
+import runpy
+
+from nudgeflow.environment import quieten_dependencies
+
+if __name__ == "__main__":
+    # A Docker worker hands on a variable that it lacks as an empty one, which clients would take for a value.
+    for name in [name for name, value in os.environ.items() if not value]:
+        if name.startswith(("AWS_", "MLFLOW_", "HF_", "VLLM_")):
+            del os.environ[name]
+    quieten_dependencies()
+    runpy.run_module("prefect.engine", run_name="__main__")

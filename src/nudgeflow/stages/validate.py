@@ -6,6 +6,7 @@ from nudgeflow.data.validation import validate
 from nudgeflow.errors import InputError
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.context import Context
+from nudgeflow.tracking.tracker import server_is_away
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -23,6 +24,11 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _champion_profile(context: Context) -> dict[str, Any] | None:
+    if context.settings.data.on_drift != "stop" and server_is_away(context.pipeline.workspace):
+        context.notes.append(
+            "The data was not checked for drift, as MLflow, which has the champion's profile, was away."
+        )
+        return None
     # Deliberately not in the key: data is checked for drift when it is new, not again after each promotion.
     champion = context.registry.standing()["champion"]
     return context.registry.read(champion["run_id"], "profile.json") if champion else None

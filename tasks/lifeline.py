@@ -9,8 +9,6 @@ import time
 
 from setproctitle import setproctitle
 
-from nudgeflow.lifeline import die_with_parent  # noqa: F401
-
 GRACE_SECONDS = 60  # for a stage to write its checkpoint
 
 

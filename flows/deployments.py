@@ -4,9 +4,12 @@ import asyncio
 import shlex
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
+import psutil
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
@@ -18,8 +21,11 @@ from nudgeflow.errors import InputError
 from nudgeflow.flows.scheduled import scheduled_retrain
 from nudgeflow.flows.stage import stage
 from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.tasks.lifeline import GRACE_SECONDS
 from nudgeflow.tasks.pool.job_templates import ENTRY
 from nudgeflow.tasks.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools
+
+STOP_SECONDS = GRACE_SECONDS + 15  # a stage's time to checkpoint, and the flow's to record it
 
 
 def cron_schedule(cron: str, timezone: str) -> CronSchedule:
@@ -52,7 +58,7 @@ def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSche
     name, pool = pipeline.settings.tracking.model_name, schedule_pool(pipeline.settings)
     with get_client(sync_client=True) as client:
         provide_pool(client, pool, "process")
-        _deploy(
+        deployment = _deploy(
             client,
             scheduled_retrain,
             name,
@@ -61,24 +67,45 @@ def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSche
             parameters={"workspace": str(pipeline.workspace.root), "overrides": overrides},
             job_variables={"command": shlex.join([sys.executable, *ENTRY])},
         )
+        if client.read_deployment(deployment).paused:
+            print("The deployment is paused, and stays so. Resume it in Prefect's UI.", file=sys.stderr)
     return f"{scheduled_retrain.name}/{name}"
 
 
 def serve_schedule(settings: Settings) -> None:
     """Be the schedule's worker, until SIGINT or SIGTERM."""
-
-    async def work() -> None:
-        working = asyncio.create_task(ProcessWorker(schedule_pool(settings)).start(printer=lambda *_: None))
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, working.cancel)
-        with suppress(asyncio.CancelledError):
-            await working
-
-    asyncio.run(work())
+    asyncio.run(_work_until_stopped(ProcessWorker(schedule_pool(settings))))
 
 
-def _deploy(client: SyncPrefectClient, flow: Flow[..., Any], name: str, **options: Any) -> None:
-    client.create_deployment(
+async def _work_until_stopped(worker: ProcessWorker) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    working, stop = asyncio.create_task(worker.start(printer=lambda *_: None)), asyncio.create_task(signals.get())
+    await asyncio.wait([working, stop], return_when=asyncio.FIRST_COMPLETED)
+    if stop.done():
+        # A worker that stops kills its runs outright, so they go first. Ctrl-C has reached them already.
+        for run in _runs() if stop.result() == signal.SIGTERM else []:
+            with suppress(psutil.NoSuchProcess):
+                run.terminate()
+        deadline = time.monotonic() + STOP_SECONDS
+        while _runs() and signals.empty() and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
+        working.cancel()
+    with suppress(asyncio.CancelledError):
+        await working
+
+
+def _runs() -> list[psutil.Process]:
+    runs = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            runs += [child] if child.cmdline()[1:] == ENTRY else []
+    return runs
+
+
+def _deploy(client: SyncPrefectClient, flow: Flow[..., Any], name: str, **options: Any) -> UUID:
+    return client.create_deployment(
         client.create_flow(flow),
         name,
         description=flow.description,

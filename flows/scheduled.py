@@ -1,6 +1,7 @@
 """fetch the datasets' revision → retrain"""
 
 import os
+import sys
 from contextlib import chdir
 from typing import Any
 
@@ -14,8 +15,13 @@ from nudgeflow.datasets import provide_datasets
 from nudgeflow.errors import InputError
 from nudgeflow.flows.retrain import retrain
 from nudgeflow.notify import notify_failure, notifying_failure
+from nudgeflow.redaction import redact
 from nudgeflow.revision import resolve_revision
 from nudgeflow.stages.pipeline import Pipeline
+
+
+def _print_ending(flow: Any, flow_run: FlowRun, state: State) -> None:
+    print(f"{flow_run.name}: {state.name}. {redact(state.message or '')}", file=sys.stderr, flush=True)
 
 
 def _tell_of_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
@@ -23,7 +29,13 @@ def _tell_of_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
         notify_failure(flow_run.parameters["overrides"], f"The run {flow_run.name} crashed. {state.message}")
 
 
-@flow(name="scheduled-retrain", persist_result=False, on_crashed=[_tell_of_crash])
+@flow(
+    name="scheduled-retrain",
+    persist_result=False,
+    on_completion=[_print_ending],
+    on_failure=[_print_ending],
+    on_crashed=[_print_ending, _tell_of_crash],
+)
 def scheduled_retrain(workspace: str, overrides: list[str]) -> State:
     """Retrain on the datasets that `schedule.revision` has now, if anything has changed."""
     with notifying_failure(overrides):

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import signal
 
 from nudgeflow.environment import quieten_dependencies
 
@@ -11,4 +12,5 @@ if __name__ == "__main__":
         if name.startswith(("AWS_", "MLFLOW_", "HF_", "VLLM_")):
             del os.environ[name]
     quieten_dependencies()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or Prefect dies before it records how the run ended
     runpy.run_module("prefect.engine", run_name="__main__")

@@ -16,10 +16,11 @@ pytestmark = [
 ]
 
 STEPS, HELD_STEP = 6, 4
+EVICTED_STEP = 5  # of the spare worker, so the second of the second night
 STORAGE = "nudgeflow/pool"
 LOSS = {"path": "own_loss:loss", "scales_with_advantage": False}  # so that it is called once in every step
 OWN_LOSS = """
-import os, time
+import os, signal, time
 from pathlib import Path
 
 from nudgeflow.objectives import LossOutput
@@ -27,8 +28,12 @@ from nudgeflow.objectives import LossOutput
 def loss(batch):
     with open(os.environ["STEPS_FILE"], "a") as steps:
         steps.write("step\\n")
-    if Path(os.environ["STEPS_FILE"]).read_text().count("step") == int(os.environ.get("HOLD_AT", 0)):
+    step = str(Path(os.environ["STEPS_FILE"]).read_text().count("step"))
+    if step == os.environ.get("HOLD_AT"):
         time.sleep(3600)
+    if step == os.environ.get("EVICT_AT"):
+        os.kill(os.getppid(), signal.SIGTERM)  # the job, as Kubernetes does before it takes a node away
+        time.sleep(5)
     return LossOutput(batch.reduce(-batch.advantages_BT * batch.logprobs_BT, "token"), {})
 """
 
@@ -108,7 +113,7 @@ def first_night(stack, scheduler):
     stack.kill("lost-worker")
     shutil.rmtree(stack.folder / "lost-worker")
     overlapping = stack.prefect.trigger()
-    stack.worker("spare-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["spare"]))
+    stack.worker("spare-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["spare"]), EVICT_AT=str(EVICTED_STEP))
     overlapping, run = stack.prefect.ended(overlapping), stack.prefect.ended(run)
     assert run["state_name"] == "Completed", run["state"]["message"]
     return SimpleNamespace(run=run, overlapping=overlapping, resumed_steps=steps["spare"].read_text().count("step"))
@@ -166,24 +171,34 @@ def test_no_secret_reaches_prefect_or_a_log(stack, first_night):
     assert stack.variables["AWS_SECRET_ACCESS_KEY"] not in json.dumps(shown)
 
 
-def test_pushed_data_makes_the_next_run_retrain(stack, team, scheduler, first_night):
+@pytest.fixture(scope="module")
+def second_night(stack, team, scheduler, first_night):
+    """New data has been pushed, and someone has left an edit on the scheduler."""
     edit = scheduler.root / "data" / "sample" / "problems.jsonl"
     edit.parent.mkdir()
     edit.write_text("someone's unfinished work")
     write_sample_data(stack.folder / "new.jsonl", "sums", 700, seed=1)
     team("nudgeflow", "data", "add", "sample", "../new.jsonl")
     publish(team)
-
     run = stack.prefect.ended(stack.prefect.trigger())
     assert run["state_name"] == "Completed", run["state"]["message"]
+    return SimpleNamespace(edit=edit)
+
+
+def test_pushed_data_makes_the_next_run_retrain(stack, team, scheduler, second_night):
     assert versions(stack) == [1, 2]
     before, after = lineage_of(scheduler, 1), lineage_of(scheduler, 2)
     assert after["datasets"][0].items() >= dataset_of(team).items()
     assert after["model"]["weights_sha256"] != before["model"]["weights_sha256"]
-    assert edit.read_text() == "someone's unfinished work"
+    assert second_night.edit.read_text() == "someone's unfinished work"
 
 
-def test_the_run_after_that_does_nothing(stack, team, first_night):
+def test_an_evicted_job_loses_no_step(stack, first_night, second_night):
+    assert [run["name"][:7] for run in stack.prefect.runs("nudgeflow-stage", "Crashed")] == ["rl-only"]
+    assert (stack.folder / "spare.steps").read_text().count("step") == first_night.resumed_steps + STEPS
+
+
+def test_the_run_after_that_does_nothing(stack, team, second_night):
     team("git", "commit", "--allow-empty", "--message", "Change no data")
     team("git", "push", "origin", "HEAD:main")
     before = versions(stack), len(stack.prefect.runs("nudgeflow-stage"))

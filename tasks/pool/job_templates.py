@@ -22,6 +22,7 @@ HANDED_ON = (
 DOCKER = {
     "command": " ".join(ENTRY),
     "auto_remove": True,
+    "stream_output": False,  # the job sends its log to Prefect itself, and Podman's stream times out on a quiet one
     "env": {},  # Prefect merges the job's into it, and only then fills in their `{{ $NAME }}`
     "image": "{{ image }}",
     "image_pull_policy": "{{ image_pull_policy }}",

@@ -75,6 +75,12 @@ def test_a_full_disk_is_retried_whatever_it_was_turned_into():
     assert Reply.failure(FatalError("The loss is nan")).error == "FatalError"
 
 
+def test_a_stage_whose_run_was_stopped_as_it_started_leaves_nothing(shell):
+    done = shell("nudgeflow", "stage", "ingest", "--request", "gone/request.json", status=2)
+    assert "ingest did not start" in done.stderr and "Traceback" not in done.stderr
+    assert not (shell.root / "gone").exists()
+
+
 def test_the_reward_model_resumes_to_the_same_weights(tmp_path):
     settings = RewardSettings(reward_model={"name": "builtin:tiny", "train": {"batch_size": 2}})
     pairs = [Problem(str(n), f"Help {n}?", "dialogue", solution="Yes.", rejected="No!") for n in range(8)]

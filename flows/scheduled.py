@@ -16,7 +16,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.flows.retrain import retrain
 from nudgeflow.notify import notify_failure, notifying_failure
 from nudgeflow.redaction import redact
-from nudgeflow.revision import resolve_revision
+from nudgeflow.revision import DataUnavailableError, resolve_revision
 from nudgeflow.stages.pipeline import Pipeline
 
 
@@ -62,7 +62,11 @@ def _with_datasets_fetched(pipeline: Pipeline, overrides: list[str]) -> list[str
     return fetch.with_options(retries=executor.retries, retry_delay_seconds=delays)(schedule.revision, overrides)
 
 
-@task(cache_policy=NO_CACHE, retry_condition_fn=lambda task, run, state: not isinstance(state.data, InputError))
+def _may_mend(task: Any, run: Any, state: Any) -> bool:
+    return isinstance(state.data, DataUnavailableError) or not isinstance(state.data, InputError)
+
+
+@task(cache_policy=NO_CACHE, retry_condition_fn=_may_mend)
 def fetch(revision: str, overrides: list[str]) -> list[str]:
     """Returns the overrides that make a run read what was fetched."""
     commit = resolve_revision(Pipeline.load(overrides).workspace, revision)

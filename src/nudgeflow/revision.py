@@ -17,6 +17,10 @@ from nudgeflow.workspace import Workspace
 FETCH_SECONDS = 600
 
 
+class DataUnavailableError(InputError):
+    """DVC does not tell data that was never pushed from a remote that is away, so a schedule tries again."""
+
+
 def resolve_revision(workspace: Workspace, revision: str) -> str:
     """The commit that a revision names now. Only remote-tracking branches and tags are updated."""
     remotes = (workspace.git("remote") or "").split()
@@ -89,7 +93,8 @@ def _download(workspace: Workspace, commit: str, name: str, folder: Path) -> Non
         except InputError as error:
             cause = without_credentials(str(error.__cause__))
             remedy = "Run `dvc push` where it was added, and check `dvc remote list` here."
-            raise InputError(f"DVC cannot fetch data/{name} of commit {commit[:12]} ({cause}). {remedy}") from error
+            message = f"DVC cannot fetch data/{name} of commit {commit[:12]} ({cause}). {remedy}"
+            raise DataUnavailableError(message) from error
         if not Path(scratch, name).is_dir():
             raise InputError(
                 f"data/{name} is no folder in {commit[:12]}. Add it with `nudgeflow data add {name} FILE`."

@@ -102,9 +102,9 @@ def job_variables(settings: ExecutorSettings, stage: str) -> dict[str, Any]:
     pool, resources = settings.pool, settings.resources(stage)
     runs_model = stage.partition(":")[0] in GPU_KINDS
     chosen = pool.job_variables | (pool.gpu_job_variables if runs_model else {})
-    for name in sorted(chosen.keys() - _variable_names(pool.type)):
-        hint = suggest(name, _variable_names(pool.type))
-        raise InputError(f"executor.pool: a {pool.type} pool has no job variable {name!r}. {hint}")
+    if unknown := sorted(chosen.keys() - _variable_names(pool.type)):
+        hint = suggest(unknown[0], _variable_names(pool.type))
+        raise InputError(f"executor.pool: a {pool.type} pool has no job variable {unknown[0]!r}. {hint}")
     if not isinstance(chosen.get("env", {}), dict):
         raise InputError("executor.pool: the job variable `env` must map names to values, as in {HF_HOME: /cache}.")
     if pool.type == "process":

@@ -7,7 +7,7 @@ from nudgeflow.config.loading import parse_settings
 from nudgeflow.datasets import add_dataset, dataset_digests, open_dvc, provide_datasets
 from nudgeflow.errors import InputError
 from nudgeflow.files import write_text
-from nudgeflow.revision import fetched_folder, resolve_revision
+from nudgeflow.revision import DataUnavailableError, fetched_folder, resolve_revision
 from nudgeflow.scaffold import create_workspace
 from nudgeflow.workspace import Workspace
 
@@ -70,7 +70,7 @@ def test_a_tag_that_is_not_here_yet_is_fetched(team, clone):
 
 def test_data_that_was_not_pushed_is_explained(team, clone):
     team.commit("forgotten", push=False)
-    with pytest.raises(InputError, match="Run `dvc push`"):
+    with pytest.raises(DataUnavailableError, match="Run `dvc push`"):
         fetch(clone, "origin/main")
     assert not list(clone.state("datasets", "mine").iterdir())
 

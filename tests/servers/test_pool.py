@@ -211,5 +211,6 @@ def test_the_run_after_that_does_nothing(stack, team, second_night):
 def test_doctor_and_deploy_check_the_pools_and_the_storage(stack, scheduler, first_night):
     checks = scheduler.json("doctor")["checks"]
     assert "workers are online" in next(check["message"] for check in checks if check["name"] == "executor")
-    refused = scheduler("nudgeflow", "deploy", "--set", "executor.pool.storage=s3://absent/pool", status=1)
-    assert "Check that the bucket exists" in refused.stderr
+    mistaken = stack.shell("scheduler")
+    mistaken.environment["AWS_SECRET_ACCESS_KEY"] = "not the store's key"
+    assert "and AWS_SECRET_ACCESS_KEY" in mistaken("nudgeflow", "deploy", status=1).stderr

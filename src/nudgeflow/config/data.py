@@ -26,7 +26,7 @@ ChainLength = Annotated[int, Field(ge=1, le=14)]
 
 
 class Chains(Section):
-    """Generated sums such as `7+4-2+9`, with worked solutions."""
+    """Generated sums such as `17+4-2+9`, with worked solutions."""
 
     steps: tuple[ChainLength, ChainLength]
     """The fewest and the most operations in a problem."""

@@ -11,7 +11,7 @@ from typing import Literal
 from nudgeflow.config.data import Chains
 from nudgeflow.errors import InputError
 
-_CHAIN_VALUES = range(1, 31)
+_CHAIN_VALUES = range(10, 40)  # none is an operand, which a judge could take for it
 _CHAIN_MOVES = [move for move in range(-9, 10) if move]
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
@@ -58,7 +58,7 @@ def write_sample_data(path: Path, style: Literal["words", "sums"], rows: int, se
 
 
 def write_chains(path: Path, chains: Chains) -> None:
-    """Sums such as `7+4-2+9`, worked a step a line."""
+    """Sums such as `17+4-2+9`, worked a step a line."""
     _write_distinct(path, "chains", _chains(random.Random(chains.seed), *chains.steps), chains.rows)
 
 

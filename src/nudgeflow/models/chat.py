@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_tokenizer
-from nudgeflow.models.source import TINY
+from nudgeflow.models.source import BUILTIN
 from nudgeflow.problem import Message, Problem
 
 PLAIN_TEMPLATE = (
@@ -95,7 +95,7 @@ class Chat:
 
 def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:
     """The stop ids and the context length that a model's files declare."""
-    if model.name == TINY:
+    if model.name in BUILTIN:
         return [], 8192
     config = AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
     stops = None

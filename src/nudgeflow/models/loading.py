@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
-from nudgeflow.models.source import TINY
+from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 
 
@@ -18,13 +18,13 @@ def located(model: ModelSettings, place: Path | str | None) -> ModelSettings:
 
 
 def load_tokenizer(model: ModelSettings) -> Any:
-    return tiny_tokenizer() if model.name == TINY else _from_pretrained(AutoTokenizer, model)
+    return tiny_tokenizer(model.name) if model.name in BUILTIN else _from_pretrained(AutoTokenizer, model)
 
 
 def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
-    if model.name != TINY:
+    if model.name not in BUILTIN:
         return _from_pretrained(AutoModelForCausalLM, model, dtype=dtype).eval()
-    tiny = tiny_model().eval()
+    tiny = tiny_model(model.name).eval()
     for parameter in tiny.parameters():  # `to` would round the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
     return tiny

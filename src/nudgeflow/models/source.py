@@ -6,13 +6,14 @@ from pathlib import Path
 
 from nudgeflow.errors import InputError
 
-TINY = "builtin:tiny"
+TINY, SMALL = "builtin:tiny", "builtin:small"
+BUILTIN = (TINY, SMALL)
 
 
 def fingerprint(name: str, revision: str | None = None) -> str:
     """The hub commit of a model, or a hash of its folder."""
-    if name == TINY:
-        return TINY
+    if name in BUILTIN:
+        return name
     if Path(name).is_dir():
         return _hash_folder(Path(name))
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
-from nudgeflow.models.source import TINY
+from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Problem
 
@@ -96,10 +96,10 @@ def _device(name: str) -> torch.device:
 
 def _load(name: str, revision: str | None, dtype: torch.dtype, training: bool) -> tuple[Any, Any, set[str]]:
     """The model, its tokenizer, and the weights that its files lacked."""
-    if name == TINY:
+    if name in BUILTIN:
         with tempfile.TemporaryDirectory() as folder:
-            tiny_model().save_pretrained(folder)
-            tiny_tokenizer().save_pretrained(folder)
+            tiny_model(name).save_pretrained(folder)
+            tiny_tokenizer(name).save_pretrained(folder)
             return _load(folder, None, dtype, training)
     head: dict[str, Any] = {"num_labels": 1, "ignore_mismatched_sizes": True} if training else {}
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": False}  # left unset, it asks on the terminal

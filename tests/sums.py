@@ -8,7 +8,7 @@ from nudgeflow.config.training import Phase
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.training import Job, train_rl
+from nudgeflow.training import Job, PhaseInputs, train_rl
 
 TINY = ModelSettings(name="builtin:tiny")
 EXACT = ComputeSettings(precision="float32", threads=1, engine={"kind": "builtin"})
@@ -53,8 +53,9 @@ def phase(method, steps=2, **settings):
     return Phase(method=method, steps=steps, **(defaults | settings))
 
 
-def run_phase(job, phase, problems, sft):
-    return train_rl(job, phase, problems, LastLineGrader(), start=sft, reference=sft, demonstrations=problems)
+def run_phase(job, phase, problems, sft, grader=None, validation=()):
+    inputs = PhaseInputs(start=sft, reference=sft, demonstrations=problems, validation=validation)
+    return train_rl(job, phase, problems, grader or LastLineGrader(), inputs)
 
 
 def not_a_number(batch):

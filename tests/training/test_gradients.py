@@ -14,6 +14,7 @@ from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion
+from nudgeflow.training import PhaseInputs
 from nudgeflow.training.credit import Example
 from nudgeflow.training.learner import imitation
 from nudgeflow.training.rl import RlTrainer
@@ -28,7 +29,8 @@ def make_trainer(problems, sft, tmp_path):
             phase = sums.phase(method, 20, prompts_per_step=8, **settings)
             grader = grader or sums.LastLineGrader()
             # The base model is the reference and teacher, so that their terms are not zero.
-            return RlTrainer(sums.job(tmp_path), phase, problems, grader, resources, sft, None, problems)
+            inputs = PhaseInputs(start=sft, demonstrations=problems)
+            return RlTrainer(sums.job(tmp_path), phase, problems, grader, resources, inputs)
 
         yield make
 

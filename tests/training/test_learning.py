@@ -14,7 +14,7 @@ from nudgeflow.config.methods import PRESETS
 from nudgeflow.config.model import LoraSettings, ModelSettings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.sampling import respond
-from nudgeflow.training import export_model, train_rl
+from nudgeflow.training import export_model
 from nudgeflow.training.stream import Stream
 
 
@@ -41,7 +41,7 @@ def before(sft, few):
 
 def learn(method, grader, output, sft, few, **settings):
     phase = sums.phase(method, 20, prompts_per_step=8, group_size=8, updates_per_step=2, decay="linear", **settings)
-    totals = train_rl(sums.job(output), phase, few, grader, start=sft, reference=sft, demonstrations=few)
+    totals = sums.run_phase(sums.job(output), phase, few, sft, grader)
     return accuracy(output, few), totals
 
 

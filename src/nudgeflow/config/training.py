@@ -231,7 +231,3 @@ class RlSettings(LoopSettings):
             if count > 1:
                 raise ValueError(f"{count} phases are named {name!r}; give each its own name")
         return self
-
-    @property
-    def schedule(self) -> list[Phase]:
-        return self.phases

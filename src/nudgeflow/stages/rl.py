@@ -1,40 +1,50 @@
 """Runs one phase of the RL schedule."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.training import Phase
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.sft import training_job
-from nudgeflow.training import Job, train_rl
+from nudgeflow.training import Job, PhaseInputs, train_rl
 from nudgeflow.training.ranks import on_ranks
 from nudgeflow.training.world import World
 
 
 def run(context: Context) -> dict[str, Any]:
     settings = context.settings
-    phase = next(phase for phase in settings.rl.schedule if context.stage.name == f"rl:{phase.name}")
-    reference = context.trained("sft")
-    start = reference if settings.rl.start == "sft" else None
-    if previous := next((name for name in context.stage.inputs if name.startswith("rl:")), None):
-        start = context.trained(previous)
+    phase = next(phase for phase in settings.rl.phases if context.stage.name == f"rl:{phase.name}")
     train = partial(
         _train,
         rewards=settings.rewards,
         reward_model=context.trained("reward-model"),
         phase=phase,
         problems=context.problems("train"),
+        inputs=_inputs(context, phase),
+    )
+    # Its timings stay in the result, which no key hashes.
+    totals = on_ranks(train, replace(training_job(context), seed=context.stage.settings["seed"]))
+    context.run.attach(context.output / "rollouts.jsonl")
+    return totals
+
+
+def _inputs(context: Context, phase: Phase) -> PhaseInputs:
+    reference = context.trained("sft")
+    start = reference if context.settings.rl.start == "sft" else None
+    if previous := next((name for name in context.stage.inputs if name.startswith("rl:")), None):
+        start = context.trained(previous)
+    return PhaseInputs(
         start=start,
         reference=reference,
         demonstrations=context.problems("sft") if phase.guidance.kind == "databc" else [],
-        weights=settings.data.weights,
+        validation=context.problems("validation") if phase.validate_every else [],
+        weights=context.settings.data.weights,
     )
-    totals = on_ranks(train, training_job(context))
-    context.run.attach(context.output / "rollouts.jsonl")
-    return totals
 
 
 def _train(job: Job, rewards: RewardSettings, reward_model: Path | None, **arguments: Any) -> dict[str, Any]:

@@ -44,8 +44,11 @@ class Critic:
             self.optimiser.zero_grad()
         return metrics
 
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return dict(self.head.named_parameters(prefix="critic"))
+
     def tensors(self) -> dict[str, Tensor]:
-        return adam_state(self.optimiser, dict(self.head.named_parameters(prefix="critic")))
+        return adam_state(self.optimiser, self.parameters())
 
     def hand_over(self, output: Path) -> None:
         save_file(self.head.state_dict(), output / FILE)

@@ -1,11 +1,12 @@
 """What any training run is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.loading import located
+from nudgeflow.problem import Problem
 
 MODEL_FOLDER = "model"
 Metrics = dict[str, float]
@@ -23,3 +24,14 @@ class Job:
     def model_of(self, earlier_output: Path | None) -> ModelSettings:
         """The model that an earlier job wrote; with none, the base model."""
         return located(self.model, earlier_output and earlier_output / MODEL_FOLDER)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseInputs:
+    """What an RL phase may be given besides its problems."""
+
+    start: Path | None = None  # the output of an earlier job; None is the base model
+    reference: Path | None = None  # likewise
+    demonstrations: Sequence[Problem] = ()  # what `databc` imitates
+    validation: Sequence[Problem] = ()  # what `validate_every` scores
+    weights: Mapping[str, float] | None = None  # each dataset's share of the draws

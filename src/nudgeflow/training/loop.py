@@ -17,6 +17,7 @@ from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.job import MODEL_FOLDER, Job, Metrics
 from nudgeflow.training.policy import Policy
+from nudgeflow.training.validation import Validator
 
 # Metrics that are also summed over the run.
 COUNTS = (
@@ -27,6 +28,8 @@ COUNTS = (
     "updates",
     "reviews",
     "interventions",
+    "corrected_tokens",
+    "cut_tokens",
     "unparsable_verdicts",
     "replays",
 )
@@ -46,35 +49,51 @@ class Trainer(Protocol):
         ...
 
 
-def run_loop(job: Job, trainer: Trainer, steps: int, identity: str) -> Metrics:
+def run_loop(
+    job: Job, trainer: Trainer, steps: int, identity: str, validator: Validator | None = None
+) -> dict[str, Any]:
     """Train for all the steps, from the last checkpoint if there is one. Writes the model, and returns the counts."""
     world = trainer.policy.world
     checkpoints = Checkpoints(job.checkpoints, identity, world) if job.checkpoints else None
     totals: Counter[str] = Counter()
-    if checkpoints and (saved := checkpoints.restore(trainer.tensors())):
-        for name, live in (trainer.state() | {"totals": totals}).items():
+
+    def tensors() -> dict[str, Tensor]:
+        return trainer.tensors() | (validator.tensors() if validator else {})
+
+    def report(step: int, metrics: Metrics) -> None:
+        if world.is_main:
+            job.report(step, steps, metrics)
+
+    state = trainer.state() | (validator.state() if validator else {}) | {"totals": totals}
+    if checkpoints and (saved := checkpoints.restore(tensors())):
+        for name, live in state.items():
             live.clear()
             live.update(saved[name])
+    elif validator:
+        report(0, validator.validate(0))
     last_saved = time.monotonic()
     with noting_sigterm(enabled=checkpoints is not None) as terminated:
         for step in range(totals["steps"], steps):
-            started = time.monotonic()
-            metrics = trainer.step(step)
-            seconds = time.monotonic() - started
+            metrics = _timed_step(trainer, step)
             totals.update({name: int(metrics[name]) for name in COUNTS if name in metrics}, steps=1)
-            if world.is_main:
-                job.report(
-                    step + 1, steps, metrics | {"seconds": seconds, "tokens_per_second": metrics["tokens"] / seconds}
-                )
+            report(step + 1, metrics | (validator.observe(step + 1, metrics) if validator else {}))
             due = time.monotonic() - last_saved >= job.compute.checkpoint_seconds
             stop, due = map(any, zip(*world.gather((terminated.is_set(), due)), strict=True))
             if checkpoints and (stop or due):
-                checkpoints.save(step + 1, trainer.tensors(), trainer.state() | {"totals": totals})
+                checkpoints.save(step + 1, tensors(), state)
                 last_saved = time.monotonic()
             if stop:
                 raise SystemExit(128 + signal.SIGTERM)
+    validation = {"validation": validator.conclude()} if validator else {}
     trainer.policy.save(job.output / MODEL_FOLDER)
-    return dict(totals)
+    return {**totals, **validation}
+
+
+def _timed_step(trainer: Trainer, step: int) -> Metrics:
+    started, cpu_started = time.monotonic(), time.process_time()
+    metrics = trainer.step(step)
+    seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
+    return metrics | {"seconds": seconds, "cpu_seconds": cpu_seconds, "tokens_per_second": metrics["tokens"] / seconds}
 
 
 def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> str:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -17,14 +17,14 @@ from torch import Tensor
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.explore.plain import means
-from nudgeflow.explore.rollout import Group
+from nudgeflow.explore.rollout import Group, Source
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.training.assembly import Assembly
 from nudgeflow.training.credit import Credit, Example
 from nudgeflow.training.critic import Critic
-from nudgeflow.training.job import Job, Metrics
+from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_identity, run_loop
 from nudgeflow.training.objective import Objective
@@ -32,31 +32,23 @@ from nudgeflow.training.policy import Policy
 from nudgeflow.training.shared import SharedGrader
 from nudgeflow.training.stream import Stream
 from nudgeflow.training.updates import Updater
+from nudgeflow.training.validation import Validator
 from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
 
 SAMPLED_STEPS = 20  # rollouts.jsonl shows one group from about this many steps
+FROM_BASE = PhaseInputs()
 
 
 def train_rl(
-    job: Job,
-    phase: Phase,
-    problems: Sequence[Problem],
-    grader: Grader,
-    start: Path | None = None,
-    reference: Path | None = None,
-    demonstrations: Sequence[Problem] = (),
-    weights: Mapping[str, float] | None = None,
-) -> Metrics:
-    """Run one phase, and return its counts.
-
-    `start` and `reference` are the outputs of earlier jobs; None is the base model. `demonstrations` are the rows
-    that `databc` imitates, and `weights` each dataset's share of the draws.
-    """
+    job: Job, phase: Phase, problems: Sequence[Problem], grader: Grader, inputs: PhaseInputs = FROM_BASE
+) -> dict[str, Any]:
+    """Run one phase. Returns its counts and, with `validate_every`, its learning curve under `validation`."""
+    identity = run_identity(job, phase, [*problems, *inputs.demonstrations, *inputs.validation])
     with ExitStack() as resources:
-        trainer = RlTrainer(job, phase, problems, grader, resources, start, reference, demonstrations, weights)
-        totals = run_loop(job, trainer, phase.steps, run_identity(job, phase, [*problems, *demonstrations]))
+        trainer = RlTrainer(job, phase, problems, grader, resources, inputs)
+        totals = run_loop(job, trainer, phase.steps, identity, trainer.validator(inputs.validation))
     if trainer.policy.world.is_main:
         trainer.hand_over(job.output)
         if not totals["updates"]:
@@ -76,24 +68,22 @@ class RlTrainer:
         problems: Sequence[Problem],
         grader: Grader,
         resources: ExitStack,
-        start: Path | None = None,
-        reference: Path | None = None,
-        demonstrations: Sequence[Problem] = (),
-        weights: Mapping[str, float] | None = None,
+        inputs: PhaseInputs = FROM_BASE,
     ) -> None:
         if not problems:
             raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
         self.phase, self.seed = phase, zlib.crc32(f"{job.seed} {phase.name}".encode())
-        self.stream, self.worked = Stream(problems, self.seed, weights), self._worked_stream(demonstrations)
+        self.stream = Stream(problems, self.seed, inputs.weights)
+        self.worked = self._worked_stream(inputs.demonstrations)
         hardware = pick_hardware(job.compute)
-        self.policy = Policy(job.model_of(start), job, hardware, World.join(hardware.device))
+        self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
         self.critic = None
         if phase.needs_critic:
             self.critic = Critic(self.policy.network.feature_size, phase.critic, self.seed, hardware.device)
-            if start:
-                self.critic.take_over(start)
-        assembly = Assembly(job, phase, self.policy, start, reference, resources)
+            if inputs.start:
+                self.critic.take_over(inputs.start)
+        assembly = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources)
         teacher = assembly.frozen_teacher()
         self.credit = Credit(phase, self.learner, self.critic, teacher)
         self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.worked)
@@ -107,7 +97,7 @@ class RlTrainer:
         self.explorer.engine.load_weights(self.policy)
         sampled, kept = self.collect(step, rng)
         self.explorer.engine.rest()
-        metrics = _describe(sampled) | {"rollout_seconds": time.monotonic() - started}
+        metrics = _describe(sampled) | _describe_cuts(sampled) | {"rollout_seconds": time.monotonic() - started}
         graded = _graded(sampled)
         if not graded:
             return metrics | {"updates": 0}
@@ -143,6 +133,14 @@ class RlTrainer:
         if not (worked := [problem for problem in demonstrations if problem.solution]):
             raise InputError(f"Phase {self.phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
         return Stream(worked, self.seed + 1)
+
+    def validator(self, problems: Sequence[Problem]) -> Validator | None:
+        if not self.phase.validate_every:
+            return None
+        # The value head goes back with the policy whose features it reads.
+        parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
+        weights = {name: parameter.detach() for name, parameter in parameters.items()}
+        return Validator(self.phase, problems, self.policy, self.explorer.engine, self.grader, weights)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})
@@ -182,4 +180,13 @@ def _describe(groups: Sequence[Group]) -> Metrics:
         "tokens": sum(lengths),
         "rollouts": len(rollouts),
         "ungraded_rollouts": len(rollouts) - sum(map(len, graded)),
+    }
+
+
+def _describe_cuts(groups: Sequence[Group]) -> Metrics:
+    if not (revised := [rollout for group in groups for rollout in group if rollout.cuts]):
+        return {}
+    return {
+        "corrected_tokens": sum(rollout.sources.count(Source.CORRECTOR) for rollout in revised),
+        "cut_tokens": sum(len(removed) for rollout in revised for _, removed in rollout.cuts),
     }

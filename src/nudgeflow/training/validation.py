@@ -1,0 +1,88 @@
+"""Scores a phase on validation as it trains: its learning curve, and its best weights."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from nudgeflow.config.training import Phase
+from nudgeflow.errors import InputError
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.sampling.base import Engine, Request
+from nudgeflow.training.job import Metrics
+from nudgeflow.training.policy import Policy
+
+
+def mean_reward(grades: Sequence[Grade]) -> float:
+    """The accuracy, under a pass-or-fail grader. Answers that the grader failed on are left out."""
+    if not (rewards := [grade.reward for grade in grades if grade.reward is not None]):
+        raise InputError("None of the answers could be graded. Check the problems with `nudgeflow grade`.")
+    return fmean(rewards)
+
+
+class Validator:
+    """Its answers are greedy, so it draws no random number, and training is the same without it."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        problems: Sequence[Problem],
+        policy: Policy,
+        engine: Engine,
+        grader: Grader,
+        weights: Mapping[str, Tensor],
+    ) -> None:
+        """`weights` are the live tensors, detached, that `keep: best` puts back."""
+        if not problems:
+            raise InputError(f"Phase {phase.name!r} sets validate_every, and has no validation problems. Give it some.")
+        self.phase, self.policy, self.engine, self.grader, self.weights = phase, policy, engine, grader, weights
+        self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
+        self.requests = [
+            Request(prompt, policy.chat.room(len(prompt), phase.max_new_tokens), seed=0)
+            for prompt in policy.chat.prompts([problem.messages for problem in self.problems])
+        ]
+        self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
+        self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
+        self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, "score")}
+
+    def observe(self, step: int, metrics: Metrics) -> Metrics:
+        """Count what a step cost, and validate if that is due."""
+        self.spent["samples"] += metrics["rollouts"]
+        self.spent["tokens"] += metrics["tokens"] + metrics.get("cut_tokens", 0)
+        for clock in ("seconds", "cpu_seconds"):
+            self.spent[clock] += metrics[clock]
+        assert self.phase.validate_every
+        return self.validate(step) if step % self.phase.validate_every == 0 or step == self.phase.steps else {}
+
+    def validate(self, step: int) -> Metrics:
+        self.engine.load_weights(self.policy)
+        answers = [self.policy.chat.text(each.tokens) for each in self.engine.generate(self.requests, 0.0)]
+        self.engine.rest()
+        score = mean_reward(self.grader.grade(self.problems, answers))
+        for name, value in {"step": step, **self.spent, "score": score}.items():
+            self.curve[name].append(value)
+        if self.curve["step"][self._kept()] == step:
+            for name, best in self.best.items():
+                best.copy_(self.weights[name])
+        return {"validation_score": score}
+
+    def conclude(self) -> dict[str, Any]:
+        """Leave the policy with the weights that the phase hands on, and say which those are."""
+        for name, best in self.best.items():
+            self.weights[name].copy_(best)
+        kept = self._kept()
+        return {"kept_step": self.curve["step"][kept], "score": self.curve["score"][kept], "curve": self.curve}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{name}:best": tensor for name, tensor in self.best.items()}
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        return {"spent": self.spent, "curve": self.curve}
+
+    def _kept(self) -> int:
+        """A position in the curve. Of equal scores the later wins."""
+        scores = self.curve["score"]
+        return max(reversed(range(len(scores))), key=scores.__getitem__) if self.best else len(scores) - 1

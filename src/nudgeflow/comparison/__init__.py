@@ -1,0 +1,1 @@
+"""What `nudgeflow compare` runs, and what it makes of the results. The flow is flows/compare.py."""

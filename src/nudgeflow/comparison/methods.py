@@ -1,0 +1,59 @@
+"""Reads the methods to compare. Each becomes the `rl` block that it trains with."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from nudgeflow.config.loading import parse_yaml
+from nudgeflow.config.training import DEFAULT_PHASES
+from nudgeflow.errors import InputError
+
+OWN_SCHEDULE = "schedule"
+BEFORE_RL = "sft"
+VALIDATIONS = 5  # in a run, where the settings ask for none
+NAMED = re.compile(r"([A-Za-z0-9][\w.+-]*)=(.*)", re.DOTALL)
+
+Block = dict[str, Any]
+
+
+def read_methods(texts: Sequence[str], rl: Block, steps: int) -> dict[str, Block]:
+    """By name. `rl` is the workspace's block, and `steps` the length of a lone phase that gives none."""
+    methods: dict[str, Block] = {}
+    for text in texts:
+        given_name, value = named.groups() if (named := NAMED.fullmatch(text)) else (None, text)
+        parsed = parse_yaml(value, f"The method {text!r}")
+        block = rl | _own_keys(parsed, rl, text)
+        name = given_name or _default_name(parsed, block["phases"])
+        if name in (*methods, BEFORE_RL):
+            raise InputError(f"The name {name!r} is taken. Give {text!r} its own, as in 'other={value}'.")
+        lone = {"steps": steps} if len(block["phases"]) == 1 else {}
+        # A phase's name seeds it. Named by position, all methods meet the problems in one order, which pairs them.
+        phases = [{"name": str(position), **lone, **phase} for position, phase in enumerate(block["phases"], 1)]
+        every = block.get("validate_every") or math.ceil(steps / VALIDATIONS)
+        methods[name] = block | {"validate_every": every, "phases": phases}
+    return methods
+
+
+def _own_keys(parsed: Any, rl: Block, text: str) -> Block:
+    match parsed:
+        case str() if parsed == OWN_SCHEDULE:
+            keys = {"phases": rl.get("phases", DEFAULT_PHASES)}
+        case str():
+            keys = {"phases": [{"method": "grpo", "loss": parsed} if ":" in parsed else {"method": parsed}]}
+        case {"phases": _}:
+            keys = parsed
+        case _:
+            keys = {"phases": parsed if isinstance(parsed, list) else [parsed]}
+    if not (isinstance(phases := keys["phases"], list) and phases and all(isinstance(each, dict) for each in phases)):
+        raise InputError(
+            f"The method {text!r} has no phases. Write a preset, as in grpo; a phase, as in "
+            "'fast={method: grpo, learning_rate: 1e-4}'; or a list of phases, each with its method and steps."
+        )
+    return keys
+
+
+def _default_name(parsed: Any, phases: list[Block]) -> str:
+    if isinstance(parsed, str):
+        return parsed.rpartition(":")[2]
+    return "+".join(str(phase.get("method")) for phase in phases)

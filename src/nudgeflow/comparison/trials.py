@@ -1,0 +1,128 @@
+"""A comparison's pipelines: one for the stages that all share, and one for each method and seed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
+from nudgeflow.comparison.summary import Curve, Run
+from nudgeflow.config.base import Section
+from nudgeflow.errors import InputError
+from nudgeflow.files import digest_value
+from nudgeflow.stages.graph import Stage, score_stage
+from nudgeflow.stages.pipeline import KEY_LENGTH, Pipeline
+
+RESULT = "comparison.json"
+
+
+class Plan(Section):
+    methods: list[str] = Field(min_length=1)
+    """As on the command line. The first is the baseline."""
+    seeds: list[int] = Field(min_length=1)
+    """The values of `rl.seed`."""
+    steps: PositiveInt | None = None
+    """The steps of a method that gives none. By default, as many as `rl.phases` has in all."""
+    validation_only: bool = False
+    """Leave the benchmarks unscored, as when tuning."""
+    clock: Literal["seconds", "cpu_seconds"] = "seconds"
+    """The time that methods are compared by."""
+    overrides: list[str] = []
+    """As for `--set`."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: str
+    pipeline: Pipeline
+    stages: list[Stage]  # those that follow the shared ones
+
+    @property
+    def seed(self) -> int | None:
+        return self.pipeline.settings.rl.seed
+
+    @property
+    def title(self) -> str:
+        return "before RL" if self.method == BEFORE_RL else f"{self.method}, seed {self.seed}"
+
+    @property
+    def benchmarks(self) -> dict[str, float]:
+        return self.pipeline.finished["score"].result if "score" in self.pipeline.finished else {}
+
+    def record(self) -> Run:
+        manifests = [self.pipeline.finished[stage.name] for stage in self.stages]
+        phases = [dict(manifest.result) for manifest in manifests if manifest.stage != "score"]
+        validations = [phase.pop("validation") for phase in phases]
+        counts = {name for phase in phases for name, value in phase.items() if isinstance(value, int)}
+        assert self.seed is not None
+        return {
+            "method": self.method,
+            "seed": self.seed,
+            "scores": {"validation": validations[-1]["score"], **self.benchmarks},
+            "curve": _joined([validation["curve"] for validation in validations]),
+            "totals": {name: sum(phase.get(name, 0) for phase in phases) for name in sorted(counts)},
+            "stages": {manifest.stage: manifest.key for manifest in manifests},
+        }
+
+
+class Comparison:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
+        settings, stages = self.pipeline.settings, self.pipeline.stages
+        self.shared = [stage for stage in self.pipeline.before(self.pipeline.stage("export")) if stage.kind != "rl"]
+        self.scored = bool(settings.data.benchmarks) and not plan.validation_only
+        if not (steps := plan.steps or sum(phase.steps for phase in settings.rl.phases)):
+            raise InputError("rl.phases is empty, so the methods have no length. Give --steps.")
+        methods = read_methods(plan.methods, self.pipeline.params.get("rl") or {}, steps)
+        # Seed by seed, so that a change in the machine's load falls on all methods alike.
+        self.trials = [self._trial(name, rl | {"seed": seed}) for seed in plan.seeds for name, rl in methods.items()]
+        has_sft = any(stage.name == "sft" for stage in stages)
+        self.before_rl = self._trial(BEFORE_RL, {"phases": []}) if has_sft and self.scored else None
+
+    @property
+    def all_trials(self) -> list[Trial]:
+        return [*([self.before_rl] if self.before_rl else []), *self.trials]
+
+    @property
+    def folder(self) -> Path:
+        """Where the results go, once every trial has finished."""
+        made = [[trial.title, *(each.key for each in trial.pipeline.finished.values())] for trial in self.all_trials]
+        return self.pipeline.workspace.state("comparisons", digest_value([self.plan.clock, made])[:KEY_LENGTH])
+
+    def share_stages(self) -> None:
+        for trial in self.all_trials:
+            trial.pipeline.finished |= self.pipeline.finished
+
+    def check_sources(self) -> None:
+        for trial in {trial.method: trial for trial in self.trials}.values():
+            trial.pipeline.check_sources()
+
+    def is_reported(self) -> bool:
+        """Whether every stage is cached, and these very trials have been summed up before."""
+        if not all(map(self.pipeline.find, self.shared)):
+            return False
+        self.share_stages()
+        cached = all(trial.pipeline.find(stage) for trial in self.all_trials for stage in trial.stages)
+        return cached and (self.folder / RESULT).exists()
+
+    def _trial(self, method: str, rl: Block) -> Trial:
+        try:
+            pipeline = Pipeline(self.pipeline.workspace, self.pipeline.params | {"rl": rl})
+        except InputError as error:
+            faults = str(error).partition("\n")[2]
+            raise InputError(f"Correct the method {method!r}, whose phases stand in rl.phases:\n{faults}") from error
+        if not all(phase.validate_every for phase in pipeline.settings.rl.phases):
+            raise InputError(f"The method {method!r} turns validate_every off, and a comparison needs it. Remove that.")
+        phases = [stage for stage in pipeline.stages if stage.kind == "rl"]
+        return Trial(method, pipeline, [*phases, *([score_stage(pipeline.settings)] if self.scored else [])])
+
+
+def _joined(curves: list[dict[str, Any]]) -> Curve:
+    """The phases end to end. A later phase's first point would repeat the place of the one before."""
+    whole = {name: list(values) for name, values in curves[0].items()}
+    for curve in curves[1:]:
+        for name, values in whole.items():
+            offset = 0 if name == "score" else values[-1]
+            values += [offset + value for value in curve[name][1:]]
+    return whole

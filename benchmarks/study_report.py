@@ -1,0 +1,75 @@
+"""Writes a part of the study to results/study.json, and its tables and plots to docs/results.md."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nudgeflow.comparison.plots import plot_curves
+from nudgeflow.comparison.summary import summarise
+from nudgeflow.comparison.tables import Table, points, tables
+from nudgeflow.files import read_json, write_text
+
+RESULTS = Path(__file__).resolve().parent / "results"
+PAGE = RESULTS.parents[1] / "docs/results.md"
+
+
+def publish(part: str, record: dict[str, Any]) -> None:
+    """The other parts stay as they are."""
+    path = RESULTS / "study.json"
+    parts = (read_json(path) if path.exists() else {}) | {part: record}
+    write_text(path, _compact(dict(sorted(parts.items()))))
+    plot_curves(summarise(record["runs"], record["clock"]), RESULTS / f"study-{part}.png")
+    opening, closing = f"<!-- study {part} -->\n", "<!-- end -->"
+    before, found, rest = PAGE.read_text(encoding="utf-8").partition(opening)
+    if found:
+        write_text(PAGE, before + opening + markdown(part, record) + rest[rest.index(closing) :])
+
+
+def markdown(part: str, record: dict[str, Any]) -> str:
+    blocks = [
+        "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+        for header, rows in _tables(record)
+    ]
+    return "\n\n".join([*blocks, f"![Learning curves](../benchmarks/results/study-{part}.png)\n"])
+
+
+def _tables(record: dict[str, Any]) -> Iterator[Table]:
+    result = summarise(record["runs"], record["clock"]) | {"before_rl": record["before_rl"]}
+    scores, (header, gains), costs = tables(result)
+    gains = [[f"{name} less {result['baseline']}", *cells] for name, *cells in gains]
+    for ours, other in record["contrasts"]:
+        runs = sorted(record["runs"], key=lambda run: run["method"] != other)  # which makes it the baseline
+        [method] = [each for each in summarise(runs, record["clock"])["methods"] if each["name"] == ours]
+        gains.append([f"{ours} less {other}", *(points(gain, "+") for gain in method["minus_baseline"].values())])
+    yield from (scores, (["paired difference", *header[1:]], gains), costs, _conduct(record))
+
+
+def _conduct(record: dict[str, Any]) -> Table:
+    """How each arm was tuned, and what it did in a run."""
+    tuned = record["tuning"]["validation"]
+    rates = list(next(iter(tuned.values())))
+    rows = []
+    for name in dict.fromkeys([*record["methods"], *tuned]):
+        scores = tuned.get(name, {})
+        chosen = max(scores, key=scores.__getitem__, default=None)
+        cells = [f"**{100 * score:.1f}**" if rate == chosen else f"{100 * score:.1f}" for rate, score in scores.items()]
+        totals = [run["totals"] for run in record["runs"] if run["method"] == name]
+        rows.append([name, *(cells or [""] * len(rates)), *(_help(totals) if totals else [""] * 3)])
+    return ["tuning and help", *(f"rate {rate}" for rate in rates), "interventions", "judge's tokens", "replays"], rows
+
+
+def _help(totals: list[dict[str, int]]) -> list[str]:
+    cuts, written, tokens, replays = (
+        fmean(each.get(name, 0) for each in totals)
+        for name in ("interventions", "corrected_tokens", "tokens", "replays")
+    )
+    return [f"{cuts:,.0f}", f"{written / tokens:.1%}", f"{replays:,.0f}"]
+
+
+def _compact(value: Any) -> str:
+    """Indented, but with each list of numbers on one line, and six digits to a fraction."""
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.6g}"))
+    return re.sub(r"\[[-+\d.e,\s]+\]", lambda found: "".join(found[0].split()), json.dumps(rounded, indent=1)) + "\n"

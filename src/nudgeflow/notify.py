@@ -37,7 +37,7 @@ def notify(settings: NotifySettings, event: Event, text: str, details: Mapping[s
 def notify_verdict(settings: NotifySettings, summary: Mapping[str, Any]) -> None:
     model, gate = summary["model"], summary["gate"]
     text = f"{model['name']}, version {model['version']}. {gate['reason']}"
-    event = "awaiting" if gate.get("awaiting_approval") else gate["decision"]
+    event: Event = "awaiting" if gate.get("awaiting_approval") else gate["decision"]
     notify(settings, event, text, {"model": model, "gate": gate})
 
 

@@ -62,7 +62,8 @@ class Parser(argparse.ArgumentParser):
     """Keeps the line breaks of examples. Each command's parser is of this class too."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**{"formatter_class": argparse.RawDescriptionHelpFormatter} | options)
+        super().__init__(**options)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
 
 def build_parser() -> argparse.ArgumentParser:

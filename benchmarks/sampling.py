@@ -9,6 +9,7 @@ mentor: MInTRL's rollouts against MENTOR's, on GSM8K, with SmolLM2-360M as the j
 
 import argparse
 import json
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -45,6 +46,7 @@ def race(contenders: dict[str, Contender], repeats: int) -> dict[str, Any]:
             started = now()
             tokens = contender(round_)
             rates[name] += [tokens / (now() - started)] if round_ else []
+            print(f"{name}: {tokens} tokens in {now() - started:.1f} s", file=sys.stderr, flush=True)
     first, *others = rates
     ratios = {f"{first}_over_{name}": round(median(rates[first]) / median(rates[name]), 2) for name in others}
     return ratios | {"tokens_per_second": {name: spread(values) for name, values in rates.items()}}
@@ -103,8 +105,6 @@ def intervention(arguments: argparse.Namespace, resources: ExitStack) -> dict[st
     return {
         "plain": explorer(*common, method="grpo", max_new_tokens=48),
         "intervention": explorer(*common, method="mintrl", max_new_tokens=48),
-        "one_review": explorer(*common, method="mintrl", max_new_tokens=48, explore={"reviews": 1}),
-        "short_chunks": explorer(*common, method="mintrl", max_new_tokens=48, explore={"chunk_tokens": 16}),
     }
 
 

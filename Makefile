@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
+# The tests of a file share a workspace, and two at a time leave no core for a second thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+export PATH := $(CURDIR)/$(BIN):$(PATH):/opt/nudgeflow-ci/bin
 
 .PHONY: demo test test-slow lint docs install
 
@@ -9,10 +11,10 @@ demo: $(INSTALLED)
 	$(BIN)/nudgeflow run
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # mypy and import-linter cannot follow flows/ and tasks/ into the package, so they read a merged copy.
 lint: $(INSTALLED)

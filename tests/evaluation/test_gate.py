@@ -27,7 +27,7 @@ def test_an_identical_or_worse_model_is_not():
 
 
 def test_it_says_when_holdout_is_too_small():
-    for holdout in (pair(10, 0, 0), pair(6, 4, 90), pair(0, 0, 0)):
+    for holdout in (pair(10, 0, 0), pair(6, 4, 90), pair(4, 6, 90), pair(0, 0, 0)):
         decision = decide(DEFAULT, holdout, {})
         assert decision["decision"] == "kept"
         assert "too small" in decision["reason"]
@@ -54,3 +54,15 @@ def test_an_equal_model_is_seldom_promoted():
     rng = np.random.default_rng(0)
     draws = rng.multinomial(100, [0.1, 0.1, 0.8], size=300)
     assert sum(decide(DEFAULT, pair(*draw), {})["decision"] == "promoted" for draw in draws) <= 15
+
+
+def test_a_few_wins_and_no_loss_are_not_certainty():
+    assert decide(GateSettings(confidence=0.99), pair(5, 0, 25), {})["decision"] == "kept"  # a sign test gives 1 in 32
+    assert decide(GateSettings(min_gain=-0.02), pair(0, 0, 30), {})["decision"] == "kept"
+    assert decide(GateSettings(min_gain=-0.02), pair(0, 0, 300), {})["decision"] == "promoted"
+
+
+def test_only_a_model_that_passes_awaits_approval():
+    settings = GateSettings(require_approval=True)
+    decisions = [decide(settings, holdout, {}) for holdout in (pair(30, 5, 165), pair(5, 30, 165))]
+    assert [(each["decision"], each["awaiting_approval"]) for each in decisions] == [("kept", True), ("kept", False)]

@@ -65,3 +65,10 @@ def test_sampled_answers_give_avg_and_pass_at_k():
     rows = [result("a", 1.0, sample_scores=[1.0, 0.0, 0.0, 0.0]), result("b", 0.0, sample_scores=[0.0] * 4)]
     sampled = {name: figures["score"] for name, figures in summarise(rows)["sampled"].items()}
     assert sampled == pytest.approx({"avg@4": 0.125, "pass@2": 0.25, "pass@4": 0.5})
+
+
+def test_no_solved_sample_does_not_prove_that_none_can_be():
+    rows = [result(str(row), 0.0, sample_scores=[0.0, 0.0], samples_truncated=row % 2 / 2) for row in range(20)]
+    summary = summarise(rows)
+    assert summary["sampled"]["pass@2"] == {"score": 0, "interval": [0, 0.1]}
+    assert summary["sampled_truncated"] == 0.25

@@ -18,7 +18,7 @@ class LoraSettings(Section):
 
 class ModelSettings(Section):
     name: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
-    """A hub name, a folder, or `builtin:tiny` for a small random model made on the spot."""
+    """A hub name, a folder, or `builtin:tiny` or `builtin:small` for a random model made on the spot."""
     revision: str | None = None
     """A hub branch, tag or commit."""
     start_from: Literal["base", "champion"] | Annotated[int, Field(gt=0, strict=True)] = "base"

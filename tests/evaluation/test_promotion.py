@@ -133,7 +133,7 @@ def test_a_model_that_passes_waits_for_approval(shell, registry, first, webhook)
     assert (
         version.tags.items() >= {"decision": "promoted", "approval": "approved", "reviewed_by": "a_b@localhost"}.items()
     )
-    assert r"approval of a\_b\@localhost" in version.description
+    assert "approval of a&#95;b&#64;localhost" in version.description
     assert [(message["event"], message["model"]["version"]) for message in webhook] == [("promoted", 1)]
 
 

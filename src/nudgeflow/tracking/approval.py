@@ -1,6 +1,5 @@
 """A person's decision on a version that passed the gate under `gate.require_approval`."""
 
-import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from nudgeflow.errors import InputError
 from nudgeflow.evaluation.gate import AWAITING
+from nudgeflow.report.markdown import escape
 from nudgeflow.tracking.registry import Registry, Standing
 
 
@@ -85,8 +85,7 @@ def _sign(registry: Registry, version: ModelVersion, person: str) -> None:
 
 
 def _close(registry: Registry, version: ModelVersion, approval: str, outcome: str) -> ModelVersion:
-    markdown = re.sub(r"([^\w\s]|_)", lambda mark: rf"\{mark[0]}" if mark[0].isascii() else mark[0], outcome)
-    description = (version.description or "").replace(AWAITING, markdown, 1)
+    description = (version.description or "").replace(AWAITING, escape(outcome), 1)
     registry.client.update_model_version(registry.name, version.version, description)
     registry.tag(version, "reason", version.tags["reason"].replace(AWAITING, outcome, 1))
     registry.tag(version, "approval", approval)  # last, so that a command cut short can be repeated

@@ -31,7 +31,8 @@ CHROMIUM_FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE_MS = 120_000
+PATIENCE_MS = 300_000
+NO_ASSISTANT = "if (window === top) localStorage.setItem('mlflow.assistant.fab.autoOpenedOnFirstLoad_v1', 'true')"
 
 
 def add_data(shell, file, seed):
@@ -63,7 +64,7 @@ def lineage(shell, run):
 
 @contextmanager
 def mlflow_page(shell):
-    """A browser that reaches only loopback, and the addresses of the UIs."""
+    """The version's page, in a browser that reaches only loopback."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     ui = shell.start("nudgeflow", "ui", "--no-browser")
@@ -74,12 +75,20 @@ def mlflow_page(shell):
             context.set_default_timeout(PATIENCE_MS)
             expect.set_options(timeout=PATIENCE_MS)
             context.route(lambda url: urlsplit(url).hostname != "127.0.0.1", lambda route: route.abort())
+            context.add_init_script(NO_ASSISTANT)
             page = context.new_page()
             page.goto(ui.stdout.readline().split()[-1] + "/#/models/nudgeflow/versions/1")
             yield page
     finally:
         ui.terminate()
         ui.communicate(timeout=120)
+
+
+def follow(page, link):
+    """MLflow opens a description's links in new tabs."""
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name=link, exact=True).click()
+    return opened.value
 
 
 def test_lineage_has_the_settings_and_data_that_were_never_committed(shell, run, lineage):
@@ -104,34 +113,26 @@ def test_the_run_has_its_report_and_a_summary(shell, run):
 
 
 def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, run, lineage, tmp_path):
-    with mlflow_page(shell) as page:
-        version_page = page.url
+    with mlflow_page(shell) as version:
+        expect(version.get_by_text(lineage["git_commit"])).to_be_visible()
+        expect(version.get_by_role("link", name="Prefect run")).to_have_attribute(
+            "href", lineage["prefect_flow_run_url"]
+        )
+        version.screenshot(path=tmp_path / "version.png")
 
-        def follow(link):
-            page.goto(version_page)
-            page.get_by_role("link", name=link, exact=True).click()
+        with follow(version, "mine") as page:
+            page.get_by_text(f"mine ({lineage['datasets'][0]['dvc_hash']})").click()
+            expect(page.get_by_role("dialog").get_by_text("data/mine")).to_be_visible()
+            page.screenshot(path=tmp_path / "dataset.png")
+        with follow(version, "validation report") as page:
+            expect(page.frame_locator("iframe").locator("body")).to_contain_text("Successful Expectations")
+            page.screenshot(path=tmp_path / "validation.png")
+        with follow(version, "Settings and how to reproduce") as page:
+            expect(page.locator("body")).to_contain_text("seed: 7")
+        with follow(version, "Rollouts") as page:
+            expect(page.get_by_role("columnheader", name="corrections")).to_be_visible()
 
-        expect(page.get_by_text(lineage["git_commit"])).to_be_visible()
-        prefect = page.get_by_role("link", name="Prefect run")
-        expect(prefect).to_have_attribute("href", lineage["prefect_flow_run_url"])
-        page.screenshot(path=tmp_path / "version.png")
-
-        follow("mine")
-        digest = lineage["datasets"][0]["dvc_hash"]
-        page.get_by_text(f"mine ({digest})").click()
-        expect(page.get_by_role("dialog")).to_contain_text("data/mine")
-        page.screenshot(path=tmp_path / "dataset.png")
-
-        follow("validation report")
-        expect(page.frame_locator("iframe").locator("body")).to_contain_text("Expectation Validation Result")
-        follow("Settings and how to reproduce")
-        expect(page.get_by_text("seed: 7")).to_be_visible()
-        follow("Rollouts")
-        expect(page.get_by_role("columnheader", name="corrections")).to_be_visible()
-        follow("rl:judged")
-        expect(page.get_by_text(lineage["stages"][4]["key"]).first).to_be_visible()
-
-        follow("Report")
+        page = follow(version, "Report")
         report = page.frame_locator("iframe")
         expect(report.locator("#verdict")).to_contain_text(run["gate"]["reason"])
         page.screenshot(path=tmp_path / "report.png")

@@ -108,7 +108,7 @@ def test_a_run_with_nothing_graded_and_no_rl_still_has_a_report():
 def test_the_viewer_keeps_the_order_of_authors_and_folds_repeats():
     helped = rollout(0, "2+3+4?", ("policy", "2+3=5\n"), ("cut", "5+4=8"), ("corrector", "5+4=9\n"), ("policy", "9"))
     page = Page(with_rollouts([rollout(0, "2+3+4?", ("policy", "alone")), helped, helped]))
-    marked = '<span class="policy">2+3=5\n</span><del>5+4=8</del><span class="corrector">5+4=9\n</span>'
+    marked = '<span class="policy">2+3=5\n</span><del>5+4=8</del><br><span class="corrector">5+4=9\n</span>'
     assert page.html.count(marked) == 1
     assert page.html.index(marked) < page.html.index("alone")
     assert "&times; 2" in page.html

@@ -23,7 +23,9 @@ def lineage(**changes):
         "started_from": {"version": 3},
         "other_models": [],
         "plugins": {},
-        "datasets": [{"name": "far", "dvc_hash": None, "revision": DATA_COMMIT, "role": "train"}],
+        "datasets": [
+            {"name": "far", "dvc_hash": None, "revision": DATA_COMMIT, "role": "train", "validation_report": "x"}
+        ],
         "git_commit": None,
         "git_dirty": False,
         "nudgeflow_version": "0",

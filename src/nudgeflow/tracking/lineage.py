@@ -43,7 +43,7 @@ def trace(pipeline: Pipeline, run: StageRun, key: str) -> dict[str, Any]:
         "started_from": start if start and "version" in start else None,
         "other_models": [{"name": name, "fingerprint": fingerprint} for name, fingerprint in models.items()],
         "plugins": {path: sha for manifest in manifests for path, sha in manifest.ingredients["plugins"].items()},
-        "datasets": [dataset | {"role": _role(settings.data, dataset["name"])} for dataset in datasets],
+        "datasets": [_dataset(dataset, settings.data, finished["validate"]) for dataset in datasets],
         **_git_state(pipeline.workspace, run.tags),
         "nudgeflow_version": installed_version("nudgeflow"),
         "stages": [*(_stage(manifest, run.tags.get(PARENT_TAG)) for manifest in manifests), register],
@@ -104,8 +104,13 @@ def _model(version: ModelVersion) -> dict[str, Any]:
     return model | {key: version.tags[key] for key in ("weights_sha256", "decision", "reason")}
 
 
-def _role(data: DataSettings, name: str) -> str:
-    return "train" if name in data.train_names else "sft" if name == data.sft else "benchmark"
+def _dataset(ingested: dict[str, Any], data: DataSettings, validated: Manifest) -> dict[str, Any]:
+    name = ingested["name"]
+    role = "train" if name in data.train_names else "sft" if name == data.sft else "benchmark"
+    # The dataset's own page, as the links in the index lead nowhere inside MLflow's viewer.
+    folder = f"data_docs/validations/{name.replace('.', '_')}/validate/"
+    page = next((file for file in validated.files if file.startswith(folder)), "data_docs/index.html")
+    return ingested | {"role": role, "validation_report": page}
 
 
 def _stage(manifest: Manifest, parent_run_id: str | None) -> dict[str, Any]:

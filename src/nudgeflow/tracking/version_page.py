@@ -45,7 +45,7 @@ def _main_links(lineage: dict[str, Any], links: dict[str, str]) -> Iterator[str]
 def _dataset(dataset: dict[str, Any], links: dict[str, str]) -> str:
     name, versions = dataset["name"], {"DVC hash": dataset["dvc_hash"], "revision": dataset["revision"]}
     known = ", ".join(f"{label} `{value}`" for label, value in versions.items() if value)
-    checks = f"[validation report]({links['validate']}/artifacts/data_docs/expectations/{name.replace('.', '/')}.html)"
+    checks = f"[validation report]({links['validate']}/artifacts/{quote(dataset['validation_report'])})"
     return f"- Dataset [{escape(name)}]({links['ingest']}) ({dataset['role']}): {known}, {checks}"
 
 

@@ -34,7 +34,7 @@ def test_set_reads_yaml_and_reaches_into_lists():
         ("rl.phases=[{method: grpo}]", "rl.phases.0.steps: this key is required."),
         ("rl.phases.0.method=grpoo", "did you mean 'grpo'?"),
         ("rl.group_size=-1", "rl.group_size: Input should be greater than 0, not -1."),
-        ("executor.kind=cloud", "executor.kind: Input should be 'process', not 'cloud'."),
+        ("executor.kind=cloud", "executor.kind: Input should be 'process', 'docker' or 'pool', not 'cloud'."),
         ("gate.guards={svamp: 0.1}", "Add it to data.benchmarks"),
         ("evaluation.max_problems={holdot: 5}", "The sets are: validation, holdout"),
     ],

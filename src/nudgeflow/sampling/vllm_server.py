@@ -20,7 +20,7 @@ from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
-from nudgeflow.models.source import TINY
+from nudgeflow.models.source import BUILTIN
 from nudgeflow.sampling import vllm_guard
 from nudgeflow.sampling.vllm_client import VllmClient, VllmError
 
@@ -65,7 +65,7 @@ class VllmServer:
         self.resources.close()
 
     def _model_arguments(self, model: ModelSettings) -> list[str]:
-        if model.name == TINY:
+        if model.name in BUILTIN:
             load_model(model, torch.float32).save_pretrained(self.scratch / "tiny")
             return [f"--model={self.scratch / 'tiny'}"]
         revision = [f"--revision={model.revision}", f"--code-revision={model.revision}"] if model.revision else []

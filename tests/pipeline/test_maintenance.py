@@ -3,8 +3,10 @@
 import json
 import os
 import socket
+import sqlite3
 import threading
 import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -67,6 +69,12 @@ def test_the_webhook_hears_each_verdict_once(shell, first, webhook):
     [message] = webhook
     assert (message["event"], message["model"]) == (first["gate"]["decision"], first["model"])
     assert first["gate"]["reason"] in message["text"]
+
+
+def test_prefect_has_the_summary_as_an_artifact(shell, first):
+    with closing(sqlite3.connect(shell.root / ".nudgeflow/prefect/prefect.db")) as database:
+        [(markdown,)] = database.execute("select data from artifact where key = 'retrain-summary'")
+    assert "Scores on holdout" in markdown
 
 
 def test_the_webhook_hears_of_bad_settings_as_plain_text(shell, first, webhook):

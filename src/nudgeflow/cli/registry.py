@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from nudgeflow.tracking.registry import Registry
 
 LINEAGE_EXAMPLES = """examples:
-  nudgeflow lineage                   the champion, and the commands that reproduce it
-  nudgeflow lineage nudgeflow@3       version 3
-  nudgeflow lineage --dataset mine    the models that were trained on a dataset"""
+  nudgeflow lineage                   # the champion, and the commands that reproduce it
+  nudgeflow lineage nudgeflow@3       # version 3
+  nudgeflow lineage --dataset mine    # the models that were trained on a dataset"""
 ROLLBACK_EXAMPLES = """examples:
   nudgeflow rollback
   nudgeflow rollback other-model"""

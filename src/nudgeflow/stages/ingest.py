@@ -17,7 +17,7 @@ def run(context: Context) -> dict[str, Any]:
         source = settings.data.source(name)
         if source.is_remote:
             locations[name] = context.scratch / name
-            origin = without_credentials(source.hub or source.repo or "")
+            origin = without_credentials(source.hub or source.repo or "generated")
             datasets.append({"name": name, "dvc_hash": None, "uri": origin, "revision": fetch(source, locations[name])})
         elif commit := settings.schedule.commit:
             locations[name] = fetched_folder(workspace, commit, name)

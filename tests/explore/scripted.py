@@ -22,9 +22,6 @@ class ScriptedEngine:
     def __init__(self, chat, *scripts):
         self.chat, self.scripts, self.batches = chat, [chat.response(script) for script in scripts], []
 
-    def pauses_freely(self, requests):
-        return False
-
     def generate(self, requests, temperature):
         self.batches += [list(requests)] if requests else []
         return [self._complete(request) for request in requests]

@@ -52,16 +52,6 @@ def test_a_mixed_rollout_is_cut_corrected_and_resumed_and_the_control_is_not(cha
     assert chat.text(json.loads((tmp_path / ACCEPTED_PREFIXES).read_text())[SUM.id]) == "2+3=5\n"
 
 
-@pytest.mark.parametrize("chunk_tokens", [6, 8, 512])
-def test_reviewing_without_waiting_for_the_slowest_row_makes_the_same_rollouts(chat, grader, chunk_tokens):
-    waiting, eager = (make(chat, ReferenceJudge(grader), chunk_tokens=chunk_tokens) for _ in range(2))
-    eager.engine.pauses_freely = lambda requests: True
-    (group, metrics), (eager_group, eager_metrics) = run(waiting), run(eager)
-    assert [segments(each, chat) for each in eager_group] == [segments(each, chat) for each in group]
-    assert eager_metrics == metrics and metrics["interventions"] == 1
-    assert len(eager.engine.batches) > len(waiting.engine.batches)
-
-
 def test_the_rescue_rate_counts_only_groups_whose_controls_all_failed(chat):
     _, metrics = run(make(chat, ScriptedJudge()), [SUM] * 3, correct=(True, True, False, True, False, False))
     assert metrics["rescue_rate"] == 0.5

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from nudgeflow.problem import Problem
 from nudgeflow.sampling.base import Engine
 
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
-SHORT_STRIDE = 4
 
 
 @dataclass
@@ -30,7 +28,6 @@ class Supervision:
     rollout: Rollout
     reviews_left: int
     settled: int = 0  # the tokens that were accepted, or written by the judge
-    written: int = 0  # since the last review was due
 
 
 class InterventionExplorer(Explorer):
@@ -48,12 +45,9 @@ class InterventionExplorer(Explorer):
             for rollout in rollouts
             if rollout.assisted and rng.random() < self.state["review_rate"]
         ]
-        stride = self._stride(rollouts)
         while watched := [each for each in watched if each.reviews_left and each.rollout.room]:
-            self.sample(rollouts, rng, stride)  # the controls ride along in the same batch
-            for each in watched:
-                each.written = (each.written + stride) % self.settings.chunk_tokens if each.rollout.room else 0
-            self._review([each for each in watched if not each.written])
+            self.sample(rollouts, rng, self.settings.chunk_tokens)  # the controls ride along in the same batch
+            self._review(watched)
         self.sample(rollouts, rng)
         return groups
 
@@ -72,13 +66,6 @@ class InterventionExplorer(Explorer):
 
     def hand_over(self, output: Path) -> None:
         (output / ACCEPTED_PREFIXES).write_text(json.dumps(self.state["accepted"], sort_keys=True))
-
-    def _stride(self, rollouts: Sequence[Rollout]) -> int:
-        """The tokens between pauses. Where pauses and reviews are cheap, a finished row need not wait for the rest."""
-        whole = [rollout.request(seed=0) for rollout in rollouts]
-        if self.settings.judge.kind == "reference" and self.engine.pauses_freely(whole):
-            return math.gcd(self.settings.chunk_tokens, SHORT_STRIDE)
-        return self.settings.chunk_tokens
 
     def _review(self, watched: list[Supervision]) -> None:
         due = [(each, *found) for each in watched if (found := self._case(each))]

@@ -43,10 +43,6 @@ class Engine(Protocol):
         """One completion a request, in order. Temperature 0 is greedy."""
         ...
 
-    def pauses_freely(self, requests: Sequence[Request]) -> bool:
-        """Whether these would take no longer if they were asked for a few tokens at a time."""
-        return False
-
     def load_weights(self, policy: Weights) -> None:
         """Wake up, take the policy's weights, and forget what was computed with the old ones."""
         ...

@@ -42,10 +42,6 @@ class BuiltinEngine:
             completions.update(zip(wave, done, strict=True))
         return [completions[index] for index in range(len(requests))]
 
-    def pauses_freely(self, requests: Sequence[Request]) -> bool:
-        # A second wave would evict the first from the cache. On CUDA, resuming runs outside the graphs.
-        return self.network.takes_trees and self.network.device.type == "cpu" and len(list(self._waves(requests))) == 1
-
     @torch.no_grad()
     def load_weights(self, policy: Weights) -> None:
         own = self.network.model.state_dict()

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.sampling.base import Completion, Engine, Request, Weights
+from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.vllm_client import VllmClient
 from nudgeflow.sampling.vllm_server import VllmServer
 
 
-class VllmEngine(Engine):
+class VllmEngine:
     exact = False  # its kernels are not the trainer's
 
     def __init__(self, model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> None:

@@ -17,9 +17,6 @@ class SharedEngine:
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         return self.world.share(lambda own: self.engine.generate(own, temperature), requests)
 
-    def pauses_freely(self, requests: Sequence[Request]) -> bool:
-        return self.world.size == 1 and self.engine.pauses_freely(requests)  # or a row could move to another rank
-
     def load_weights(self, policy: Weights) -> None:
         self.engine.load_weights(policy)
 

@@ -44,7 +44,7 @@ def _run_trial(trial: Trial, parent: PipelineRun) -> None:
 
 def _report(comparison: Comparison, run: PipelineRun) -> dict[str, Any]:
     runs, folder, run_id = [trial.record() for trial in comparison.trials], comparison.folder, run.deliver()
-    result = summarise(runs, comparison.plan.clock) | {
+    result: dict[str, Any] = summarise(runs, comparison.plan.clock) | {
         "before_rl": comparison.before_rl.benchmarks if comparison.before_rl else {},
         "runs": runs,
         "path": str(folder),

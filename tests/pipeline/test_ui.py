@@ -1,3 +1,5 @@
+import socket
+
 import httpx
 import psutil
 import pytest
@@ -6,7 +8,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_ui_serves_mlflow_and_prefect_on_loopback_until_stopped(shell):
-    ui = shell.start("nudgeflow", "ui", "--no-browser")
+    # Not the usual ports, which the browser test may be taking at the same moment.
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        ports = [f"--mlflow-port={first.getsockname()[1]}", f"--prefect-port={second.getsockname()[1]}"]
+    ui = shell.start("nudgeflow", "ui", "--no-browser", *ports)
     try:
         addresses = dict(ui.stdout.readline().strip().split(": ") for _ in range(2))
         for name, address in addresses.items():

@@ -58,7 +58,7 @@ def _with_datasets_fetched(pipeline: Pipeline, overrides: list[str]) -> list[str
     executor, schedule = pipeline.settings.executor, pipeline.settings.schedule
     if schedule.commit or not schedule.revision:
         return overrides
-    delays = [executor.retry_delay_seconds * 2**retry for retry in range(min(executor.retries, 10))]
+    delays = executor.retry_delays
     return fetch.with_options(retries=executor.retries, retry_delay_seconds=delays)(schedule.revision, overrides)
 
 

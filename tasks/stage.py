@@ -29,7 +29,7 @@ def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
         name=stage.kind,
         task_run_name=stage.name,
         retries=executor.retries,
-        retry_delay_seconds=[executor.retry_delay_seconds * 2**retry for retry in range(min(executor.retries, 10))],
+        retry_delay_seconds=executor.retry_delays,
     )
     try:
         return configured(pipeline, quote(stage), run, time.monotonic())  # type: ignore[call-overload]

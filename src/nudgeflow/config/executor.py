@@ -85,6 +85,11 @@ class ExecutorSettings(Section):
             if name.startswith("rl:") and name not in stages:
                 raise ValueError(f"executor.stages names {name!r}. The phases are: {', '.join(stages) or 'none'}")
 
+    @property
+    def retry_delays(self) -> list[float]:
+        """Prefect repeats the last for any further retries."""
+        return [self.retry_delay_seconds * 2**retry for retry in range(min(self.retries, 10))]
+
     def resources(self, stage: str) -> Resources:
         kind = stage.partition(":")[0]
         resources = self.gpu if kind in GPU_KINDS else self.cpu

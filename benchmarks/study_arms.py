@@ -5,11 +5,11 @@ from typing import Any
 
 Phase = dict[str, Any]
 
-STEPS = 35
-TUNING_SEEDS, SEEDS = range(100, 101), range(5)
+STEPS = 20
+TUNING_SEEDS, SEEDS = range(100, 102), range(5)
 # The only setting that is tuned. It is the sum over a batch's updates, so that one grid suits MInTRL's single update
 # and the others' four.
-RATES = (2e-4, 4e-4, 8e-4)
+RATES = (1e-4, 2e-4, 4e-4, 8e-4)
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,18 @@ def alone(method: str, **settings: Any) -> Arm:
     return Arm([(1, {"method": method, **settings})])
 
 
-def mintrl_within(low: float, high: float) -> Arm:
-    explore = {"control_share": True, "share_band": [low, high]}
-    return Arm([(1, {"method": "mintrl", **REGRESSION, "explore": explore})], rate_of="mintrl")
+def mintrl_helping(share: float) -> Arm:
+    return Arm([(1, {"method": "mintrl", **REGRESSION, "explore": {"mixed_share": share}})], rate_of="mintrl")
 
 
-REGRESSION = {"updates_per_step": 1, "loss": {"beta": 0.03}}
+REGRESSION = {"updates_per_step": 1, "loss": {"beta": 0.01}}
 # A run is a fraction of an epoch, so no problem would come round again to be replayed.
 REPLAY = {"explore": {"probability": 0.25, "revisit": True, "ramp_steps": 2}}
 ARMS = {
     **{name: alone(name) for name in ("grpo", "ppo", "dppo", "gspo", "nfpo", "tic-grpo", "refkl", "databc")},
     **{name: alone(name, **REGRESSION) for name in ("mintrl", "mintrl-proxy", "mintrl-unassisted")},
     **{name: alone(name, **REPLAY) for name in ("rrl", "rrl-random")},
-    "mintrl-2-4": mintrl_within(0.02, 0.04),
-    "mintrl-6-8": mintrl_within(0.06, 0.08),
+    **{f"mintrl-{count}of8": mintrl_helping(count / 8) for count in (1, 7)},
     **{f"{name}-half": Arm([(0.5, {"method": name})], rate_of=name) for name in ("ppo", "refkl", "databc")},
     "four-phase": Arm(
         [
@@ -63,8 +61,8 @@ SINGLE_METHODS = [name for name, arm in ARMS.items() if len(arm.phases) == 1 and
 
 QUESTIONS = {
     "1": Question(
-        ["grpo", "mintrl-unassisted", "mintrl-2-4", "mintrl-6-8", "mintrl", "mintrl-proxy"],
-        [("mintrl", other) for other in ("mintrl-unassisted", "mintrl-proxy", "mintrl-2-4", "mintrl-6-8")],
+        ["grpo", "mintrl-unassisted", "mintrl-1of8", "mintrl", "mintrl-7of8", "mintrl-proxy"],
+        [("mintrl", other) for other in ("mintrl-unassisted", "mintrl-proxy", "mintrl-1of8", "mintrl-7of8")],
     ),
     "2": Question(["ppo", "rrl", "rrl-random"], [("rrl", "rrl-random")]),
     "3": Question(
@@ -79,10 +77,12 @@ QUESTIONS = {
 SCHEDULES = ["four-phase", "two-phase"]  # question 5 sets these against GRPO and the best single method
 
 MAWPS_SEEDS, MAWPS_TUNING_STEPS, MAWPS_RATES = range(3), 12, (5e-6, 1e-5, 2e-5)
+MAWPS_CURVES = "--set=rl.validation_problems=48"  # tuning scores all of validation
 MAWPS_GRPO = {"method": "grpo", "prompts_per_step": 16, "warmup_steps": 2, "decay": "linear"}
 MAWPS_SETTINGS = [
     "data.benchmarks=[mawps-test, svamp]",
     "evaluation.out_of_distribution=[svamp]",
+    "evaluation.max_problems={svamp: 300}",
     "compute.threads=1",
     "rl.validate_every=22",
 ]

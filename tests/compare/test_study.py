@@ -28,9 +28,12 @@ def test_chains_are_true_distinct_and_seeded(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "a/chains.jsonl").read_text().splitlines()]
     assert len({row["question"] for row in rows}) == 50
     for row in rows:
-        start, *moves = map(int, re.findall(r"[-+]?\d+", row["question"]))
-        assert 9 <= len(set(moves)) == len(moves) == row["answer"].count("\n") <= 12
-        assert row["answer"].endswith(f"#### {start + sum(moves)}")
+        total, *pair, limit = map(int, re.findall(r"\d+", row["question"]))
+        count = 0
+        while total <= limit:
+            total, count = total + pair[count % 2], count + 1
+        assert 9 <= count == row["answer"].count("\n") <= 12
+        assert row["answer"].endswith(f"#### {total}")
 
 
 def test_every_arm_loads_and_tuning_has_seeds_of_its_own(study, tmp_path, monkeypatch):

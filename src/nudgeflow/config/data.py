@@ -26,10 +26,10 @@ ChainLength = Annotated[int, Field(ge=1, le=14)]
 
 
 class Chains(Section):
-    """Generated sums such as `17+4-2+9`, with worked solutions."""
+    """Generated problems with worked solutions: `20+3+7>33` asks to add 3 and 7 in turn until the sum passes 33."""
 
     steps: tuple[ChainLength, ChainLength]
-    """The fewest and the most operations in a problem."""
+    """The fewest and the most additions in a problem."""
     rows: int = Field(ge=1)
     """How many distinct problems to generate."""
     seed: int = Field(default=0, ge=0)

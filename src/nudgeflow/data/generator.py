@@ -11,8 +11,7 @@ from typing import Literal
 from nudgeflow.config.data import Chains
 from nudgeflow.errors import InputError
 
-_CHAIN_VALUES = range(10, 40)  # none is an operand, which a judge could take for it
-_CHAIN_MOVES = [move for move in range(-9, 10) if move]
+_CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
 _THINGS = ["apples", "books", "coins", "pencils", "stamps", "shells", "tickets", "candles", "maps", "eggs", "cups"]
@@ -58,7 +57,7 @@ def write_sample_data(path: Path, style: Literal["words", "sums"], rows: int, se
 
 
 def write_chains(path: Path, chains: Chains) -> None:
-    """Sums such as `17+4-2+9`, worked a step a line."""
+    """`20+3+7>33` asks to add 3 and 7 in turn until the sum passes 33. It is worked a step a line."""
     _write_distinct(path, "chains", _chains(random.Random(chains.seed), *chains.steps), chains.rows)
 
 
@@ -120,15 +119,11 @@ def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:
 
 
 def _chains(rng: random.Random, fewest: int, most: int) -> Iterator[tuple[str, str]]:
-    """No move or value comes twice, so a model can find its place, and a judge can tell which step is next."""
+    """Every prompt has the same length. A model that could count its steps in the prompt never takes one more."""
     while True:
-        count, values, moves = rng.randint(fewest, most), [rng.choice(_CHAIN_VALUES)], list[int]()
-        while len(moves) < count:
-            unseen = set(_CHAIN_VALUES) - set(values)
-            if not (free := [move for move in _CHAIN_MOVES if move not in moves and values[-1] + move in unseen]):
-                break
-            moves.append(rng.choice(free))
-            values.append(values[-1] + moves[-1])
-        else:
-            steps = [("+" if move > 0 else "-", abs(move)) for move in moves]
-            yield f"{values[0]}{''.join(f'{move:+}' for move in moves)}", _solution(values[0], steps, "")
+        count, pair = rng.randint(fewest, most), rng.sample(range(1, 10), 2)
+        moves = [pair[index % 2] for index in range(count)]
+        if sum(moves) <= _CHAIN_TOP:
+            start = rng.randint(0, _CHAIN_TOP - sum(moves))
+            limit = start + sum(moves) - rng.randint(1, moves[-1])
+            yield f"{start}+{pair[0]}+{pair[1]}>{limit}", _solution(start, [("+", move) for move in moves], "")

@@ -13,7 +13,8 @@ from nudgeflow.config.parts import InterventionExplore
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.explore.judges import Case, Judge, Verdict
-from nudgeflow.explore.plain import Explorer, rescue_metrics
+from nudgeflow.explore.metrics import rescue_metrics
+from nudgeflow.explore.plain import Explorer
 from nudgeflow.explore.rollout import Group, Rollout, Source
 from nudgeflow.explore.steps import step_ends
 from nudgeflow.models.chat import Chat

@@ -6,7 +6,8 @@ import numpy as np
 
 from nudgeflow.config.parts import MentorExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.plain import Explorer, rescue_metrics
+from nudgeflow.explore.metrics import rescue_metrics
+from nudgeflow.explore.plain import Explorer
 from nudgeflow.explore.rollout import Group, Source
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,6 @@ from nudgeflow.explore.rollout import Group, Rollout
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.base import Engine
-
-
-def means(**values: Sequence[float]) -> dict[str, float]:
-    """Metrics that have no cases in this step are left out."""
-    return {name: fmean(cases) for name, cases in values.items() if cases}
-
-
-def rescue_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Whether help solves what the policy alone cannot."""
-    hopeless = [group for group in groups if not any(rollout.correct and not rollout.assisted for rollout in group)]
-    rollouts = [rollout for group in groups for rollout in group]
-    return means(
-        rescue_rate=[any(rollout.correct for rollout in group) for group in hopeless],
-        mixed_accuracy=[rollout.correct for rollout in rollouts if rollout.assisted],
-    )
 
 
 class Explorer:

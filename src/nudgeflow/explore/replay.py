@@ -11,7 +11,8 @@ from torch import Tensor
 from nudgeflow.config.parts import ReplayExplore
 from nudgeflow.config.training import Phase
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
-from nudgeflow.explore.plain import Explorer, means
+from nudgeflow.explore.metrics import means
+from nudgeflow.explore.plain import Explorer
 from nudgeflow.explore.replay_buffer import ReplayBuffer
 from nudgeflow.explore.rollout import Group, Rollout, Source
 from nudgeflow.explore.steps import answer_start, states_answer

@@ -100,3 +100,13 @@ class Rollout:
 
 
 Group = list[Rollout]
+
+
+def graded(groups: Sequence[Group]) -> list[Group]:
+    """Without the rollouts that the grader failed on, and the groups that this leaves with no control."""
+    kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
+    return [group for group in kept if any(not rollout.assisted for rollout in group)]
+
+
+def rewards_differ(group: Group) -> bool:
+    return len({rollout.reward for rollout in group}) > 1

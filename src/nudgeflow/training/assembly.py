@@ -1,4 +1,4 @@
-"""Builds the models, engines, judge and explorer that a phase's settings call for."""
+"""Builds the models, engines, judge, explorer and demonstrations that a phase's settings call for."""
 
 import logging
 from collections.abc import Sequence
@@ -25,10 +25,12 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.sampling import Completion, Request, open_engine
 from nudgeflow.sampling.mixture import MixtureEngine
+from nudgeflow.training.critic import Critic
 from nudgeflow.training.job import Job
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.scorer import Scorer
 from nudgeflow.training.shared import SharedEngine, SharedJudge
+from nudgeflow.training.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +43,14 @@ class Assembly:
     start: Path | None
     reference: Path | None
     resources: ExitStack  # closes what is opened here
+
+    def critic(self, seed: int) -> Critic | None:
+        if not self.phase.needs_critic:
+            return None
+        critic = Critic(self.policy.network.feature_size, self.phase.critic, seed, self.policy.hardware.device)
+        if self.start:
+            critic.take_over(self.start)
+        return critic
 
     def frozen_reference(self) -> Scorer | None:
         if self.phase.guidance.kind not in ("refkl", "kl-penalty"):
@@ -124,6 +134,14 @@ class Assembly:
     def _local_chat(self, model: ModelSettings) -> LocalChat:
         chat = Chat(model)
         return LocalChat(open_engine(model, self.job.compute.without_server(), chat.stop_ids), chat)
+
+
+def demonstration_stream(phase: Phase, demonstrations: Sequence[Problem], seed: int) -> Stream | None:
+    if phase.guidance.kind != "databc":
+        return None
+    if not (worked := [problem for problem in demonstrations if problem.solution]):
+        raise InputError(f"Phase {phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
+    return Stream(worked, seed)
 
 
 def _users_judge(settings: parts.Plugin) -> Judge:

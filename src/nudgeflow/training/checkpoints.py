@@ -1,9 +1,11 @@
 """Atomic checkpoints: each rank's tensors in safetensors, and the rest in JSON. Nothing is pickled."""
 
+import hashlib
 import json
 import logging
 import shutil
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nudgeflow.config.base import Section
 from nudgeflow.errors import InputError
-from nudgeflow.files import flush, rename_durably
+from nudgeflow.files import flush, read_json, rename_durably
+from nudgeflow.problem import Problem
+from nudgeflow.training.job import Job
 from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
@@ -21,6 +26,14 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 INDEX, STATE = "index.json", "state.json"
 KEPT = 2  # the one before stands in if the newest is damaged
+
+
+def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> str:
+    """What a checkpoint must have been made from, to be resumed."""
+    digest = hashlib.sha256(f"{job.seed} {job.model.model_dump_json()} {settings.model_dump_json()}".encode())
+    for problem in problems:
+        digest.update(json.dumps(problem.to_dict()).encode())
+    return digest.hexdigest()
 
 
 class Checkpoints:
@@ -51,7 +64,7 @@ class Checkpoints:
         found = self.world.gather(self._newest_sound() if self.world.is_main else None)[0]
         if found is None:
             return None
-        index = json.loads((found / INDEX).read_text())
+        index = read_json(found / INDEX)
         if index["format_version"] > FORMAT_VERSION:
             raise InputError(f"{found} was written by a newer nudgeflow. Upgrade, or delete it to start over.")
         if (index["identity"], index["ranks"]) != (self.identity, self.world.size):
@@ -59,7 +72,7 @@ class Checkpoints:
         with safe_open(found / self._own_file, "pt") as stored:
             for name, tensor in tensors.items():
                 _shard(tensor).copy_(stored.get_tensor(name))
-        return dict(json.loads((found / STATE).read_text()))
+        return dict(read_json(found / STATE))
 
     def _publish(self, draft: Path, step: int, state: dict[str, Any], checksums: dict[str, int]) -> None:
         (draft / STATE).write_text(json.dumps(state))
@@ -86,7 +99,7 @@ class Checkpoints:
 def _is_damaged(checkpoint: Path) -> bool:
     """Any other failure to read is raised: it may pass, and must not cost the checkpoint."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        index = json.loads((checkpoint / INDEX).read_text())
+        index = read_json(checkpoint / INDEX)
         if index["format_version"] > FORMAT_VERSION:
             return False  # not ours to judge
         return any(_checksum(checkpoint / name) != expected for name, expected in index["checksums"].items())

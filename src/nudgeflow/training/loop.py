@@ -1,19 +1,15 @@
 """The one loop: step, report, checkpoint. SFT and every RL phase run on it."""
 
-import hashlib
-import json
 import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from nudgeflow.config.base import Section
-from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.job import MODEL_FOLDER, Job, Metrics
 from nudgeflow.training.policy import Policy
@@ -94,14 +90,6 @@ def _timed_step(trainer: Trainer, step: int) -> Metrics:
     metrics = trainer.step(step)
     seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
     return metrics | {"seconds": seconds, "cpu_seconds": cpu_seconds, "tokens_per_second": metrics["tokens"] / seconds}
-
-
-def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> str:
-    """What a checkpoint must have been made from, to be resumed."""
-    digest = hashlib.sha256(f"{job.seed} {job.model.model_dump_json()} {settings.model_dump_json()}".encode())
-    for problem in problems:
-        digest.update(json.dumps(problem.to_dict()).encode())
-    return digest.hexdigest()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """An RL phase. `RlTrainer.step` is the whole algorithm; a method only chooses its parts."""
 
-import json
 import logging
 import math
 import time
@@ -8,7 +7,6 @@ import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,17 +14,18 @@ from torch import Tensor
 
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
-from nudgeflow.explore.plain import means
-from nudgeflow.explore.rollout import Group, Source
+from nudgeflow.explore.metrics import rollout_metrics
+from nudgeflow.explore.rollout import Group, graded, rewards_differ
+from nudgeflow.files import write_json_lines
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
-from nudgeflow.training.assembly import Assembly
+from nudgeflow.training.assembly import Assembly, demonstration_stream
+from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.credit import Credit, Example
-from nudgeflow.training.critic import Critic
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner
-from nudgeflow.training.loop import run_identity, run_loop
+from nudgeflow.training.loop import run_loop
 from nudgeflow.training.objective import Objective
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.shared import SharedGrader
@@ -74,17 +73,12 @@ class RlTrainer:
             raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
         self.phase, self.seed = phase, zlib.crc32(f"{job.seed} {phase.name}".encode())
         self.stream = Stream(problems, self.seed, inputs.weights)
-        self.worked = self._worked_stream(inputs.demonstrations)
+        self.worked = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
         hardware = pick_hardware(job.compute)
         self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
-        self.critic = None
-        if phase.needs_critic:
-            self.critic = Critic(self.policy.network.feature_size, phase.critic, self.seed, hardware.device)
-            if inputs.start:
-                self.critic.take_over(inputs.start)
         assembly = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources)
-        teacher = assembly.frozen_teacher()
+        self.critic, teacher = assembly.critic(self.seed), assembly.frozen_teacher()
         self.credit = Credit(phase, self.learner, self.critic, teacher)
         self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.worked)
         self.explorer = assembly.explorer(problems, grader, self.credit.appraise)
@@ -93,18 +87,19 @@ class RlTrainer:
         self.samples: dict[str, Any] = {}
 
     def step(self, step: int) -> Metrics:
+        """Sample and grade a batch with the current weights, turn its rewards into advantages, and train on it."""
         rng, started = np.random.default_rng([self.seed, step]), time.monotonic()
         self.explorer.engine.load_weights(self.policy)
         sampled, kept = self.collect(step, rng)
         self.explorer.engine.rest()
-        metrics = _describe(sampled) | _describe_cuts(sampled) | {"rollout_seconds": time.monotonic() - started}
-        graded = _graded(sampled)
-        if not graded:
+        metrics = rollout_metrics(sampled) | {"rollout_seconds": time.monotonic() - started}
+        if not (usable := graded(sampled)):
             return metrics | {"updates": 0}
+
         examples, critic_metrics = self.credit.assign(kept, step)
-        metrics |= critic_metrics | self.explorer.observe(graded, step, rng)
-        self._keep_sample(graded, step)
-        return metrics | self.updater.optimise(examples, step, probe=Example.of(graded[0][0]))
+        metrics |= critic_metrics | self.explorer.observe(usable, step, rng)
+        self._keep_sample(usable, step)
+        return metrics | self.updater.optimise(examples, step, probe=Example.of(usable[0][0]))
 
     def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
         """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
@@ -117,22 +112,16 @@ class RlTrainer:
             for rollout, grade in zip(rollouts, grades, strict=True):
                 rollout.grade = grade
             sampled += groups
-            kept += [group for group in _graded(groups) if phase.sampling_rounds == 1 or _varies(group)]
+            kept += [group for group in graded(groups) if phase.sampling_rounds == 1 or rewards_differ(group)]
             if len(kept) >= phase.prompts_per_step:
                 break
         return sampled, kept[: phase.prompts_per_step]
 
     def _keep_sample(self, groups: list[Group], step: int) -> None:
         if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:
-            group = max(groups, key=lambda group: (any(each.cuts or each.replayed for each in group), _varies(group)))
-            self.samples[str(step)] = [rollout.describe(self.policy.chat) for rollout in group]
-
-    def _worked_stream(self, demonstrations: Sequence[Problem]) -> Stream | None:
-        if self.phase.guidance.kind != "databc":
-            return None
-        if not (worked := [problem for problem in demonstrations if problem.solution]):
-            raise InputError(f"Phase {self.phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
-        return Stream(worked, self.seed + 1)
+            helped = [group for group in groups if any(each.cuts or each.replayed for each in group)]
+            shown = max(helped or groups, key=rewards_differ)
+            self.samples[str(step)] = [rollout.describe(self.policy.chat) for rollout in shown]
 
     def validator(self, problems: Sequence[Problem]) -> Validator | None:
         if not self.phase.validate_every:
@@ -153,40 +142,4 @@ class RlTrainer:
         self.explorer.hand_over(output)
         if self.critic:
             self.critic.hand_over(output)
-        lines = [json.dumps(rollout) + "\n" for group in self.samples.values() for rollout in group]
-        (output / "rollouts.jsonl").write_text("".join(lines), encoding="utf-8")
-
-
-def _graded(groups: Sequence[Group]) -> list[Group]:
-    """Without the rollouts that the grader failed on, and the groups that this leaves with no control."""
-    kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
-    return [group for group in kept if any(not rollout.assisted for rollout in group)]
-
-
-def _varies(group: Group) -> bool:
-    return len({rollout.reward for rollout in group}) > 1
-
-
-def _describe(groups: Sequence[Group]) -> Metrics:
-    rollouts, graded = [rollout for group in groups for rollout in group], _graded(groups)
-    lengths = [len(rollout.tokens) - rollout.replayed for rollout in rollouts]
-    return means(
-        # Unaided rollouts only, so that phases can be compared.
-        reward=[each.reward for group in graded for each in group if not each.assisted and not each.replayed],
-        varied_group_share=[_varies(group) for group in graded],
-        truncated_share=[not rollout.finished for rollout in rollouts],
-    ) | {
-        "response_length": fmean(lengths),
-        "tokens": sum(lengths),
-        "rollouts": len(rollouts),
-        "ungraded_rollouts": len(rollouts) - sum(map(len, graded)),
-    }
-
-
-def _describe_cuts(groups: Sequence[Group]) -> Metrics:
-    if not (revised := [rollout for group in groups for rollout in group if rollout.cuts]):
-        return {}
-    return {
-        "corrected_tokens": sum(rollout.sources.count(Source.CORRECTOR) for rollout in revised),
-        "cut_tokens": sum(len(removed) for rollout in revised for _, removed in rollout.cuts),
-    }
+        write_json_lines(output / "rollouts.jsonl", [rollout for group in self.samples.values() for rollout in group])

@@ -13,9 +13,10 @@ from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import Span
 from nudgeflow.problem import Problem
+from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import Job, Metrics
 from nudgeflow.training.learner import Learner, imitation
-from nudgeflow.training.loop import run_identity, run_loop
+from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.stream import Stream
 from nudgeflow.training.world import World

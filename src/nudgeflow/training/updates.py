@@ -8,7 +8,7 @@ import numpy as np
 
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import FatalError
-from nudgeflow.explore.plain import means
+from nudgeflow.explore.metrics import means
 from nudgeflow.training.credit import Example
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.learner import Learner

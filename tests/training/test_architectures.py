@@ -13,9 +13,9 @@ from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
 from nudgeflow.models.packing import Span, build_tree, split_by_budget
 from nudgeflow.models.tiny import tiny_tokenizer
+from nudgeflow.models.world import World
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.world import World
 
 SMALL = {
     "vocab_size": 258,

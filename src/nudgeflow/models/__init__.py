@@ -1,1 +1,1 @@
-"""Loading a causal language model, and running it over a tree of tokens."""
+"""Loading a causal language model, running it over a tree of tokens, and the devices and ranks that it runs on."""

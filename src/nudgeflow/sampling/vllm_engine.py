@@ -7,14 +7,13 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.models.world import World
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.vllm_client import VllmClient
 from nudgeflow.sampling.vllm_server import VllmServer
@@ -45,18 +44,18 @@ class VllmEngine:
         return self.client.generate(requests, temperature, self.stop_ids)
 
     def load_weights(self, policy: Weights) -> None:
-        is_main = not dist.is_initialized() or dist.get_rank() == 0
+        world = World.current()
         # A new name each time, so that no network file system can serve a cached copy of the old weights.
-        folder = _from_main_rank(self.weights_folder / f"nudgeflow-weights-{secrets.token_hex(8)}")
+        folder = world.from_main(self.weights_folder / f"nudgeflow-weights-{secrets.token_hex(8)}")
         try:
-            if is_main:
+            if world.is_main:
                 self._create(folder)
             policy.save(folder, for_sampling=True)
-            if self.owned or is_main:
+            if self.owned or world.is_main:
                 self._reload(folder)
-            _from_main_rank(None)  # nobody samples, or loses the files, before all have loaded them
+            world.barrier()  # nobody samples, or loses the files, before all have loaded them
         finally:
-            if is_main:
+            if world.is_main:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def rest(self) -> None:
@@ -88,12 +87,3 @@ class VllmEngine:
             )
         self._wake()
         self.client.reload(folder)
-
-
-def _from_main_rank(value: Any) -> Any:
-    """Rank 0's value, once every rank has got this far."""
-    if not dist.is_initialized():
-        return value
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values[0]

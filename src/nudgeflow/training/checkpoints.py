@@ -17,9 +17,9 @@ from torch import Tensor
 from nudgeflow.config.base import Section
 from nudgeflow.errors import InputError
 from nudgeflow.files import flush, read_json, rename_durably
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.training.job import Job
-from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Checkpoints:
         if self.world.is_main:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
-        self.world.gather(None)
+        self.world.barrier()
         try:
             save_file({name: _shard(tensor).contiguous() for name, tensor in tensors.items()}, draft / self._own_file)
             flush(draft / self._own_file)
@@ -57,11 +57,11 @@ class Checkpoints:
         except Exception:
             shutil.rmtree(draft, ignore_errors=True)  # it may be what filled the disk
             raise
-        self.world.gather(None)
+        self.world.barrier()
 
     def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
         """Fill the tensors from the newest sound checkpoint, and return its state."""
-        found = self.world.gather(self._newest_sound() if self.world.is_main else None)[0]
+        found = self.world.from_main(self._newest_sound() if self.world.is_main else None)
         if found is None:
             return None
         index = read_json(found / INDEX)

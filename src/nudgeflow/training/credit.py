@@ -61,7 +61,7 @@ class Credit:
         """The critic's value before each token of the spans."""
         assert self.critic is not None
         scores = self.learner.score(self.learner.policy, spans, 1.0, features=True)
-        return self.learner.world.gather(self.critic.values([features for _, features in scores]))[0]
+        return self.learner.world.from_main(self.critic.values([features for _, features in scores]))
 
     def _rewards(self, examples: Sequence[Example]) -> Tensor:
         rollouts, share = [example.rollout for example in examples], self.phase.overlong_share
@@ -84,7 +84,7 @@ class Credit:
         spans, settings = [example.span for example in examples], self.phase.advantage
         scores = self.learner.score(self.learner.policy, spans, self.phase.temperature, features=True)
         features = [rows for _, rows in scores]
-        values = self.learner.world.gather(critic.values(features))[0]  # one rank's, so that all choose alike
+        values = self.learner.world.from_main(critic.values(features))  # so that all ranks choose alike
         values_BT = pad_sequence(values, batch_first=True)
         mask_BT = pad_sequence([torch.ones(len(span), dtype=torch.bool) for span in spans], batch_first=True)
         discounts = settings if isinstance(settings, parts.GaeAdvantage) else parts.GaeAdvantage()

@@ -133,13 +133,8 @@ class Learner:
                     losses.append(output.loss.detach())
                     for name, each in output.metrics.items():
                         values[name].append(each.detach().float().flatten())
-        sums = {name: (torch.cat(parts).sum().item(), sum(map(len, parts))) for name, parts in values.items()}
-        totals: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        for rank, part in enumerate(self.world.gather(sums | {"loss": (float(sum(losses)), 1)})):
-            for name, (total, count) in part.items():
-                totals[name].append((total, 0 if rank and name == "loss" else count))
-        pooled = {name: [sum(column) for column in zip(*pairs, strict=True)] for name, pairs in totals.items()}
-        return {name: total / count for name, (total, count) in pooled.items() if count}
+        sums = {name: (float(torch.cat(parts).sum()), sum(map(len, parts))) for name, parts in values.items()}
+        return _pooled_means(self.world.gather(sums)) | {"loss": sum(self.world.gather(float(sum(losses))))}
 
     def _micro_batches(self, spans: Sequence[Span], model: Scorer) -> Iterator[tuple[list[int], bool]]:
         """This rank's batches, and whether each counts: a rank that runs out must keep step with the others."""
@@ -161,3 +156,14 @@ class Learner:
                 direction = state["exp_avg"] / (state["exp_avg_sq"] / second).sqrt_().add_(EPSILON)
                 norms.append(whole(direction.norm()) / first)
         return torch.stack(norms).norm().item()
+
+
+def _pooled_means(ranks: list[dict[str, tuple[float, int]]]) -> Metrics:
+    """From each rank's sum and count of a metric's values, their mean over all ranks."""
+    totals: Metrics = defaultdict(float)
+    counts: dict[str, int] = defaultdict(int)
+    for sums in ranks:
+        for name, (total, count) in sums.items():
+            totals[name] += total
+            counts[name] += count
+    return {name: totals[name] / count for name, count in counts.items() if count}

@@ -15,10 +15,10 @@ from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
+from nudgeflow.models.world import World
 from nudgeflow.training.export import save_model
 from nudgeflow.training.job import Job
 from nudgeflow.training.scorer import Scorer
-from nudgeflow.training.world import World
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Policy(Scorer):
                 weights[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype)
         if self.world.is_main:
             save_model(self.network.model, weights, self.chat, folder)
-        self.world.gather(None)
+        self.world.barrier()
 
     def _shard(self, blocks: list[nn.Module]) -> None:
         from torch.distributed.device_mesh import init_device_mesh

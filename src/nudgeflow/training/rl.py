@@ -18,6 +18,7 @@ from nudgeflow.explore.metrics import rollout_metrics
 from nudgeflow.explore.rollout import Group, graded, rewards_differ
 from nudgeflow.files import write_json_lines
 from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.training.assembly import Assembly, demonstration_stream
@@ -32,7 +33,6 @@ from nudgeflow.training.shared import SharedGrader
 from nudgeflow.training.stream import Stream
 from nudgeflow.training.updates import Updater
 from nudgeflow.training.validation import Validator
-from nudgeflow.training.world import World
 
 log = logging.getLogger(__name__)
 

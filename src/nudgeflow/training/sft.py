@@ -12,6 +12,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import Span
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import Job, Metrics
@@ -19,7 +20,6 @@ from nudgeflow.training.learner import Learner, imitation
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.stream import Stream
-from nudgeflow.training.world import World
 
 
 def train_sft(

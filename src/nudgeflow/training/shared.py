@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nudgeflow.explore.judges import Case, Judge, Verdict
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.sampling.base import Completion, Engine, Request, Weights
-from nudgeflow.training.world import World
 
 
 class SharedEngine:

@@ -13,7 +13,7 @@ from nudgeflow.models.network import Network
 from nudgeflow.sampling import choice
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.cache import round_up
-from nudgeflow.sampling.decoder import Decoder, slots_needed
+from nudgeflow.sampling.decoder import Decoder, by_prompt, slots_needed
 from nudgeflow.sampling.packed_linear import PackedLinear, pack_linear_layers
 from nudgeflow.sampling.padded import generate_padded
 
@@ -31,16 +31,15 @@ class BuiltinEngine:
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        completions: dict[int, Completion] = {}
+        completions: dict[Request, Completion] = {}  # equal requests share a seed, and so a completion
         for wave in self._waves(requests):
-            batch = [requests[index] for index in wave]
             if self.network.takes_trees:
                 with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
-                    done = self._decode(batch, temperature)
+                    done = self._decode(wave, temperature)
             else:
-                done = generate_padded(self.network.model, batch, temperature, self.stop_ids)
+                done = generate_padded(self.network.model, wave, temperature, self.stop_ids)
             completions.update(zip(wave, done, strict=True))
-        return [completions[index] for index in range(len(requests))]
+        return [completions[request] for request in requests]
 
     @torch.no_grad()
     def load_weights(self, policy: Weights) -> None:
@@ -85,20 +84,17 @@ class BuiltinEngine:
         logprobs = choice.tempered(logits, temperature)
         return choice.read_back(logprobs, nodes, choice.pick(logprobs, nodes, draws))
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """The requests' indices, in batches whose cache fits the budget. Prompts of like length go together."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for index, request in enumerate(requests):
-            groups.setdefault(request.prompt, []).append(index)
-        wave: list[int] = []
+    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """Batches whose cache fits the budget. Prompts of like length go together."""
+        wave: list[Request] = []
         lanes = capacity = 0
-        for prompt in sorted(groups, key=len):
-            needed = round_up(slots_needed([requests[index] for index in groups[prompt]]))
-            full = len(wave) + len(groups[prompt]) > self.max_rows
+        for group in sorted(by_prompt(requests).values(), key=lambda group: len(group[0].prompt)):
+            needed = round_up(slots_needed(group))
+            full = len(wave) + len(group) > self.max_rows
             if wave and (full or (lanes + 1) * max(capacity, needed) > self.slot_budget):
                 yield wave
                 wave, lanes, capacity = [], 0, 0
-            wave, lanes, capacity = wave + groups[prompt], lanes + 1, max(capacity, needed)
+            wave, lanes, capacity = wave + group, lanes + 1, max(capacity, needed)
         if wave:
             yield wave
 

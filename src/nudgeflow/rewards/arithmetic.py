@@ -67,8 +67,14 @@ def read_number(text: str) -> Number | None:
     text = re.sub(r"(?<![\d.])0+(?=\d)", "", text).strip()
     if not re.fullmatch(r"(?:[-+*/(). 0-9]|(?<=\d)[eE](?=[-+]?\d{1,3}(?!\d)))+", text):
         return None
+    value = evaluate(text)
+    return None if value is None else Number(value, "." in text, bool(percent))
+
+
+def evaluate(expression: str) -> Fraction | None:
+    """The exact value of one line of numbers, brackets and + - * /. Nothing is passed to `eval`."""
     try:
-        return Number(_evaluate(ast.parse(text, mode="eval").body, text), "." in text, bool(percent))
+        return _evaluate(ast.parse(expression, mode="eval").body, expression)
     except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
         return None
 

@@ -1,13 +1,12 @@
 """Reads the numbers and the calculations in a line of prose. Nothing is passed to `eval`."""
 
-import ast
 import itertools
-import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+
+from nudgeflow.rewards.arithmetic import evaluate
 
 _NUMBER = re.compile(r"\d{1,30}(?:\.\d{1,30})?|\.\d{1,30}")
 _UNIT = r"(?:[ /][a-z]+){1,3}"
@@ -39,12 +38,6 @@ _WORDS: dict[str, list[float]] = {
     "twenty": [20],
     "thirty": [30],
     "percent": [100],
-}
-_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
 }
 
 
@@ -116,19 +109,6 @@ def _readings(expression: str) -> list[Fraction]:
 
 
 def _evaluate(expression: str) -> Fraction | None:
-    def value(node: ast.expr) -> Fraction:
-        match node:
-            case ast.Constant(value=int() | float() as number):
-                return Fraction(str(number))
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return -value(operand)
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-                return _OPERATORS[type(sign)](value(left), value(right))
-        raise ValueError(expression)
-
-    if len(expression) > 200 or re.search(r"[\d)] *\(", expression):  # the parser would warn of a call
-        return None
-    try:
-        return value(ast.parse(expression, mode="eval").body)
-    except (SyntaxError, ValueError, ZeroDivisionError):
-        return None
+    # The parser would warn of a call, and a plus with nothing before it belongs to a longer sum.
+    unreadable = len(expression) > 200 or re.search(r"[\d)] *\(|(?:^|[-+*/(]) *\+", expression)
+    return None if unreadable else evaluate(expression)

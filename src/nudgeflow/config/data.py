@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from nudgeflow.config.base import Section
+from nudgeflow.config.pipeline import SPLITS
 
 DatasetName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 LayoutName = Literal[
@@ -172,7 +173,7 @@ class DataSettings(Section):
                 raise ValueError(f"list each dataset once, not {names}")
         if both := sorted({*self.train_names, self.sft or ""} & set(self.benchmarks)):
             raise ValueError(f"{both[0]!r} cannot be both trained on and a benchmark; add its test file separately")
-        if {"validation", "holdout"} & set(self.benchmarks):
+        if set(SPLITS) & set(self.benchmarks):
             raise ValueError("`validation` and `holdout` are the names of splits; give the benchmark another name")
         if self.validation_share + self.holdout_share >= 1:
             raise ValueError("`validation_share` and `holdout_share` leave nothing to train on; lower them")

@@ -68,8 +68,6 @@ class Settings(Section):
             if unknown := set(names) - set(self.data.benchmarks):
                 raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to data.benchmarks")
         self.executor.check_phases([phase.name for phase in self.rl.phases])
-        if taken := set(SPLITS) & set(self.data.benchmarks):
-            raise ValueError(f"data.benchmarks: {taken.pop()!r} is the name of a split. Add it under another name")
         sets = [*SPLITS, *self.data.benchmarks]
         if isinstance(caps := self.evaluation.max_problems, dict) and (unknown := set(caps) - set(sets)):
             raise ValueError(f"evaluation.max_problems names {unknown.pop()!r}. The sets are: {', '.join(sets)}")

@@ -176,10 +176,6 @@ class Phase(LoopSettings):
         return judge_is_teacher or self.advantage.kind in ("teacher", "mentor") or self.loss.kind == "distill"
 
     @property
-    def needs_reference(self) -> bool:
-        return self.guidance.kind in ("refkl", "kl-penalty") or (self.needs_teacher and self.teacher is None)
-
-    @property
     def needs_critic(self) -> bool:
         return self.advantage.kind == "gae" or getattr(self.explore, "select", None) == "value"
 

@@ -1,7 +1,6 @@
 """Sample data: seeded problems with worked solutions, in the GSM8K layout."""
 
 import itertools
-import json
 import operator
 import random
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Literal
 
 from nudgeflow.config.data import Chains
 from nudgeflow.errors import InputError
+from nudgeflow.files import write_json_lines
 
 _CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
@@ -71,9 +71,7 @@ def _write_distinct(path: Path, style: str, generated: Iterator[tuple[str, str]]
         raise InputError(
             f"The {style} generator makes about {len(problems)} distinct problems; ask for fewer than {rows}."
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lines = (json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in problems.items())
-    path.write_text("".join(lines), encoding="utf-8")
+    write_json_lines(path, ({"question": question, "answer": answer} for question, answer in problems.items()))
 
 
 def _solution(start: int, steps: list[tuple[str, int]], space: str) -> str:

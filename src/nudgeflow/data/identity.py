@@ -35,8 +35,12 @@ def _normalise_word(word: str) -> str:
     return " ".join(TOKEN.findall(word))
 
 
+def prompt_text(prompt: str | list[Message]) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+
+
 def problem_id(prompt: str | list[Message]) -> str:
-    text = prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
+    text = prompt_text(prompt)
     return digest(normalise(text) or text)
 
 

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from nudgeflow.data.identity import prompt_text
 from nudgeflow.data.layouts.cells import as_text, make_problem, prompt_and_reply, unpack
-from nudgeflow.data.layouts.code_tests import decompress_tests, parse_tests, source_lines
+from nudgeflow.data.layouts.code_tests import decompress_tests, named_function, parse_tests, source_lines
 from nudgeflow.data.records import Record, UnusableRowError
-from nudgeflow.problem import CodeTests, Message, Problem
+from nudgeflow.problem import CodeTests, Problem
 
 ANSWER_FORMAT = "Answer with Python in one ```python code block."
 METHOD_OF_SOLUTION = re.compile(r"^class Solution\b.*\n(?:.*\n){0,20}?[ \t]+def (?!__)(\w+)\(", re.MULTILINE)
@@ -64,11 +65,10 @@ def parse_deepcoder(record: Record) -> Problem:
 
 def _function_name(record: Record) -> str:
     metadata = unpack(record.get("metadata"))
-    for place in (record, metadata if isinstance(metadata, dict) else {}):
-        if name := as_text(place.get("fn_name") or place.get("func_name"), "function name"):
-            return name
+    if name := named_function(record) or named_function(metadata):
+        return name
     starter = _source(record.get("starter_code"))
-    if method := METHOD_OF_SOLUTION.search(starter or _text_of(prompt_and_reply(record)[0])):
+    if method := METHOD_OF_SOLUTION.search(starter or prompt_text(prompt_and_reply(record)[0])):
         return method[1]
     function = re.search(r"^def (\w+)\(", starter, re.MULTILINE)
     return function[1] if function else ""
@@ -100,10 +100,6 @@ def _instructions(prompt: str, tests: CodeTests) -> list[str]:
         example = next((line for line in tests["asserts"][0].splitlines() if "assert" in line), tests["asserts"][0])
         need = f"Your code must pass tests such as:\n{example.strip()}"
     return [need, ANSWER_FORMAT]
-
-
-def _text_of(prompt: str | list[Message]) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
 
 
 def _source(cell: Any) -> str:

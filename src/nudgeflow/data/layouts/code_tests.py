@@ -22,7 +22,7 @@ def parse_tests(cell: Any, function: str) -> CodeTests:
     tests = unpack(cell)
     if isinstance(tests, dict) and "tests" in tests:
         metadata = unpack(tests.get("metadata"))
-        function = _named(metadata) or _named(tests) or function
+        function = named_function(metadata) or named_function(tests) or function
         tests = unpack(tests["tests"])
     if isinstance(tests, dict) and tests.get("functional"):
         tests = tests["functional"]
@@ -64,7 +64,7 @@ def decompress_tests(cell: Any) -> Any:
     raise _invalid("the private tests are not a compressed JSON string; store them as JSON")
 
 
-def _named(place: Any) -> str:
+def named_function(place: Any) -> str:
     return as_text(place.get("fn_name") or place.get("func_name"), "function name") if isinstance(place, dict) else ""
 
 
@@ -86,7 +86,7 @@ def _from_columns(tests: dict[str, Any]) -> CodeTests:
         raise _invalid("give `inputs` and `outputs` as lists of the same length")
     if not inputs:
         raise UnusableRowError("no tests", "add at least one test, or remove the row")
-    function = _named(tests)
+    function = named_function(tests)
     return _calls(function, inputs, outputs) if function else _streams(inputs, outputs)
 
 
@@ -94,10 +94,9 @@ def _from_cases(cases: list[dict[str, Any]], function: str) -> CodeTests:
     """LiveCodeBench and PrimeIntellect: a list of {input, output, testtype or type, fn_name}."""
     inputs, outputs = [case["input"] for case in cases], [case["output"] for case in cases]
     style = cases[0].get("testtype") or cases[0].get("type")
-    function = _named(cases[0]) or function
-    if style in ("functional", "function_call") or (function and style is None and isinstance(inputs[0], list)):
-        return _calls(function, inputs, outputs)
-    if _named(cases[0]) and style is None:
+    function = named_function(cases[0]) or function
+    looks_like_calls = named_function(cases[0]) or (function and isinstance(inputs[0], list))
+    if style in ("functional", "function_call") or (style is None and looks_like_calls):
         return _calls(function, inputs, outputs)
     return _streams(inputs, outputs)
 

@@ -1,7 +1,9 @@
 """What can be checked with no vLLM running."""
 
 import socket
+import threading
 import venv
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from nudgeflow.config.model import ComputeSettings, EngineSettings, ModelSetting
 from nudgeflow.errors import InputError
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.builtin import BuiltinEngine
+from nudgeflow.sampling.engines import check_engine
 from nudgeflow.sampling.vllm_client import VllmError
 from nudgeflow.sampling.vllm_server import server_environment
 
@@ -43,6 +46,22 @@ def test_a_silent_or_absent_server_is_a_retryable_failure(listens, message):
             port.listen()
         with pytest.raises(VllmError, match=message):
             start(url=f"http://127.0.0.1:{port.getsockname()[1]}", timeout_seconds=0.2)
+
+
+def test_the_check_of_a_server_takes_a_key_that_ends_in_a_line_break(monkeypatch):
+    class NeedsKey(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.headers["Authorization"] == "Bearer key" else 401)
+            self.end_headers()
+
+    monkeypatch.setenv("VLLM_API_KEY", "key\n")
+    with HTTPServer(("127.0.0.1", 0), NeedsKey) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert check_engine(ComputeSettings(engine=EngineSettings(url=url))) == f"vLLM at {url}"
+        finally:
+            server.shutdown()
 
 
 @pytest.mark.parametrize(

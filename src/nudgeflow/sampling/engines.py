@@ -1,6 +1,5 @@
 """Chooses and starts an engine."""
 
-import os
 import subprocess
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
@@ -26,7 +25,7 @@ def check_engine(compute: ComputeSettings) -> str:
     if not _uses_vllm(compute):
         return "the built-in sampler"
     if settings.url:
-        if not VllmClient(settings.url, os.environ.get("VLLM_API_KEY", ""), settings.timeout_seconds).is_ready():
+        if not VllmClient.at(settings.url, settings.timeout_seconds).is_ready():
             raise FatalError(f"vLLM at {settings.url} does not answer. Check compute.engine.url and VLLM_API_KEY.")
         return f"vLLM at {settings.url}"
     command = [interpreter(settings), "-P", "-c", "import vllm; print(vllm.__version__)"]

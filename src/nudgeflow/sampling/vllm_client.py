@@ -1,6 +1,7 @@
 """Speaks to a vLLM server: its completions API in token ids, and its control routes."""
 
 import multiprocessing
+import os
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -41,6 +42,12 @@ class VllmClient:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),  # no proxy reaches these
         )
+
+    @classmethod
+    def at(cls, url: str, timeout: float) -> "VllmClient":
+        """For a server that someone else runs."""
+        key = os.environ.get("VLLM_API_KEY", "").strip()  # one read from a file may end in a line break
+        return cls(url, key, timeout)
 
     def is_ready(self) -> bool:
         """The second route needs the key, so a stranger on the same port is not taken for our server."""

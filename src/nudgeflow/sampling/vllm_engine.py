@@ -28,8 +28,7 @@ class VllmEngine:
         self.shares_gpu = self.owned and hardware.device.type == "cuda"
         with ExitStack() as resources:
             if settings.url:
-                key = os.environ.get("VLLM_API_KEY", "").strip()
-                self.client = resources.enter_context(closing(VllmClient(settings.url, key, settings.timeout_seconds)))
+                self.client = resources.enter_context(closing(VllmClient.at(settings.url, settings.timeout_seconds)))
                 scratch = Path(tempfile.gettempdir())
             else:
                 torch.cuda.empty_cache()

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from pydantic import SecretStr
 
-from nudgeflow.redaction import redact
+from nudgeflow.redaction import holds_secret
 
 Override = str | SecretStr
 
 
 def conceal(overrides: Sequence[str]) -> list[Override]:
-    return [override if redact(override) == override else SecretStr(override) for override in overrides]
+    return [SecretStr(override) if holds_secret(override) else override for override in overrides]
 
 
 def reveal(overrides: Sequence[Override]) -> list[str]:

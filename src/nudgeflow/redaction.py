@@ -50,6 +50,10 @@ def redact(message: str) -> str:
     return without_credentials(message)
 
 
+def holds_secret(text: str) -> bool:
+    return redact(text) != text
+
+
 def redact_logs() -> None:
     """From now on, mask secrets in every library's log records, and in the traceback of an uncaught error."""
     logging.setLogRecordFactory(_RedactedRecord)

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from nudgeflow.comparison.trials import Plan
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
@@ -72,6 +73,18 @@ def test_a_stage_gets_its_credentials_from_the_environment_or_refuses(monkeypatc
     assert request.whole_params() == params
     with pytest.raises(InputError, match="under `data` hold a password"):
         request.whole_params()
+
+
+def test_a_comparison_gets_its_secrets_and_shows_none(monkeypatch):
+    from nudgeflow.flows.compare import compare
+
+    monkeypatch.setenv("JUDGE_KEY", CANARY)
+    methods = ["grpo", f"judged={{method: mintrl, explore: {{judge: {{url: 'http://judge/{CANARY}/v1'}}}}}}"]
+    overrides = ["seed=3", "compute.engine.url=http://me:hunter2@engine"]
+    parameters = compare.validate_parameters({"plan": Plan(methods=methods, seeds=[0], overrides=overrides)})
+    assert (parameters["plan"].methods, parameters["plan"].overrides) == (methods, overrides)
+    for shown in (compare.serialize_parameters(parameters)["plan"], parameters["plan"].model_dump()):  # Prefect, MLflow
+        assert (shown["methods"], shown["overrides"]) == (["grpo", "***"], ["seed=3", "***"])
 
 
 def test_a_failed_download_does_not_repeat_its_url(shell, dead_address, monkeypatch):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.redaction import redact, without_credentials
+from nudgeflow.redaction import holds_secret, without_credentials
 
 if TYPE_CHECKING:
     from nudgeflow.stages.pipeline import Pipeline
@@ -57,7 +57,7 @@ def _deploy(arguments: argparse.Namespace) -> None:
 
 def _check_arguments(pipeline: "Pipeline", arguments: argparse.Namespace) -> None:
     for override in arguments.overrides:
-        if redact(override) != override:
+        if holds_secret(override):
             key = override.partition("=")[0]
             raise InputError(f"--set {key} holds a password or token, which Prefect would store. Leave that out.")
     if os.environ.get("PREFECT_API_URL"):

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_serializer
 
 from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
 from nudgeflow.comparison.summary import Curve, Run
 from nudgeflow.config.base import Section
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_value
+from nudgeflow.redaction import MASK, holds_secret
 from nudgeflow.stages.graph import Stage, score_stage
 from nudgeflow.stages.pipeline import KEY_LENGTH, Pipeline
 
@@ -30,6 +31,11 @@ class Plan(Section):
     """The time that methods are compared by."""
     overrides: list[str] = []
     """As for `--set`."""
+
+    @field_serializer("methods", "overrides")
+    def _masked(self, texts: list[str]) -> list[str]:
+        """Prefect and MLflow store and show the plan."""
+        return [MASK if holds_secret(text) else text for text in texts]
 
 
 @dataclass(frozen=True)

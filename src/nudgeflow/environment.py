@@ -35,7 +35,6 @@ def quieten_dependencies() -> None:
     for name, value in (NO_TELEMETRY | NO_CHATTER | PATIENCE).items():
         os.environ.setdefault(name, value)
     redact_logs()
-    if "PYTHONWARNINGS" not in os.environ:
-        os.environ["PYTHONWARNINGS"] = "ignore"
+    if os.environ.setdefault("PYTHONWARNINGS", "ignore") == "ignore":  # as it is in our own child processes
         warnings.simplefilter("ignore")
         logging.captureWarnings(True)  # for libraries that put their own filters in front

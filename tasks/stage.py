@@ -35,7 +35,7 @@ def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
         return configured(pipeline, quote(stage), run, time.monotonic())  # type: ignore[call-overload]
     except AttemptError as error:
         cause = str(error).rstrip(".")
-        raise FatalError(f"{cause}. No retries are left. `nudgeflow run` resumes from its last checkpoint.") from error
+        raise FatalError(f"{cause}. No retries are left. Run again to resume from its last checkpoint.") from error
 
 
 def _may_mend(task: Any, run: Any, state: Any) -> bool:

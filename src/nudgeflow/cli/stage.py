@@ -78,7 +78,7 @@ def _for_flow(name: str, path: Path) -> int:
     from nudgeflow.stages.request import Reply, reply_path
 
     if not path.is_file():
-        raise InputError(f"{name} did not start: {path} is gone, as after a run was stopped. `nudgeflow run` resumes.")
+        raise InputError(f"{name} did not start: {path} is gone, as after a run was stopped. Run again to resume.")
     try:
         reply = Reply(key=_fulfil(name, path))
     except Exception as error:

@@ -1,21 +1,24 @@
 """Brings up what a flow needs to run in this process."""
 
 import gc
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nudgeflow.errors import FatalError
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import without_credentials
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.tasks.executors import make_executor
 from nudgeflow.tasks.prefect_server import prefect_api
-from nudgeflow.workspace import without_credentials
 
 
 @contextmanager
 def flow_services(pipeline: Pipeline) -> Iterator[None]:
     """Import the flow inside this block: Prefect reads its address on import."""
+    if pipeline.settings.executor.kind == "pool":
+        require_servers()  # before an embedded server can pass for the user's
     print("Starting Prefect and MLflow.", file=sys.stderr, flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with prefect_api(pipeline.workspace) as wait_for_server:
@@ -42,6 +45,17 @@ def flow_services(pipeline: Pipeline) -> Iterator[None]:
             # Prefect reports in the background, and the server is about to stop.
             EventsWorker.drain_all(timeout=10)
             APILogWorker.drain_all(timeout=10)
+
+
+def require_servers() -> None:
+    """Workers cannot reach the stores that are embedded in a workspace."""
+    if not os.environ.get("PREFECT_API_URL"):
+        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
+    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
+        raise InputError(
+            "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
+            "both where the flow runs and on every worker."
+        )
 
 
 def check_prefect() -> None:

@@ -21,7 +21,7 @@ from nudgeflow.stages.store import MANIFEST, Manifest
 from nudgeflow.tasks.executors import Attempt
 from nudgeflow.tasks.pool.job import PULSE, RESULT, STOP, Result, pack
 from nudgeflow.tasks.pool.job_templates import job_variables
-from nudgeflow.tasks.pool.pools import has_workers, pool_of, require_servers, stage_deployment, worker_command
+from nudgeflow.tasks.pool.pools import has_workers, pool_of, stage_deployment, worker_command
 from nudgeflow.tasks.pool.storage import Storage, stored_attempts, stored_output, stored_work
 
 POLL_SECONDS = 1.0
@@ -29,7 +29,7 @@ POLL_SECONDS = 1.0
 
 class PoolExecutor:
     def warm_up(self) -> None:
-        require_servers()
+        """The workers are running already."""
 
     def start(self, attempt: Attempt) -> "RemoteRun":
         running = RemoteRun(attempt)

@@ -1,6 +1,5 @@
 """The work pools and the deployments on them, as the Prefect server has them."""
 
-import os
 from uuid import UUID
 
 from prefect import get_client
@@ -14,20 +13,10 @@ from nudgeflow.config.pool import PoolType
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.tasks.pool.job_templates import job_template
+from nudgeflow.tasks.services import require_servers
 
 STAGE_FLOW = "nudgeflow-stage"
 REGISTRY_LIMIT = "nudgeflow-registry"
-
-
-def require_servers() -> None:
-    """Workers cannot reach the stores that are embedded in a workspace."""
-    if not os.environ.get("PREFECT_API_URL"):
-        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
-    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
-        raise InputError(
-            "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
-            "both where the flow runs and on every worker."
-        )
 
 
 def stage_pools(settings: Settings) -> list[str]:

@@ -22,9 +22,10 @@ from nudgeflow.stages.store import MANIFEST
 from nudgeflow.tasks.executors import Attempt
 from nudgeflow.tasks.pool.job import JOB, PULSE, STOP, Job, Result, unpack
 from nudgeflow.tasks.pool.mirror import WorkMirror
-from nudgeflow.tasks.pool.pools import REGISTRY_LIMIT, require_servers
+from nudgeflow.tasks.pool.pools import REGISTRY_LIMIT
 from nudgeflow.tasks.pool.storage import Storage, stored_output
 from nudgeflow.tasks.process_executor import ProcessExecutor, RunningProcess
+from nudgeflow.tasks.services import require_servers
 from nudgeflow.tasks.supervisor import supervise
 from nudgeflow.workspace import Workspace
 

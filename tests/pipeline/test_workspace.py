@@ -55,6 +55,14 @@ def test_a_mistake_gets_status_2_and_changes_nothing(workspace, capsys, command,
     assert not list(workspace.root.glob(".nudgeflow/stages/*"))
 
 
+@pytest.mark.parametrize("command", ["run", "compare grpo", "deploy --serve"])
+def test_a_pool_is_refused_without_a_prefect_server(workspace, monkeypatch, capsys, command):
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    assert main([*command.split(), "--set=executor={kind: pool, pool: {storage: 'file:///unused'}}"]) == 2
+    assert "Set PREFECT_API_URL" in capsys.readouterr().err
+    assert not (workspace.state() / "prefect").exists()
+
+
 def test_outside_a_workspace(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["run"]) == 2

@@ -56,15 +56,15 @@ def _deploy(arguments: argparse.Namespace) -> None:
 
 
 def _check_arguments(pipeline: "Pipeline", arguments: argparse.Namespace) -> None:
+    from nudgeflow.tasks.services import require_servers
+
     for override in arguments.overrides:
         if holds_secret(override):
             key = override.partition("=")[0]
             raise InputError(f"--set {key} holds a password or token, which Prefect would store. Leave that out.")
-    if os.environ.get("PREFECT_API_URL"):
-        return
     if pipeline.settings.executor.kind == "pool":
-        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
-    if not arguments.serve:
+        require_servers()
+    if not arguments.serve and not os.environ.get("PREFECT_API_URL"):
         raise InputError("Nothing would run the schedule. Add --serve to run it here, or set PREFECT_API_URL.")
 
 
@@ -87,11 +87,10 @@ def _deploy_stages(pipeline: "Pipeline") -> list[str]:
     """Returns the commands that start the pools' workers."""
     from nudgeflow.flows.deployments import deploy_stages
     from nudgeflow.tasks.pool.job_templates import job_variables
-    from nudgeflow.tasks.pool.pools import require_servers, stage_pools, worker_command
+    from nudgeflow.tasks.pool.pools import stage_pools, worker_command
     from nudgeflow.tasks.pool.storage import check_storage
 
     settings = pipeline.settings
-    require_servers()
     for stage in pipeline.stages:
         job_variables(settings.executor, stage.name)
     check_storage(settings)

@@ -13,10 +13,10 @@ from prefect.runtime import flow_run
 from nudgeflow.datasets import provide_datasets
 from nudgeflow.notify import notify_verdict, notifying_failure
 from nudgeflow.report import markdown_summary
-from nudgeflow.stages.leases import first_unfinished, leasing
+from nudgeflow.stages.leases import leasing
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import ChampionMovedError
-from nudgeflow.stages.summary import Outcome, cached_outcome, summarise_run
+from nudgeflow.stages.summary import Outcome, cached_summary, summarise_run
 from nudgeflow.tasks.overrides import Override, reveal
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
@@ -31,8 +31,8 @@ def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     with notifying_failure(reveal(overrides)):
         pipeline = Pipeline.load(reveal(overrides))
         provide_datasets(pipeline.workspace, pipeline.settings)
-        if first_unfinished(pipeline) is None:
-            return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
+        if summary := cached_summary(pipeline):
+            return summary
         with leasing(pipeline.workspace, pipeline), pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
             outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
             outcomes += _reach_verdict(pipeline, run)

@@ -9,7 +9,6 @@ from typing import Literal
 
 from nudgeflow.datasets import local_names, open_dvc
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.stages.leases import first_unfinished
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.tasks.services import check_mlflow, check_prefect
 from nudgeflow.workspace import without_credentials
@@ -160,7 +159,7 @@ def _git_remote(pipeline: Pipeline) -> str:
 
 
 def _disk(pipeline: Pipeline) -> str:
-    first_unfinished(pipeline)
+    pipeline.find_all()
     last_run = sum(sum(manifest.sizes.values()) for manifest in pipeline.finished.values())
     free = shutil.disk_usage(pipeline.workspace.state()).free
     remedy = "Run `nudgeflow gc`, or move the workspace to a larger disk."

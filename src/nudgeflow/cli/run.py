@@ -63,8 +63,7 @@ def _run(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_summary
     from nudgeflow.notify import notifying_failure
     from nudgeflow.stages.dvcfile import sync_dvc_file
-    from nudgeflow.stages.leases import first_unfinished
-    from nudgeflow.stages.summary import cached_outcome, summarise_run
+    from nudgeflow.stages.summary import cached_summary
     from nudgeflow.tasks.overrides import conceal
     from nudgeflow.tasks.services import flow_services
 
@@ -72,9 +71,8 @@ def _run(arguments: argparse.Namespace) -> None:
         pipeline = _load(arguments.overrides)
         with suppress(InputError):  # params.yaml may be valid only together with --set
             sync_dvc_file(pipeline.workspace)
-        if first_unfinished(pipeline) is None:  # as the flow would find, but with no server to wait for
-            summary = summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
-        else:
+        summary = cached_summary(pipeline)  # as the flow would find, but with no server to wait for
+        if summary is None:
             with flow_services(pipeline):
                 from nudgeflow.flows.retrain import retrain
 

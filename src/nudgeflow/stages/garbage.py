@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nudgeflow.files import read_json
-from nudgeflow.stages.leases import GC_LOCK, Lease, first_unfinished, is_locked, read_leases
+from nudgeflow.stages.leases import GC_LOCK, Lease, is_locked, read_leases
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.tracking.lineage import LINEAGE
 from nudgeflow.tracking.registry import Registry
@@ -64,7 +64,7 @@ def _registered_keys(pipeline: Pipeline) -> set[str]:
 
 def _current_keys(pipeline: Pipeline) -> set[str]:
     """What the next run would take from the cache."""
-    first_unfinished(pipeline)
+    pipeline.find_all()
     return {manifest.key for manifest in pipeline.finished.values()}
 
 

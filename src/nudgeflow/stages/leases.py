@@ -37,7 +37,7 @@ def leasing(workspace: Workspace, pipeline: Pipeline | None = None) -> Iterator[
     with workspace.lock(path.stem):
         with workspace.lock(GC_LOCK):
             if pipeline:
-                first_unfinished(pipeline)
+                pipeline.find_all()
             record()
         try:
             yield
@@ -45,11 +45,6 @@ def leasing(workspace: Workspace, pipeline: Pipeline | None = None) -> Iterator[
             record()
             raise
         path.unlink()
-
-
-def first_unfinished(pipeline: Pipeline) -> str | None:
-    """Looks the stages up in order, which fills `pipeline.finished`."""
-    return next((stage.name for stage in pipeline.stages if not pipeline.find(stage)), None)
 
 
 def read_leases(workspace: Workspace) -> Iterator[Lease]:

@@ -62,6 +62,10 @@ class Pipeline:
             self.finished[stage.name] = manifest
         return manifest
 
+    def find_all(self) -> bool:
+        """Looks the stages up in order, as far as they are cached. Returns whether all are."""
+        return all(map(self.find, self.stages))
+
     def adopt(self, name: str, key: str) -> Manifest:
         """Take as finished an output whose key another process worked out."""
         entry = Entry(self.workspace, name, key)

@@ -20,6 +20,13 @@ def cached_outcome(name: str) -> Outcome:
     return {"name": name, "status": "cached", "attempts": 0, "seconds": 0.0}
 
 
+def cached_summary(pipeline: Pipeline) -> dict[str, Any] | None:
+    """None if a stage has yet to run."""
+    if not pipeline.find_all():
+        return None
+    return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
+
+
 def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id: str | None) -> dict[str, Any]:
     finished = pipeline.finished
     stages = []

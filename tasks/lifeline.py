@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from setproctitle import setproctitle
 
@@ -23,16 +24,25 @@ def run_as_stage_process(arguments: list[str], environment: dict[str, str]) -> N
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # the server that forked it blocks that
     flow = multiprocessing.parent_process()
     assert flow
-    threading.Thread(target=_stop_after, args=(flow,), daemon=True).start()
+    stop_with_flow(flow.join, _kill_group)
     try:
         sys.exit(main(arguments))
     finally:
         if not flow.is_alive():
-            os.killpg(0, signal.SIGKILL)
+            _kill_group()
 
 
-def _stop_after(flow: multiprocessing.process.BaseProcess) -> None:
-    flow.join()
-    os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which training needs to finish the step
-    time.sleep(GRACE_SECONDS)
+def stop_with_flow(wait_for_its_end: Callable[[], object], kill: Callable[[], object]) -> None:
+    """Once the flow has gone, ask this process to checkpoint and stop. If it takes too long, call `kill`."""
+
+    def watch() -> None:
+        wait_for_its_end()
+        os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which training needs to finish the step
+        time.sleep(GRACE_SECONDS)
+        kill()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _kill_group() -> None:
     os.killpg(0, signal.SIGKILL)

@@ -4,32 +4,24 @@ import json
 import os
 import signal
 import sys
-import threading
-import time
 
 from nudgeflow.cli import main
 from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.graph import Stage
-from nudgeflow.tasks.lifeline import GRACE_SECONDS
+from nudgeflow.tasks.lifeline import stop_with_flow
 
 STALE = "The image has other nudgeflow code than the flow, so its outputs will not count as cached. Rebuild it."
 
 
 def _run(flow_code: str, *arguments: str) -> int:
     os.environ.update(json.loads(sys.stdin.readline()))
-    threading.Thread(target=_stop_without_flow, daemon=True).start()
+    # The flow sends nothing more, so a read returns when it has gone.
+    stop_with_flow(lambda: os.read(0, 1), kill=lambda: os._exit(128 + signal.SIGKILL))
     stage = Stage(arguments[1])
     print(f"{stage.name}: in {os.environ['NUDGEFLOW_IMAGE']}", file=sys.stderr)
     if code_digest(stage.module) != flow_code:
         print(STALE, file=sys.stderr)
     return main(arguments)
-
-
-def _stop_without_flow() -> None:
-    os.read(0, 1)  # the flow sends nothing more, so this returns when it has gone
-    os.kill(os.getpid(), signal.SIGTERM)  # training writes a checkpoint first
-    time.sleep(GRACE_SECONDS)
-    os._exit(128 + signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,13 @@ from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.records import column_name
 from nudgeflow.evaluation.scores import Result, compare_models, metric_name, results_file, score
 from nudgeflow.evaluation.slices import assign_slices, compare_slices
-from nudgeflow.files import digest_value, write_json, write_json_lines
+from nudgeflow.files import write_json, write_json_lines
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.answers import Contestant, answers
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.scored_problems import scored_problems
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -23,7 +24,8 @@ def run(context: Context) -> dict[str, Any]:
     with ExitStack() as stack:
         grader = stack.enter_context(open_grader(context.settings.rewards, context.trained("reward-model")))
         models = list(_contestants(context, stack))
-        for set_name, problems in _sets(context):
+        for set_name in (*SPLITS, *context.settings.data.benchmarks):
+            problems = scored_problems(context, set_name)
             with_phases = set_name == "validation" or settings.phases == "all"
             entered = [model for model in models if with_phases or not model.name.startswith("rl:")]
             results = _score_set(context, grader, entered, set_name, problems)
@@ -57,18 +59,6 @@ def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
     if champion := context.ingredients["standing"]["champion"]:
         download = cache(lambda: stack.enter_context(context.registry.weights(champion["version"])))
         yield Contestant("champion", champion["model_digest"], download)
-
-
-def _sets(context: Context) -> Iterator[tuple[str, list[Problem]]]:
-    caps = context.settings.evaluation.max_problems
-    for name in (*SPLITS, *context.settings.data.benchmarks):
-        rows = context.problems(name if name in SPLITS else f"benchmarks/{name}")
-        distinct = {problem.id: problem for problem in rows}  # a repeat is no further evidence
-        if repeats := len(rows) - len(distinct):
-            context.notes.append(f"{name} repeats a problem in {repeats} of its rows. Each problem is scored once.")
-        # An order that depends on neither the file's order nor the hash that chose the split.
-        problems = sorted(distinct.values(), key=lambda problem: digest_value(problem.id))
-        yield name, problems[: caps.get(name) if isinstance(caps, dict) else caps]
 
 
 def _score_set(

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from nudgeflow.files import digest_value, write_json_lines
-from nudgeflow.problem import Problem
+from nudgeflow.files import write_json_lines
 from nudgeflow.rewards.base import Grader
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.sampling import respond
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.scored_problems import scored_problems
 from nudgeflow.stages.starting_model import starting_model
 from nudgeflow.training.validation import mean_reward
 
@@ -18,7 +18,7 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _score(context: Context, grader: Grader, name: str) -> float:
-    settings, problems = context.settings, _problems(context, name)
+    settings, problems = context.settings, scored_problems(context, name)
     trained = context.trained(next(each for each in context.stage.inputs if each.partition(":")[0] in ("sft", "rl")))
     responses = respond(
         starting_model(context),
@@ -36,11 +36,3 @@ def _score(context: Context, grader: Grader, name: str) -> float:
         ({"id": problem.id, "reward": grade.reward, "text": text} for problem, grade, text in rows),
     )
     return mean_reward(grades)
-
-
-def _problems(context: Context, name: str) -> list[Problem]:
-    """Those that `evaluate` would score."""
-    caps = context.settings.evaluation.max_problems
-    distinct = {problem.id: problem for problem in context.problems(f"benchmarks/{name}")}
-    problems = sorted(distinct.values(), key=lambda problem: digest_value(problem.id))
-    return problems[: caps.get(name) if isinstance(caps, dict) else caps]

@@ -53,13 +53,8 @@ def _is_unneeded(path: Path, needed: set[str], leases: list[Lease]) -> bool:
 def _registered_keys(pipeline: Pipeline) -> set[str]:
     """Of every model in the registry, since --set may have given this workspace's runs any name."""
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
-    keys, token = set(), None
-    while True:
-        page = registry.client.search_model_versions("tags.gate_key != ''", max_results=1000, page_token=token)
-        for version in page:
-            keys |= {stage["key"] for stage in registry.read(str(version.run_id), LINEAGE)["stages"]}
-        if not (token := page.token):
-            return keys
+    lineages = (registry.read(str(version.run_id), LINEAGE) for version in registry.all_versions())
+    return {stage["key"] for lineage in lineages for stage in lineage["stages"]}
 
 
 def _current_keys(pipeline: Pipeline) -> set[str]:

@@ -14,7 +14,7 @@ from nudgeflow.report.page import render_report
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.summary import REPORT, run_notes
 from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage
-from nudgeflow.tracking.runs import PARENT_TAG
+from nudgeflow.tracking.tracker import PARENT_TAG
 
 
 def publish_report(context: Context, version: int, version_run_id: str) -> None:

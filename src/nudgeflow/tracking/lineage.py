@@ -1,7 +1,6 @@
 """Where a model version came from. It is stored with the version, so the registry alone can answer."""
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from importlib.metadata import version as installed_version
 from typing import Any
 
@@ -14,7 +13,8 @@ from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.store import Manifest
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.reproduction import reproduction
-from nudgeflow.tracking.runs import PARENT_TAG, PREFECT_TAG, StageRun
+from nudgeflow.tracking.runs import PREFECT_TAG, StageRun
+from nudgeflow.tracking.tracker import PARENT_TAG
 from nudgeflow.workspace import Workspace
 
 # Files of the version's run.
@@ -75,7 +75,7 @@ def read_lineage(registry: Registry, reference: str) -> dict[str, Any]:
 
 def dataset_uses(registry: Registry) -> list[dict[str, Any]]:
     """Each dataset that each version in the store was trained on, itself or `through` a version that it began as."""
-    versions = sorted(_all_versions(registry), key=lambda version: (version.name, int(version.version)))
+    versions = sorted(registry.all_versions(), key=lambda version: (version.name, int(version.version)))
     aliases = {name: registry.client.get_registered_model(name).aliases for name in {each.name for each in versions}}
     known: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
     uses = []
@@ -90,13 +90,6 @@ def dataset_uses(registry: Registry) -> list[dict[str, Any]]:
         own = [alias for alias, holder in aliases[version.name].items() if str(holder) == number]
         uses += [_model(version) | {"aliases": own} | use for use in datasets.values()]
     return uses
-
-
-def _all_versions(registry: Registry) -> Iterator[ModelVersion]:
-    search = partial(registry.client.search_model_versions, "tags.gate_key != ''", max_results=1000)
-    yield from (page := search())
-    while page.token:
-        yield from (page := search(page_token=page.token))
 
 
 def _model(version: ModelVersion) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any, TypedDict
@@ -64,6 +65,13 @@ class Registry:
             version=int(version.version), run_id=str(version.run_id), model_digest=version.tags["model_digest"]
         )
         return {"champion": champion, "rolled_back": withdrawn}
+
+    def all_versions(self) -> Iterator[ModelVersion]:
+        """Those that nudgeflow registered in this store, under any model's name."""
+        search = partial(self.client.search_model_versions, "tags.gate_key != ''", max_results=1000)
+        yield from (page := search())
+        while page.token:
+            yield from (page := search(page_token=page.token))
 
     def tagged(self, key: str, value: str) -> list[ModelVersion]:
         return list(self.client.search_model_versions(f"name = '{self.name}' and tags.{key} = '{value}'"))

@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 
 from nudgeflow.datasets import provide_datasets
 from nudgeflow.notify import notify_verdict, notifying_failure
-from nudgeflow.report import markdown_summary
+from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.stages.leases import leasing
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import ChampionMovedError

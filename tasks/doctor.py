@@ -9,9 +9,9 @@ from typing import Literal
 
 from nudgeflow.datasets import local_names, open_dvc
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import without_credentials
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.tasks.services import check_mlflow, check_prefect
-from nudgeflow.workspace import without_credentials
 
 GB = 1e9
 LEAST_FREE_BYTES = 1 * GB

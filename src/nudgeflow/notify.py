@@ -9,7 +9,8 @@ from typing import Any
 from nudgeflow.config.loading import read_params
 from nudgeflow.config.notify import Event, NotifySettings
 from nudgeflow.errors import InputError
-from nudgeflow.workspace import Workspace, without_credentials
+from nudgeflow.redaction import without_credentials
+from nudgeflow.workspace import Workspace
 
 ATTEMPTS = 3
 TIMEOUT_SECONDS = 10

@@ -1,7 +1,7 @@
 """The record that every dataset layout is normalised to, and that graders and trainers consume."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Required, TypedDict
@@ -53,8 +53,3 @@ def read_problems(path: Path) -> Iterator[Problem]:
     with path.open(encoding="utf-8") as lines:
         for line in lines:
             yield Problem(**json.loads(line))
-
-
-def write_problems(path: Path, problems: Iterable[Problem]) -> None:
-    with path.open("w", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(problem.to_dict(), ensure_ascii=False) + "\n" for problem in problems)

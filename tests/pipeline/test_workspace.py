@@ -10,9 +10,10 @@ from nudgeflow.cli import main
 from nudgeflow.config.loading import parse_settings, parse_yaml, read_params
 from nudgeflow.config.methods import PRESETS
 from nudgeflow.datasets import provide_datasets, track_dataset
+from nudgeflow.redaction import without_credentials
 from nudgeflow.stages.dvcfile import dvc_stages, sync_dvc_file
 from nudgeflow.stages.graph import build_graph
-from nudgeflow.workspace import Workspace, without_credentials
+from nudgeflow.workspace import Workspace
 
 ROOT = Path(__file__).parents[2]
 

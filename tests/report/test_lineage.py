@@ -13,7 +13,7 @@ from shell import Shell
 
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.files import read_json_lines, write_json_lines
-from nudgeflow.report import markdown_summary
+from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.stages.pipeline import Pipeline
 
 pytestmark = pytest.mark.slow

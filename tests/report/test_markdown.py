@@ -1,7 +1,7 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from nudgeflow.report import markdown_summary
+from nudgeflow.report.markdown import markdown_summary
 
 AWKWARD = [
     "<script>x</script> <img src=y>",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nudgeflow.evaluation.intervals import format_difference
+from nudgeflow.report.formats import score_with_interval
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -36,23 +37,16 @@ def _print_set(name: str, scored: dict[str, Any]) -> None:
         rows.append(
             [
                 model,
-                _percent(figures),
+                score_with_interval(figures),
                 format_difference(difference) if difference else "",
                 str(figures["problems"]),
                 f"{figures['mean_tokens']:.0f}",
                 f"{figures['truncated']:.0%}",
-                *(_percent(figures["sampled"].get(measure)) for measure in sampled),
+                *(score_with_interval(figures["sampled"].get(measure)) for measure in sampled),
             ]
         )
     title = f"{name} (out of distribution)" if scored.get("distribution") == "out" else name
     print_table([title, f"{scored['metric']} % [95%]", "final minus this", "problems", "tokens", "cut", *sampled], rows)
-
-
-def _percent(figures: dict[str, Any] | None) -> str:
-    if figures is None or figures["score"] is None:
-        return "none graded"
-    low, high = figures["interval"]
-    return f"{100 * figures['score']:.1f} [{100 * low:.1f}, {100 * high:.1f}]"
 
 
 def _print_verdict(summary: dict[str, Any]) -> None:

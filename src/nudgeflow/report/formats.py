@@ -1,4 +1,4 @@
-"""How figures are written, the same on the page and in Markdown."""
+"""How figures are written, the same on the page, in Markdown and in a terminal."""
 
 from collections.abc import Mapping
 from typing import Any

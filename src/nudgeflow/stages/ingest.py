@@ -5,9 +5,9 @@ from typing import Any
 from nudgeflow.data.ingest import ingest
 from nudgeflow.data.remote import fetch
 from nudgeflow.datasets import dataset_digests, track_dataset
+from nudgeflow.redaction import without_credentials
 from nudgeflow.revision import fetched_folder
 from nudgeflow.stages.context import Context
-from nudgeflow.workspace import without_credentials
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A workspace's pipeline under one set of settings: what each stage's key is, and which are finished."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +11,11 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.files import digest_file, digest_value, read_json, write_json
 from nudgeflow.models.source import fingerprint
 from nudgeflow.plugins import plugin_file
+from nudgeflow.redaction import public
 from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.graph import Model, Stage, build_graph, score_stage
 from nudgeflow.stages.store import FORMAT, Entry, Manifest
-from nudgeflow.workspace import Workspace, without_credentials
+from nudgeflow.workspace import Workspace
 
 KEY_LENGTH = 24
 
@@ -122,7 +122,7 @@ class Pipeline:
     def _recipe(self, stage: Stage) -> dict[str, Any]:
         """What the stage depends on, apart from earlier stages."""
         return {
-            "settings": json.loads(without_credentials(json.dumps(stage.settings))),
+            "settings": public(stage.settings),
             "code": code_digest(stage.module),
             **self._sources(stage),
         }

@@ -10,6 +10,7 @@ from typing import Literal
 from nudgeflow.datasets import local_names, open_dvc
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.redaction import without_credentials
+from nudgeflow.revision import git_unattended
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.tasks.services import check_mlflow, check_prefect
 
@@ -144,14 +145,8 @@ def _git_remote(pipeline: Pipeline) -> str:
     remotes = (pipeline.workspace.git("remote") or "").split()
     for remote in remotes:
         try:
-            subprocess.run(
-                ["git", "ls-remote", "--", remote, "HEAD"],
-                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=DEADLINE_SECONDS,
-                check=True,
-            )
+            done = git_unattended(pipeline.workspace, "ls-remote", "--", remote, "HEAD", seconds=DEADLINE_SECONDS)
+            done.check_returncode()
         except subprocess.SubprocessError as error:
             fault = FatalError if pipeline.settings.schedule.revision else Advice
             raise fault(f"{remote} does not answer without a prompt. Try `git fetch {remote}`.") from error

@@ -63,21 +63,26 @@ def dvc_hash(pointer: Path) -> str:
     raise InputError(f"{pointer} records no hash. Write it anew with `dvc add data/{pointer.stem}`.")
 
 
-def _commit(workspace: Workspace, revision: str) -> str | None:
-    return workspace.git("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
-
-
-def _git_fetch(workspace: Workspace, remote: str) -> None:
-    done = subprocess.run(
-        ["git", "fetch", "--quiet", "--", remote],
+def git_unattended(workspace: Workspace, *arguments: str, seconds: float) -> subprocess.CompletedProcess[str]:
+    """For a command that reaches a remote. It fails where it would ask for a password."""
+    return subprocess.run(
+        ["git", *arguments],
         cwd=workspace.root,
         env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=FETCH_SECONDS,
+        timeout=seconds,
         check=False,
     )
+
+
+def _commit(workspace: Workspace, revision: str) -> str | None:
+    return workspace.git("rev-parse", "--verify", "--quiet", f"{revision}^{{commit}}")
+
+
+def _git_fetch(workspace: Workspace, remote: str) -> None:
+    done = git_unattended(workspace, "fetch", "--quiet", "--", remote, seconds=FETCH_SECONDS)
     if done.returncode:
         cause = without_credentials(done.stderr.strip())
         raise ConnectionError(f"`git fetch {remote}` failed. Check that remote's address and credentials.\n{cause}")

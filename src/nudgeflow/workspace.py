@@ -21,14 +21,19 @@ class Workspace:
     root: Path
 
     @classmethod
+    def find(cls) -> "Workspace | None":
+        """The one that the current folder is in."""
+        here = Path.cwd()
+        return next((cls(folder) for folder in (here, *here.parents) if (folder / "params.yaml").is_file()), None)
+
+    @classmethod
     def enter(cls) -> "Workspace":
         """Move to the root of the current workspace, which the paths in its settings are relative to."""
-        here = Path.cwd()
-        for folder in (here, *here.parents):
-            if (folder / "params.yaml").is_file():
-                os.chdir(folder)
-                return cls(folder)
-        raise InputError(f"{here} is not in a workspace: it has no params.yaml. Make one with `nudgeflow init DIR`.")
+        if (workspace := cls.find()) is None:
+            remedy = "Make one with `nudgeflow init DIR`."
+            raise InputError(f"{Path.cwd()} is not in a workspace: it has no params.yaml. {remedy}")
+        os.chdir(workspace.root)
+        return workspace
 
     @property
     def params(self) -> Path:

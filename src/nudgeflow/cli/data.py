@@ -163,11 +163,10 @@ def _located(name: str, options: "Source") -> Iterator[tuple[Path, "Source"]]:
     from nudgeflow.data.remote import fetch
     from nudgeflow.workspace import Workspace
 
-    roots = [folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / "params.yaml").is_file()]
-    if Path(name).exists() or not roots or "/" in name:
+    workspace = Workspace.find()
+    if Path(name).exists() or workspace is None or "/" in name:
         yield Path(name), options
         return
-    workspace = Workspace(roots[0])
     source = parse_settings(read_params(workspace.params)).data.sources.get(name, options)
     if source.is_remote:
         with tempfile.TemporaryDirectory() as scratch:

@@ -3,13 +3,13 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from loopback import free_ports
 
 from nudgeflow.config.pool import PoolSettings
 
@@ -17,11 +17,6 @@ pytestmark = pytest.mark.slow
 
 MANIFESTS = Path(__file__).parents[2] / "infra" / "kubernetes"
 GPU = "nvidia.com/gpu"
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,10 @@ The tests tell one story and keep their order. To be quick, most runs call the s
 """
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from loopback import webhook_of
 from shell import Shell
 
 from nudgeflow.config.loading import read_params
@@ -58,21 +57,8 @@ def registry(shell):
 
 @pytest.fixture
 def webhook(shell):
-    """The messages that a server on loopback has been sent."""
-    messages = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shell.environment["NUDGEFLOW_WEBHOOK_URL"] = f"http://127.0.0.1:{server.server_port}"
+    with webhook_of(shell) as messages:
         yield messages
-        del shell.environment["NUDGEFLOW_WEBHOOK_URL"]
-        server.shutdown()
 
 
 def run(*overrides, until="register"):

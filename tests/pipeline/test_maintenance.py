@@ -2,15 +2,13 @@
 
 import json
 import os
-import socket
 import sqlite3
-import threading
 import time
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from loopback import HOST, free_ports, webhook_of
 from ruamel.yaml import YAML
 
 from nudgeflow.config.notify import NotifySettings
@@ -20,22 +18,8 @@ from nudgeflow.stages.garbage import RESUMABLE_SECONDS
 
 @pytest.fixture(scope="module")
 def webhook(shell):
-    heard = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(500 if "broken" in self.path else 200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shell.environment["NUDGEFLOW_WEBHOOK_URL"] = f"http://127.0.0.1:{server.server_port}/secret-path"
-        yield heard
-        server.shutdown()
+    with webhook_of(shell) as messages:
+        yield messages
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +41,6 @@ def plan(shell, *arguments):
 def doctor(shell, *arguments, status=0):
     report = json.loads(shell("nudgeflow", "doctor", "--json", *arguments, status=status).stdout)
     return {check["name"]: check for check in report["checks"]}
-
-
-def closed_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_the_webhook_hears_each_verdict_once(shell, first, webhook):
@@ -114,7 +93,7 @@ def test_doctor_passes_a_sound_workspace(shell, first, tmp_path_factory):
 
 
 def test_doctor_gives_a_remedy_for_each_fault(shell, first, monkeypatch):
-    away = f"http://127.0.0.1:{closed_port()}"
+    away = f"http://{HOST}:{free_ports(1)[0]}"
     monkeypatch.setitem(shell.environment, "MLFLOW_TRACKING_URI", away.replace("//", "//ann:hunter2@"))
     monkeypatch.setitem(shell.environment, "PREFECT_API_URL", f"{away}/api")
     checks = doctor(shell, "--set", f"compute.engine.url={away}", "--set", "rewards.code.sandbox=none", status=1)

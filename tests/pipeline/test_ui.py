@@ -1,17 +1,15 @@
-import socket
-
 import httpx
 import psutil
 import pytest
+from loopback import free_ports
 
 pytestmark = pytest.mark.slow
 
 
 def test_ui_serves_mlflow_and_prefect_on_loopback_until_stopped(shell):
     # Not the usual ports, which the browser test may be taking at the same moment.
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        ports = [f"--mlflow-port={first.getsockname()[1]}", f"--prefect-port={second.getsockname()[1]}"]
-    ui = shell.start("nudgeflow", "ui", "--no-browser", *ports)
+    first, second = free_ports(2)
+    ui = shell.start("nudgeflow", "ui", "--no-browser", f"--mlflow-port={first}", f"--prefect-port={second}")
     try:
         addresses = dict(ui.stdout.readline().strip().split(": ") for _ in range(2))
         for name, address in addresses.items():

@@ -1,11 +1,9 @@
 """Real servers on loopback: PostgreSQL, SeaweedFS's S3, MLflow and Prefect, and workers."""
 
 import os
-import random
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -14,9 +12,9 @@ from pathlib import Path
 
 import httpx
 import psutil
+from loopback import HOST, free_ports
 from shell import Shell
 
-HOST = "127.0.0.1"
 PATIENCE_SECONDS = 1200
 CLOUD = ("AWS_", "MLFLOW_TRACKING_", "PREFECT_API_", "NUDGEFLOW_", "HF_TOKEN")
 
@@ -43,16 +41,6 @@ def wait_for(find, what):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(1)
     return found
-
-
-def free_ports(count):
-    """Below the range that outgoing connections use, since the servers take a while to bind them."""
-    ports = set()
-    while len(ports) < count:
-        port = random.randrange(20000, 32000)
-        with suppress(OSError), socket.create_server((HOST, port)):
-            ports.add(port)
-    return list(ports)
 
 
 def kill_tree(process):

@@ -1,14 +1,12 @@
 """`nudgeflow deploy --serve` on one machine, with no server of the user's."""
 
-import json
 import re
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
-from servers.stack import HOST, PrefectApi, isolated_shell, kill_tree, wait_for
+from loopback import HOST, webhook_of
+from servers.stack import PrefectApi, isolated_shell, kill_tree, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -26,19 +24,8 @@ def shell(tmp_path_factory):
 @pytest.fixture
 def told(shell):
     """What the webhook has heard."""
-    messages = []
-
-    class Webhook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with HTTPServer((HOST, 0), Webhook) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shell.environment["NUDGEFLOW_WEBHOOK_URL"] = f"http://{HOST}:{server.server_port}"
+    with webhook_of(shell) as messages:
         yield messages
-        server.shutdown()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import torch
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.reward_model import train_reward_model
 from nudgeflow.stages.pipeline import Pipeline
@@ -18,7 +19,6 @@ from nudgeflow.stages.request import Reply
 from nudgeflow.stages.reward_model import resumable_steps
 from nudgeflow.stages.runner import run_stage
 from nudgeflow.training.checkpoints import Checkpoints
-from nudgeflow.training.world import World
 
 
 @pytest.fixture

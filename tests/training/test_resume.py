@@ -55,9 +55,10 @@ def test_a_damaged_checkpoint_falls_back_and_a_foreign_one_is_refused(tmp_path, 
     os.truncate(job.checkpoints / "step-000000003" / "tensors-0.safetensors", 1000)
     sums.run_phase(job, phase, problems, sft)
     assert (len(log), weights_bytes(tmp_path)) == (4, expected)
-    for other_phase, other_problems in [(sums.phase("nfpo", 3), problems), (phase, problems[1:])]:
+    other_loss = phase.model_copy(update={"loss": sums.phase("fipo").loss})
+    for other in [(other_loss, problems, sft), (phase, problems[1:], sft), (phase, problems, tmp_path)]:
         with pytest.raises(InputError, match="other data or settings"):
-            sums.run_phase(job, other_phase, other_problems, sft)
+            sums.run_phase(job, *other)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from nudgeflow.models.world import World
 from nudgeflow.rewards.reward_model import train_reward_model
 from nudgeflow.stages.context import Context
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.learner import adam_state
 from nudgeflow.training.loop import noting_sigterm
-from nudgeflow.training.world import World
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.models.world import World
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.sft import training_job
 from nudgeflow.training import Job, PhaseInputs, train_rl
 from nudgeflow.training.ranks import on_ranks
-from nudgeflow.training.world import World
 
 
 def run(context: Context) -> dict[str, Any]:

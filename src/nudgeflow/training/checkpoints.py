@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from nudgeflow.config.base import Section
 from nudgeflow.errors import InputError
-from nudgeflow.files import flush, read_json, rename_durably
+from nudgeflow.files import digest_files, digest_value, flush, read_json, rename_durably
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
-from nudgeflow.training.job import Job
+from nudgeflow.training.job import MODEL_FOLDER, Job, PhaseInputs
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,24 @@ INDEX, STATE = "index.json", "state.json"
 KEPT = 2  # the one before stands in if the newest is damaged
 
 
-def run_identity(job: Job, settings: Section, problems: Iterable[Problem]) -> str:
-    """What a checkpoint must have been made from, to be resumed."""
-    digest = hashlib.sha256(f"{job.seed} {job.model.model_dump_json()} {settings.model_dump_json()}".encode())
-    for problem in problems:
+def run_identity(job: Job, settings: Section, problems: Sequence[Problem], inputs: PhaseInputs) -> str:
+    """What a checkpoint must have been made from, to be resumed. Earlier models count by content, as they may move."""
+    if not job.checkpoints:
+        return ""
+    outputs = [inputs.start, inputs.reference]
+    models = {output: digest_files(output / MODEL_FOLDER) for output in set(outputs) if output}
+    given = [job.seed, _chosen(job.model), _chosen(settings), dict(inputs.weights or {})]
+    digest = hashlib.sha256(digest_value([*given, *(output and models[output] for output in outputs)]).encode())
+    for problem in [*problems, *inputs.demonstrations, *inputs.validation]:
         digest.update(json.dumps(problem.to_dict()).encode())
     return digest.hexdigest()
+
+
+def _chosen(settings: Section) -> dict[str, Any]:
+    """Without the defaults, so that a release which adds a setting still resumes older checkpoints."""
+    chosen = settings.model_dump(mode="json", exclude_defaults=True)
+    parts = {name: _chosen(value) for name, value in settings if name in chosen and isinstance(value, Section)}
+    return chosen | parts | {"kind": getattr(settings, "kind", None)}
 
 
 class Checkpoints:

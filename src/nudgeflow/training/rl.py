@@ -44,7 +44,7 @@ def train_rl(
     job: Job, phase: Phase, problems: Sequence[Problem], grader: Grader, inputs: PhaseInputs = FROM_BASE
 ) -> dict[str, Any]:
     """Run one phase. Returns its counts and, with `validate_every`, its learning curve under `validation`."""
-    identity = run_identity(job, phase, [*problems, *inputs.demonstrations, *inputs.validation])
+    identity = run_identity(job, phase, problems, inputs)
     with ExitStack() as resources:
         trainer = RlTrainer(job, phase, problems, grader, resources, inputs)
         totals = run_loop(job, trainer, phase.steps, identity, trainer.validator(inputs.validation))

@@ -15,7 +15,7 @@ from nudgeflow.models.packing import Span
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import run_identity
-from nudgeflow.training.job import Job, Metrics
+from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner, imitation
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
@@ -33,7 +33,7 @@ def train_sft(
         worked = sorted(worked, key=lambda each: zlib.crc32(f"{job.seed} {each.id}".encode()))[: settings.max_rows]
     steps = math.ceil(len(worked) * settings.epochs / settings.batch_size)
     trainer = SftTrainer(job, settings, Stream(worked, job.seed % 2**32, weights), steps)
-    return run_loop(job, trainer, steps, run_identity(job, settings, worked))
+    return run_loop(job, trainer, steps, run_identity(job, settings, worked, PhaseInputs(weights=weights)))
 
 
 def demonstrations(problems: Sequence[Problem], chat: Chat) -> list[Span]:

@@ -22,6 +22,7 @@ _SECRETS = [
     re.compile(rf'("(?:{_OPTION}|authorization)":\s*")(?:[^"\\]|\\.)+(?=")', re.I),
     re.compile(rf'("--(?:{_OPTION})",\s*")(?:[^"\\]|\\.)+(?=")', re.I),
 ]
+_YAML_SECRET = re.compile(rf"""(?<![\w-])(?:(?:{_OPTION}|authorization)["']?\s*:|--(?:{_OPTION})["']?\s*,)""", re.I)
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|AUTH_STRING|WEBHOOK_URL)$")
 
 
@@ -51,7 +52,8 @@ def redact(message: str) -> str:
 
 
 def holds_secret(text: str) -> bool:
-    return redact(text) != text
+    """Also when it is YAML, as in `{api_key: …}`. Messages are not masked so, since prose has colons too."""
+    return redact(text) != text or bool(_YAML_SECRET.search(text))
 
 
 def redact_logs() -> None:

@@ -14,7 +14,7 @@ from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.tiny import tiny_model
-from nudgeflow.redaction import public, redact, without_credentials
+from nudgeflow.redaction import holds_secret, public, redact, without_credentials
 from nudgeflow.rewards.classifier import Classifier
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.request import SECRETS_VARIABLE, Request, secret_environment, secret_sections
@@ -56,6 +56,12 @@ def test_credentials_are_taken_out(value):
 def test_what_is_no_secret_is_left_alone():
     settings = {"max_new_tokens": 8, "eos_token": "<end>", "api_key_variable": "KEY", "repo": "ssh://git@host/a?rev=1"}
     assert public(settings) == settings
+    assert not holds_secret("rl={max_new_tokens: 8, eos_token: x, api_key_variable: KEY}")
+
+
+@pytest.mark.parametrize("value", ["{options: {api_key: x}}", "{'password': x}", "[--hf-token, x]"])
+def test_a_secret_in_an_overrides_yaml_is_noticed(value):
+    assert holds_secret(f"key={value}")
 
 
 def test_messages_and_logs_hide_the_environments_secrets(monkeypatch, caplog):

@@ -136,7 +136,7 @@ class DataSettings(Section):
     near_duplicate_threshold: float = Field(default=0.75, gt=0, le=1)
     """The share of wording in common from which two prompts with the same numbers count as one problem."""
     solutions_checked: int = Field(default=100, ge=0)
-    """How many reference solutions of each dataset are graded during validation."""
+    """How many reference solutions of each training dataset are graded during validation."""
     on_drift: Literal["stop", "warn"] = "warn"
     """What happens when the training data differs much from the champion's in size, length or kind."""
     expectations: list[Expectation] = Field(default_factory=list)

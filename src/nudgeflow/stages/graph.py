@@ -66,10 +66,10 @@ def _data_stages(settings: Settings) -> list[Stage]:
         return {"data": settings.data.model_dump(mode="json", exclude=set(unread)) | {"sources": sources}}
 
     checking = ("solutions_checked", "expectations")
-    splitting = ("validation_share", "holdout_share", "max_prompt_tokens", "near_duplicate_threshold")
+    splitting = ("validation_share", "holdout_share", "near_duplicate_threshold")
     graded = {"rewards": _rewards(settings, "reward_model")}
     return [
-        Stage("ingest", settings=data(*checking, *splitting)),
+        Stage("ingest", settings=data(*checking, *splitting, "max_prompt_tokens")),
         Stage("validate", {"ingest": EVERYTHING}, data(*splitting) | graded, plugins=settings.rewards.plugins),
         Stage(
             "prepare", {"ingest": EVERYTHING}, data(*checking) | {"model": _model(settings, "lora")}, _base(settings)

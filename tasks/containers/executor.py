@@ -18,7 +18,7 @@ from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
 from docker.utils.socket import frames_iter
 
-from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, ExecutorSettings
+from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, SHARED_MEMORY, ExecutorSettings, runs_model
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.redaction import redact
 from nudgeflow.stages.code import code_digest
@@ -30,7 +30,6 @@ from nudgeflow.tasks.variables import stage_variables
 
 ENTRY = "nudgeflow.tasks.containers.entry"
 ALL_GPUS = -1
-SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 ENGINE_SECONDS = 300  # a busy engine is slow to make or remove a large container
 ENGINE_ERRORS = (DockerException, OSError)  # those of `requests` are OSErrors
 
@@ -159,7 +158,7 @@ def _gpus(settings: ExecutorSettings, stage: str) -> int:
     if (gpus := settings.resources(stage).gpus) is not None:
         return gpus
     present = Path("/dev/nvidiactl").exists() and _visible_gpus() != []
-    return ALL_GPUS if present and stage.partition(":")[0] in GPU_KINDS else 0
+    return ALL_GPUS if present and runs_model(stage) else 0
 
 
 def _visible_gpus() -> list[str] | None:

@@ -3,14 +3,13 @@
 import re
 from typing import Any
 
-from nudgeflow.config.executor import GPU_KINDS, ExecutorSettings, Resources
+from nudgeflow.config.executor import SHARED_MEMORY, ExecutorSettings, Resources, runs_model
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pool import PoolType
 from nudgeflow.errors import InputError
 
 ENTRY = ["-P", "-m", "nudgeflow.tasks.pool.entry"]
 GPU = "nvidia.com/gpu"
-SHARED_MEMORY = "2g"
 STOP_SECONDS = 120  # for an evicted pod to checkpoint and upload
 # What a Docker worker hands on from its own environment. Prefect sees to its own variables.
 HANDED_ON = (
@@ -100,8 +99,7 @@ def job_template(kind: PoolType) -> dict[str, Any]:
 
 def job_variables(settings: ExecutorSettings, stage: str) -> dict[str, Any]:
     pool, resources = settings.pool, settings.resources(stage)
-    runs_model = stage.partition(":")[0] in GPU_KINDS
-    chosen = pool.job_variables | (pool.gpu_job_variables if runs_model else {})
+    chosen = pool.job_variables | (pool.gpu_job_variables if runs_model(stage) else {})
     if unknown := sorted(chosen.keys() - _variable_names(pool.type)):
         hint = suggest(unknown[0], _variable_names(pool.type))
         raise InputError(f"executor.pool: a {pool.type} pool has no job variable {unknown[0]!r}. {hint}")
@@ -110,9 +108,9 @@ def job_variables(settings: ExecutorSettings, stage: str) -> dict[str, Any]:
     if pool.type == "process":
         return chosen
     if resources.image is None:
-        key = f"executor.{'gpu' if runs_model else 'cpu'}.image"
+        key = f"executor.{'gpu' if runs_model(stage) else 'cpu'}.image"
         raise InputError(f"A {pool.type} pool needs an image for {stage}. Set {key} to one that its workers can get.")
-    gpus = int(runs_model) if resources.gpus is None else resources.gpus
+    gpus = int(runs_model(stage)) if resources.gpus is None else resources.gpus
     variables = _for_docker(settings, resources, gpus) if pool.type == "docker" else _for_kubernetes(resources, gpus)
     env = {"NUDGEFLOW_IMAGE": resources.image, **variables.get("env", {}), **chosen.get("env", {})}
     variables |= {"image": resources.image, **chosen, "env": env}

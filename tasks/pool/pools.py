@@ -8,7 +8,7 @@ from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.objects import WorkerStatus
 from prefect.exceptions import ObjectNotFound
 
-from nudgeflow.config.executor import GPU_KINDS
+from nudgeflow.config.executor import runs_model
 from nudgeflow.config.pool import PoolType
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import FatalError, InputError
@@ -24,7 +24,7 @@ def stage_pools(settings: Settings) -> list[str]:
 
 
 def pool_of(settings: Settings, stage: str) -> str:
-    return settings.executor.pool.gpu if stage.partition(":")[0] in GPU_KINDS else settings.executor.pool.cpu
+    return settings.executor.pool.gpu if runs_model(stage) else settings.executor.pool.cpu
 
 
 def worker_command(settings: Settings, pool: str) -> str:

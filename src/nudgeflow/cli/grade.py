@@ -52,21 +52,16 @@ def grade(arguments: argparse.Namespace) -> None:
 
 
 def _settings(arguments: argparse.Namespace) -> "RewardSettings":
-    from nudgeflow.config.loading import parse_settings, parse_yaml
+    from nudgeflow.config.loading import apply_override, parse_settings
 
     # Every row gets its line here, so failures are printed and stop nothing.
     rewards: dict[str, Any] = {"max_error_rate": 1, "graders": {"": arguments.grader} if arguments.grader else {}}
+    params = {"data": {"train": "rows"}, "rewards": rewards}
     for override in arguments.set:
-        key, equals, text = override.partition("=")
-        if not equals or not key.startswith("rewards."):
+        if "=" not in override or not override.startswith("rewards."):
             raise InputError(f"--set {override}: write rewards.KEY=VALUE. Grading reads no other settings.")
-        *blocks, name = key.split(".")[1:]
-        node = rewards
-        for block in blocks:
-            node[block] = node[block] if isinstance(node.get(block), dict) else {}
-            node = node[block]
-        node[name] = parse_yaml(text, f"--set {key}")
-    return parse_settings({"data": {"train": "rows"}, "rewards": rewards}).rewards
+        apply_override(params, override)
+    return parse_settings(params).rewards
 
 
 def _check_columns(rows: Sequence["Row"]) -> None:

@@ -10,6 +10,11 @@ from nudgeflow.config.pool import PoolSettings
 
 CPU_KINDS = ("ingest", "validate", "prepare", "start", "export", "gate", "register")
 GPU_KINDS = ("reward-model", "sft", "rl", "evaluate", "score")
+SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
+
+
+def runs_model(stage: str) -> bool:
+    return stage.partition(":")[0] in GPU_KINDS
 
 
 class Resources(Section):
@@ -91,9 +96,8 @@ class ExecutorSettings(Section):
         return [self.retry_delay_seconds * 2**retry for retry in range(min(self.retries, 10))]
 
     def resources(self, stage: str) -> Resources:
-        kind = stage.partition(":")[0]
-        resources = self.gpu if kind in GPU_KINDS else self.cpu
-        for name in (kind, stage):
+        resources = self.gpu if runs_model(stage) else self.cpu
+        for name in (stage.partition(":")[0], stage):
             if exception := self.stages.get(name):
                 resources = resources.model_copy(update=exception.model_dump(exclude_none=True))
         return resources

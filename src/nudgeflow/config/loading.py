@@ -29,7 +29,7 @@ def read_params(path: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
     if not isinstance(params, dict):
         raise InputError(f"{path.name} must hold `key: value` lines. `nudgeflow init DIR` writes an example.")
     for override in overrides:
-        _apply(params, override)
+        apply_override(params, override)
     return params
 
 
@@ -57,7 +57,7 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def _apply(params: dict[str, Any], override: str) -> None:
+def apply_override(params: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = re.sub(r"\[(-?\d+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(parts):

@@ -117,8 +117,8 @@ def test_each_epoch_meets_every_problem_and_weights_set_the_mix(problems):
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
     pytest.importorskip("math_verify")
-    manual = (Path(sums.__file__).parents[1] / "docs" / "training.md").read_text()
+    manual = (Path(sums.__file__).parents[1] / "docs/guides/researcher.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(manual.partition("```python\n")[2].partition("```")[0], {})
-    assert "'steps': 3" in capsys.readouterr().out
+    assert "step 3 of 3" in capsys.readouterr().out
     assert weights(tmp_path / "rl").keys() == weights(tmp_path / "sft").keys()

@@ -19,7 +19,7 @@ sft:
   epochs: 3
 
 rl:
-  learning_rate: 1.0e-4
+  learning_rate: 3.0e-5
   prompts_per_step: 4
   group_size: 4
   max_new_tokens: 32

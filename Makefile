@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# The tests of a file share a workspace, and two at a time leave no core for a second thread.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The tests of a file share a workspace, and several files at a time leave no core for a second thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):/opt/nudgeflow-ci/bin
 
 .PHONY: demo test test-slow lint docs install
@@ -11,10 +11,11 @@ demo: $(INSTALLED)
 	$(BIN)/nudgeflow run
 
 test: $(INSTALLED)
-	$(PYTEST)
+	$(PYTEST) --numprocesses 2
 
+# These spend part of their time waiting for servers.
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 3 -m slow
 
 # mypy and import-linter cannot follow flows/ and tasks/ into the package, so they read a merged copy.
 lint: $(INSTALLED)

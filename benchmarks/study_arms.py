@@ -77,7 +77,6 @@ QUESTIONS = {
 SCHEDULES = ["four-phase", "two-phase"]  # question 5 sets these against GRPO and the best single method
 
 MAWPS_SEEDS, MAWPS_TUNING_STEPS, MAWPS_RATES = range(3), 12, (5e-6, 1e-5, 2e-5)
-MAWPS_CURVES = "--set=rl.validation_problems=48"  # tuning scores all of validation
 MAWPS_GRPO = {"method": "grpo", "prompts_per_step": 16, "warmup_steps": 2, "decay": "linear"}
 MAWPS_SETTINGS = [
     "data.benchmarks=[mawps-test, svamp]",

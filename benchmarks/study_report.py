@@ -29,11 +29,12 @@ def publish(part: str, record: dict[str, Any]) -> None:
 
 
 def markdown(part: str, record: dict[str, Any]) -> str:
-    blocks = [
+    scores, gains, *details = (
         "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
         for header, rows in _tables(record)
-    ]
-    return "\n\n".join([*blocks, f"![Learning curves](../benchmarks/results/study-{part}.png)\n"])
+    )
+    plot = f"![Learning curves](../benchmarks/results/study-{part}.png)"
+    return "\n\n".join([scores, gains, plot, "<details><summary>Cost and tuning</summary>", *details, "</details>\n"])
 
 
 def _tables(record: dict[str, Any]) -> Iterator[Table]:
@@ -58,7 +59,9 @@ def _conduct(record: dict[str, Any]) -> Table:
         cells = [f"**{100 * score:.1f}**" if rate == chosen else f"{100 * score:.1f}" for rate, score in scores.items()]
         totals = [run["totals"] for run in record["runs"] if run["method"] == name]
         rows.append([name, *(cells or [""] * len(rates)), *(_help(totals) if totals else [""] * 3)])
-    return ["tuning and help", *(f"rate {rate}" for rate in rates), "interventions", "judge's tokens", "replays"], rows
+    header = ["validation in tuning", *(f"rate {rate}" for rate in rates), "interventions", "judge's tokens", "replays"]
+    header, *rows = map(list, zip(*(cells for cells in zip(header, *rows, strict=True) if any(cells[1:])), strict=True))
+    return header, rows
 
 
 def _help(totals: list[dict[str, int]]) -> list[str]:
@@ -66,7 +69,8 @@ def _help(totals: list[dict[str, int]]) -> list[str]:
         fmean(each.get(name, 0) for each in totals)
         for name in ("interventions", "corrected_tokens", "tokens", "replays")
     )
-    return [f"{cuts:,.0f}", f"{written / tokens:.1%}", f"{replays:,.0f}"]
+    judged = [f"{cuts:,.0f}", f"{written / tokens:.1%}"] if cuts else ["", ""]
+    return [*judged, f"{replays:,.0f}" if replays else ""]
 
 
 def _compact(value: Any) -> str:

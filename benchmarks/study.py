@@ -10,7 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,8 +91,16 @@ def tuning_record(tried: dict[str, dict[float, list[Run]]]) -> dict[str, Any]:
 
 
 def tune_arms(lab: Lab, names: Sequence[str]) -> dict[str, dict[float, list[Run]]]:
-    tuned = dict.fromkeys(ARMS[name].rate_of or name for name in names)
-    return lab.tune({name: {rate: ARMS[name].at(rate, design.STEPS) for rate in design.RATES} for name in tuned})
+    """An arm that does best at an end of the grid tries one rate beyond it."""
+
+    def tune(rates: Mapping[str, Sequence[float]]) -> dict[str, dict[float, list[Run]]]:
+        return lab.tune({name: {rate: ARMS[name].at(rate, design.STEPS) for rate in rates[name]} for name in rates})
+
+    tried = tune(dict.fromkeys((ARMS[name].rate_of or name for name in names), design.RATES))
+    beyond = {design.RATES[0]: design.RATES[0] / 2, design.RATES[-1]: design.RATES[-1] * 2}
+    further = {name: [beyond[best_rate(own)]] for name, own in tried.items() if best_rate(own) in beyond}
+    extra = tune(further) if further else {}
+    return {name: own | extra.get(name, {}) for name, own in tried.items()}
 
 
 def at_equal_samples(lab: Lab, question: Question) -> dict[str, Any]:

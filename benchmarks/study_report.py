@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from nudgeflow.comparison.plots import plot_curves
-from nudgeflow.comparison.summary import summarise
+from nudgeflow.comparison.summary import Run, summarise
 from nudgeflow.comparison.tables import Table, points, tables
 from nudgeflow.files import read_json, write_text
 
@@ -38,27 +38,36 @@ def markdown(part: str, record: dict[str, Any]) -> str:
 
 
 def _tables(record: dict[str, Any]) -> Iterator[Table]:
-    result = summarise(record["runs"], record["clock"]) | {"before_rl": record["before_rl"]}
+    runs = _with_early_score(record["runs"])
+    result = summarise(runs, record["clock"]) | {"before_rl": record["before_rl"]}
     scores, (header, gains), costs = tables(result)
     gains = [[f"{name} less {result['baseline']}", *cells] for name, *cells in gains]
     for ours, other in record["contrasts"]:
-        runs = sorted(record["runs"], key=lambda run: run["method"] != other)  # which makes it the baseline
-        [method] = [each for each in summarise(runs, record["clock"])["methods"] if each["name"] == ours]
+        reordered = sorted(runs, key=lambda run: run["method"] != other)  # which makes it the baseline
+        [method] = [each for each in summarise(reordered, record["clock"])["methods"] if each["name"] == ours]
         gains.append([f"{ours} less {other}", *(points(gain, "+") for gain in method["minus_baseline"].values())])
     yield from (scores, (["paired difference", *header[1:]], gains), costs, _conduct(record))
+
+
+def _with_early_score(runs: list[Run]) -> list[Run]:
+    """Curves that end on one plateau differ in how soon they rise. This needs a first point that all runs share."""
+    if len(steps := {run["curve"]["step"][1] for run in runs}) > 1:
+        return runs
+    name = f"validation at step {steps.pop()}"
+    return [run | {"scores": {name: run["curve"]["score"][1], **run["scores"]}} for run in runs]
 
 
 def _conduct(record: dict[str, Any]) -> Table:
     """How each arm was tuned, and what it did in a run."""
     tuned = record["tuning"]["validation"]
-    rates = list(next(iter(tuned.values())))
+    rates = sorted({rate for scores in tuned.values() for rate in scores}, key=float)
     rows = []
     for name in dict.fromkeys([*record["methods"], *tuned]):
         scores = tuned.get(name, {})
         chosen = max(scores, key=scores.__getitem__, default=None)
-        cells = [f"**{100 * score:.1f}**" if rate == chosen else f"{100 * score:.1f}" for rate, score in scores.items()]
+        cells = {rate: ("**{:.1f}**" if rate == chosen else "{:.1f}").format(100 * scores[rate]) for rate in scores}
         totals = [run["totals"] for run in record["runs"] if run["method"] == name]
-        rows.append([name, *(cells or [""] * len(rates)), *(_help(totals) if totals else [""] * 3)])
+        rows.append([name, *(cells.get(rate, "") for rate in rates), *(_help(totals) if totals else [""] * 3)])
     header = ["validation in tuning", *(f"rate {rate}" for rate in rates), "interventions", "judge's tokens", "replays"]
     header, *rows = map(list, zip(*(cells for cells in zip(header, *rows, strict=True) if any(cells[1:])), strict=True))
     return header, rows

@@ -10,7 +10,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from servers.stack import free_ports, isolated_shell
+from loopback import free_ports
+from servers.stack import isolated_shell
 
 pytestmark = pytest.mark.slow
 

@@ -45,6 +45,7 @@ ARMS = {
     **{name: alone(name) for name in ("grpo", "ppo", "dppo", "gspo", "nfpo", "tic-grpo", "refkl", "databc")},
     **{name: alone(name, **REGRESSION) for name in ("mintrl", "mintrl-proxy", "mintrl-unassisted")},
     **{name: alone(name, **REPLAY) for name in ("rrl", "rrl-random")},
+    "mintrl-same-rate": Arm([(1, {"method": "mintrl", **REGRESSION})], rate_of="mintrl-unassisted"),
     **{f"mintrl-{count}of8": mintrl_helping(count / 8) for count in (1, 7)},
     **{f"{name}-half": Arm([(0.5, {"method": name})], rate_of=name) for name in ("ppo", "refkl", "databc")},
     "four-phase": Arm(
@@ -61,8 +62,11 @@ SINGLE_METHODS = [name for name, arm in ARMS.items() if len(arm.phases) == 1 and
 
 QUESTIONS = {
     "1": Question(
-        ["grpo", "mintrl-unassisted", "mintrl-1of8", "mintrl", "mintrl-7of8", "mintrl-proxy"],
-        [("mintrl", other) for other in ("mintrl-unassisted", "mintrl-proxy", "mintrl-1of8", "mintrl-7of8")],
+        ["grpo", "mintrl-unassisted", "mintrl-1of8", "mintrl", "mintrl-7of8", "mintrl-proxy", "mintrl-same-rate"],
+        [
+            *(("mintrl", other) for other in ("mintrl-unassisted", "mintrl-proxy", "mintrl-1of8", "mintrl-7of8")),
+            ("mintrl-same-rate", "mintrl-unassisted"),
+        ],
     ),
     "2": Question(["ppo", "rrl", "rrl-random"], [("rrl", "rrl-random")]),
     "3": Question(

@@ -121,8 +121,19 @@ def at_equal_time(lab: Lab) -> dict[str, Any]:
         name: ARMS[name].at(rates[name], round(design.STEPS * seconds(chosen["grpo"]) / seconds(chosen[name])))
         for name in ("grpo", best, *design.SCHEDULES)
     }
-    contrasts = [(name, best) for name in design.SCHEDULES if best != "grpo"]
+    schedules = {name: methods[name] for name in design.SCHEDULES}
+    schedules |= {f"{name}-own-rates": at_own_rates(phases, rates) for name, phases in schedules.items()}
+    contrasts = [(name, best) for name in schedules if best != "grpo"]
+    methods |= schedules
     return lab.compare(methods, design.SEEDS) | tuning_record(tried) | {"contrasts": contrasts}
+
+
+def at_own_rates(phases: Any, rates: dict[str, float]) -> list[Phase]:
+    """One rate for a whole schedule suits only its intervention phase. Here the others take their own method's."""
+    return [
+        phase if phase["method"] == "mintrl" else phase | {"learning_rate": rates[phase["method"]] / design.UPDATES}
+        for phase in phases
+    ]
 
 
 def on_mawps(lab: Lab, data: Path) -> dict[str, Any]:

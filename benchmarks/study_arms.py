@@ -5,7 +5,7 @@ from typing import Any
 
 Phase = dict[str, Any]
 
-STEPS = 20
+STEPS, UPDATES = 20, 4
 TUNING_SEEDS, SEEDS = range(100, 102), range(5)
 # The only setting that is tuned. It is the sum over a batch's updates, so that one grid suits MInTRL's single update
 # and the others' four.
@@ -19,7 +19,8 @@ class Arm:
 
     def at(self, rate: float, steps: int) -> list[Phase]:
         return [
-            phase | {"steps": max(1, round(share * steps)), "learning_rate": rate / phase.get("updates_per_step", 4)}
+            phase
+            | {"steps": max(1, round(share * steps)), "learning_rate": rate / phase.get("updates_per_step", UPDATES)}
             for share, phase in self.phases
         ]
 

@@ -37,7 +37,7 @@ def test_each_way_to_write_a_method():
         "cold": [("refkl", 9)],
         "schedule": [("refkl", 2), ("mintrl", 2), ("rrl", 3), ("nfpo", 2)],
     }
-    assert [rl[name].phases[0].learning_rate for name in ("grpo", "fast")] == [1e-4, 1e-3]
+    assert [rl[name].phases[0].learning_rate for name in ("grpo", "fast")] == [3e-5, 1e-3]
     assert (rl["cispo"].phases[0].loss.path, rl["cold"].start) == ("mine:cispo", "base")
     assert {phase.validate_every for block in rl.values() for phase in block.phases} == {2}
 

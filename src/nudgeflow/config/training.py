@@ -188,12 +188,7 @@ class Phase(LoopSettings):
         return [name for name in (self.teacher if self.needs_teacher else None, local_judge) if name]
 
 
-DEFAULT_PHASES = [
-    {"name": "guided", "method": "refkl", "steps": 20, "guidance": {"hold_until": 0.3, "off_at": 0.9}},
-    {"name": "intervention", "method": "mintrl", "steps": 40},
-    {"name": "replay", "method": "rrl", "steps": 20, "explore": {"revisit": True, "ramp_steps": 5}},
-    {"name": "on-policy", "method": "nfpo", "steps": 20},
-]
+DEFAULT_PHASES = [{"name": "on-policy", "method": "nfpo", "steps": 100}]  # the best at equal time in docs/results.md
 
 
 class RlSettings(LoopSettings):
@@ -202,7 +197,7 @@ class RlSettings(LoopSettings):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Seeds the phases in place of the run's `seed`, so that runs which differ in it share their SFT model."""
     phases: list[Phase] = []
-    """The schedule; by default guided, intervention, replay and on-policy. Each phase continues the one before."""
+    """The schedule; by default 100 steps of `nfpo`. Each phase continues the one before."""
 
     @model_validator(mode="before")
     @classmethod

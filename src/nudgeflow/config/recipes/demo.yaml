@@ -23,6 +23,7 @@ rl:
   group_size: 4
   updates_per_step: 2
   max_new_tokens: 48
+  # One phase of each kind. Without this list, RL is NFPO alone. `nudgeflow compare` tells which suits your data.
   phases:
     - {name: guided, method: refkl, steps: 2, guidance: {hold_until: 0.3, off_at: 0.9}}
     - name: intervention

@@ -147,7 +147,7 @@ def on_mawps(lab: Lab, data: Path) -> dict[str, Any]:
 
     tried = lab.tune({"grpo": {rate: grpo(rate, design.MAWPS_TUNING_STEPS) for rate in design.MAWPS_RATES}})
     rate = best_rate(tried["grpo"])
-    budget = seconds(lab.compare({"schedule": "schedule"}, design.MAWPS_SEEDS)["runs"])
+    budget = seconds(lab.compare({"schedule": "schedule"}, design.MAWPS_SEEDS, "--validation-only")["runs"])
     steps = round(design.MAWPS_TUNING_STEPS * budget / seconds(tried["grpo"][rate]))
     result = lab.compare({"grpo": grpo(rate, steps), "schedule": "schedule"}, design.MAWPS_SEEDS)
     return result | tuning_record(tried) | {"contrasts": []}

@@ -12,10 +12,11 @@ FORWARDED = re.compile(r"(MLFLOW|AWS|HF)_\w+|VLLM_API_KEY|OMP_NUM_THREADS|(?i:(h
 
 def stage_variables(settings: Settings) -> dict[str, str]:
     """Those that are set here, with their values."""
-    named = {*NO_TELEMETRY, *NO_CHATTER, *_judge_keys(settings), *settings.executor.environment}
+    named = {*NO_TELEMETRY, *NO_CHATTER, *named_variables(settings)}
     return {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
 
 
-def _judge_keys(settings: Settings) -> list[str]:
+def named_variables(settings: Settings) -> list[str]:
+    """Those that the settings ask for."""
     judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
-    return [judge.api_key_variable for judge in judges if judge.api_key_variable]
+    return [*settings.executor.environment, *(judge.api_key_variable for judge in judges if judge.api_key_variable)]

@@ -94,7 +94,7 @@ class RemoteRun:
 
     def _submit(self) -> None:
         settings, stage = self._attempt.pipeline.settings, self._entry.stage
-        pool, variables = pool_of(settings, stage), job_variables(settings.executor, stage)
+        pool, variables = pool_of(settings, stage), job_variables(settings, stage)
         deployment = stage_deployment(self._client, settings, pool)
         self._entry.work.mkdir(parents=True, exist_ok=True)  # gc learns of the stored checkpoints from it
         self._storage.remove(stored_attempts(stage, self._entry.key))  # stops the worker of a flow that was killed

@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
-from nudgeflow.config.executor import SHARED_MEMORY, ExecutorSettings, Resources, runs_model
+from nudgeflow.config.executor import SHARED_MEMORY, Resources, runs_model
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pool import PoolType
+from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
+from nudgeflow.tasks.variables import named_variables
 
 ENTRY = ["-P", "-m", "nudgeflow.tasks.pool.entry"]
 GPU = "nvidia.com/gpu"
@@ -97,8 +99,8 @@ def job_template(kind: PoolType) -> dict[str, Any]:
     return {"job_configuration": CONFIGURATIONS[kind], "variables": {"type": "object", "properties": properties}}
 
 
-def job_variables(settings: ExecutorSettings, stage: str) -> dict[str, Any]:
-    pool, resources = settings.pool, settings.resources(stage)
+def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
+    pool, resources = settings.executor.pool, settings.executor.resources(stage)
     chosen = pool.job_variables | (pool.gpu_job_variables if runs_model(stage) else {})
     if unknown := sorted(chosen.keys() - _variable_names(pool.type)):
         hint = suggest(unknown[0], _variable_names(pool.type))
@@ -117,14 +119,14 @@ def job_variables(settings: ExecutorSettings, stage: str) -> dict[str, Any]:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-def _for_docker(settings: ExecutorSettings, resources: Resources, gpus: int) -> dict[str, Any]:
+def _for_docker(settings: Settings, resources: Resources, gpus: int) -> dict[str, Any]:
     return {
         # Only names. The worker puts in its own values, so the server never has them.
-        "env": {name: f"{{{{ ${name} }}}}" for name in (*HANDED_ON, *settings.environment)},
+        "env": {name: f"{{{{ ${name} }}}}" for name in (*HANDED_ON, *named_variables(settings))},
         "memory": resources.memory,
         "shared_memory": resources.shared_memory or SHARED_MEMORY,
         "device_requests": [{"count": gpus, "capabilities": [["gpu"]]}] if gpus else None,
-        "security_options": settings.security_options or None,
+        "security_options": settings.executor.security_options or None,
     }
 
 

@@ -92,7 +92,7 @@ def _deploy_stages(pipeline: "Pipeline") -> list[str]:
 
     settings = pipeline.settings
     for stage in pipeline.stages:
-        job_variables(settings.executor, stage.name)
+        job_variables(settings, stage.name)
     check_storage(settings)
     deploy_stages(settings)
     return [worker_command(settings, pool) for pool in stage_pools(settings)]

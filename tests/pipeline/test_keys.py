@@ -6,13 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_files, write_json
-from nudgeflow.stages.code import PACKAGE, code_digest, source_files
-from nudgeflow.stages.graph import build_graph
+from nudgeflow.stages.code import PACKAGE, PLUMBING, code_digest, source_files
+from nudgeflow.stages.graph import Stage, build_graph
 from nudgeflow.stages.pipeline import Pipeline
 from nudgeflow.stages.store import MANIFEST, Entry, Manifest
 from nudgeflow.workspace import Workspace
@@ -80,6 +81,17 @@ def test_a_stage_s_code_is_what_it_imports():
     for kind in ("ingest", "validate", "prepare", "evaluate", "gate"):
         assert not [name for name in files(kind) if name.startswith(("training/", "objectives/"))]
     assert not [name for name in files("rl") if name.startswith(("data/", "evaluation/", "tracking/", "cli/"))]
+
+
+def test_the_patterns_find_every_import_that_a_parser_does():
+    imports = grimp.build_graph("nudgeflow", cache_dir=None)
+    for module in PLUMBING:
+        imports.remove_module(f"nudgeflow.{module}")
+    stages = graph("rewards.reward_model={name: builtin:tiny, train: {}}", "model.start_from=champion")
+    for module in {stage.module for stage in [*stages.values(), Stage("score")]}:
+        files = (path.relative_to(PACKAGE.parent).with_suffix("") for path in source_files(module))
+        hashed = {".".join(path.parts).removesuffix(".__init__") for path in files}
+        assert {module, *imports.find_upstream_modules(module)} <= hashed
 
 
 def test_the_code_s_hash_follows_its_content_and_not_its_place(tmp_path, monkeypatch):

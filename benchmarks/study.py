@@ -146,11 +146,8 @@ def on_mawps(lab: Lab, data: Path) -> dict[str, Any]:
         return [design.MAWPS_GRPO | {"learning_rate": rate, "steps": steps}]
 
     tried = lab.tune({"grpo": {rate: grpo(rate, design.MAWPS_TUNING_STEPS) for rate in design.MAWPS_RATES}})
-    rate = best_rate(tried["grpo"])
-    budget = seconds(lab.compare({"schedule": "schedule"}, design.MAWPS_SEEDS, "--validation-only")["runs"])
-    steps = round(design.MAWPS_TUNING_STEPS * budget / seconds(tried["grpo"][rate]))
-    result = lab.compare({"grpo": grpo(rate, steps), "schedule": "schedule"}, design.MAWPS_SEEDS)
-    return result | tuning_record(tried) | {"contrasts": []}
+    methods: Methods = {"grpo": grpo(best_rate(tried["grpo"]), design.MAWPS_GRPO_STEPS), "schedule": "schedule"}
+    return lab.compare(methods, design.MAWPS_SEEDS) | tuning_record(tried) | {"contrasts": []}
 
 
 def run_part(part: str, arguments: argparse.Namespace) -> dict[str, Any]:

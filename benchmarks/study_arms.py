@@ -83,6 +83,8 @@ SCHEDULES = ["four-phase", "two-phase"]  # question 5 sets these against GRPO an
 
 MAWPS_SEEDS, MAWPS_TUNING_STEPS, MAWPS_RATES = range(3), 12, (5e-6, 1e-5, 2e-5)
 MAWPS_GRPO = {"method": "grpo", "prompts_per_step": 16, "warmup_steps": 2, "decay": "linear"}
+# As many as take the schedule's time. The tuning runs cannot tell, since GRPO's later steps are a quarter cheaper.
+MAWPS_GRPO_STEPS = 85
 MAWPS_SETTINGS = [
     "data.benchmarks=[mawps-test, svamp]",
     "evaluation.out_of_distribution=[svamp]",

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -69,8 +70,8 @@ def _conduct(record: dict[str, Any]) -> Table:
         totals = [run["totals"] for run in record["runs"] if run["method"] == name]
         rows.append([name, *(cells.get(rate, "") for rate in rates), *(_help(totals) if totals else [""] * 3)])
     header = ["validation in tuning", *(f"rate {rate}" for rate in rates), "interventions", "judge's tokens", "replays"]
-    header, *rows = map(list, zip(*(cells for cells in zip(header, *rows, strict=True) if any(cells[1:])), strict=True))
-    return header, rows
+    filled = [any(column) for column in zip(*rows, strict=True)]
+    return list(compress(header, filled)), [list(compress(row, filled)) for row in rows]
 
 
 def _help(totals: list[dict[str, int]]) -> list[str]:

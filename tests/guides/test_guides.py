@@ -16,6 +16,7 @@ from servers.stack import isolated_shell
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+FRESH_INSTALL = bool(os.environ.get("NUDGEFLOW_TEST_FRESH_INSTALL"))
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
 PORT = re.compile(r"(?:(?<=port )|(?<=127\.0\.0\.1:))\d{4}")
 # In a process namespace of its own, the guide's pkill sees no other test's stage, and no server outlives it.
@@ -31,19 +32,25 @@ exec {python} -m vllm.entrypoints.launchers.api_server.entry --enforce-eager --n
 
 @pytest.fixture
 def shell(tmp_path):
-    """In a repository of the working tree, beside an environment that has nudgeflow's dependencies but not itself."""
+    """In a repository of the working tree."""
     shell = isolated_shell(tmp_path / "clone")
     listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
     for name in filter(lambda name: (ROOT / name).exists(), listed.splitlines()):
         (shell.root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, shell.root / name)
     shell("sh", "-c", "git init --quiet && git add --all && git commit --quiet -m Clone")
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "env"}))
+    if not FRESH_INSTALL:
+        lend_dependencies(tmp_path / "env")
+    return shell
+
+
+def lend_dependencies(environment):
+    """Saves pip some minutes, but would hide a dependency that only an extra declares."""
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
     packages.mkdir(parents=True)
     for installed in Path(pytest.__file__).parents[1].iterdir():
         if not re.search(r"nudgeflow|^pip\b|^__pycache__", installed.name):
             (packages / installed.name).symlink_to(installed)
-    return shell
 
 
 def follow(guide, shell):
@@ -82,7 +89,7 @@ def test_an_operator_works_from_a_git_url(shell, tmp_path):
     python = Path(os.environ.get("NUDGEFLOW_TEST_VLLM_PYTHON") or ROOT / ".venv-vllm/bin/python")
     if not python.exists():
         pytest.skip(f"no vLLM at {python}: run .ci/install-vllm, or set NUDGEFLOW_TEST_VLLM_PYTHON")
-    (vllm := tmp_path / "env/bin/vllm").parent.mkdir()
+    (vllm := tmp_path / "env/bin/vllm").parent.mkdir(parents=True)
     vllm.write_text(VLLM.format(python=shlex.quote(str(python))))
     vllm.chmod(0o755)
     follow("operator.md", shell)

@@ -132,3 +132,8 @@ def test_gc_removes_only_what_no_version_or_run_needs(shell, first):
     assert shell.json("gc")["paths"] == [str(stray.relative_to(shell.root))]
     assert not stray.exists() and recent.exists()
     assert all(Path(stage["path"]).is_dir() for stage in first["stages"])
+
+    old, *newer = shell.root.glob(".nudgeflow/answers/*")
+    os.utime(old, (0, 0))
+    assert shell.json("gc")["paths"] == [str(old.relative_to(shell.root))]
+    assert newer and all(path.exists() for path in newer)

@@ -71,9 +71,9 @@ def _keys_in_use(workspace: Workspace) -> Iterator[str]:
 
 
 def _leftovers(workspace: Workspace, leases: list[Lease]) -> Iterator[Path]:
-    """The temporary files of killed commands."""
+    """The temporary files of killed commands, and old answers, of which `evaluate` keeps copies in its output."""
     if not any(lease.live for lease in leases):
-        yield from filter(_is_old, workspace.state("tmp").iterdir())
+        yield from filter(_is_old, [*workspace.state("tmp").iterdir(), *workspace.state("answers").iterdir()])
 
 
 def _is_old(path: Path) -> bool:

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from nudgeflow.config import parts
 from nudgeflow.config.training import Phase
@@ -55,43 +54,47 @@ class Objective:
         return [term for term in terms if term.spans]
 
     def _loss(self, examples: list[Example], totals: Totals) -> LossOutput:
-        spans, device = [example.span for example in examples], self.policy.hardware.device
-        comparisons = self._comparisons(examples)
+        spans, comparisons = [example.span for example in examples], self._comparisons(examples)
         scores = self.policy(spans, self.phase.temperature, list(comparisons.values()))
         divergences = dict(zip(comparisons, scores.divergences, strict=True))
+        output = self._policy_term(examples, totals, scores.logprobs_S, divergences.get("teacher"))
+        if self.reference is None:
+            return output
+        kl_S = divergences.get("reference")
+        if kl_S is None:
+            kl_S = guidance.sampled_kl(scores.logprobs_S, self.reference(spans, self.phase.temperature).logprobs_S)
+        loss = output.loss + self.coefficient * kl_S.sum() / totals.tokens
+        return LossOutput(loss, output.metrics | {"reference_kl": kl_S})
 
-        mask_BT = pad_sequence([torch.ones(len(span), dtype=torch.bool) for span in spans], batch_first=True).to(device)
+    def _policy_term(
+        self, examples: list[Example], totals: Totals, logprobs_S: Tensor, divergence_S: Tensor | None
+    ) -> LossOutput:
+        lengths, device = [len(example.span) for example in examples], self.policy.hardware.device
+        mask_BT = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
 
         def grid(flat_S: Tensor) -> Tensor:
             return flat_S.new_zeros(mask_BT.shape, device=device).masked_scatter(mask_BT, flat_S.to(device))
 
-        current_S = scores.logprobs_S.detach()
+        current_S = logprobs_S.detach()
         sampled_S = torch.cat([example.sampled_T for example in examples]).to(device)
-        current = current_S.split([len(span) for span in spans])
-        old_S = torch.cat(
-            [now if each.old_T is None else each.old_T.to(device) for each, now in zip(examples, current, strict=True)]
-        )
+        current = zip(examples, current_S.split(lengths), strict=True)
+        old_S = torch.cat([now_T if each.old_T is None else each.old_T.to(device) for each, now_T in current])
         weights_S = mismatch_weights(old_S, sampled_S, self.phase.mismatch)
         sources = [source for each in examples for source in each.rollout.sources[each.rollout.replayed :]]
         output = self.policy_loss(
             LossInputs(
-                logprobs_BT=grid(weigh_gradient(scores.logprobs_S, weights_S)),
+                logprobs_BT=grid(weigh_gradient(logprobs_S, weights_S)),
                 old_logprobs_BT=grid(old_S),
                 advantages_BT=grid(torch.cat([example.advantages_T for example in examples])),
                 mask_BT=mask_BT,
                 corrected_BT=grid(torch.tensor([source is Source.CORRECTOR for source in sources])),
                 totals=totals,
-                divergence_BT=grid(weights_S * divergences["teacher"]) if "teacher" in divergences else None,
+                divergence_BT=None if divergence_S is None else grid(weights_S * divergence_S),
             )
         )
         gaps_S = (current_S - sampled_S).abs()
-        metrics = output.metrics | {"sampler_gap": gaps_S[~gaps_S.isnan()], "mismatch_weight": weights_S}
-        if self.reference is None:
-            return LossOutput(output.loss, metrics)
-        kl_S = divergences.get("reference")
-        if kl_S is None:
-            kl_S = guidance.sampled_kl(scores.logprobs_S, self.reference(spans, self.phase.temperature).logprobs_S)
-        return LossOutput(output.loss + self.coefficient * kl_S.sum() / totals.tokens, metrics | {"reference_kl": kl_S})
+        mismatch = {"sampler_gap": gaps_S[~gaps_S.isnan()], "mismatch_weight": weights_S}
+        return LossOutput(output.loss, output.metrics | mismatch)
 
     def _comparisons(self, examples: list[Example]) -> dict[str, Comparison]:
         comparisons, loss = {}, self.phase.loss

@@ -11,6 +11,9 @@ LONGEST_FIRST = [
     "tests/compare/test_flow.py",
     "tests/pipeline/test_retrain.py",
     "tests/pipeline/test_maintenance.py",
+    "tests/training/test_learning.py",
+    "tests/compatibility/test_stored.py",
+    "tests/training/test_resume.py",
 ]
 
 

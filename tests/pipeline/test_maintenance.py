@@ -82,16 +82,6 @@ def test_a_dry_run_says_what_would_run_and_why(shell, first):
     assert steps["gate"]["reason"] == "changed: gate.min_gain"
 
 
-def test_doctor_passes_a_sound_workspace(shell, first, tmp_path_factory):
-    assert "dvc remote add" in doctor(shell)["dvc-remote"]["message"]
-    shell("dvc", "remote", "add", "--default", "--local", "store", str(tmp_path_factory.mktemp("remote")))
-    shell("dvc", "push", "data/sample.dvc")
-    checks = doctor(shell, "--set", "compute.device=cpu")
-    assert {
-        name: check["status"] for name, check in checks.items() if name != "sandbox" and check["status"] != "ok"
-    } == {}
-
-
 def test_doctor_gives_a_remedy_for_each_fault(shell, first, monkeypatch):
     away = f"http://{HOST}:{free_ports(1)[0]}"
     monkeypatch.setitem(shell.environment, "MLFLOW_TRACKING_URI", away.replace("//", "//ann:hunter2@"))
@@ -101,7 +91,17 @@ def test_doctor_gives_a_remedy_for_each_fault(shell, first, monkeypatch):
     for name, remedy in remedies.items():
         assert checks[name]["status"] == "failed" and remedy in checks[name]["message"]
     assert (checks["sandbox"]["status"], checks["disk"]["status"]) == ("warning", "ok")
+    assert checks["dvc-remote"]["status"] == "warning" and "dvc remote add" in checks["dvc-remote"]["message"]
     assert "hunter2" not in json.dumps(checks)
+
+
+def test_doctor_passes_a_sound_workspace(shell, first, tmp_path_factory):
+    shell("dvc", "remote", "add", "--default", "--local", "store", str(tmp_path_factory.mktemp("remote")))
+    shell("dvc", "push", "data/sample.dvc")
+    checks = doctor(shell, "--set", "compute.device=cpu")
+    assert {
+        name: check["status"] for name, check in checks.items() if name != "sandbox" and check["status"] != "ok"
+    } == {}
 
 
 def test_gc_removes_only_what_no_version_or_run_needs(shell, first):
@@ -129,11 +129,9 @@ def test_gc_removes_only_what_no_version_or_run_needs(shell, first):
     # With other settings in params.yaml, only the registry speaks for the first run's outputs.
     params = shell.root / "params.yaml"
     params.write_text(params.read_text().replace("seed: 0", "seed: 1"))
-    assert shell.json("gc")["paths"] == [str(stray.relative_to(shell.root))]
+    old_answers, *answers = shell.root.glob(".nudgeflow/answers/*")
+    os.utime(old_answers, (0, 0))
+    assert {shell.root / path for path in shell.json("gc")["paths"]} == {stray, old_answers}
+    assert answers and all(path.exists() for path in answers)
     assert not stray.exists() and recent.exists()
     assert all(Path(stage["path"]).is_dir() for stage in first["stages"])
-
-    old, *newer = shell.root.glob(".nudgeflow/answers/*")
-    os.utime(old, (0, 0))
-    assert shell.json("gc")["paths"] == [str(old.relative_to(shell.root))]
-    assert newer and all(path.exists() for path in newer)

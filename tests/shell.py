@@ -19,6 +19,7 @@ class Shell:
 
     def __init__(self, root: Path):
         self.root = root
+        self.timeout_seconds = 900
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith(OUTSIDE)} | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "GIT_CONFIG_GLOBAL": os.devnull,
@@ -32,7 +33,7 @@ class Shell:
         return subprocess.Popen(command, cwd=self.root, env=self.environment, stdout=pipe, stderr=pipe, text=True)
 
     def finish(self, process, status=0):
-        stdout, stderr = process.communicate(timeout=900)
+        stdout, stderr = process.communicate(timeout=self.timeout_seconds)
         assert process.returncode == status, stdout + stderr
         return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 

@@ -39,7 +39,9 @@ def shell(tmp_path):
         (shell.root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, shell.root / name)
     shell("sh", "-c", "git init --quiet && git add --all && git commit --quiet -m Clone")
-    if not FRESH_INSTALL:
+    if FRESH_INSTALL:
+        shell.timeout_seconds *= 2  # pip may take as long as the guide
+    else:
         lend_dependencies(tmp_path / "env")
     return shell
 

@@ -15,6 +15,8 @@ from nudgeflow.config.notify import NotifySettings
 from nudgeflow.notify import notify
 from nudgeflow.stages.garbage import RESUMABLE_SECONDS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def webhook(shell):

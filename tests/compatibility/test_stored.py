@@ -64,6 +64,7 @@ def test_a_checkpoint_resumes(shell):
     assert shell("python", "train.py").stdout.split() == ["2", "3", str(3 * 64)]
 
 
+@pytest.mark.slow
 def test_a_new_model_is_judged_against_the_old_champion_on_the_old_data(shell, told):
     shutil.rmtree(shell.root / "data/sample")
     run = shell.json("run", "--set", "sample_data=null", "--set", "sft.epochs=1", "--set", "rl.phases=[]")
@@ -72,6 +73,7 @@ def test_a_new_model_is_judged_against_the_old_champion_on_the_old_data(shell, t
     assert run["evaluation"]["holdout"]["models"]["champion"].items() >= before.items()
 
 
+@pytest.mark.slow
 def test_old_versions_keep_their_outputs_and_can_be_restored(shell, told):
     shell("nudgeflow", "gc")
     assert all(entry(shell, stage).manifest() for run in told["runs"] for stage in run["stages"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -28,11 +29,18 @@ Tokens = tuple[int, ...]
 class Chat:
     def __init__(self, model: ModelSettings) -> None:
         self.name = model.name
+        if model.chat_template and not re.search(r"{[{%]", model.chat_template):
+            raise InputError(
+                f"model.chat_template is {model.chat_template[:80]!r}, which is no Jinja template. It takes the "
+                "template's text, not a path or a name: paste the text into params.yaml, under `chat_template: |-`."
+            )
         self.tokenizer = load_tokenizer(model)
         own = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEMPLATE
         # Written into the template, so that whoever serves the export builds the prompt that training saw.
         fixed = "".join(f"{{% set {key} = {json.dumps(value)} %}}" for key, value in model.template_options.items())
         self.tokenizer.chat_template = fixed + (model.chat_template or own)
+        self._checked_roles: set[tuple[str, ...]] = set()
+        self.check_roles(("user",))
         self.end_of_turn = self._find_end_of_turn()
         declared_stops, self.context_length = _declared_limits(model)
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *declared_stops} - {None})
@@ -41,7 +49,9 @@ class Chat:
     def prompts(self, conversations: Sequence[list[Message]]) -> list[Tokens]:
         if not conversations:
             return []
-        texts = [self._render(messages, add_generation_prompt=True) for messages in conversations]
+        texts = [self._render(messages, quote=True, add_generation_prompt=True) for messages in conversations]
+        for messages in conversations:
+            self.check_roles(tuple(message["role"] for message in messages))
         return [tuple(ids) for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
 
     def continuation(self, text: str) -> Tokens:
@@ -67,15 +77,31 @@ class Chat:
             )
         return min(wanted, self.context_length - used)
 
+    def check_roles(self, roles: tuple[str, ...]) -> None:
+        """Refuse a template that leaves a user's message out of a conversation with these roles."""
+        if roles in self._checked_roles:
+            return
+        probe: list[Any] = [{"role": role, "content": f"7305{turn}9148"} for turn, role in enumerate(roles)]
+        rendered = self._render(probe, add_generation_prompt=True)
+        if any(message["role"] == "user" and message["content"] not in rendered for message in probe):
+            raise InputError(
+                f"The chat template of {self.name} drops the user's message from a conversation of "
+                f"[{', '.join(roles)}], so the model would never see the problem. "
+                "Set model.chat_template to a template that writes the content of each of `messages`."
+            )
+        self._checked_roles.add(roles)
+
     def _encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
-    def _render(self, messages: list[Message], **options: Any) -> str:
+    def _render(self, messages: list[Message], quote: bool = False, **options: Any) -> str:
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+            roles = ", ".join(message["role"] for message in messages)
+            row = f", such as {messages[0]['content'][:60]!r}" if quote else ""
             raise InputError(
-                f"The chat template of {self.name} fails on the prompt {messages[0]['content'][:60]!r}: {error}. "
+                f"The chat template of {self.name} fails on a conversation of [{roles}]{row}: {error}. "
                 "Correct the row, or set model.chat_template."
             ) from error
 
@@ -103,6 +129,11 @@ def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:
         stops = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return [stops] if isinstance(stops, int) else list(stops or []), length
+
+
+def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) -> None:
+    """Raise `InputError` if the template is a path, fails, or drops the user's message. Loads no weights."""
+    Chat(model).check_roles(("system", "user") if with_system_prompt else ("user",))
 
 
 def prompt_token_counter(model: ModelSettings) -> Callable[[Sequence[Problem]], list[int]]:

@@ -91,6 +91,11 @@ stages:
   export:
     cmd: nudgeflow stage export --dvc
     deps:
+    - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/sft.json
+    - .nudgeflow/receipts/rl-guided.json
+    - .nudgeflow/receipts/rl-intervention.json
+    - .nudgeflow/receipts/rl-replay.json
     - .nudgeflow/receipts/rl-on-policy.json
     params:
     - params.yaml:
@@ -106,6 +111,7 @@ stages:
     - .nudgeflow/receipts/rl-guided.json
     - .nudgeflow/receipts/rl-intervention.json
     - .nudgeflow/receipts/rl-replay.json
+    - .nudgeflow/receipts/rl-on-policy.json
     - .nudgeflow/receipts/export.json
     params:
     - params.yaml:

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, fie
 from nudgeflow.config.base import Section
 from nudgeflow.config.pool import PoolSettings
 
-CPU_KINDS = ("ingest", "validate", "prepare", "start", "export", "gate", "register")
-GPU_KINDS = ("reward-model", "sft", "rl", "evaluate", "score")
+CPU_KINDS = ("ingest", "validate", "prepare", "start", "gate", "register")
+GPU_KINDS = ("reward-model", "sft", "rl", "export", "evaluate", "score")
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 
 
@@ -53,9 +53,9 @@ class ExecutorSettings(Section):
     heartbeat_seconds: PositiveFloat = 1800.0
     """An attempt that shows no sign of work for this long has hung. It is killed and retried."""
     cpu: Resources = Resources()
-    """The resources of the data stages, start, export, gate and register."""
+    """The resources of the data stages, start, gate and register."""
     gpu: Resources = Resources()
-    """The resources of the stages that run a model: reward-model, sft, rl, evaluate and score."""
+    """The resources of the stages that run a model: reward-model, sft, rl, export, evaluate and score."""
     stages: dict[str, Resources] = Field(default_factory=dict)
     """Exceptions to those, for a kind of stage (`rl`) or for one stage (`rl:guided`)."""
     environment: list[str] = Field(default_factory=list)

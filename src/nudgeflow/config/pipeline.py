@@ -1,10 +1,11 @@
 """Settings of the stages after training, and of how they are recorded."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.base import Section
+from nudgeflow.config.rewards import GradersByDataset, RewardModelSettings
 
 SAMPLE_DATASET = "sample"
 SPLITS = ("validation", "holdout")
@@ -23,7 +24,9 @@ class SampleDataSettings(Section):
 
 class ExportSettings(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """The precision of the exported weights, which are the ones evaluated and registered."""
+    """The precision of the exported weights. The model is scored and served in it, whatever `compute.precision` is."""
+    ship: Literal["best", "last"] = "best"
+    """Whose weights are exported: the best of SFT and the RL phases on validation, or the last of them."""
 
 
 class SamplingSettings(Section):
@@ -38,16 +41,34 @@ class SamplingSettings(Section):
 class EvaluationSettings(Section):
     max_new_tokens: PositiveInt = 256
     """An answer is cut at this length, and counted as truncated."""
+    truncated: Literal["zero", "grade"] = "zero"
+    """A truncated answer earns nothing, or is graded as it stands. It is never left out, as that would hide it."""
+    pass_mark: float | None = Field(default=None, gt=0, le=1)
+    """An answer scores 1 if its reward reaches this, and otherwise 0. By default its score is its reward."""
+    graders: GradersByDataset = Field(default_factory=dict)
+    """Like `rewards.graders`, and in its place wherever models are scored. Training does not learn from these."""
+    reward_model: RewardModelSettings | None = None
+    """A reward model for scoring, in place of the one that RL optimises."""
     max_problems: PositiveInt | dict[str, PositiveInt] | None = None
     """Score at most this many problems of each set, or of each set named. Every run picks the same ones."""
     phases: Literal["none", "validation", "all"] = "validation"
-    """The sets on which the RL phases before the last are scored."""
+    """The sets on which the RL phases are reported. Choosing the stage to ship does not depend on it."""
     sampling: SamplingSettings | None = None
     """Also sample several answers for each problem."""
     out_of_distribution: list[str] = []
     """The benchmarks to report as unlike the training data. All other sets count as in distribution."""
     slice_by: list[str] | None = None
     """The columns to break results down by, beside the prompt's length. By default, those with a few values."""
+
+    def cap(self, set_name: str) -> int | None:
+        """The most problems of a set that are scored."""
+        return self.max_problems.get(set_name) if isinstance(self.max_problems, dict) else self.max_problems
+
+    @model_validator(mode="after")
+    def _reward_model_is_trained(self) -> Self:
+        if self.reward_model and self.reward_model.train:
+            raise ValueError("only rewards.reward_model can be trained; name a trained model here, and remove `train`")
+        return self
 
 
 class GateSettings(Section):

@@ -1,14 +1,25 @@
 """The `rewards:` block: which grader scores which dataset, and under what limits."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.plugins import IMPORT_PATH_PATTERN
 
 BUILT_IN_GRADERS = ("math", "code", "reward-model")
+
+
+def _known_graders(graders: dict[str, str]) -> dict[str, str]:
+    for dataset, name in graders.items():
+        if name not in BUILT_IN_GRADERS and not re.match(IMPORT_PATH_PATTERN, name):
+            choices = ", ".join(BUILT_IN_GRADERS)
+            raise ValueError(f"{dataset}: {name!r} is no grader. Use {choices} or package.module:function.")
+    return graders
+
+
+GradersByDataset = Annotated[dict[str, str], AfterValidator(_known_graders)]
 
 
 class CodeSettings(Section):
@@ -47,7 +58,7 @@ class RewardModelSettings(Section):
 
 
 class RewardSettings(Section):
-    graders: dict[str, str] = Field(default_factory=dict)
+    graders: GradersByDataset = Field(default_factory=dict)
     """Dataset name to `math`, `code`, `reward-model` or `package.module:function`. Others go by their kind."""
     seconds: float = Field(default=5.0, gt=0)
     """CPU time for one answer, one stdin test, or all of a program's calls. Four times that may pass on the clock."""
@@ -56,20 +67,15 @@ class RewardSettings(Section):
     workers: int | None = Field(default=None, ge=1)
     """Responses graded at once; by default, one for each usable core, up to 16."""
     max_error_rate: float = Field(default=0.05, ge=0, le=1)
-    """The stage stops when the graders themselves fail on a larger share of responses."""
+    """The stage stops when a grader fails on a larger share of a phase's responses, or of one model's on one set."""
+    retries: int = Field(default=3, ge=0, le=10)
+    """Further tries of a response whose grader met an outage or waited too long. Then it is left out."""
+    retry_delay_seconds: float = Field(default=1.0, ge=0)
+    """The wait before the first of those. It doubles each time."""
     code: CodeSettings = CodeSettings()
     """The sandbox for generated programs."""
     reward_model: RewardModelSettings | None = None
     """The grader of dialogue."""
-
-    @field_validator("graders")
-    @classmethod
-    def _known_graders(cls, graders: dict[str, str]) -> dict[str, str]:
-        for dataset, name in graders.items():
-            if name not in BUILT_IN_GRADERS and not re.match(IMPORT_PATH_PATTERN, name):
-                choices = ", ".join(BUILT_IN_GRADERS)
-                raise ValueError(f"{dataset}: {name!r} is no grader. Use {choices} or package.module:function.")
-        return graders
 
     @model_validator(mode="after")
     def _reward_model_is_named(self) -> Self:

@@ -54,6 +54,13 @@ class Settings(Section):
     notify: NotifySettings = Field(default_factory=NotifySettings)
     """The webhook that hears of failures and promotions."""
 
+    @property
+    def evaluation_rewards(self) -> RewardSettings:
+        """The graders that score models: those of training, unless evaluation has its own."""
+        graders = self.rewards.graders | self.evaluation.graders
+        reward_model = self.evaluation.reward_model or self.rewards.reward_model
+        return self.rewards.model_copy(update={"graders": graders, "reward_model": reward_model})
+
     @field_validator("sft", mode="before")
     @classmethod
     def _read_off(cls, value: Any) -> Any:

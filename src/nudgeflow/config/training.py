@@ -61,6 +61,8 @@ class LoopSettings(OptimiserSettings):
     """The optimiser steps that a batch is split into. The MInTRL presets and `opsd` default to 1."""
     sampling_rounds: PositiveInt = 1
     """Above 1, groups of equal rewards are replaced by new problems, in at most this many rounds."""
+    truncated: Literal["zero", "mask", "grade"] = "zero"
+    """A response that is cut at `max_new_tokens` earns nothing, is left out of its group, or is graded as it stands."""
     overlong_share: parts.Share = 0.0
     """A penalty grows from 0 to 1 over this last share of `max_new_tokens`."""
     old_logprobs: Literal["trainer", "sampler"] = "trainer"

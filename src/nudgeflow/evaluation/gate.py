@@ -1,11 +1,12 @@
 """Decides whether the candidate replaces the incumbent."""
 
 import math
-from collections.abc import Mapping, Set
-from typing import Literal, TypedDict
+from collections.abc import Mapping, Sequence, Set
+from typing import Literal, NotRequired, TypedDict
 
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, paired_difference
+from nudgeflow.evaluation.scores import Result, scores_by_id
 
 HOLDOUT = "holdout"
 AWAITING = "Awaiting approval"  # how the reason starts until a person has decided
@@ -22,6 +23,17 @@ class Decision(Difference):
 class Pair(TypedDict):
     candidate: Scores
     incumbent: Scores
+    # Problems that an outage left out, with the two scores that would be worst for the candidate.
+    worst_case: NotRequired[Mapping[str, tuple[float, float]]]
+
+
+def pair_results(candidate: Sequence[Result], incumbent: Sequence[Result]) -> Pair:
+    worst_case = {}
+    for ours, theirs in zip(candidate, incumbent, strict=True):
+        own, rival = ours.get("own_score"), theirs.get("own_score")
+        if own is not None or rival is not None:  # an outage that hit both favours neither
+            worst_case[ours["id"]] = (own or 0.0, 1.0 if rival is None else rival)
+    return {"candidate": scores_by_id(candidate), "incumbent": scores_by_id(incumbent), "worst_case": worst_case}
 
 
 def decide(
@@ -41,6 +53,11 @@ def decide(
     gain = compare(holdout)
     guarded = {name: compare(guards[name]) for name in settings.guards}
     objection = veto or _object_to_gain(settings, gain) or _object_to_guards(settings, guarded)
+    if not objection and (doubtful := sum(len(pair.get("worst_case", ())) for pair in (holdout, *guards.values()))):
+        # A judge may be slow on just the wrong answers, and leaving those out would flatter their model.
+        worst = {name: compare(_at_worst(guards[name])) for name in settings.guards}
+        if _object_to_gain(settings, compare(_at_worst(holdout))) or _object_to_guards(settings, worst):
+            objection = f"the {doubtful} problems that the grader's outage left out could change that verdict"
     evidence = (
         f"the new model scores {format_difference(gain)} points against {incumbent} "
         f"on {gain['problems']} holdout problems ({100 * settings.confidence:g}% interval)"
@@ -54,6 +71,14 @@ def decide(
         "reason": f"Not promoted: {evidence}; {objection}." if objection else f"{passed}: {evidence}.",
         "seen_in_training": sum(problem in trained_on for problem in holdout["candidate"]),
         "guards": guarded,
+    }
+
+
+def _at_worst(pair: Pair) -> Pair:
+    doubtful = pair.get("worst_case", {})
+    return {
+        "candidate": {**pair["candidate"], **{problem: scores[0] for problem, scores in doubtful.items()}},
+        "incumbent": {**pair["incumbent"], **{problem: scores[1] for problem, scores in doubtful.items()}},
     }
 
 

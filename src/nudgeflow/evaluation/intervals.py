@@ -9,6 +9,7 @@ import numpy as np
 
 RESAMPLES = 10_000
 DRAWS_IN_A_TAIL = 50  # at the least
+MAX_CELLS = 2**22  # drawn at once: with partial credit, every value may be distinct
 
 Scores = Mapping[str, float]  # by problem id
 
@@ -20,7 +21,10 @@ class Difference(TypedDict):
 
 
 def wilson_interval(mean: float, count: int, confidence: float = 0.95) -> list[float]:
-    """For a share of successes. Unlike a bootstrap, it does not collapse to a point at 0% or 100%."""
+    """For a share of successes. Unlike a bootstrap, it does not collapse to a point at 0% or 100%.
+
+    Partial credit varies less than successes of the same mean, so for that it errs on the wide side.
+    """
     z_squared = NormalDist().inv_cdf((1 + confidence) / 2) ** 2
     centre = mean * count + z_squared / 2
     spread = math.sqrt(z_squared * (mean * (1 - mean) * count + z_squared / 4))
@@ -37,8 +41,12 @@ def bootstrap_interval(values: Sequence[float], confidence: float = 0.95, limits
     distinct, counts = np.unique([*values, *values, *limits], return_counts=True)
     tail = (1 - confidence) / 2
     resamples = max(RESAMPLES, round(DRAWS_IN_A_TAIL / tail))
-    draws = np.random.default_rng(0).multinomial(len(values), counts / counts.sum(), size=resamples)
-    return np.quantile(draws @ distinct / len(values), [tail, 1 - tail]).tolist()
+    rng, chunk = np.random.default_rng(0), max(1, MAX_CELLS // len(distinct))
+    sums = [
+        rng.multinomial(len(values), counts / counts.sum(), size=min(chunk, resamples - done)) @ distinct
+        for done in range(0, resamples, chunk)
+    ]
+    return np.quantile(np.concatenate(sums) / len(values), [tail, 1 - tail]).tolist()
 
 
 def paired_difference(candidate: Scores, other: Scores, confidence: float = 0.95) -> Difference:

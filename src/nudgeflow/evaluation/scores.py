@@ -5,13 +5,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.evaluation.intervals import bootstrap_interval, paired_difference, pass_at_k, wilson_interval
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.earning import settle
+from nudgeflow.rewards.metric import Metric, same_rows
 
 
 class Result(TypedDict):
-    """One model on one problem. A score of None means that the grader failed, and the problem is left out."""
+    """One model on one problem. A score of None means that the problem is left out, for all models."""
 
     id: str
     score: float | None
@@ -20,6 +23,9 @@ class Result(TypedDict):
     text: str
     tokens: int
     truncated: bool
+    unfinished_thinking: NotRequired[bool]
+    detail: NotRequired[str]  # what the grader said
+    own_score: NotRequired[float | None]  # only where an outage left the problem out; None if it hit this answer
     slices: dict[str, str]  # the problem's value in each column that results are broken down by
     sample_scores: NotRequired[list[float]]
     samples_truncated: NotRequired[float]  # the share of the sampled answers that was cut
@@ -30,19 +36,33 @@ def results_file(folder: Path, set_name: str, model: str) -> Path:
 
 
 def score(problem: Problem, grade: Grade, incumbent: Grade) -> float | None:
-    """1 for a correct answer. In dialogue, 1 for a higher reward than the incumbent's and 0.5 for a tie."""
-    if grade.reward is None:
-        return None
-    if problem.kind != "dialogue":
-        return float(grade.verdict == "correct")
-    if incumbent.reward is None:
-        return None
-    return 0.5 if grade.reward == incumbent.reward else float(grade.reward > incumbent.reward)
+    """One answer's score under the default graders."""
+    metric = Metric(rewards=RewardSettings())
+    return metric.scores([problem], {"": [settle(grade).reward]}, [settle(incumbent).reward])[""][0]
 
 
 def metric_name(problems: Sequence[Problem]) -> str:
-    dialogue = {problem.kind == "dialogue" for problem in problems}
-    return "score" if len(dialogue) > 1 else "win rate" if True in dialogue else "accuracy"
+    """Its name under the default graders."""
+    return Metric(rewards=RewardSettings()).name(problems, [])
+
+
+def score_models(
+    metric: Metric, problems: Sequence[Problem], grades: Mapping[str, Sequence[Grade]], incumbent: str
+) -> dict[str, list[dict[str, Any]]]:
+    """The part of each `Result` that follows from the earned grades. All models are scored on the same problems."""
+    rewards = {model: [grade.reward for grade in given] for model, given in grades.items()}
+    own = metric.scores(problems, rewards, rewards[incumbent])
+    shared = same_rows(own)
+    outages = {row for given in grades.values() for row, grade in enumerate(given) if grade.is_outage}
+    return {
+        model: [
+            {"id": problem.id, "score": shared[model][row], "verdict": grade.verdict, "reward": grade.reward}
+            | {"detail": grade.detail}
+            | ({"own_score": own[model][row]} if row in outages else {})
+            for row, (problem, grade) in enumerate(zip(problems, given, strict=True))
+        ]
+        for model, given in grades.items()
+    }
 
 
 def scores_by_id(results: Sequence[Result]) -> dict[str, float]:
@@ -67,11 +87,18 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
         "interval": wilson_interval(fmean(scores), len(scores)) if scores else None,
         "problems": len(scores),
         "left_out": len(results) - len(scores),
+        "grader_failures": sum(_grader_failed(result) for result in results),
         "mean_tokens": fmean(result["tokens"] for result in results),
         "truncated": fmean(result["truncated"] for result in results),
+        "unfinished_thinking": fmean(result.get("unfinished_thinking", False) for result in results),
         "sampled": _summarise_samples([result.get("sample_scores", []) for result in results]),
         "sampled_truncated": fmean(cut_samples) if cut_samples else None,
     }
+
+
+def _grader_failed(result: Result) -> bool:
+    """Whether the answer counts as 0 because the grader raised an error or gave no reward."""
+    return result.get("verdict") in ("error", "unusable") and result["score"] is not None
 
 
 def _summarise_samples(problems: list[list[float]]) -> dict[str, Any]:

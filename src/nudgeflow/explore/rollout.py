@@ -103,7 +103,7 @@ Group = list[Rollout]
 
 
 def graded(groups: Sequence[Group]) -> list[Group]:
-    """Without the rollouts that the grader failed on, and the groups that this leaves with no control."""
+    """Without the rollouts that are masked or excused, and the groups that this leaves with no control."""
     kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
     return [group for group in kept if any(not rollout.assisted for rollout in group)]
 

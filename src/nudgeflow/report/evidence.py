@@ -47,6 +47,7 @@ class Evidence:
     changes: Mapping[str, Changes]
     stages: Sequence[StageRecord]
     notes: Sequence[str]
+    choice: str = ""  # which stage was shipped and what RL added, if there was a choice
 
 
 def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], final: Sequence[Result]) -> Changes:

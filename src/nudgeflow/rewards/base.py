@@ -10,18 +10,31 @@ Verdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
 
 # Limits count CPU time, so that a busy machine changes no verdict. This many times more may pass on the clock.
 CLOCK_FACTOR = 4
+# Rewards this close are equal: a sum of parts such as 0.7 + 0.2 + 0.1 misses its mark by rounding.
+ROUNDING = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
     verdict: Verdict
-    reward: float | None  # None for `error` and `unusable`: the response is left out, not scored zero
+    reward: float | None  # None where the grader gave none. That counts as 0, unless the response is excused
     detail: str = field(default="", compare=False)  # why, in a few words for a person
+    excused: bool = field(default=False, compare=False)  # the failure is not the response's doing, so it is left out
 
     @classmethod
     def of(cls, verdict: Verdict, detail: str = "") -> "Grade":
         """A pass-or-fail grade: the reward follows from the verdict."""
         return cls(verdict, None if verdict in ("error", "unusable") else float(verdict == "correct"), detail)
+
+    @classmethod
+    def excuse(cls, verdict: Verdict, detail: str) -> "Grade":
+        """For a problem that no response could pass (`unusable`), or a grader that was away or too slow."""
+        return cls(verdict, None, detail, excused=True)
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether grading the response again may work."""
+        return self.excused and self.verdict != "unusable"
 
 
 class Grader(Protocol):

@@ -34,7 +34,7 @@ class CodeGrader:
     def _grade(self, problem: Problem, response: str) -> Grade:
         tests = problem.tests or CodeTests(style="stdin")
         if fault := fault_in(tests):
-            return Grade.of("unusable", fault)
+            return Grade.excuse("unusable", fault)
         tested = tested_name(tests)
         code = extract_code(response, tested, tests["style"])
         if not code.strip():
@@ -44,7 +44,7 @@ class CodeGrader:
                 return self._run_script(textwrap.dedent(code) if code[0].isspace() else code, tests)
             return self._run_library(code, tests, tested)
         except (SandboxError, OSError) as error:
-            return Grade.of("error", f"the sandbox failed: {error}")
+            return Grade.excuse("error", f"the sandbox failed: {error}")
 
     def _run_script(self, code: str, tests: CodeTests) -> Grade:
         for number, (stdin, expected) in enumerate(zip(tests["inputs"], tests["outputs"], strict=True), 1):

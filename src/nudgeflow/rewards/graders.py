@@ -1,8 +1,10 @@
-"""Sends each response to its dataset's grader, counts the verdicts, and stops when the graders keep failing."""
+"""Sends each response to its dataset's grader, retries outages, and stops when the graders keep failing."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from nudgeflow.config.rewards import RewardSettings
@@ -10,10 +12,17 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader, Verdict
 from nudgeflow.rewards.math_grader import MathGrader
+from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
 
 GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model"}
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
+
+Tally = dict[str, Counter[str]]  # by grader, the responses that were `graded` and those on which it `failed`
+
+
+def grader_name(settings: RewardSettings, problem: Problem) -> str:
+    return settings.graders.get(problem.dataset, GRADER_OF_KIND[problem.kind])
 
 
 class PluginGrader:
@@ -38,20 +47,39 @@ class Router:
         self._reward_model = reward_model
         self._cleanup = cleanup
         self._graders: dict[str, Grader] = {}
-        self._counts_by_grader: dict[str, Counter[Verdict]] = defaultdict(Counter)
+        self._tally: Tally = defaultdict(Counter)
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return self._route(problems, responses, self._tally, "responses")
+
+    def grade_apart(self, problems: Sequence[Problem], responses: Sequence[str], subject: str) -> list[Grade]:
+        """The error limit holds for these responses alone, so that other models and sets cannot dilute them."""
+        return self._route(problems, responses, defaultdict(Counter), subject)
+
+    def _route(self, problems: Sequence[Problem], responses: Sequence[str], tally: Tally, subject: str) -> list[Grade]:
         rows_of = defaultdict(list)
         for row, (problem, _) in enumerate(zip(problems, responses, strict=True)):
-            rows_of[self._settings.graders.get(problem.dataset, GRADER_OF_KIND[problem.kind])].append(row)
+            rows_of[grader_name(self._settings, problem)].append(row)
         grades: dict[int, Grade] = {}
         for name, rows in rows_of.items():
             if name not in self._graders:
                 self._graders[name] = self._start(name)
-            batch = self._graders[name].grade([problems[row] for row in rows], [responses[row] for row in rows])
-            self._count(name, batch)
+            batch = self._with_retries(name, [problems[row] for row in rows], [responses[row] for row in rows])
+            self.counts.update(grade.verdict for grade in batch)
+            self._check_failures(name, batch, tally[name], subject)
             grades.update(zip(rows, batch, strict=True))
         return [grades[row] for row in range(len(problems))]
+
+    def _with_retries(self, name: str, problems: list[Problem], responses: list[str]) -> list[Grade]:
+        grades = self._graders[name].grade(problems, responses)
+        for retry in range(self._settings.retries):
+            if not (rows := [row for row, grade in enumerate(grades) if grade.is_outage]):
+                break
+            time.sleep(self._settings.retry_delay_seconds * 2**retry)
+            again = self._graders[name].grade([problems[row] for row in rows], [responses[row] for row in rows])
+            for row, grade in zip(rows, again, strict=True):
+                grades[row] = grade
+        return grades
 
     def _start(self, name: str) -> Grader:
         if name == "math":
@@ -68,17 +96,29 @@ class Router:
             return RewardModelGrader(self._settings.reward_model, self._reward_model)
         return self._cleanup.enter_context(closing(PluginGrader(name, self._settings)))
 
-    def _count(self, name: str, grades: list[Grade]) -> None:
+    def _check_failures(self, name: str, grades: list[Grade], counts: Counter[str], subject: str) -> None:
         """The rate is each grader's own, so that a healthy one cannot hide a broken one."""
-        counts = self._counts_by_grader[name]
-        for tally in (counts, self.counts):
-            tally.update(grade.verdict for grade in grades)
-        failures = [grade for grade in grades if grade.verdict == "error"]
-        if failures and counts["error"] > self._settings.max_error_rate * max(counts.total(), MIN_SAMPLE):
-            raise FatalError(
-                f"The {name} grader failed on {counts['error']} of {counts.total()} responses, more than "
+        failures = [grade for grade in grades if grade.verdict == "error" or grade.is_outage]
+        counts.update(graded=len(grades), failed=len(failures))
+        if failures and counts["failed"] > self._settings.max_error_rate * max(counts["graded"], MIN_SAMPLE):
+            message = (
+                f"The {name} grader failed on {counts['failed']} of {counts['graded']} {subject}, more than "
                 f"rewards.max_error_rate ({self._settings.max_error_rate:g}) allows. Last: {failures[-1].detail}"
             )
+            if all(grade.is_outage for grade in failures):
+                raise GraderOutageError(message)
+            raise FatalError(f"{message}. Have it return 0 for a response that it cannot read, or raise the limit.")
+
+
+@dataclass(frozen=True)
+class Apart:
+    """A `Grader` that holds each batch to the error limit on its own. `subject` names the batch in the message."""
+
+    router: Router
+    subject: str
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return self.router.grade_apart(problems, responses, self.subject)
 
 
 @contextmanager

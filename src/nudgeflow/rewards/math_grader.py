@@ -19,17 +19,22 @@ class MathGrader:
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         results = [_grade_plainly(*pair) for pair in zip(problems, responses, strict=True)]
         hard = list(dict.fromkeys(result for result in results if not isinstance(result, Grade)))
-        grades = dict(zip(hard, self._pool.map(hard), strict=True))
+        grades = dict(zip(hard, map(_blame_timeout, self._pool.map(hard)), strict=True))
         return [result if isinstance(result, Grade) else grades[result] for result in results]
 
     def close(self) -> None:
         self._pool.close()
 
 
+def _blame_timeout(grade: Grade) -> Grade:
+    """Algebra waits for no service, so only the answer can have made it slow."""
+    return Grade.of("timeout") if grade.verdict == "timeout" else grade
+
+
 def _grade_plainly(problem: Problem, response: str) -> Grade | Comparison:
     gold = undecorate(problem.answer or "")
     if not gold:
-        return Grade.of("unusable", "no gold answer")
+        return Grade.excuse("unusable", "no gold answer")
     answer = undecorate(extract_answer(response) or "")
     if not answer:
         return Grade.of("wrong", "no answer found")

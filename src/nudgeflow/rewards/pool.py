@@ -52,12 +52,12 @@ class Pool:
         try:
             # The worker keeps its own time. This deadline is for a function that disarms it.
             grade = worker.ask(arguments, self._settings.seconds * CLOCK_FACTOR + 5)
-        except TimeoutError:
+        except TimeoutError as error:
             worker.kill()
-            return Grade.of("timeout")
+            return Grade.excuse("timeout", str(error))
         except (EOFError, OSError):
             worker.kill()
-            return Grade.of("error", f"the worker for {self._import_path} died")
+            return Grade.excuse("error", f"the worker for {self._import_path} died")
         self._idle.put(worker)
         return grade
 

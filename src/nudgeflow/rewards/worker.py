@@ -5,12 +5,14 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from nudgeflow.errors import InputError
 from nudgeflow.plugins import load_plugin
-from nudgeflow.rewards.base import CLOCK_FACTOR, Grade
+from nudgeflow.rewards.base import CLOCK_FACTOR, ROUNDING, Grade
+from nudgeflow.rewards.outages import is_outage
 
 
 def main(connection: Connection) -> None:
@@ -29,8 +31,11 @@ def main(connection: Connection) -> None:
     # Forking makes a fresh start after a kill cheap: the imports are not paid again.
     while (child := os.fork()) != 0:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if -status in (signal.SIGPROF, signal.SIGALRM):
+        if -status == signal.SIGPROF:
             grade = Grade.of("timeout")
+        elif -status == signal.SIGALRM:  # it was waiting, not computing
+            waited = f"{import_path} gave no grade in {seconds * CLOCK_FACTOR:g} s; rewards.seconds can allow more"
+            grade = Grade.excuse("timeout", waited)
         else:
             grade = Grade.of("error", f"{import_path} ended its process with status {status}")
         try:
@@ -53,7 +58,7 @@ def serve(connection: Connection, function: Callable[..., Any], seconds: float) 
         try:
             grade = as_grade(function(*arguments))
         except Exception as error:
-            grade = Grade.of("error", f"{function.__module__}: {error!r}")
+            grade = (Grade.excuse if is_outage(error) else Grade.of)("error", f"{function.__module__}: {error!r}")
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_REAL, 0)
         connection.send(grade)
@@ -63,9 +68,13 @@ def as_grade(result: Any) -> Grade:
     if result is None:
         return Grade.of("unusable")
     reward = result.reward if isinstance(result, Grade) else result
-    if reward is not None and not 0 <= reward <= 1:
+    if reward is not None and not -ROUNDING <= reward <= 1 + ROUNDING:
         raise ValueError(f"a reward must lie between 0 and 1, not {reward!r}")
-    return result if isinstance(result, Grade) else Grade("correct" if reward == 1 else "wrong", float(result))
+    if reward is not None:
+        reward = 1.0 if reward >= 1 - ROUNDING else max(0.0, round(float(reward), 12))
+    if isinstance(result, Grade):
+        return replace(result, reward=reward)
+    return Grade("correct" if reward == 1 else "wrong", reward)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import located
+from nudgeflow.models.thinking import ends_in_thinking
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.base import Request
 from nudgeflow.sampling.engines import open_engine
@@ -20,6 +21,12 @@ class Response:
     text: str
     tokens: int
     truncated: bool
+    unfinished_thinking: bool = False
+
+    @classmethod
+    def of(cls, chat: Chat, prompt: Sequence[int], tokens: Sequence[int], finished: bool) -> "Response":
+        thinking = ends_in_thinking(chat.tokenizer, prompt, tokens[:-1] if finished else tokens)
+        return cls(chat.text(tokens), len(tokens), not finished, thinking)
 
 
 def respond(
@@ -54,7 +61,7 @@ def respond(
                 for index, sample in rows
             ]
             for (index, _), done in zip(rows, engine.generate(requests, temperature), strict=True):
-                responses[index].append(Response(chat.text(done.tokens), len(done.tokens), not done.finished))
+                responses[index].append(Response.of(chat, prompts[index], done.tokens, done.finished))
             if progress:
                 progress(min(start + stride, len(order)), len(order))
     return responses

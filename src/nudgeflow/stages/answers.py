@@ -1,11 +1,11 @@
 """Models' answers, kept by content, so that a model is asked each set of problems only once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from nudgeflow.files import digest_value, read_json_lines, write_json_lines
+from nudgeflow.files import digest_value, read_json, read_json_lines, write_json_lines
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import respond
 from nudgeflow.stages.code import code_digest
@@ -16,6 +16,7 @@ class Answer(TypedDict):
     text: str
     tokens: int
     truncated: bool
+    unfinished_thinking: bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Contestant:
     name: str
     digest: str  # of its files
     folder: Callable[[], Path | None]  # a function, because the champion is downloaded only if it must answer
+    exported: bool = False  # it is served in the precision of its files; any other would be, in export.dtype
 
 
 def answers(
@@ -34,13 +36,16 @@ def answers(
     samples, temperature, seed = (sampling.k, sampling.temperature, settings.seed) if sampling else (1, 0.0, 0)
     limit = settings.evaluation.max_new_tokens
     asked = [[problem.messages for problem in problems], limit, samples, temperature, seed]
-    key = digest_value([model.digest, asked, read["model"], read["compute"], code_digest(__name__)])
+    precision = None if model.exported else settings.export.dtype
+    key = digest_value([model.digest, precision, asked, read["model"], read["compute"], code_digest(__name__)])
     path = context.pipeline.workspace.state("answers") / f"{key}.jsonl"
     if not path.exists():
+        folder = model.folder()
+        served = stored_precision(folder) if folder and model.exported else precision
         responses = respond(
             settings.model,
-            settings.compute,
-            model.folder(),
+            settings.compute.model_copy(update={"precision": served}),
+            folder,
             problems,
             max_new_tokens=limit,
             samples=samples,
@@ -48,6 +53,9 @@ def answers(
             seed=seed,
             progress=lambda done, total: context.progress.update(done, total, {}, f"{model.name} on {set_name}"),
         )
-        rows = ([Answer(text=r.text, tokens=r.tokens, truncated=r.truncated) for r in group] for group in responses)
-        write_json_lines(path, rows)
+        write_json_lines(path, ([asdict(response) for response in group] for group in responses))
     return read_json_lines(path)
+
+
+def stored_precision(export: Path) -> str:
+    return str(read_json(export / "config.json")["dtype"])

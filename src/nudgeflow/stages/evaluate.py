@@ -1,43 +1,51 @@
 """Scores the export, the models it came from and the champion, all on the same problems."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
-from statistics import fmean
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
+from nudgeflow.config.settings import Settings
 from nudgeflow.data.records import column_name
-from nudgeflow.evaluation.scores import Result, compare_models, metric_name, results_file, score
-from nudgeflow.evaluation.slices import assign_slices, compare_slices
+from nudgeflow.evaluation.gate import HOLDOUT
+from nudgeflow.evaluation.intervals import format_difference
+from nudgeflow.evaluation.scores import Result, compare_models, results_file
+from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.files import write_json, write_json_lines
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, Grader
-from nudgeflow.rewards.graders import open_grader
-from nudgeflow.stages.answers import Contestant, answers
+from nudgeflow.rewards.graders import grader_name
+from nudgeflow.stages.answers import Contestant
+from nudgeflow.stages.contest import Contest, trained_models
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.scored_problems import scored_problems
+
+NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
 
 
 def run(context: Context) -> dict[str, Any]:
     settings, summary, slices = context.settings.evaluation, {}, {}
     with ExitStack() as stack:
-        grader = stack.enter_context(open_grader(context.settings.rewards, context.trained("reward-model")))
+        grader = stack.enter_context(evaluation_grader(context)())
         models = list(_contestants(context, stack))
         for set_name in (*SPLITS, *context.settings.data.benchmarks):
-            problems = scored_problems(context, set_name)
+            contest = Contest(context, grader, set_name, scored_problems(context, set_name))
             with_phases = set_name == "validation" or settings.phases == "all"
-            entered = [model for model in models if with_phases or not model.name.startswith("rl:")]
-            results = _score_set(context, grader, entered, set_name, problems)
+            results = _score_set(contest, [each for each in models if with_phases or not each.name.startswith("rl:")])
             for name, rows in results.items():
                 write_json_lines(results_file(context.output, set_name, name), rows)
-            distribution = "out" if set_name in settings.out_of_distribution else "in"
+            scores = (row["score"] for rows in results.values() for row in rows)
             summary[set_name] = {
-                "metric": metric_name(problems),
-                "distribution": distribution,
+                "metric": contest.metric.name(contest.problems, scores),
+                "distribution": "out" if set_name in settings.out_of_distribution else "in",
                 **compare_models(results),
             }
             slices[set_name] = compare_slices(results)
+            context.notes += contest.outage_notes
+            if set_name == HOLDOUT:
+                context.notes += _holdout_notes(context, summary[set_name], contest.problems)
     for column in settings.slice_by or ():
         if not any(column_name(column) in columns for columns in slices.values()):
             context.notes.append(f"evaluation.slice_by names {column!r}, but no set has such a column of short values.")
@@ -50,52 +58,55 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
-    finished = context.pipeline.finished
+    export = context.pipeline.finished["export"]
+    final = Contestant("final", export.digest(), partial(context.pipeline.folder, "export"), exported=True)
     yield Contestant("base", context.ingredients["models"][0], lambda: None)
-    for name in context.stage.inputs:
-        if (name == "sft" or name.startswith("rl:")) and (folder := context.trained(name)):
-            yield Contestant(name, finished[name].digest("model"), partial(folder.joinpath, "model"))
-    yield Contestant("final", finished["export"].digest(), partial(context.pipeline.folder, "export"))
+    for model in trained_models(context):
+        yield replace(final, name=model.name) if model.name == export.result["shipped"] else model
+    yield final
     if champion := context.ingredients["standing"]["champion"]:
         download = cache(lambda: stack.enter_context(context.registry.weights(champion["version"])))
-        yield Contestant("champion", champion["model_digest"], download)
+        yield Contestant("champion", champion["model_digest"], download, exported=True)
 
 
-def _score_set(
-    context: Context, grader: Grader, models: Sequence[Contestant], set_name: str, problems: list[Problem]
-) -> dict[str, list[Result]]:
-    greedy = {model.name: [group[0] for group in answers(context, model, set_name, problems)] for model in models}
-    grades = {name: grader.grade(problems, [answer["text"] for answer in given]) for name, given in greedy.items()}
-    incumbent = grades.get("champion") or grades["base"]
-    slices = assign_slices(problems, context.settings.evaluation.slice_by)
-    results = {}
-    for model in models:
-        rows = zip(problems, grades[model.name], incumbent, greedy[model.name], strict=True)
-        results[model.name] = [
-            Result(
-                id=problem.id,
-                score=score(problem, grade, rival),
-                verdict=grade.verdict,
-                reward=grade.reward,
-                slices=slices[problem.id],
-                **said,
-            )
-            for problem, grade, rival, said in rows
-        ]
-        if context.settings.evaluation.sampling:
-            sampled = _score_samples(context, grader, model, set_name, problems, incumbent)
+def _score_set(contest: Contest, models: Sequence[Contestant]) -> dict[str, list[Result]]:
+    incumbent = "champion" if models[-1].name == "champion" else "base"
+    results = contest.score(models, incumbent)
+    if contest.context.settings.evaluation.sampling:
+        for model in models:
+            sampled = contest.score_samples(model, results[incumbent])
             for result, (scores, truncated) in zip(results[model.name], sampled, strict=True):
-                result["sample_scores"], result["samples_truncated"] = scores, truncated
+                result["sample_scores"] = [] if result["score"] is None else scores
+                result["samples_truncated"] = truncated
     return results
 
 
-def _score_samples(
-    context: Context, grader: Grader, model: Contestant, set_name: str, problems: list[Problem], incumbent: list[Grade]
-) -> Iterator[tuple[list[float], float]]:
-    """For each problem, the scores of its sampled answers and the share of them that was cut."""
-    groups = answers(context, model, set_name, problems, sampled=True)
-    repeated = [problem for problem, group in zip(problems, groups, strict=True) for _ in group]
-    grades = iter(grader.grade(repeated, [answer["text"] for group in groups for answer in group]))
-    for problem, group, rival in zip(problems, groups, incumbent, strict=True):
-        scores = [score(problem, next(grades), rival) for _ in group]
-        yield [value for value in scores if value is not None], fmean(answer["truncated"] for answer in group)
+def _holdout_notes(context: Context, scored: Mapping[str, Any], problems: Sequence[Problem]) -> Iterator[str]:
+    """What a reader of the verdict should know of the scores behind it."""
+    settings = context.settings
+    if context.pipeline.finished["export"].result["shipped"] != "sft" and (gain := scored["final_minus"].get("sft")):
+        yield f"On holdout, which does not choose the stage, RL added {format_difference(gain)} points to SFT."
+    for name in ("final", "champion" if "champion" in scored["models"] else "base"):
+        figures = scored["models"][name]
+        if failures := figures["grader_failures"]:
+            yield f"The grader gave no reward to {failures} holdout answers of {name}. They count as 0."
+        if figures["truncated"] >= NOTABLE_SHARE and settings.evaluation.truncated == "zero":
+            yield (
+                f"{figures['truncated']:.0%} of the holdout answers of {name} were truncated, and count as 0. "
+                "If it only needs more room, raise evaluation.max_new_tokens."
+            )
+        elif figures["unfinished_thinking"] >= NOTABLE_SHARE:
+            share = figures["unfinished_thinking"]
+            yield f"In {share:.0%} of its holdout answers, {name} never got past its thinking. They count as 0."
+    if any(_rl_optimised_its_grader(settings, problem) for problem in problems):
+        yield (
+            "Warning: the models are scored by the reward model that RL optimised, so a gain may only exploit its "
+            "flaws. Name another in evaluation.reward_model, or a grader in evaluation.graders."
+        )
+
+
+def _rl_optimised_its_grader(settings: Settings, problem: Problem) -> bool:
+    both = (settings.rewards, settings.evaluation_rewards)
+    models = {each.reward_model and (each.reward_model.name, each.reward_model.revision) for each in both}
+    by_reward_model = all(grader_name(each, problem) == "reward-model" for each in both)
+    return bool(settings.rl.phases) and by_reward_model and len(models) == 1

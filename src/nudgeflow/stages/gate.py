@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide
-from nudgeflow.evaluation.scores import results_file, scores_by_id
+from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide, pair_results
+from nudgeflow.evaluation.scores import results_file
 from nudgeflow.files import read_json, read_json_lines, write_json
 from nudgeflow.stages.context import Context
 
@@ -56,7 +56,5 @@ def _veto(context: Context, rolled_back: list[str]) -> str | None:
 
 
 def _pair(context: Context, set_name: str, incumbent: str) -> Pair:
-    def scores(model: str) -> dict[str, float]:
-        return scores_by_id(read_json_lines(results_file(context.pipeline.folder("evaluate"), set_name, model)))
-
-    return {"candidate": scores("final"), "incumbent": scores(incumbent)}
+    files = (results_file(context.pipeline.folder("evaluate"), set_name, model) for model in ("final", incumbent))
+    return pair_results(*map(read_json_lines, files))

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nudgeflow.config.pipeline import EvaluationSettings
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 
 Inputs = Mapping[str, tuple[str, ...]]
@@ -50,14 +52,25 @@ def build_graph(settings: Settings) -> list[Stage]:
 def score_stage(settings: Settings) -> Stage:
     """What `nudgeflow compare` runs in place of the stages from export on."""
     last = _training_stages(settings)[-1].name
-    inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model"), **_grading(settings)}
+    inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model")}
+    read = {"model": _model(settings, "lora"), "compute": _compute(settings)}
+    return _scoring(Stage("score", inputs, read, _base(settings)), settings, "max_new_tokens", "max_problems")
+
+
+def _scoring(stage: Stage, settings: Settings, *evaluation_keys: str) -> Stage:
+    """The stage, with all that it reads to score models by the gate's metric."""
+    rewards = settings.evaluation_rewards
     read = {
-        "evaluation": settings.evaluation.model_dump(mode="json", include={"max_new_tokens", "max_problems"}),
-        "model": _model(settings, "lora"),
-        "compute": _compute(settings),
-        "rewards": _rewards(settings),
+        "evaluation": settings.evaluation.model_dump(mode="json", include={"pass_mark", "truncated", *evaluation_keys}),
+        "evaluation_rewards": _rewards(rewards),
     }
-    return Stage("score", inputs, read, [*_base(settings), *_reward_model(settings)], settings.rewards.plugins)
+    return Stage(
+        stage.name,
+        {**stage.inputs, **({} if settings.evaluation.reward_model else _grading(settings))},
+        {**stage.settings, **read},
+        list(dict.fromkeys([*stage.models, *_reward_model(rewards)])),
+        list(dict.fromkeys([*stage.plugins, *rewards.plugins])),
+    )
 
 
 def _data_stages(settings: Settings) -> list[Stage]:
@@ -67,7 +80,7 @@ def _data_stages(settings: Settings) -> list[Stage]:
 
     checking = ("solutions_checked", "expectations")
     splitting = ("validation_share", "holdout_share", "near_duplicate_threshold")
-    graded = {"rewards": _rewards(settings, "reward_model")}
+    graded = {"rewards": _rewards(settings.rewards, "reward_model")}
     return [
         Stage("ingest", settings=data(*checking, *splitting, "max_prompt_tokens")),
         Stage("validate", {"ingest": EVERYTHING}, data(*splitting) | graded, plugins=settings.rewards.plugins),
@@ -93,7 +106,9 @@ def _reward_model_stages(settings: Settings) -> list[Stage]:
     if model is None or model.train is None:
         return []
     read = {"seed": settings.seed, "rewards": {"reward_model": model.model_dump(mode="json")}}
-    return [Stage("reward-model", {"prepare": ("train.jsonl", "validation.jsonl")}, read, _reward_model(settings))]
+    return [
+        Stage("reward-model", {"prepare": ("train.jsonl", "validation.jsonl")}, read, _reward_model(settings.rewards))
+    ]
 
 
 def _grading(settings: Settings) -> Inputs:
@@ -112,35 +127,43 @@ def _training_stages(settings: Settings) -> list[Stage]:
         read = shared | {
             "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
             "rl": {"start": settings.rl.start, **phase.model_dump(mode="json")},
-            "rewards": _rewards(settings),
+            "rewards": _rewards(settings.rewards),
             "data": {"weights": settings.data.weights},
         }
         splits = ("train.jsonl", "sft.jsonl", *(["validation.jsonl"] if phase.validate_every else []))
         inputs = {"prepare": splits, **start, **earlier, **_grading(settings)}
-        models = [*_base(settings), *_reward_model(settings), *((name, None) for name in phase.other_models)]
-        stages.append(Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *settings.rewards.plugins]))
+        models = [*_base(settings), *_reward_model(settings.rewards), *((name, None) for name in phase.other_models)]
+        stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *settings.rewards.plugins])
+        stages.append(_scoring(stage, settings) if phase.validate_every else stage)
     return stages
+
+
+def _export_stage(settings: Settings, training: list[Stage]) -> Stage:
+    candidates = training if settings.export.ship == "best" else training[-1:]
+    inputs = {stage.name: ("model",) for stage in candidates}
+    read = {"export": settings.export.model_dump(mode="json"), "model": _model(settings, "lora")}
+    if len(candidates) == 1:
+        return Stage("export", inputs, read)
+    read |= {"compute": _compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
+    return _scoring(Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read), settings, "max_new_tokens")
+
+
+def _evaluate_stage(settings: Settings, training: list[Stage]) -> Stage:
+    scored = [stage for stage in training if stage.name == "sft" or settings.evaluation.phases != "none"]
+    inputs = {
+        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+        **{stage.name: ("model",) for stage in scored},
+        "export": EVERYTHING,
+    }
+    read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _compute(settings, "precision")}
+    read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
+    return _scoring(Stage("evaluate", inputs, read, _base(settings)), settings, *EvaluationSettings.model_fields)
 
 
 def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
     def section(name: str) -> dict[str, Any]:
         return settings.model_dump(mode="json", include={name})
 
-    scored = [stage for stage in training[:-1] if stage.name == "sft" or settings.evaluation.phases != "none"]
-    evaluate = Stage(
-        "evaluate",
-        {
-            "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
-            **{stage.name: ("model",) for stage in scored},
-            "export": EVERYTHING,
-            **_grading(settings),
-        },
-        section("evaluation")
-        | {"model": _model(settings, "lora"), "compute": _compute(settings), "rewards": _rewards(settings)}
-        | (section("seed") if settings.evaluation.sampling else {}),
-        [*_base(settings), *_reward_model(settings)],
-        settings.rewards.plugins,
-    )
     trained_on = {"prepare": ("train.jsonl", "sft.jsonl"), **_from_start(settings, "trained_on.json")}
     reported = {
         "validate": ("profile.json",),
@@ -149,8 +172,8 @@ def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
         "evaluate": EVERYTHING,
     }
     return [
-        Stage("export", {training[-1].name: EVERYTHING}, section("export") | {"model": _model(settings, "lora")}),
-        evaluate,
+        _export_stage(settings, training),
+        _evaluate_stage(settings, training),
         Stage("gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate")),
         Stage("register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
     ]
@@ -160,8 +183,8 @@ def _base(settings: Settings) -> list[Model]:
     return [(settings.model.name, settings.model.revision)]
 
 
-def _reward_model(settings: Settings) -> list[Model]:
-    model = settings.rewards.reward_model
+def _reward_model(rewards: RewardSettings) -> list[Model]:
+    model = rewards.reward_model
     return [(model.name, model.revision)] if model else []
 
 
@@ -170,10 +193,10 @@ def _model(settings: Settings, *unread: str) -> dict[str, Any]:
     return settings.model.model_dump(mode="json", exclude={"name", "revision", "start_from", *unread})
 
 
-def _compute(settings: Settings) -> dict[str, Any]:
+def _compute(settings: Settings, *more: str) -> dict[str, Any]:
     unread: Any = {"checkpoint_seconds": True, "engine": {"url", "weights_folder", "python", "timeout_seconds"}}
-    return settings.compute.model_dump(mode="json", exclude=unread)
+    return settings.compute.model_dump(mode="json", exclude=unread | dict.fromkeys(more, True))
 
 
-def _rewards(settings: Settings, *unread: str) -> dict[str, Any]:
-    return settings.rewards.model_dump(mode="json", exclude={"workers", *unread})
+def _rewards(rewards: RewardSettings, *unread: str) -> dict[str, Any]:
+    return rewards.model_dump(mode="json", exclude={"workers", "retries", "retry_delay_seconds", *unread})

@@ -69,6 +69,8 @@ def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
         "judged_against": str(champion["version"]) if champion else "base",
         "gate_key": gate["key"],
         "weights_sha256": export.result["weights_sha256"],
+        "shipped": export.result["shipped"],
+        "precision": export.result["precision"],
         "model_digest": export.digest(),
         **training_tags(lineage),
         **(awaiting_tags(pipeline.champion_pin()) if gate["awaiting_approval"] else {}),

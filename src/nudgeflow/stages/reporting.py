@@ -7,6 +7,7 @@ from mlflow import MlflowClient
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.evaluation.scores import results_file
+from nudgeflow.evaluation.shipping import describe_choice
 from nudgeflow.files import read_json, read_json_lines
 from nudgeflow.report.charts import plotted_metrics
 from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
@@ -19,13 +20,16 @@ from nudgeflow.tracking.tracker import PARENT_TAG
 
 def publish_report(context: Context, version: int, version_run_id: str) -> None:
     client, finished = context.run.tracker.client, context.pipeline.finished
+    exported = finished["export"].result
+    choice = describe_choice(exported) if "validation" in exported else ""
     evidence = Evidence(
         lineage=read_lineage(context.registry, str(version)),
         gate=finished["gate"].result,
         evaluation=read_json(context.pipeline.folder("evaluate") / "summary.json"),
         changes={name: _changes(context, name) for name in finished["evaluate"].result},
         stages=list(_stage_records(context)),
-        notes=run_notes(context.pipeline),
+        notes=[note for note in run_notes(context.pipeline) if note != choice],
+        choice=choice,
     )
     (context.output / REPORT).write_bytes(render_report(evidence))
     for run_id in filter(None, [version_run_id, context.run.tags.get(PARENT_TAG)]):

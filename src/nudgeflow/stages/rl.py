@@ -1,6 +1,8 @@
 """Runs one phase of the RL schedule."""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +11,10 @@ from typing import Any
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.models.world import World
-from nudgeflow.rewards.graders import open_grader
+from nudgeflow.rewards.graders import Apart, Router, open_grader
+from nudgeflow.rewards.metric import Metric
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.sft import training_job
 from nudgeflow.training import Job, PhaseInputs, train_rl
 from nudgeflow.training.ranks import on_ranks
@@ -23,12 +27,19 @@ def run(context: Context) -> dict[str, Any]:
         _train,
         rewards=settings.rewards,
         reward_model=context.trained("reward-model"),
+        open_evaluation_grader=evaluation_grader(context),
         phase=phase,
         problems=context.problems("train"),
         inputs=_inputs(context, phase),
     )
     # Its timings stay in the result, which no key hashes.
     totals = on_ranks(train, replace(training_job(context), seed=context.stage.settings["seed"]))
+    if left_out := totals.get("ungraded_rollouts"):
+        context.notes.append(
+            f"{context.stage.name} left out {left_out} of its {totals['rollouts']} rollouts, "
+            + ("as they were truncated or" if phase.truncated == "mask" else "as they")
+            + " could not be graded, for an outage or for want of a gold."
+        )
     context.run.attach(context.output / "rollouts.jsonl")
     return totals
 
@@ -44,11 +55,20 @@ def _inputs(context: Context, phase: Phase) -> PhaseInputs:
         demonstrations=context.problems("sft") if phase.guidance.kind == "databc" else [],
         validation=context.problems("validation") if phase.validate_every else [],
         weights=context.settings.data.weights,
+        metric=Metric.of(context.settings.evaluation, context.settings.evaluation_rewards),
     )
 
 
-def _train(job: Job, rewards: RewardSettings, reward_model: Path | None, **arguments: Any) -> dict[str, Any]:
-    """What each rank runs, with a grader of its own."""
-    with open_grader(rewards, reward_model) as grader:
-        totals = train_rl(job, grader=grader, **arguments)
+def _train(
+    job: Job,
+    rewards: RewardSettings,
+    reward_model: Path | None,
+    open_evaluation_grader: Callable[[], AbstractContextManager[Router]],
+    inputs: PhaseInputs,
+    **arguments: Any,
+) -> dict[str, Any]:
+    """What each rank runs, with graders of its own."""
+    with open_grader(rewards, reward_model) as grader, open_evaluation_grader() as scorer:
+        inputs = replace(inputs, validation_grader=Apart(scorer, "answers on validation"))
+        totals = train_rl(job, grader=grader, inputs=inputs, **arguments)
     return totals | {"verdicts": dict(sum(World.current().gather(grader.counts), Counter()))}

@@ -3,21 +3,24 @@
 from typing import Any
 
 from nudgeflow.files import write_json_lines
-from nudgeflow.rewards.base import Grader
-from nudgeflow.rewards.graders import open_grader
+from nudgeflow.rewards.earning import earned_grades
+from nudgeflow.rewards.graders import Apart, Router
+from nudgeflow.rewards.metric import Metric
+from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.sampling import respond
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.scored_problems import scored_problems
 from nudgeflow.stages.starting_model import starting_model
-from nudgeflow.training.validation import mean_reward
+from nudgeflow.training.validation import mean_score
 
 
 def run(context: Context) -> dict[str, Any]:
-    with open_grader(context.settings.rewards, context.trained("reward-model")) as grader:
+    with evaluation_grader(context)() as grader:
         return {name: _score(context, grader, name) for name in context.settings.data.benchmarks}
 
 
-def _score(context: Context, grader: Grader, name: str) -> float:
+def _score(context: Context, grader: Router, name: str) -> float:
     settings, problems = context.settings, scored_problems(context, name)
     trained = context.trained(next(each for each in context.stage.inputs if each.partition(":")[0] in ("sft", "rl")))
     responses = respond(
@@ -28,11 +31,15 @@ def _score(context: Context, grader: Grader, name: str) -> float:
         max_new_tokens=settings.evaluation.max_new_tokens,
         progress=lambda done, total: context.progress.update(done, total, {}, name),
     )
-    texts = [greedy.text for [greedy] in responses]
-    grades = grader.grade(problems, texts)
-    rows = zip(problems, grades, texts, strict=True)
+    metric = Metric.of(settings.evaluation, settings.evaluation_rewards)
+    answers = [greedy for [greedy] in responses]
+    grades = earned_grades(Apart(grader, f"answers on {name}"), problems, answers, metric.truncated)
+    if outage := next((grade for grade in grades if grade.is_outage), None):
+        # The other runs of the comparison are scored apart, so the problem cannot be left out for all.
+        raise GraderOutageError(f"An answer on {name} could not be graded: {outage.detail}")
+    rows = zip(problems, grades, answers, strict=True)
     write_json_lines(
         context.output / f"{name}.jsonl",
-        ({"id": problem.id, "reward": grade.reward, "text": text} for problem, grade, text in rows),
+        ({"id": problem.id, "reward": grade.reward, "text": answer.text} for problem, grade, answer in rows),
     )
-    return mean_reward(grades)
+    return mean_score([metric.score(grade.reward) for grade in grades])

@@ -13,5 +13,4 @@ def scored_problems(context: Context, set_name: str) -> list[Problem]:
         context.notes.append(f"{set_name} repeats a problem in {repeats} of its rows. Each problem is scored once.")
     # An order that depends on neither the file's order nor the hash that chose the split.
     problems = sorted(distinct.values(), key=lambda problem: digest_value(problem.id))
-    caps = context.settings.evaluation.max_problems
-    return problems[: caps.get(set_name) if isinstance(caps, dict) else caps]
+    return problems[: context.settings.evaluation.cap(set_name)]

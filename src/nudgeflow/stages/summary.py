@@ -38,6 +38,7 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
     return {
         "stages": stages,
         "model": finished["register"].result,
+        "shipped": finished["export"].result["shipped"],
         "gate": finished["gate"].result,
         "evaluation": finished["evaluate"].result,
         "notes": run_notes(pipeline),
@@ -48,4 +49,5 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
 
 def run_notes(pipeline: Pipeline) -> list[str]:
     notes = [] if pipeline.settings.sft else ["SFT is off."]
-    return notes + [note for manifest in pipeline.finished.values() for note in manifest.notes]
+    notes += [note for manifest in pipeline.finished.values() for note in manifest.notes]
+    return list(dict.fromkeys(notes))  # export and evaluate may say the same of validation

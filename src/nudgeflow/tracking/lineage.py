@@ -41,6 +41,8 @@ def trace(pipeline: Pipeline, run: StageRun, key: str) -> dict[str, Any]:
     lineage = {
         "base_model": {"name": settings.model.name, "fingerprint": models.pop(settings.model.name)},
         "started_from": start if start and "version" in start else None,
+        "shipped": finished["export"].result["shipped"],
+        "precision": finished["export"].result["precision"],
         "other_models": [{"name": name, "fingerprint": fingerprint} for name, fingerprint in models.items()],
         "plugins": {path: sha for manifest in manifests for path, sha in manifest.ingredients["plugins"].items()},
         "datasets": [_dataset(dataset, settings.data, finished["validate"]) for dataset in datasets],

@@ -55,6 +55,8 @@ def _stage(stage: dict[str, Any], links: dict[str, str]) -> str:
 
 def _facts(lineage: dict[str, Any]) -> Iterator[str]:
     yield f"Base model: {_model(lineage['base_model'])}"
+    if "shipped" in lineage:
+        yield f"Weights: those of {escape(lineage['shipped'])}, scored and served in {lineage['precision']}"
     if start := lineage["started_from"]:
         name = lineage["settings"]["tracking"]["model_name"]
         yield f"Started from: [version {start['version']}](#/models/{quote(name)}/versions/{start['version']})"

@@ -7,6 +7,8 @@ from pathlib import Path
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.loading import located
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grader
+from nudgeflow.rewards.metric import MEAN_REWARD, Metric
 
 MODEL_FOLDER = "model"
 Metrics = dict[str, float]
@@ -35,3 +37,5 @@ class PhaseInputs:
     demonstrations: Sequence[Problem] = ()  # what `databc` imitates
     validation: Sequence[Problem] = ()  # what `validate_every` scores
     weights: Mapping[str, float] | None = None  # each dataset's share of the draws
+    metric: Metric = MEAN_REWARD  # what `validate_every` measures
+    validation_grader: Grader | None = None  # by default, the one that rewards the rollouts

@@ -64,7 +64,7 @@ def run_loop(
     if checkpoints and (saved := checkpoints.restore(tensors())):
         for name, live in state.items():
             live.clear()
-            live.update(saved[name])
+            live.update(saved.get(name, {}))  # an older release saved less
     elif validator:
         report(0, validator.validate(0))
     last_saved = time.monotonic()

@@ -21,6 +21,8 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
+from nudgeflow.rewards.earning import earned_grades
+from nudgeflow.sampling import Response
 from nudgeflow.training.assembly import Assembly, demonstration_stream
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.credit import Credit, Example
@@ -84,6 +86,8 @@ class RlTrainer:
         self.explorer = assembly.explorer(problems, grader, self.credit.appraise)
         self.updater = Updater(phase, self.learner, self.objective, self.explorer.engine.exact)
         self.grader = SharedGrader(grader, self.policy.world)
+        self.validation_grader = SharedGrader(inputs.validation_grader or grader, self.policy.world)
+        self.metric = inputs.metric
         self.samples: dict[str, Any] = {}
 
     def step(self, step: int) -> Metrics:
@@ -107,8 +111,8 @@ class RlTrainer:
         for _ in range(phase.sampling_rounds):
             groups = self.explorer.roll_out(self.stream.take(phase.prompts_per_step), step, rng)
             rollouts = [rollout for group in groups for rollout in group]
-            texts = [self.policy.chat.text(rollout.tokens) for rollout in rollouts]
-            grades = self.grader.grade([rollout.problem for rollout in rollouts], texts)
+            responses = [Response.of(self.policy.chat, each.prompt, each.tokens, each.finished) for each in rollouts]
+            grades = earned_grades(self.grader, [each.problem for each in rollouts], responses, phase.truncated)
             for rollout, grade in zip(rollouts, grades, strict=True):
                 rollout.grade = grade
             sampled += groups
@@ -129,7 +133,8 @@ class RlTrainer:
         # The value head goes back with the policy whose features it reads.
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
-        return Validator(self.phase, problems, self.policy, self.explorer.engine, self.grader, weights)
+        engine = self.explorer.engine
+        return Validator(self.phase, problems, self.policy, engine, self.validation_grader, weights, self.metric)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})

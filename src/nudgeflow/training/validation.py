@@ -11,16 +11,23 @@ from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.rewards.earning import earned_grades, settle
+from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
+from nudgeflow.sampling import Response
 from nudgeflow.sampling.base import Engine, Request
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.policy import Policy
 
 
 def mean_reward(grades: Sequence[Grade]) -> float:
-    """The accuracy, under a pass-or-fail grader. Answers that the grader failed on are left out."""
-    if not (rewards := [grade.reward for grade in grades if grade.reward is not None]):
+    """The accuracy, under a pass-or-fail grader."""
+    return mean_score([MEAN_REWARD.score(settle(grade).reward) for grade in grades])
+
+
+def mean_score(scores: Sequence[float | None]) -> float:
+    if not (known := [score for score in scores if score is not None]):
         raise InputError("None of the answers could be graded. Check the problems with `nudgeflow grade`.")
-    return fmean(rewards)
+    return fmean(known)
 
 
 class Validator:
@@ -34,6 +41,7 @@ class Validator:
         engine: Engine,
         grader: Grader,
         weights: Mapping[str, Tensor],
+        metric: Metric = MEAN_REWARD,
     ) -> None:
         """`weights` are the live tensors, detached, that `keep: best` puts back."""
         if not problems:
@@ -47,6 +55,9 @@ class Validator:
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
         self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, "score")}
+        self.metric = metric
+        # Each problem's reward at the `start` and at the `best` step, and that `step`.
+        self.leader: dict[str, Any] = {}
 
     def observe(self, step: int, metrics: Metrics) -> Metrics:
         """Count what a step cost, and validate if that is due."""
@@ -59,12 +70,15 @@ class Validator:
 
     def validate(self, step: int) -> Metrics:
         self.engine.load_weights(self.policy)
-        answers = [self.policy.chat.text(each.tokens) for each in self.engine.generate(self.requests, 0.0)]
+        answers = zip(self.requests, self.engine.generate(self.requests, 0.0), strict=True)
+        responses = [Response.of(self.policy.chat, asked.prompt, done.tokens, done.finished) for asked, done in answers]
         self.engine.rest()
-        score = mean_reward(self.grader.grade(self.problems, answers))
+        rewards = [each.reward for each in earned_grades(self.grader, self.problems, responses, self.metric.truncated)]
+        score = mean_score([self.metric.score(reward) for reward in rewards])
         for name, value in {"step": step, **self.spent, "score": score}.items():
             self.curve[name].append(value)
-        if self.curve["step"][self._kept()] == step:
+        if self.best and self._takes_the_lead(rewards):
+            self.leader.update(start=self.leader.get("start", rewards), best=rewards, step=step)
             for name, best in self.best.items():
                 best.copy_(self.weights[name])
         return {"validation_score": score}
@@ -80,9 +94,18 @@ class Validator:
         return {f"{name}:best": tensor for name, tensor in self.best.items()}
 
     def state(self) -> dict[str, dict[str, Any]]:
-        return {"spent": self.spent, "curve": self.curve}
+        return {"spent": self.spent, "curve": self.curve, "leader": self.leader}
+
+    def _takes_the_lead(self, rewards: list[float | None]) -> bool:
+        """By the gate's metric, on the problems that both steps have a score for. Of equal scores the later wins."""
+        if not self.leader:
+            return self.curve["score"][-1] == max(self.curve["score"])
+        contest = {"best": self.leader["best"], "new": rewards}
+        return best_of(same_rows(self.metric.scores(self.problems, contest, self.leader["start"]))) == "new"
 
     def _kept(self) -> int:
-        """A position in the curve. Of equal scores the later wins."""
+        """A position in the curve."""
+        if self.leader:
+            return self.curve["step"].index(self.leader["step"])
         scores = self.curve["score"]
         return max(reversed(range(len(scores))), key=scores.__getitem__) if self.best else len(scores) - 1

@@ -24,9 +24,11 @@ rl:
   group_size: 2
   updates_per_step: 2
   max_new_tokens: 32
+  truncated: grade  # few replies end this soon. Remove it when you raise max_new_tokens
   phases:
     - {method: rrl, steps: 3, explore: {probability: 0.5, ramp_steps: 1, revisit: true}}
 
 evaluation:
   max_new_tokens: 32
+  truncated: grade
   max_problems: 4

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.data.readers.folders import describe_unread
+from nudgeflow.dvc_cache import check_storable, store_folder, unstored_files
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.revision import dvc_hash, fetch_dataset, fetched_pointer
@@ -31,32 +34,38 @@ def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
 
 
 def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str:
-    """Make the files the dataset's whole content, and return its DVC hash. What it held stays in DVC's cache."""
+    """Make the files the dataset's whole content, and return its DVC hash. If that fails, the dataset is as it was.
+
+    What it held stays in DVC's cache. If it had changes that no version recorded, its folder is kept as well.
+    """
+    from nudgeflow.data.copying import copy_sources
+
     _check_addition(workspace, name, sources)
     folder = workspace.dataset(name)
-    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+    with workspace.lock(f"add-{name}"), tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
         fresh = Path(scratch, "fresh")
         fresh.mkdir()
-        for source in sources:
-            try:
-                (shutil.copytree if source.is_dir() else shutil.copyfile)(source, fresh / source.name)
-            except PermissionError as error:
-                raise InputError(f"Cannot read {source}. Check its permissions.") from error
-        if folder.exists():
-            track_dataset(workspace, name)
-            shutil.move(folder, Path(scratch, "old"))
-        folder.parent.mkdir(exist_ok=True)
-        shutil.move(fresh, folder)
-    return track_dataset(workspace, name)
+        unread = copy_sources(sources, fresh)
+        unrecorded = folder.exists() and not _store_replaced(workspace, name)
+        old = workspace.state("replaced") / f"{name}-{uuid.uuid4().hex[:8]}"
+        with _replacing(folder, fresh, old):
+            version = _track(workspace, name)
+        if unrecorded:
+            kept = old.relative_to(workspace.root)
+            print(f"data/{name} had changes that no version records. They are kept in {kept}.", file=sys.stderr)
+        elif old.exists():
+            shutil.rmtree(old)
+    if unread:
+        print(f"warning: {describe_unread(f'data/{name}', unread)}", file=sys.stderr)
+    return version
 
 
 def track_dataset(workspace: Workspace, name: str) -> str:
     """The DVC hash of the dataset as it is now. Edits are recorded first, so the hash can always be restored."""
-    pointer = _pointer(workspace, name)
-    with open_dvc(workspace) as repo:
-        if not pointer.exists() or repo.status([str(pointer)]):
-            repo.add(str(workspace.dataset(name)))
-    return dvc_hash(pointer)
+    recorded, version = _recorded(workspace, name), _track(workspace, name)
+    if recorded not in (None, version):
+        print(f"data/{name} has changed. data/{name}.dvc records the new version: commit it.", file=sys.stderr)
+    return version
 
 
 def provide_datasets(workspace: Workspace, settings: Settings) -> None:
@@ -68,8 +77,8 @@ def provide_datasets(workspace: Workspace, settings: Settings) -> None:
         if name == SAMPLE_DATASET and settings.sample_data:
             generate_sample(workspace, settings.sample_data)
         if workspace.dataset(name).is_dir():
-            continue
-        if _pointer(workspace, name).exists():
+            check_storable(workspace.dataset(name))
+        elif _pointer(workspace, name).exists():
             _restore(workspace, name)
         else:
             known = [pointer.stem for pointer in sorted(workspace.root.glob("data/*.dvc"))]
@@ -122,9 +131,65 @@ def _pointer(workspace: Workspace, name: str) -> Path:
     return workspace.dataset(f"{name}.dvc")
 
 
+def _recorded(workspace: Workspace, name: str) -> str | None:
+    return dvc_hash(pointer) if (pointer := _pointer(workspace, name)).exists() else None
+
+
+def _track(workspace: Workspace, name: str) -> str:
+    with open_dvc(workspace) as repo:
+        version = store_folder(repo, workspace.dataset(name))
+        if version != _recorded(workspace, name):
+            with _restored_on_failure(_pointer(workspace, name)):
+                repo.add(str(workspace.dataset(name)), relink=False)  # relinking would write over the user's files
+                if version != _recorded(workspace, name):
+                    raise RuntimeError("A dataset changed while it was being stored.")
+    return version
+
+
+def _store_replaced(workspace: Workspace, name: str) -> bool:
+    """Store a dataset that is about to be replaced. Returns whether its recorded version brings all of it back."""
+    folder = workspace.dataset(name)
+    try:
+        with open_dvc(workspace) as repo:
+            return store_folder(repo, folder) == _recorded(workspace, name) and not unstored_files(repo, folder)
+    except InputError:  # adding it anew is the remedy for a folder that DVC cannot store
+        return False
+
+
+@contextmanager
+def _replacing(folder: Path, fresh: Path, old: Path) -> Iterator[None]:
+    """Move the folder to `old` and `fresh` into its place, and undo both if the block fails."""
+    folder.parent.mkdir(exist_ok=True)
+    if folder.exists():
+        shutil.move(folder, old)
+    try:
+        shutil.move(fresh, folder)
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        if old.exists():
+            shutil.move(old, folder)
+        raise
+
+
+@contextmanager
+def _restored_on_failure(pointer: Path) -> Iterator[None]:
+    before = pointer.read_bytes() if pointer.exists() else None
+    try:
+        yield
+    except BaseException:
+        if before is None:
+            pointer.unlink(missing_ok=True)
+        else:
+            pointer.write_bytes(before)
+        raise
+
+
 def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name.endswith(".dvc"):
         raise InputError(f"{name!r} cannot name a dataset. Use letters, digits, '-' and '_', and give the name first.")
+    if (folder := workspace.dataset(name)).is_symlink() or folder.is_file():
+        raise InputError(f"data/{name} is a file or a link, not a dataset's folder. Move it, or choose another name.")
     names = [source.name for source in sources]
     for source in sources:
         if not source.exists():
@@ -136,11 +201,18 @@ def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) ->
 
 
 def _restore(workspace: Workspace, name: str) -> None:
+    """The folder appears whole or not at all, since a part of it would pass for an edit."""
+    from dvc_data.index.index import DataIndexDirError
+
     print(f"Restoring data/{name} with DVC.", file=sys.stderr)
     try:
-        with open_dvc(workspace) as repo:
-            restore = repo.pull if repo.config["core"].get("remote") else repo.checkout
-            restore([str(_pointer(workspace, name))])
-    except InputError as error:
+        with open_dvc(workspace) as repo, tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+            if workspace.dataset(name).is_dir():  # another run was quicker
+                return
+            if repo.config["core"].get("remote"):
+                repo.fetch([str(_pointer(workspace, name))])
+            repo.dvcfs.get(f"/data/{name}", str(Path(scratch, name)))
+            shutil.move(Path(scratch, name), workspace.dataset(name))
+    except (InputError, DataIndexDirError, FileNotFoundError) as error:
         remedy = f"Run `dvc pull data/{name}`, or `nudgeflow data add {name} FILE`."
         raise InputError(f"data/{name} is missing and cannot be restored. {remedy}\n{error}") from error

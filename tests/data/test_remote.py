@@ -19,6 +19,7 @@ HUB_FILES = {
     "README.md": b"# Sums",
     "main/train-0.csv": b"question,answer\n1+1,2\n",
     "main/train-1.csv": b"question,answer\n1+2,3\n",
+    "main/train-2.csv.zst": b"packed",
     "main/test-0.csv": b"question,answer\n1+3,4\n",
 }
 
@@ -75,7 +76,9 @@ def answers(folder):
 def test_a_hub_dataset_is_read_at_its_revision(hub, tmp_path):
     sources = [{"revision": "v1", "path": "main/train-*"}, {"revision": "v1"}, {"revision": "v2"}]
     command = [sys.executable, "-c", FETCH, json.dumps(sources), tmp_path / "sums"]
-    fetched, mixed, absent = subprocess.check_output(command, env=hub, text=True).splitlines()
+    done = subprocess.run(command, env=hub, text=True, capture_output=True, check=True)
+    fetched, mixed, absent = done.stdout.splitlines()
+    assert "as they are no data files: main/train-2.csv.zst" in done.stderr
     assert (fetched, answers(tmp_path / "sums")) == (COMMIT, ["2", "3"])
     assert "mixes the splits test, train" in mixed
     assert "revision 'v2'" in absent
@@ -108,6 +111,11 @@ def test_another_dvc_repository_is_read_at_its_revision(tmp_path, monkeypatch):
         destination = tmp_path / str(len(path))
         assert fetch(Source(repo=repo, path=path, revision="v1"), destination) == git("rev-parse", "v1")
         assert answers(destination) == ["1"]
+    (root / "_rows.txt").write_text("question,answer\nNamed?,3\n")
+    git("add", ".")
+    git("commit", "-m", "3")
+    fetch(Source(repo=str(root), path="_rows.txt", revision="HEAD"), tmp_path / "named")
+    assert answers(tmp_path / "named") == ["3"]
     for path, revision in (("sums", "v3"), ("other", "v1")):
         with pytest.raises(InputError, match="Cannot get"):
             fetch(Source(repo=str(root), path=path, revision=revision), tmp_path / "none")

@@ -108,7 +108,10 @@ def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
     from nudgeflow.data.duplicates import DUPLICATE
     from nudgeflow.data.identity import DECIMAL_COMMA
     from nudgeflow.data.ingest import read_entries
+    from nudgeflow.data.readers.folders import describe_unread
 
+    if "unread" in counts:
+        yield describe_unread("the folder", counts["unread"])
     faulty = (
         (counts["rows"] - counts["kept"] - counts["dropped"].get(DUPLICATE, 0)) / counts["rows"]
         if counts["kept"]
@@ -145,11 +148,14 @@ def _show(arguments: argparse.Namespace) -> None:
 def _diff(arguments: argparse.Namespace) -> None:
     from nudgeflow.data.diff import describe, diff
     from nudgeflow.data.ingest import read_entries
+    from nudgeflow.data.readers.folders import describe_unread
 
     def problems(name: str) -> Iterator[Any]:
         with _located(name, _source(arguments)) as (path, source), _ingested([path], source) as (folder, counts):
             if not counts["kept"]:
                 raise _nothing_kept([path], counts, _first_faults(folder))
+            if "unread" in counts:
+                print(f"warning: {describe_unread(name, counts['unread'])}", file=sys.stderr)
             yield from (entry.problem for entry in read_entries(folder, NAME) if not entry.reason)
 
     changes = diff(problems(arguments.old), problems(arguments.new))

@@ -17,6 +17,7 @@ import orjson
 
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.data.duplicates import Ledger
+from nudgeflow.data.readers.folders import unread_names
 from nudgeflow.data.rows import read_rows
 from nudgeflow.problem import Problem
 
@@ -30,7 +31,10 @@ class Entry(NamedTuple):
 
 
 def ingest(settings: DataSettings, locations: Mapping[str, Path], output: Path) -> dict[str, Any]:
-    """Returns {"datasets": {name: {"layout", "rows", "kept", "dropped": {reason: count}, "solutions", "kinds"}}}."""
+    """Returns {"datasets": {name: {"layout", "rows", "kept", "dropped": {reason: count}, "solutions", "kinds"}}}.
+
+    A dataset with files that were not read also has their names, as "unread".
+    """
     counts = {
         name: ingest_dataset(name, [locations[name]], settings.source(name), output, whole=name in settings.benchmarks)
         for name in settings.names
@@ -66,6 +70,7 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
             else:
                 kept[traits[number]] += 1
                 index.write(_line([ledger.problem_id(number), place, None, None]))
+    unread = [name for path in paths for name in unread_names(path)]
     return {
         "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
         "rows": rows,
@@ -73,6 +78,7 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
         "dropped": dict(dropped),
         "solutions": sum(count for (_, solved), count in kept.items() if solved),
         "kinds": {kind: kept[kind, True] + kept[kind, False] for kind, _ in kept},
+        **({"unread": unread} if unread else {}),
     }
 
 

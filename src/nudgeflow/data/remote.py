@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import sys
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from nudgeflow.config.data import Source
 from nudgeflow.data.generator import write_chains
-from nudgeflow.data.readers import is_data_file
+from nudgeflow.data.readers.folders import include, is_data_file, listed
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_file
 
@@ -43,7 +44,8 @@ def _fetch_from_hub(source: Source, destination: Path) -> str:
 def _choose_files(source: Source, files: list[str]) -> list[str]:
     available = [file for file in files if is_data_file(Path(file))]
     pattern = (source.path or "*").strip("/")
-    chosen = [file for file in available if fnmatchcase(file, pattern) or fnmatchcase(file, f"{pattern}/*")]
+    matching = [file for file in files if fnmatchcase(file, pattern) or fnmatchcase(file, f"{pattern}/*")]
+    chosen = [file for file in matching if is_data_file(Path(file))]
     splits = {match[-1] for file in chosen if (match := SPLIT_NAME.findall(file))}
     if not chosen or len(splits) > 1:
         cause = f"mixes the splits {', '.join(sorted(splits))}" if chosen else "matches no data file"
@@ -51,6 +53,8 @@ def _choose_files(source: Source, files: list[str]) -> list[str]:
             f"In {source.hub}, the path {pattern!r} {cause}. Set the source's `path` to a file, folder or pattern "
             f"among: {', '.join(available[:12]) or '(it has no data files)'}."
         )
+    if others := [file for file in matching if not is_data_file(Path(file))]:
+        print(f"Not downloaded from {source.hub}, as they are no data files: {listed(others)}.", file=sys.stderr)
     return chosen
 
 
@@ -65,6 +69,7 @@ def _fetch_from_dvc(source: Source, destination: Path) -> str:
         files = DVCFileSystem(source.repo, rev=source.revision, skip_instance_cache=True)
         try:
             files.get(str(path), str(destination / path.name), recursive=files.isdir(str(path)))
+            include(destination, [path.name])
             return str(files.repo.get_rev())
         finally:
             files.close()

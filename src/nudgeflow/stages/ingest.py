@@ -3,6 +3,7 @@
 from typing import Any
 
 from nudgeflow.data.ingest import ingest
+from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
 from nudgeflow.datasets import dataset_digests, track_dataset
 from nudgeflow.redaction import without_credentials
@@ -30,4 +31,7 @@ def run(context: Context) -> dict[str, Any]:
     counts = ingest(settings.data, locations, context.output)
     if dataset_digests(workspace, settings) != context.ingredients["datasets"]:
         raise RuntimeError("A dataset changed while it was being read.")
+    for name, count in counts["datasets"].items():
+        if "unread" in count:
+            context.notes.append(describe_unread(f"the dataset {name}", count["unread"]))
     return {"datasets": datasets, "counts": counts["datasets"]}

@@ -1,43 +1,18 @@
-"""Finds a dataset's files, and reads each by what it holds rather than by its name."""
+"""Reads each of a dataset's files by what it holds rather than by its name."""
 
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.readers.folders import APPS_FILES, NOT_DATA, SUFFIXES, find_files, is_data_file, suffix
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
 from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
 from nudgeflow.errors import InputError
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
-NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json"}
-APPS_FILES = {
-    "question": "question.txt",
-    "input_output": "input_output.json",
-    "solutions": "solutions.json",
-    "starter_code": "starter_code.py",
-    "metadata": "metadata.json",
-}
-
-
-def find_files(path: Path) -> list[Path]:
-    """The file itself, or the shards and APPS problem folders under a folder, in a fixed order."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise InputError(f"{path} is a pipe or a device. Save the rows to a file first.")
-    files = list(_shards(path))
-    if not files:
-        raise InputError(f"{path} holds no data files. Their names end in {', '.join(SUFFIXES)}, or that and .gz.")
-    return files
-
-
-def is_data_file(path: Path) -> bool:
-    return _suffix(path) in SUFFIXES and path.name not in NOT_DATA
+__all__ = ["APPS_FILES", "NOT_DATA", "SUFFIXES", "find_files", "is_data_file", "read_file"]
 
 
 def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:
@@ -49,24 +24,6 @@ def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}. Check that it is complete and readable.") from None
-
-
-def _shards(folder: Path) -> Iterator[Path]:
-    if (folder / APPS_FILES["question"]).is_file():
-        yield folder
-        return
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith((".", "_", "~$")):
-            continue
-        if entry.is_dir():
-            if not folder.resolve().is_relative_to(entry.resolve()):  # a link to a parent would never end
-                yield from _shards(entry)
-        elif is_data_file(entry):
-            yield entry
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _reader(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:
@@ -83,16 +40,16 @@ def _reader(path: Path, source: Source, header_score: HeaderScore) -> Iterator[R
     with open_text(path, source) as text:
         head = text.read(2**16)
     head = head[skip_filler(head) :]
-    if _suffix(path) in (".csv", ".tsv") or not (head.startswith(("[", "{")) or "json" in _suffix(path)):
+    if suffix(path) in (".csv", ".tsv") or not (head.startswith(("[", "{")) or "json" in suffix(path)):
         return read_csv(path, source, header_score)
-    return read_json_lines(path, source) if _is_json_lines(head, _suffix(path)) else read_json(path, source)
+    return read_json_lines(path, source) if _is_json_lines(head, suffix(path)) else read_json(path, source)
 
 
-def _is_json_lines(head: str, suffix: str) -> bool:
+def _is_json_lines(head: str, ending: str) -> bool:
     first, *others = [line.strip() for line in head.split("\n", 2)]
     if first.startswith("["):
         return first.endswith("]") and any(line.startswith(("[", "{")) for line in others)
-    if first.startswith("{") and suffix == ".json":
+    if first.startswith("{") and ending == ".json":
         return first.endswith("}")
     return first != "{"
 

@@ -1,0 +1,72 @@
+"""Copies the files and folders that a user names into a new dataset folder."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from nudgeflow.data.readers.folders import (
+    files_read,
+    include,
+    is_read_by_name,
+    leads_back,
+    list_folder,
+    no_data_files,
+    printable,
+    unread_names,
+)
+from nudgeflow.data.rows import DETECTION_ROWS, read_rows
+from nudgeflow.errors import InputError
+
+# Inside a dataset, DVC would take these for its own and leave out the data beside them.
+VERSION_CONTROL = (".git", ".hg", ".dvc", ".dvcignore", "dvc.yaml", "dvc.lock")
+
+
+def copy_sources(sources: Sequence[Path], folder: Path) -> list[str]:
+    """Links become copies. Returns the names of what will not be read, whether it was copied or not."""
+    left_out = []
+    # Listed before anything is copied, as a source may contain the new folder.
+    for path, name in [found for source in sources for found in _walk(source, Path(source.name), [])]:
+        if _is_version_control(path) or path.is_dir():
+            left_out.append(printable(name) + ("/" if path.is_dir() else ""))
+        else:
+            _copy(path, folder / name)
+    copies = [folder / source.name for source in sources]
+    include(folder, [copy.name for copy in copies if not is_read_by_name(copy) and _holds_rows(copy)])
+    unread = sorted([*left_out, *unread_names(folder)])
+    if not any(files_read(folder)):
+        raise no_data_files("What you named", unread)
+    return unread
+
+
+def _walk(path: Path, name: Path, parents: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each file, and each folder that is not entered, with its name in the dataset."""
+    if path.is_dir() and not _is_version_control(path) and not leads_back(path, parents):
+        for entry in list_folder(path):
+            yield from _walk(entry, name / entry.name, [*parents, path])
+    else:
+        yield path, name
+
+
+def _is_version_control(path: Path) -> bool:
+    return path.name in VERSION_CONTROL or path.suffix == ".dvc"
+
+
+def _copy(path: Path, target: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"{printable(path)} is a broken link, a pipe or a device. Remove it, or put a file there.")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"Cannot read {printable(path)}. Check its permissions.")
+    if target.exists():  # the workspace's disk ignores case, and the source's does not
+        raise InputError(f"Two of the files are called {printable(Path(target.name))}. Rename one.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(path, target)
+
+
+def _holds_rows(path: Path) -> bool:
+    """A shell's `*` names the README too, so being named is not enough to be read."""
+    try:
+        return any(row.problem for row in islice(read_rows(path), DETECTION_ROWS))
+    except InputError:
+        return False

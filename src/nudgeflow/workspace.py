@@ -12,6 +12,7 @@ from filelock import FileLock
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.files import write_text
 from nudgeflow.redaction import without_credentials
+from nudgeflow.relocation import relocate_artifacts
 
 STATE = ".nudgeflow"
 
@@ -33,6 +34,7 @@ class Workspace:
             remedy = "Make one with `nudgeflow init DIR`."
             raise InputError(f"{Path.cwd()} is not in a workspace: it has no params.yaml. {remedy}")
         os.chdir(workspace.root)
+        workspace.relocate()
         return workspace
 
     @property
@@ -52,7 +54,13 @@ class Workspace:
 
     @property
     def tracking_uri(self) -> str:
+        self.relocate()  # here, as every way into MLflow begins with its address
         return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.state('mlflow') / 'mlflow.db'}"
+
+    def relocate(self) -> None:
+        """See that a moved or copied workspace reads and writes its own files."""
+        if (database := self.root / STATE / "mlflow" / "mlflow.db").exists():
+            relocate_artifacts(database, self.root.resolve())
 
     @property
     def lent_registry_id(self) -> Path:

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from shell import Shell
+from inprocess import InProcess
 
 from nudgeflow.files import digest_file, read_json, read_json_lines
 from nudgeflow.stages.store import Entry
@@ -18,13 +18,12 @@ ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
 def shell(request, tmp_path_factory):
-    shell = Shell(tmp_path_factory.mktemp("stored"))
+    """In another place than it was made in. The archive has MLflow's database as text."""
+    shell = InProcess(tmp_path_factory.mktemp("stored elsewhere"))
     with tarfile.open(request.param) as archive:
         archive.extractall(shell.root, filter="data")
-    # MLflow records absolute paths.
-    dump = (shell.root / ".nudgeflow/mlflow/mlflow.sql").read_text()
     with closing(sqlite3.connect(shell.root / ".nudgeflow/mlflow/mlflow.db")) as database:
-        database.executescript(dump.replace(read_json(shell.root / "told.json")["root"], str(shell.root)))
+        database.executescript((shell.root / ".nudgeflow/mlflow/mlflow.sql").read_text())
     return shell
 
 
@@ -46,7 +45,20 @@ def test_every_output_is_found_with_its_result(shell, told):
 
 
 def test_the_lineage_still_says_all_that_it_did(shell, told):
-    assert shell.json("lineage").items() >= told["lineage"].items()
+    said = {key: value for key, value in told["lineage"].items() if key != "tracking_uri"}  # it names the old place
+    assert shell.json("lineage").items() >= said.items()
+
+
+def test_the_data_keeps_its_version_and_every_row_its_split(shell, told):
+    old = {stage["name"]: stage for stage in told["runs"][-1]["stages"]}
+    pipeline = shell.run_until("prepare")
+    assert pipeline.finished["ingest"].result["datasets"] == old["ingest"]["result"]["datasets"]
+    for split in ("train", "sft", "validation", "holdout"):
+        before, now = (
+            [row["prompt"] for row in read_json_lines(folder / f"{split}.jsonl")]
+            for folder in (entry(shell, old["prepare"]).folder, pipeline.folder("prepare"))
+        )
+        assert before and now == before, split
 
 
 def test_the_champion_answers_as_it_did(shell, told):
@@ -55,9 +67,11 @@ def test_the_champion_answers_as_it_did(shell, told):
     stages = {stage["name"]: entry(shell, stage).folder for stage in told["runs"][-1]["stages"]}
     prompts = {problem["id"]: problem["prompt"] for problem in read_json_lines(stages["prepare"] / "holdout.jsonl")}
     results = read_json_lines(stages["evaluate"] / "results/holdout/final.jsonl")
-    source = shell.mlflow.get_model_version_download_uri("nudgeflow", 2)
-    answers = mlflow.pyfunc.load_model(source).predict([prompts[result["id"]] for result in results])
-    assert answers == [result["text"] for result in results]
+    assert shell.json("lineage")["model"]["version"] == 2
+    with shell.inside():
+        mlflow.set_tracking_uri(shell.tracking_uri)
+        champion = mlflow.pyfunc.load_model("models:/nudgeflow@champion")
+    assert champion.predict([prompts[result["id"]] for result in results]) == [result["text"] for result in results]
 
 
 def test_a_checkpoint_resumes(shell):

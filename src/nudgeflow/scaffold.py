@@ -29,10 +29,12 @@ def create_workspace(directory: Path, recipe: str) -> list[str]:
     _init_repositories(workspace)
     shutil.copyfile(source, workspace.params)
     sync_dvc_file(workspace)
+    (workspace.root / "data" / ".gitignore").touch()  # so that a clone has the folder, which dvc.yaml depends on
+    new_ignores = _ignore_bytecode(workspace)
     if settings.sample_data:
         generate_sample(workspace, settings.sample_data)
         track_dataset(workspace, SAMPLE_DATASET)
-    _commit(workspace, f"Start a nudgeflow workspace from the recipe {recipe}")
+    _commit(workspace, f"Start a nudgeflow workspace from the recipe {recipe}", [*OURS, *new_ignores])
     return [name for name in local_names(settings) if not workspace.dataset(name).is_dir()]
 
 
@@ -48,8 +50,16 @@ def _init_repositories(workspace: Workspace) -> None:
             config["core"].update(analytics=False, check_update=False)
 
 
-def _commit(workspace: Workspace, message: str) -> None:
-    paths = [path for path in OURS if (workspace.root / path).exists()]
+def _ignore_bytecode(workspace: Workspace) -> list[str]:
+    """Importing a user's grader leaves some, which would make the tree dirty. Returns the files that it made."""
+    if (path := workspace.root / ".gitignore").exists():
+        return []
+    path.write_text("__pycache__/\n")
+    return [path.name]
+
+
+def _commit(workspace: Workspace, message: str, ours: list[str]) -> None:
+    paths = [path for path in ours if (workspace.root / path).exists()]
     unset = [f"{key}={value}" for key, value in FALLBACK_IDENTITY.items() if not workspace.git("config", key)]
     identity = [word for setting in unset for word in ("-c", setting)]
     workspace.git("add", "--", *paths)

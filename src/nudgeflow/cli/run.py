@@ -3,10 +3,8 @@
 import argparse
 import json
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
-
-from nudgeflow.errors import InputError
 
 if TYPE_CHECKING:
     from nudgeflow.stages.pipeline import Pipeline
@@ -62,15 +60,12 @@ def _plan(arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_summary
     from nudgeflow.notify import notifying_failure
-    from nudgeflow.stages.dvcfile import sync_dvc_file
     from nudgeflow.stages.summary import cached_summary
     from nudgeflow.tasks.overrides import conceal
     from nudgeflow.tasks.services import flow_services
 
     with redirect_stdout(sys.stderr), notifying_failure(arguments.overrides):
         pipeline = _load(arguments.overrides)
-        with suppress(InputError):  # params.yaml may be valid only together with --set
-            sync_dvc_file(pipeline.workspace)
         summary = cached_summary(pipeline)  # as the flow would find, but with no server to wait for
         if summary is None:
             with flow_services(pipeline):

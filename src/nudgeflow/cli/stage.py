@@ -58,7 +58,8 @@ def _for_dvc(pipeline: "Pipeline", name: str) -> None:
     from nudgeflow.files import write_json
     from nudgeflow.stages.dvcfile import receipt, sync_dvc_file
 
-    sync_dvc_file(pipeline.workspace)
+    if sync_dvc_file(pipeline.workspace):
+        print("dvc.yaml was out of date, and is rewritten: commit it. The stages follow params.yaml.", file=sys.stderr)
     path = pipeline.workspace.root / receipt(name)
     if name not in [stage.slug for stage in pipeline.stages]:
         print(f"{name}: no longer in params.yaml", file=sys.stderr)

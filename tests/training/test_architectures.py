@@ -5,6 +5,7 @@ import random
 import pytest
 import sums
 import torch
+from plain_models import GROUPED, SMALL, naive_logprobs
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nudgeflow.config.model import ModelSettings
@@ -17,15 +18,7 @@ from nudgeflow.models.world import World
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.training.policy import Policy
 
-SMALL = {
-    "vocab_size": 258,
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.1,
-}
-SMALL |= {"eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 0}
-GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96, "head_dim": 16}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 # For each: what it adds to the config, and whether it takes a prefix tree.
 ARCHITECTURES = {
     "llama": (GROUPED, True),
@@ -34,6 +27,10 @@ ARCHITECTURES = {
     "mistral": (GROUPED | {"sliding_window": 20}, True),
     "granite": (GROUPED | {"logits_scaling": 4.0}, True),
     "gpt2": ({}, True),
+    "phimoe": (GROUPED | {"sliding_window": 20, "num_local_experts": 3}, True),
+    "qwen2_moe": (GROUPED | EXPERTS | {"sliding_window": 20, "use_sliding_window": True}, True),  # every other layer
+    "olmoe": (GROUPED | EXPERTS | {"sliding_window": 20}, True),  # its mask ignores the window
+    "llama4_text": (GROUPED | {"attention_chunk_size": 20, "intermediate_size_mlp": 96, "num_local_experts": 2}, False),
     "gemma2": (GROUPED, False),
     "bloom": ({}, False),
     "mamba": ({"state_size": 4}, False),
@@ -49,12 +46,6 @@ def architecture(request, tmp_path_factory):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model, ModelSettings(name=str(folder)), takes_trees
-
-
-def naive_logprobs(model, span, temperature):
-    tokens = torch.tensor(span.tokens)
-    logits = model(tokens[None], use_cache=False).logits[0, span.start - 1 : -1]
-    return (logits / temperature).log_softmax(-1).gather(1, tokens[span.start :, None])[:, 0]
 
 
 def groups_of_spans():

@@ -1,7 +1,7 @@
 """Attention over a prefix tree, plugged into transformers through its attention interface.
 
-A model is handed `plan=`, which its layers pass on to `planned_attention`. Shapes: N nodes, H query heads,
-K key-value heads, D head width.
+A model is handed `plan=`, which its layers pass on to `planned_attention`. windows.py has by then given each
+layer its `masked_window`. Shapes: N nodes, H query heads, K key-value heads, D head width.
 """
 
 from functools import cache
@@ -32,7 +32,7 @@ def planned_attention(
         raise NotImplementedError("its attention has a bias, a cap or sinks")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotation leaves these in float32
-    return plan.attend(module.layer_idx, query[0], key[0], value[0], scale, options.get("sliding_window"))[None], None
+    return plan.attend(module.layer_idx, query[0], key[0], value[0], scale, module.masked_window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, planned_attention)

@@ -1,6 +1,7 @@
 """Any causal LM of transformers, as a trunk that gives features and a head that gives logits."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,12 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from nudgeflow.models import windows
 from nudgeflow.models.attention import IMPLEMENTATION, BlockedPlan, FlexPlan, Plan
 from nudgeflow.models.packing import Span, build_tree
+from nudgeflow.models.positions import length_threshold, reset_dynamic_rope
 
 log = logging.getLogger(__name__)
 
 _PROBE = [[3, 4, 5, 6, 7, 8, 9, 10], [3, 4, 11, 12, 13, 14, 15, 16], [17, 18, 19, 20, 21, 22, 23, 24]]
+# Settings under which attention changes only at lengths that no probe reaches: scaling by index, and sparse keys.
+_BEYOND_THE_PROBE = ("attn_temperature_tuning", "index_topk", "keep_window_size")
 
 
 class Network(nn.Module):
@@ -26,12 +31,15 @@ class Network(nn.Module):
         self.model = model.eval()  # dropout would make sampler and trainer disagree
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
+        self.length_threshold = length_threshold(self.config)
+        self._own_attention = model.config._attn_implementation
         with torch.no_grad(), _in_float32(model):
             probe = torch.tensor(_PROBE, device=self.device)
             expected = model(input_ids=probe, use_cache=False).logits.flatten(0, 1).float()
             self.separate_head = self._head_separates(probe, expected)
             obstacle = self._tree_obstacle(expected)
             self.feature_size = self.trunk(probe).shape[-1] if obstacle else self._probe_tree().shape[-1]
+        reset_dynamic_rope(model)
         self.takes_trees = obstacle is None
         if obstacle:
             log.warning("%s runs on padded batches, which is slower: %s.", type(model).__name__, obstacle)
@@ -56,7 +64,32 @@ class Network(nn.Module):
 
     def features(self, spans: Sequence[Span]) -> tuple[Tensor, np.ndarray]:
         """The features of all nodes, and for each scored token in turn the node that predicts it."""
-        inputs = [span.tokens[:-1] for span in spans]
+        short = [index for index, span in enumerate(spans) if len(span.tokens) <= self.length_threshold]
+        passes = [{index: spans[index].tokens[:-1] for index in short}] if short else []
+        # A long sequence goes alone, and whole: its length sets the rotation of all its positions.
+        passes += [{index: span.tokens} for index, span in enumerate(spans) if len(span.tokens) > self.length_threshold]
+        parts: list[Tensor] = []
+        nodes = {}
+        for inputs in passes:
+            features, paths = self._run(list(inputs.values()))
+            for index, path in zip(inputs, paths, strict=True):
+                nodes[index] = sum(map(len, parts)) + path[spans[index].start - 1 : len(spans[index].tokens) - 1]
+            parts.append(features)
+        in_order = np.concatenate([nodes[index] for index in range(len(spans))])
+        return parts[0] if len(parts) == 1 else torch.cat(parts), in_order
+
+    @contextmanager
+    def plain(self) -> Iterator[Any]:
+        """The model with its own attention, as if it had just been loaded."""
+        ours, self.model.config._attn_implementation = self.model.config._attn_implementation, self._own_attention
+        try:
+            yield self.model
+        finally:
+            self.model.config._attn_implementation = ours
+            reset_dynamic_rope(self.model)
+
+    def _run(self, inputs: list[Sequence[int]]) -> tuple[Tensor, list[np.ndarray]]:
+        """The features of all nodes, and each sequence's nodes."""
         if self.takes_trees:
             tree = build_tree(inputs)
             plan = (FlexPlan if self.device.type == "cuda" else BlockedPlan)(tree, self.device)
@@ -67,7 +100,9 @@ class Network(nn.Module):
             padded = pad_sequence([self.tensor(tokens) for tokens in inputs], batch_first=True)
             features = self.trunk(padded).flatten(0, 1)
             paths = [row * padded.shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
-        return features, np.concatenate([path[span.start - 1 :] for path, span in zip(paths, spans, strict=True)])
+        if math.isfinite(self.length_threshold):
+            reset_dynamic_rope(self.model)
+        return features, paths
 
     def tensor(self, indices: Sequence[int] | np.ndarray) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.device)
@@ -84,7 +119,7 @@ class Network(nn.Module):
     def _head_separates(self, probe: Tensor, expected: Tensor) -> bool:
         self.separate_head = self.model.base_model is not self.model and self.model.get_output_embeddings() is not None
         try:
-            return self._matches(self.trunk(probe).flatten(0, 1), expected)
+            return self.separate_head and self._matches(self.trunk(probe).flatten(0, 1), expected)
         except RuntimeError:  # layers of its own lie between trunk and head, and change the width
             return False
 
@@ -93,15 +128,18 @@ class Network(nn.Module):
             return "not all of its layers are plain attention"
         if getattr(self.config, "num_kv_shared_layers", 0) or not self.model.is_backend_compatible():
             return "its attention cannot be replaced"
-        original = self.model.config._attn_implementation
-        self.model.config._attn_implementation = IMPLEMENTATION
+        if found := [name for name in _BEYOND_THE_PROBE if getattr(self.config, name, None)]:
+            return f"its attention depends on the sequence's length ({found[0]})"
         try:
+            self.model.config._attn_implementation = windows.IMPLEMENTATION
+            self.trunk(self.tensor(_PROBE[0])[None])
+            self.model.config._attn_implementation = IMPLEMENTATION
             if self._matches(self._probe_tree(), expected):
                 return None
             obstacle = "packed sequences change its output"
         except Exception as error:  # whatever an unknown architecture raises, padding still works
             obstacle = f"it cannot take a packed batch ({error})"
-        self.model.config._attn_implementation = original
+        self.model.config._attn_implementation = self._own_attention
         return obstacle
 
     def _probe_tree(self) -> Tensor:

@@ -1,5 +1,6 @@
 """Packs sequences as a prefix tree, so that tokens they share (system prompt, problem, opening) run once."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,13 +54,17 @@ def build_tree(sequences: Sequence[Sequence[int]]) -> Tree:
     return Tree(tokens[:used], positions[:used], ends[:used], paths)
 
 
-def split_by_budget(spans: Sequence[Span], budget: int, *, shared: bool) -> list[list[int]]:
-    """The spans' indices, in micro-batches of at most `budget` tokens. A longer span goes alone."""
+def split_by_budget(
+    spans: Sequence[Span], budget: int, *, shared: bool, alone_above: float = math.inf
+) -> list[list[int]]:
+    """The spans' indices, in micro-batches of at most `budget` tokens. One above that or `alone_above` goes alone."""
     batches: list[list[int]] = []
     previous: Sequence[int] = ()
     used = 0
     for index in sorted(range(len(spans)), key=lambda i: tuple(spans[i].tokens) if shared else -len(spans[i].tokens)):
         tokens = spans[index].tokens
+        if len(tokens) > alone_above:
+            continue
         if not batches:
             cost = budget + 1
         elif shared:
@@ -72,4 +77,4 @@ def split_by_budget(spans: Sequence[Span], budget: int, *, shared: bool) -> list
         batches[-1].append(index)
         used += cost
         previous = tokens
-    return batches
+    return batches + [[index] for index, span in enumerate(spans) if len(span.tokens) > alone_above]

@@ -15,6 +15,15 @@ class Request:
     seed: int
     prefix: tuple[int, ...] = ()  # the response so far
 
+    @property
+    def context(self) -> tuple[int, ...]:
+        return self.prompt + self.prefix
+
+    @property
+    def longest(self) -> int:
+        """The sequence's length if it never stops."""
+        return len(self.prompt) + len(self.prefix) + self.max_tokens
+
 
 @dataclass
 class Completion:

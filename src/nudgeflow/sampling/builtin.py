@@ -1,5 +1,6 @@
 """The built-in engine: a copy of the model in this process, on any device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
@@ -15,7 +16,7 @@ from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.cache import round_up
 from nudgeflow.sampling.decoder import Decoder, by_prompt, slots_needed
 from nudgeflow.sampling.packed_linear import PackedLinear, pack_linear_layers
-from nudgeflow.sampling.padded import generate_padded
+from nudgeflow.sampling.padded import generate_padded, padded_batches
 
 
 class BuiltinEngine:
@@ -23,7 +24,8 @@ class BuiltinEngine:
         hardware = pick_hardware(compute)
         self.network = Network(load_model(model, hardware.dtype).to(hardware.device).requires_grad_(False))
         self.stop_ids = stop_ids
-        self.exact = hardware.dtype == torch.float32
+        # Past a length threshold, the trainer's one pass rotates a response's first tokens otherwise than sampling did.
+        self.exact = hardware.dtype == torch.float32 and math.isinf(self.network.length_threshold)
         self.max_rows = 1024 if hardware.device.type == "cuda" else 128  # more would be no faster
         self.slot_budget = int(compute.engine.memory_share * hardware.memory_bytes) // self._bytes_per_slot()
         self.decoder = Decoder(self.network, self.slot_budget)
@@ -33,12 +35,19 @@ class BuiltinEngine:
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         completions: dict[Request, Completion] = {}  # equal requests share a seed, and so a completion
         for wave in self._waves(requests):
-            if self.network.takes_trees:
+            packed = [
+                each for each in wave if self.network.takes_trees and each.longest <= self.network.length_threshold
+            ]
+            if packed:
                 with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
-                    done = self._decode(wave, temperature)
-            else:
-                done = generate_padded(self.network.model, wave, temperature, self.stop_ids)
-            completions.update(zip(wave, done, strict=True))
+                    completions.update(zip(packed, self._decode(packed, temperature), strict=True))
+            for batch in padded_batches(
+                [each for each in wave if each not in completions], self.network.length_threshold
+            ):
+                with self.network.plain() as model:
+                    completions.update(
+                        zip(batch, generate_padded(model, batch, temperature, self.stop_ids), strict=True)
+                    )
         return [completions[request] for request in requests]
 
     @torch.no_grad()

@@ -30,6 +30,12 @@ class MixtureEngine(BuiltinEngine):
         self, requests: Sequence[Request], temperature: float, threshold: float
     ) -> tuple[list[Completion], list[float]]:
         """The teacher's weight is min(1, entropy / threshold). Also returns the policy's entropy at each token."""
+        limit = min(self.network.length_threshold, self.teacher.network.length_threshold)
+        if any(request.longest > limit for request in requests):
+            raise InputError(
+                f"mentor cannot sample past {limit} tokens, where this model or its teacher changes how it encodes "
+                "positions. Lower max_new_tokens or data.max_prompt_tokens, or choose another method."
+            )
         self.threshold, self.entropies = threshold, []
         try:
             return self.generate(requests, temperature), self.entropies

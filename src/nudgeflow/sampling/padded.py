@@ -1,4 +1,4 @@
-"""The built-in engine's fallback for models that take no prefix tree: their own `generate`, with our choices."""
+"""The built-in engine's fallback where it cannot use a prefix tree: the model's own `generate`, with our choices."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,16 @@ from transformers import GenerationConfig
 
 from nudgeflow.sampling import choice
 from nudgeflow.sampling.base import Completion, Request
+
+
+def padded_batches(requests: list[Request], length_threshold: float) -> list[list[Request]]:
+    """One batch; or, if it could pass the threshold, one for each length, so that no row changes another."""
+    by_length: dict[int, list[Request]] = {}
+    for request in requests:
+        by_length.setdefault(len(request.context), []).append(request)
+    if requests and max(by_length) + max(request.max_tokens for request in requests) <= length_threshold:
+        return [requests]
+    return list(by_length.values())
 
 
 def generate_padded(
@@ -34,7 +44,7 @@ def generate_padded(
                 completions[row].add(token, logprob, stop_ids)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
-    contexts = [torch.tensor(request.prompt + request.prefix, device=model.device) for request in requests]
+    contexts = [torch.tensor(request.context, device=model.device) for request in requests]
     # A fresh config, so that no penalty or truncation of the model's own changes the distribution.
     model.generation_config = GenerationConfig(
         max_new_tokens=max(request.max_tokens for request in requests), eos_token_id=sorted(stop_ids), pad_token_id=stop

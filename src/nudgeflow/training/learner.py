@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -138,10 +139,12 @@ class Learner:
 
     def _micro_batches(self, spans: Sequence[Span], model: Scorer) -> Iterator[tuple[list[int], bool]]:
         """This rank's batches, and whether each counts: a rank that runs out must keep step with the others."""
+        # Each batch must take one forward pass, since every pass of a sharded model is a collective.
+        split = partial(split_by_budget, shared=model.network.takes_trees, alone_above=model.network.length_threshold)
         by_rank = []
         for rank in range(self.world.size):
             own = self.world.portion(range(len(spans)), rank)
-            batches = split_by_budget([spans[index] for index in own], self.budget, shared=model.network.takes_trees)
+            batches = split([spans[index] for index in own], self.budget)
             by_rank.append([[own[index] for index in batch] for batch in batches])
         mine = by_rank[self.world.rank]
         yield from ((batch, True) for batch in mine)

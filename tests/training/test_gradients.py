@@ -19,6 +19,9 @@ from nudgeflow.training.credit import Example
 from nudgeflow.training.learner import imitation
 from nudgeflow.training.rl import RlTrainer
 from nudgeflow.training.sft import demonstrations
+from nudgeflow.training.stream import Stream
+
+WORKED = [Problem(str(number), f"{number}+1", solution=f"#### {number + 1}") for number in range(8)]
 
 
 @pytest.fixture
@@ -71,6 +74,88 @@ def test_skipping_rollouts_without_gradient_changes_nothing(make_trainer, method
     assert 0 < len(useful) < len(examples)
     terms = trainer.objective.terms
     assert_same(gradient(trainer, terms(examples, examples)), gradient(trainer, terms(examples, useful)))
+
+
+def guidance_strength(trainer, examples, limit):
+    """The length of the gradient that guidance adds, over that of the policy loss's."""
+    objective = trainer.objective
+    objective.phase = objective.phase.model_copy(update={"max_new_tokens": limit})
+    if objective.worked:
+        objective.worked = Stream(WORKED, seed=0)
+    objective.coefficient = 0.0
+    _, alone = gradient(trainer, objective.terms(examples, examples))
+    objective.coefficient = 1.0
+    _, guided = gradient(trainer, objective.terms(examples, examples))
+    return ((guided - alone).norm() / alone.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("method", "guidance", "loss"),
+    [
+        ("nfpo", "refkl", {}),
+        ("tic-grpo", "databc", {}),
+        ("dr-grpo", "kl-penalty", {}),
+        ("grpo", "databc", "own_losses:divided_by_the_limit"),
+        ("mintrl", "refkl", {}),
+    ],
+)
+def test_the_strength_of_guidance_does_not_depend_on_the_length_limit(make_trainer, method, guidance, loss):
+    trainer = make_trainer(method, guidance=guidance, loss=loss)
+    examples = examples_of(trainer)
+    strength = guidance_strength(trainer, examples, 28)
+    assert strength > 0
+    assert guidance_strength(trainer, examples, 4096) == pytest.approx(strength, rel=1e-3)
+
+
+@pytest.mark.parametrize("guidance", ["refkl", "databc"])
+def test_guidance_is_as_strong_under_max_length_as_under_the_token_mean(make_trainer, guidance):
+    trainers = [make_trainer("nfpo", guidance=guidance, loss={"reduction": each}) for each in ("token", "max-length")]
+    by_token, by_limit = (guidance_strength(trainer, examples_of(trainer), 100) for trainer in trainers)
+    assert by_limit == pytest.approx(by_token, rel=1e-3)
+
+
+def logprobs_now(trainer, examples):
+    return [logprobs for logprobs, _ in trainer.learner.score(trainer.policy, [each.span for each in examples], 1.0)]
+
+
+@pytest.mark.parametrize(
+    ("method", "exact_sampler"), [("grpo", True), ("grpo", False), ("nfpo", False), ("ppo", False)]
+)
+def test_later_updates_compare_with_the_weights_that_sampled(make_trainer, method, exact_sampler):
+    trainer = make_trainer(method, updates_per_step=3, learning_rate=1e-3, skip_zero_advantage=False)
+    trainer.updater.exact_sampler = exact_sampler
+    groups, _ = trainer.credit.assign(trainer.collect(0, np.random.default_rng(0))[1], 0)
+    examples = [example for group in groups for example in group]
+    at_sampling = torch.cat(logprobs_now(trainer, examples))
+    batches, loss = [], trainer.objective.policy_loss
+    trainer.objective.policy_loss = lambda batch: batches.append(batch) or loss(batch)
+    trainer.learner.budget = 10_000  # one batch an update
+    metrics = trainer.updater.optimise(groups, 0, examples[0])
+
+    old = torch.cat([batch.old_logprobs_BT[batch.mask_BT] for batch in batches])
+    torch.testing.assert_close(old.sort().values, at_sampling.sort().values, atol=1e-4, rtol=0)
+    first, *later = (batch.ratio_BT[batch.mask_BT].detach() for batch in batches)
+    assert (first - 1).abs().max() < 1e-3 < 0.05 < (later[-1] - 1).abs().max()
+    by_update = [(ratio - 1 - ratio.log()).mean().item() for ratio in (first, *later)]
+    assert metrics["approx_kl"] == pytest.approx(sum(by_update) / 3, rel=1e-3)
+
+
+def test_the_logged_entropy_estimates_the_policys_even_in_a_step_without_updates(make_trainer):
+    class AllWrong:
+        def grade(self, problems, responses):
+            return [Grade("wrong", 0.0)] * len(responses)
+
+    trainer = make_trainer("grpo", AllWrong(), group_size=16, temperature=1.5)
+    groups, _ = trainer.credit.assign(trainer.collect(0, np.random.default_rng(0))[1], 0)
+    metrics = trainer.updater.optimise(groups, 0, groups[0][0])
+    with torch.no_grad():
+        features, nodes = trainer.policy.network.features([example.span for group in groups for example in group])
+        policy = torch.distributions.Categorical(logits=trainer.policy.network.head(features[nodes]) / 1.5)
+    variances = (policy.probs * policy.logits**2).sum(1) - policy.entropy() ** 2
+    standard_error = variances.sum().sqrt().item() / len(nodes)
+    assert metrics["updates"] == 0
+    assert metrics["entropy"] == pytest.approx(policy.entropy().mean().item(), abs=5 * standard_error)
+    assert 5 * standard_error < metrics["entropy"] / 3
 
 
 def loss_on_last_tokens(trainer, tokens, count):

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from nudgeflow.config.parts import CustomLoss, Loss
+from nudgeflow.config.parts import CustomLoss, GspoLoss, Loss, Reduction
 from nudgeflow.errors import InputError
-from nudgeflow.objectives.base import LossInputs, LossOutput
+from nudgeflow.objectives.base import LossInputs, LossOutput, Totals
 from nudgeflow.objectives.clipped import clip_loss, fipo_loss, gspo_loss
 from nudgeflow.objectives.guidance import distill_loss
 from nudgeflow.objectives.nfpo import dppo_loss, nfpo_loss
@@ -34,6 +35,31 @@ def loss_function(settings: Loss) -> LossFunction:
     if isinstance(settings, CustomLoss):
         return _users_loss(settings)
     return lambda batch: LOSSES[settings.kind](batch, settings)
+
+
+def loss_reduction(settings: Loss, device: torch.device) -> Reduction:
+    """How the loss averages over a step. Guidance averages alike, so that their ratio is the coefficient's alone."""
+    if isinstance(settings, CustomLoss):
+        with device:
+            return _observed_reduction(_users_loss(settings))
+    return "sequence" if isinstance(settings, GspoLoss) else getattr(settings, "reduction", "token")
+
+
+def _observed_reduction(loss: LossFunction) -> Reduction:
+    """Call a user's loss on a small batch, and see which of the totals it divides by."""
+    read = set()
+
+    class WatchedTotals(Totals):
+        def __getattribute__(self, name: str) -> Any:
+            read.add(name)
+            return super().__getattribute__(name)
+
+    old_BT, mask_BT = torch.full((2, 4), -1.0), torch.ones(2, 4, dtype=torch.bool)
+    advantages_BT = torch.tensor([[1.0] * 4, [-1.0] * 4])
+    loss(LossInputs(old_BT.clone().requires_grad_(), old_BT, advantages_BT, mask_BT, ~mask_BT, WatchedTotals(2, 8, 8)))
+    if "tokens" in read:
+        return "token"
+    return "max-length" if "max_length" in read else "sequence"
 
 
 def _users_loss(settings: CustomLoss) -> LossFunction:

@@ -12,6 +12,8 @@ TITLES = {
     "reward": "Reward of unaided rollouts",
     "varied_group_share": "Share of groups whose rewards differ",
     "response_length": "Response length, in tokens",
+    "entropy": "Entropy of the policy, in nats a token",
+    "approx_kl": "Approximate KL from the policy that sampled",
     "intervention_share": "Share of tokens that the judge wrote",
     "tokens_per_second": "Tokens a second",
     "loss": "SFT loss",

@@ -11,7 +11,7 @@ from nudgeflow.config.training import Phase
 from nudgeflow.explore.rollout import Source
 from nudgeflow.models.packing import Span
 from nudgeflow.objectives import LossInputs, LossOutput, Totals, guidance
-from nudgeflow.objectives.losses import loss_function
+from nudgeflow.objectives.losses import loss_function, loss_reduction
 from nudgeflow.objectives.mismatch import mismatch_weights, weigh_gradient
 from nudgeflow.training.credit import Example
 from nudgeflow.training.learner import Term, imitation
@@ -29,6 +29,8 @@ class Objective:
     ) -> None:
         self.phase, self.policy, self.teacher, self.reference, self.worked = phase, policy, teacher, reference, worked
         self.policy_loss = loss_function(phase.loss)
+        guided = phase.guidance.kind != "none"
+        self.reduction = loss_reduction(phase.loss, policy.hardware.device) if guided else "token"
         self.coefficient = 0.0
 
     def begin(self, step: int) -> None:
@@ -50,51 +52,55 @@ class Objective:
         terms = [Term([each.span for each in useful], lambda chosen: self._loss([useful[i] for i in chosen], totals))]
         if isinstance(self.phase.guidance, parts.DataBcGuidance) and self.worked and self.coefficient:
             spans = demonstrations(self.worked.take(self.phase.guidance.batch_size), self.policy.chat)
-            terms.append(imitation(self.policy, spans, self.coefficient))
+            # Demonstrations are a batch of their own, so their mean is scaled as the policy loss's mean is.
+            scale = totals.tokens / (totals.responses * totals.max_length) if self.reduction == "max-length" else 1
+            terms.append(imitation(self.policy, spans, self.coefficient * scale))
         return [term for term in terms if term.spans]
 
     def _loss(self, examples: list[Example], totals: Totals) -> LossOutput:
         spans, comparisons = [example.span for example in examples], self._comparisons(examples)
         scores = self.policy(spans, self.phase.temperature, list(comparisons.values()))
         divergences = dict(zip(comparisons, scores.divergences, strict=True))
-        output = self._policy_term(examples, totals, scores.logprobs_S, divergences.get("teacher"))
+        batch, diagnostics = self._loss_inputs(examples, totals, scores.logprobs_S, divergences.get("teacher"))
+        output = self.policy_loss(batch)
+        metrics = diagnostics | output.metrics | {"sampler_gap": diagnostics["sampler_gap"]}  # it guards the run
         if self.reference is None:
-            return output
+            return LossOutput(output.loss, metrics)
         kl_S = divergences.get("reference")
         if kl_S is None:
             kl_S = guidance.sampled_kl(scores.logprobs_S, self.reference(spans, self.phase.temperature).logprobs_S)
-        loss = output.loss + self.coefficient * kl_S.sum() / totals.tokens
-        return LossOutput(loss, output.metrics | {"reference_kl": kl_S})
+        loss = output.loss + self.coefficient * batch.reduce(_grid(kl_S, batch.mask_BT), self.reduction)
+        return LossOutput(loss, metrics | {"reference_kl": kl_S})
 
-    def _policy_term(
+    def _loss_inputs(
         self, examples: list[Example], totals: Totals, logprobs_S: Tensor, divergence_S: Tensor | None
-    ) -> LossOutput:
+    ) -> tuple[LossInputs, dict[str, Tensor]]:
+        """What the policy loss receives, and the metrics that every loss shares."""
         lengths, device = [len(example.span) for example in examples], self.policy.hardware.device
         mask_BT = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
-
-        def grid(flat_S: Tensor) -> Tensor:
-            return flat_S.new_zeros(mask_BT.shape, device=device).masked_scatter(mask_BT, flat_S.to(device))
-
+        grid = partial(_grid, mask_BT=mask_BT)
         current_S = logprobs_S.detach()
         sampled_S = torch.cat([example.sampled_T for example in examples]).to(device)
         current = zip(examples, current_S.split(lengths), strict=True)
         old_S = torch.cat([now_T if each.old_T is None else each.old_T.to(device) for each, now_T in current])
         weights_S = mismatch_weights(old_S, sampled_S, self.phase.mismatch)
         sources = [source for each in examples for source in each.rollout.sources[each.rollout.replayed :]]
-        output = self.policy_loss(
-            LossInputs(
-                logprobs_BT=grid(weigh_gradient(logprobs_S, weights_S)),
-                old_logprobs_BT=grid(old_S),
-                advantages_BT=grid(torch.cat([example.advantages_T for example in examples])),
-                mask_BT=mask_BT,
-                corrected_BT=grid(torch.tensor([source is Source.CORRECTOR for source in sources])),
-                totals=totals,
-                divergence_BT=None if divergence_S is None else grid(weights_S * divergence_S),
-            )
+        batch = LossInputs(
+            logprobs_BT=grid(weigh_gradient(logprobs_S, weights_S)),
+            old_logprobs_BT=grid(old_S),
+            advantages_BT=grid(torch.cat([example.advantages_T for example in examples])),
+            mask_BT=mask_BT,
+            corrected_BT=grid(torch.tensor([source is Source.CORRECTOR for source in sources])),
+            totals=totals,
+            divergence_BT=None if divergence_S is None else grid(weights_S * divergence_S),
         )
-        gaps_S = (current_S - sampled_S).abs()
-        mismatch = {"sampler_gap": gaps_S[~gaps_S.isnan()], "mismatch_weight": weights_S}
-        return LossOutput(output.loss, output.metrics | mismatch)
+        drawn_S = ~sampled_S.isnan()  # not written by a judge
+        log_ratio_S = (current_S - old_S)[drawn_S].clamp(-20, 20)
+        return batch, {
+            "approx_kl": log_ratio_S.expm1() - log_ratio_S,
+            "sampler_gap": (current_S - sampled_S)[drawn_S].abs(),
+            "mismatch_weight": weights_S,
+        }
 
     def _comparisons(self, examples: list[Example]) -> dict[str, Comparison]:
         comparisons, loss = {}, self.phase.loss
@@ -119,3 +125,8 @@ class Objective:
         if chat.context_length and len(prompt) + len(rollout.tokens) > chat.context_length:
             return example.span
         return Span((*prompt, *rollout.tokens), len(prompt) + rollout.replayed)
+
+
+def _grid(flat_S: Tensor, mask_BT: Tensor) -> Tensor:
+    """One row for each response, padded with zeros."""
+    return flat_S.new_zeros(mask_BT.shape, device=mask_BT.device).masked_scatter(mask_BT, flat_S.to(mask_BT.device))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import FatalError
@@ -38,17 +39,24 @@ class Updater:
         ]
         gap = results[0].get("sampler_gap", 0.0) if gap is None else gap
         if gap > self.phase.max_sampler_gap:
+            threshold = self.learner.policy.network.length_threshold
+            crossed = any(len(each.span.tokens) > threshold for group in groups for each in group)
             raise FatalError(
                 f"At step {step + 1}, sampler and trainer differ by {gap:.3f} a token in log-probability "
                 f"(max_sampler_gap is {self.phase.max_sampler_gap}). The sampler's weights are stale, or it runs "
                 "another model or precision."
+                + (
+                    f" Or keep sequences within {threshold} tokens, past which this model rescales positions."
+                    if crossed
+                    else ""
+                )
             )
         names = sorted({name for result in results for name in result})
         metrics = means(**{name: [result[name] for result in results if name in result] for name in names})
         if self.phase.guidance.kind != "none":
             metrics["guidance_coefficient"] = self.objective.coefficient
         trained = sum(len(update.useful) for update in updates)
-        return metrics | {"sampler_gap": gap, "updates": len(results), "trained_rollouts": trained}
+        return _entropy(groups) | metrics | {"sampler_gap": gap, "updates": len(results), "trained_rollouts": trained}
 
     def _split(self, groups: Sequence[list[Example]]) -> list[Update]:
         updates: list[Update] = []
@@ -77,3 +85,10 @@ class Updater:
         [(logprobs_T, _)] = self.learner.score(self.learner.policy, [example.span], self.phase.temperature)
         gap = (logprobs_T - example.sampled_T).abs().nanmean().item()
         return 0.0 if math.isnan(gap) else gap
+
+
+def _entropy(groups: Sequence[list[Example]]) -> Metrics:
+    """The mean negative log-probability of the policy's own samples estimates its entropy, with no forward pass."""
+    unaided = [example.sampled_T for group in groups for example in group if not example.rollout.assisted]
+    entropy = -torch.cat(unaided).nanmean().item() if unaided else math.nan
+    return {} if math.isnan(entropy) else {"entropy": entropy}

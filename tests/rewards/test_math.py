@@ -252,7 +252,11 @@ garbage = st.one_of(st.text(), st.lists(st.sampled_from(PIECES), max_size=25).ma
 def test_any_text_gives_a_bounded_answer_or_none(response, gold):
     answer = extract_answer(response)
     assert answer is None or 0 < len(answer) <= MAX_ANSWER_CHARS
-    assert compare_plainly(undecorate(gold), undecorate(answer or "")) in (True, False, None)
+    gold, answer = undecorate(gold), undecorate(answer or "")
+    assert compare_plainly(answer, answer) is True
+    assert not compare_plainly("9973", answer)
+    assert not compare_plainly(gold, "9973")
+    assert not (compare_plainly(gold, answer) and compare_plainly(gold, f"{answer}, 9973"))  # a hedge earns nothing
 
 
 @seeded

@@ -12,6 +12,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
+from nudgeflow.models.control_tokens import any_of, control_tokens, role_markers
 from nudgeflow.models.loading import load_tokenizer
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.problem import Message, Problem
@@ -41,18 +42,29 @@ class Chat:
         self.tokenizer.chat_template = fixed + (model.chat_template or own)
         self._checked_roles: set[tuple[str, ...]] = set()
         self.check_roles(("user",))
+        self._can_sanitize = hasattr(self.tokenizer, "sanitize_control_tokens")
+        # These two are saved with the tokenizer as well.
+        self.tokenizer.chat_control_tokens, self.tokenizer.sanitize_control_tokens = role_markers(self.tokenizer), True
+        self._control, self._markers = control_tokens(self.tokenizer), any_of(self.tokenizer.chat_control_tokens)
         self.end_of_turn = self._find_end_of_turn()
         declared_stops, self.context_length = _declared_limits(model)
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *declared_stops} - {None})
         self.piece: Callable[[int], str] = cache(lambda token: self.text([token]))
 
     def prompts(self, conversations: Sequence[list[Message]]) -> list[Tokens]:
+        """Only the template writes control tokens: any in a message stay text."""
         if not conversations:
             return []
         texts = [self._render(messages, quote=True, add_generation_prompt=True) for messages in conversations]
         for messages in conversations:
             self.check_roles(tuple(message["role"] for message in messages))
-        return [tuple(ids) for ids in self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]]
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [
+            self._sanitized(messages, add_generation_prompt=True)
+            if self._control.search(_strings(messages))
+            else tuple(ids)
+            for messages, ids in zip(conversations, encoded, strict=True)
+        ]
 
     def continuation(self, text: str) -> Tokens:
         """Text that follows a line break. It stays text: nothing in it becomes a special token."""
@@ -91,7 +103,19 @@ class Chat:
             )
         self._checked_roles.add(roles)
 
+    def _sanitized(self, messages: list[Message], **options: Any) -> Tokens:
+        problem = f"The text {messages[-1]['content'][:60]!r} or an earlier turn spells a control token of {self.name}"
+        if not self._can_sanitize:
+            raise InputError(f"{problem}. Install transformers 5.25 or later, which keeps it as text, or remove it.")
+        try:
+            options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+            return tuple(self.tokenizer.apply_chat_template(messages, **options))
+        except ValueError as error:
+            raise InputError(f"{problem}. {error}. Remove it from the row.") from error
+
     def _encode(self, text: str) -> Tokens:
+        if self._markers.search(text):
+            return self._sanitized([{"role": "user", "content": text}], chat_template="{{ messages[0].content }}")
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
     def _render(self, messages: list[Message], quote: bool = False, **options: Any) -> str:
@@ -117,6 +141,10 @@ class Chat:
         if token is None:
             raise InputError(f"{self.name} has no token that ends a response. Give its tokenizer an eos_token.")
         return int(token)
+
+
+def _strings(messages: list[Message]) -> str:
+    return "\n".join(str(value) for message in messages for value in message.values())
 
 
 def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:

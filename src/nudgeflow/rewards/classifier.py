@@ -11,6 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
+from nudgeflow.models.control_tokens import break_up, control_tokens
+from nudgeflow.models.positions import length_threshold
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Problem
@@ -42,13 +44,13 @@ class Classifier:
         context = getattr(config, "max_position_embeddings", None) or settings.max_tokens
         self._max_tokens = min(settings.max_tokens, self.tokenizer.model_max_length, context)
         self.tokenizer.truncation_side = "left"
-        self._special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control, self._length_threshold = control_tokens(self.tokenizer), length_threshold(config)
 
     def encode(self, problem: Problem, reply: str) -> Tokens:
         reply = reply.encode(errors="replace").decode()
-        for token in self._special:  # a reply may not spell out the end of its turn and go on as someone else
-            reply = reply.replace(token, f"{token[0]} {token[1:]}")
-        messages = [*problem.messages, {"role": "assistant", "content": reply}]
+        turns = [*problem.messages, {"role": "assistant", "content": reply}]
+        # No message may spell out the end of its turn and go on as someone else.
+        messages = [{**turn, "content": break_up(turn["content"], self._control)} for turn in turns]
         templated = bool(self.tokenizer.chat_template)
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False) if templated else _transcript(messages)
@@ -74,7 +76,8 @@ class Classifier:
         waiting = sorted(set(conversations), key=lambda tokens: (-len(tokens), tokens))
         scores: dict[Tokens, float] = {}
         while waiting:
-            batch = waiting[: max(1, BATCH_TOKENS // len(waiting[0]))]
+            alone = len(waiting[0]) > self._length_threshold
+            batch = waiting[: 1 if alone else max(1, BATCH_TOKENS // len(waiting[0]))]
             scores.update(zip(batch, self.forward(batch).tolist(), strict=True))
             del waiting[: len(batch)]
         return [scores[tokens] for tokens in conversations]

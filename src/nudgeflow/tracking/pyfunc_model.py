@@ -5,7 +5,7 @@ from typing import Any
 import mlflow
 import torch
 from mlflow.pyfunc.model import PythonModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 BATCH_SIZE = 16
 
@@ -20,18 +20,23 @@ class ChatModel(PythonModel):
         trusted = (context.model_config or {}).get("trust_remote_code") is True  # whoever loads it must opt in
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left", trust_remote_code=trusted)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trusted)
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self.control_tokens = [*special, *(getattr(self.tokenizer, "chat_control_tokens", None) or ())]
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        dtype = config.dtype or torch.float32  # the precision that it was scored in
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
+        self.batch_size = 1 if _rows_affect_each_other(config.get_text_config()) else BATCH_SIZE
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         chats = _chats(model_input)
-        batches = (chats[start : start + BATCH_SIZE] for start in range(0, len(chats), BATCH_SIZE))
+        batches = (chats[start : start + self.batch_size] for start in range(0, len(chats), self.batch_size))
         return [answer for batch in batches for answer in self._answer(batch, **params)]
 
     def _answer(self, chats: list[Any], max_new_tokens: int, temperature: float) -> list[str]:
-        prompts = self.tokenizer.apply_chat_template(
-            chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-        ).to(self.model.device)
+        ids = [self._prompt(chat) for chat in chats]
+        prompts = self.tokenizer.pad({"input_ids": ids}, return_attention_mask=True, return_tensors="pt")
+        prompts = prompts.to(self.model.device)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
         tokens = self.model.generate(
             input_ids=prompts["input_ids"],
@@ -42,7 +47,24 @@ class ChatModel(PythonModel):
             pad_token_id=self.tokenizer.pad_token_id,
             **sampling,
         )
-        return list(self.tokenizer.batch_decode(tokens[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True))
+        answers = tokens[:, prompts["input_ids"].shape[1] :]
+        return list(self.tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _prompt(self, chat: list[Any]) -> list[int]:
+        """The ids that it was scored on: a control token that a message spells stays text."""
+        text = "\n".join(str(value) for message in chat for value in message.values())
+        spelled = any(token in text for token in self.control_tokens)
+        if spelled and not hasattr(self.tokenizer, "sanitize_control_tokens"):
+            raise ValueError("The prompt spells a control token. Remove it, or install transformers 5.25 or later.")
+        options = {"add_generation_prompt": True, "sanitize_control_tokens": spelled, "return_dict": False}
+        return list(self.tokenizer.apply_chat_template(chat, **options))
+
+
+def _rows_affect_each_other(config: Any) -> bool:
+    """Whether the longest row of a batch can change how the others' positions are encoded."""
+    rope = str(getattr(config, "rope_parameters", None))
+    by_length = any(name in rope for name in ("longrope", "long_mscale", "dynamic"))
+    return by_length or getattr(config, "attn_temperature_tuning", False)
 
 
 def _chats(prompts: Any) -> list[Any]:

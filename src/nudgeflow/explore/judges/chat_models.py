@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,13 @@ from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.errors import InputError
 from nudgeflow.explore.judges.language_model import Question
 from nudgeflow.models.chat import Chat
+from nudgeflow.models.control_tokens import break_up
 from nudgeflow.models.packing import shared_length
 from nudgeflow.sampling.base import Engine, Request
 
 _LONGEST_PAUSE = 60.0
+# An endpoint tokenizes the question itself, with a tokenizer that we cannot see. These are the usual spellings.
+_CONTROL_TOKENS = re.compile(r"<[|\uff5c][^\s<>]+>|<\w+\|>|<(?:/?s|[be]os|(?:start|end)_of_turn)>|\[/?INST\]")
 
 
 class LocalChat:
@@ -84,6 +88,7 @@ class EndpointChat:
         self.client.close()
 
     def _post(self, question: str, max_tokens: int) -> str:
+        question = break_up(question, _CONTROL_TOKENS)
         body = {"model": self.settings.model, "messages": [{"role": "user", "content": question}]}
         response = self.client.post("chat/completions", json=body | {"max_tokens": max_tokens, "temperature": 0})
         if response.is_client_error and response.status_code not in (408, 409, 429):

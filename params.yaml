@@ -39,4 +39,4 @@ rl:
 
 evaluation:
   max_new_tokens: 48
-  max_problems: {validation: 16, holdout: 96}
+  max_problems: {holdout: 96}

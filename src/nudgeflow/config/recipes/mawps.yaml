@@ -53,4 +53,4 @@ rl:
 
 evaluation:
   max_new_tokens: 48
-  max_problems: {validation: 48, holdout: 64}
+  max_problems: {holdout: 64}

@@ -1,6 +1,7 @@
 """Simulates the gate: how often it promotes an equal model, finds a gain of 5 points, and errs on a reused holdout.
 
 Some of the problems are open: a model solves each of those at random. On the rest, all models agree.
+gate_hazards.py adds failing graders, truncation and partial credit.
 """
 
 import argparse
@@ -9,6 +10,7 @@ from bisect import bisect_left
 from functools import cache
 from typing import Any
 
+import gate_hazards
 import numpy as np
 
 from nudgeflow.cli.tables import print_table
@@ -97,6 +99,7 @@ def simulate(trials: int) -> dict[str, Any]:
         "false_promotions": false,
         "power": promotion_rates(rng, trials, GAIN),
         "nightly": [row for policy in NIGHTLY_POLICIES for row in nightly(rng, trials, *policy)],
+        "hazards": gate_hazards.false_promotions(rng, trials),
     }
 
 
@@ -110,6 +113,9 @@ def print_result(result: dict[str, Any]) -> None:
     formats = {"any_false_promotion": ".1%", "false_promotions": ".2f", "champion_overrated_by": "+.1%", "power": ".0%"}
     rows = [[format(value, formats.get(key, "")) for key, value in row.items()] for row in result["nightly"]]
     print_table([key.replace("_", " ") for key in result["nightly"][0]], rows)
+    print(f"An equal model is promoted, on {gate_hazards.SIZE} problems, when:")
+    rows = [[name, f"{rates['gate']:.1%}", f"{rates['naive']:.1%}"] for name, rates in result["hazards"].items()]
+    print_table(["hazard", "by the gate", "by a naive gate"], rows)
 
 
 def main() -> None:

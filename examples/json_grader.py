@@ -15,7 +15,7 @@ from nudgeflow.problem import Problem
 
 
 def grade(problem: Problem, response: str) -> float | None:
-    """A reward from 0 to 1, or None where the row has no usable gold."""
+    """A reward from 0 to 1, or None where the row has no usable gold, which counts as 0 for every model."""
     gold = _json_object(problem.answer or "")
     if not gold:
         return None
@@ -27,5 +27,5 @@ def grade(problem: Problem, response: str) -> float | None:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         return json.loads(text[text.index("{") : text.rindex("}") + 1])
-    except (ValueError, RecursionError):  # a bad response is a reward of 0; an exception would be the grader's error
+    except (ValueError, RecursionError):  # an exception would count towards rewards.max_error_rate
         return {}

@@ -45,10 +45,11 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
     assert pass_at_k(6, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
 
 
-def test_a_grader_error_is_left_out_and_a_timeout_is_wrong():
+def test_an_outage_is_left_out_and_a_timeout_is_wrong():
     right = Grade("correct", 1.0)
-    scores = [score(MATH, grade, right) for grade in (right, Grade("timeout", 0.0), Grade("error", None))]
+    scores = [score(MATH, grade, right) for grade in (right, Grade("timeout", 0.0), Grade.excuse("error", "away"))]
     assert scores == [1.0, 0.0, None]
+    assert score(MATH, Grade.of("error"), right) == 0
     summary = summarise([result(str(index), value) for index, value in enumerate(scores)])
     assert (summary["score"], summary["problems"], summary["left_out"]) == (0.5, 2, 1)
     assert summary["truncated"] == pytest.approx(1 / 3)
@@ -56,7 +57,7 @@ def test_a_grader_error_is_left_out_and_a_timeout_is_wrong():
 
 def test_dialogue_is_scored_by_wins_against_the_incumbent():
     ours = Grade("wrong", 0.3)
-    rivals = [Grade("wrong", 0.2), Grade("wrong", 0.3), Grade("correct", 0.9), Grade("error", None)]
+    rivals = [Grade("wrong", 0.2), Grade("wrong", 0.3), Grade("correct", 0.9), Grade.excuse("error", "away")]
     assert [score(DIALOGUE, ours, rival) for rival in rivals] == [1.0, 0.5, 0.0, None]
     assert [metric_name(each) for each in ([MATH], [DIALOGUE], [MATH, DIALOGUE])] == ["accuracy", "win rate", "score"]
 

@@ -40,7 +40,7 @@ def test_every_outcome_is_told_apart_and_the_worker_recovers(own):
         "True": ("correct", 1.0),
         "spin()": ("timeout", 0.0),
         "0.25": ("wrong", 0.25),
-        "time.sleep(30)": ("timeout", 0.0),
+        "time.sleep(30)": ("timeout", None),
         "None": ("unusable", None),
         "1 / 0": ("error", None),
         "os._exit(3)": ("error", None),
@@ -50,7 +50,7 @@ def test_every_outcome_is_told_apart_and_the_worker_recovers(own):
         "len(bytearray(200 << 20)) > 0": ("error", None),
         "'torch' not in sys.modules": ("correct", 1.0),
     }
-    assert outcomes(own(seconds=0.2, memory_mb=128, workers=2), list(expected)) == list(expected.values())
+    assert outcomes(own(seconds=0.2, memory_mb=128, workers=2, retries=0), list(expected)) == list(expected.values())
 
 
 def test_queue_time_is_not_counted(own):

@@ -1,0 +1,65 @@
+import pytest
+from sums import TINY
+
+from nudgeflow.models.chat import Chat
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.earning import earned_grades
+from nudgeflow.rewards.worker import as_grade
+from nudgeflow.sampling import Response
+
+PROBLEM = Problem("", "")
+
+
+class Obedient:
+    def grade(self, problems, responses):
+        return [eval(response) for response in responses]
+
+
+def earned(responses, truncated="zero"):
+    return [grade.reward for grade in earned_grades(Obedient(), [PROBLEM] * len(responses), responses, truncated)]
+
+
+def test_only_an_excused_response_is_left_out():
+    given = ["Grade.of('error')", "as_grade(None)", "Grade.excuse('error', '')", "Grade.excuse('unusable', '')"]
+    assert earned([Response(text, 1, False) for text in given]) == [0, 0, None, None]
+
+
+@pytest.mark.parametrize(
+    ("mode", "rewards"), [("zero", [0, 1, 0, 0]), ("mask", [None, 1, None, 0]), ("grade", [1, 1, 0, 0])]
+)
+def test_truncation_is_a_choice_and_unfinished_thinking_is_not(mode, rewards):
+    forms = [(True, False), (False, False), (True, True), (False, True)]
+    assert earned([Response("as_grade(True)", 1, *form) for form in forms], mode) == rewards
+
+
+def test_parts_that_add_up_to_one_are_full_marks():
+    assert 0.7 + 0.2 + 0.1 < 1 < sum([1 / 9] * 9)
+    assert as_grade(0.7 + 0.2 + 0.1) == as_grade(sum([1 / 9] * 9)) == Grade("correct", 1.0)
+    assert as_grade(0.1 + 0.2) == as_grade(0.3) == Grade("wrong", 0.3)
+    assert as_grade(0.3 - 0.2 - 0.1) == Grade("wrong", 0.0)
+    assert as_grade(0.999) == Grade("wrong", 0.999)
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "response", "unfinished"),
+    [
+        ("2+2 <think>\n", "it is 4, but wait", True),
+        ("2+2 <think>\n", "it is 4</think>\n4", False),
+        ("2+2 <think>\n", "it is 4</think>\n", True),
+        ("2+2 <think>\n", "it is 4</think>\n4\n<think>or", True),
+        ("2+2 <think>\n\n</think>\n\n", "4", False),
+        ("2+2 ", "\n<think>it is 4", True),
+        ("2+2 ", "<think>it is 4</think> 4", False),
+        ("2+2 ", "[THINK]it is 4", True),
+        ("What is <think>? ", "The tag <think> opens the reasoning.", False),
+    ],
+)
+def test_thinking_must_end_in_an_answer(prompt, response, unfinished, special):
+    chat = Chat(TINY)
+    if special:
+        chat.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    prompt, response = (chat.tokenizer.encode(text, add_special_tokens=False) for text in (prompt, response))
+    assert Response.of(chat, prompt, response, False).unfinished_thinking == unfinished
+    assert Response.of(chat, prompt, [*response, chat.end_of_turn], True).unfinished_thinking == unfinished

@@ -35,6 +35,7 @@ class Problem:
     rejected: str | None = None  # for dialogue, the reply that lost to `solution`
     dataset: str = ""
     meta: dict[str, str] = field(default_factory=dict)  # other short columns, to slice results by
+    aliases: list[str] = field(default_factory=list)  # once prepared: its ids under other system prompts, or none
 
     @property
     def messages(self) -> list[Message]:

@@ -5,6 +5,7 @@ import pytest
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.ingest import ingest
+from nudgeflow.data.prepare import prepare
 
 
 @pytest.fixture
@@ -35,5 +36,17 @@ def ingested(tmp_path_factory, jsonl):
         folder = tmp_path_factory.mktemp("ingested")
         ingest(settings, locations, folder)
         return settings, folder
+
+    return run
+
+
+@pytest.fixture
+def prepared(ingested, tmp_path_factory):
+    def run(datasets, kept=None, **options):
+        output = tmp_path_factory.mktemp("prepared")
+        counts = prepare(
+            *ingested(datasets, **options), output, lambda rows: [len(row.text.split()) for row in rows], kept
+        )
+        return counts, output
 
     return run

@@ -6,7 +6,6 @@ from pydantic import ValidationError
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.identity import problem_id
 from nudgeflow.data.overlap import EvaluationSet, Prompts
-from nudgeflow.data.prepare import prepare
 from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem, read_problems
@@ -23,16 +22,6 @@ INSTRUCTION = (
 
 def sums(numbers, solved=True):
     return [{"question": f"{n}+1", "answer": f"Add.\n#### {n + 1}" if solved else str(n + 1)} for n in numbers]
-
-
-@pytest.fixture
-def prepared(ingested, tmp_path_factory):
-    def run(datasets, **options):
-        output = tmp_path_factory.mktemp("prepared")
-        counts = prepare(*ingested(datasets, **options), output, lambda rows: [len(row.text.split()) for row in rows])
-        return counts, output
-
-    return run
 
 
 def prompts(output, *names):

@@ -1,76 +1,111 @@
-"""Finds the prompts that occur in an evaluation set, exactly or nearly.
+"""Finds the rows that occur in an evaluation set, whatever template or instruction either is wrapped in.
 
-Two prompts are near duplicates when the longer contains most of the shorter's word pairs, and all of its numbers and
-operators in order, and their numeric answers agree. Containment, unlike MinHash's Jaccard index, still sees a short
-problem inside a long instruction. Pairs are weighted by rarity, so a template that all rows share counts for little.
+This is the search for candidates, and sameness.py judges them. Copies are looked up by the hashes of whole questions
+and of runs of sentences. Near copies are those where the longer row contains most of the shorter's word pairs, weighted
+by rarity. Containment, unlike MinHash's Jaccard index, still sees a short problem inside a long instruction.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from nudgeflow.data.identity import normalise, plain_number, problem_id
+from nudgeflow.data.corpus import FEATURES, Corpus, word_pairs
+from nudgeflow.data.sameness import MIN_PAIRS, is_copy, is_near_copy
 from nudgeflow.problem import Problem
 
-FEATURES = 2**22
-MIN_PAIRS = 8  # shorter prompts match only exactly
 # A row is looked up by its rarest pairs, which keeps the search linear in the number of rows.
 ANCHORS = 12
 MAX_ROWS_PER_ANCHOR = 30
 MIN_ANCHOR_SHARE = 0.3
-OPERATORS = frozenset("+-*/^=<>%\u00d7\u00f7")
 
 
 class Prompts:
-    """Problems with their word pairs, worked out once however many sets they are compared with."""
+    """Problems with their wording, worked out once however many sets they are compared with."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
+    def __init__(self, problems: Sequence[Problem], corpora: Mapping[str, Corpus] | None = None) -> None:
+        """`corpora` has each problem's whole dataset, by name. By default the problems stand for their datasets."""
         self.problems = problems
+        corpora = corpora or _corpora_of(problems)
+        self.rows = [corpora[problem.dataset].wording(problem) for problem in problems]
 
     @cached_property
     def pairs(self) -> csr_matrix:
-        from sklearn.feature_extraction import FeatureHasher  # takes seconds, and short prompts never need it
+        return word_pairs(self.rows)
 
-        hasher = FeatureHasher(FEATURES, input_type="string", alternate_sign=False, dtype=np.float32)
-        matrix = hasher.transform(_features(_words(problem)) for problem in self.problems)
-        matrix.data[:] = 1
-        return matrix
+    @cached_property
+    def forms(self) -> "_Texts":
+        return _Texts(row.forms | row.tests for row in self.rows)
+
+    @cached_property
+    def passages(self) -> "_Texts":
+        return _Texts(row.passages() for row in self.rows)
 
 
 class EvaluationSet:
-    def __init__(self, problems: Sequence[Problem], threshold: float) -> None:
+    def __init__(
+        self, problems: Sequence[Problem], threshold: float, corpora: Mapping[str, Corpus] | None = None
+    ) -> None:
         self.problems, self._threshold = problems, threshold
-        self._exact = {_exact_key(problem): problem for problem in problems}
-        self._has_long_prompts = any(len(_words(problem)) > MIN_PAIRS for problem in problems)
+        self._exact = {problem.id: problem for problem in problems}
+        self._own = Prompts(list(self._exact.values()), corpora)
+        self._passages = _Texts(row.passages(with_template=False) for row in self._own.rows)
+        self._has_long_prompts = any(len(row.words) > MIN_PAIRS for row in self._own.rows)
         if self._has_long_prompts:
-            self._pairs = Prompts(problems).pairs
-            rows_with = np.bincount(self._pairs.indices, minlength=FEATURES)
-            self._weights = np.log((len(problems) + 1) / np.maximum(rows_with, 1)).astype(np.float32)
-            self._totals = self._pairs @ self._weights
-            self._anchors = _anchors(self._pairs, rows_with).T.tocsr()
+            rows_with = np.bincount(self._own.pairs.indices, minlength=FEATURES)
+            self._weights = np.log((len(self._exact) + 1) / np.maximum(rows_with, 1)).astype(np.float32)
+            self._totals = self._own.pairs @ self._weights
+            self._anchors = _anchors(self._own.pairs, rows_with).T.tocsr()
 
     def matches(self, prompts: Prompts) -> dict[int, Problem]:
         """For each of the prompts that occurs here, by its index, the problem that it matches."""
-        keys = map(_exact_key, prompts.problems)
-        found = {row: self._exact[key] for row, key in enumerate(keys) if key in self._exact}
+        ids = (problem.id for problem in prompts.problems)
+        found = {row: self._exact[key] for row, key in enumerate(ids) if key in self._exact}
+        for row, own in sorted({*self._own.forms.meet(prompts.passages), *self._passages.meet(prompts.forms)}):
+            if row not in found and is_copy(prompts.rows[row], self._own.rows[own]):
+                found[row] = self._own.problems[own]
         if self._has_long_prompts and len(found) < len(prompts.problems):
-            for row, own in self._similar(prompts.pairs):
-                if row not in found and _same_problem(prompts.problems[row], self.problems[own]):
-                    found[row] = self.problems[own]
+            for row, own, shared in self._similar(prompts.pairs):
+                if row not in found and is_near_copy(prompts.rows[row], self._own.rows[own], shared):
+                    found[row] = self._own.problems[own]
         return found
 
-    def _similar(self, pairs: csr_matrix) -> Iterator[tuple[int, int]]:
+    def _similar(self, pairs: csr_matrix) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each row with each of this set's that is close to it, and the word pairs that they share."""
         hits = (pairs @ self._anchors).tocoo()
         likely = hits.data >= MIN_ANCHOR_SHARE
         all_rows, all_own, totals = hits.row[likely], hits.col[likely], pairs @ self._weights
         for start in range(0, len(all_rows), 10_000):
             rows, own = all_rows[start : start + 10_000], all_own[start : start + 10_000]
-            shared = pairs[rows].multiply(self._pairs[own]) @ self._weights
-            close = shared >= (self._threshold - 1e-4) * np.minimum(totals[rows], self._totals[own])
-            yield from zip(rows[close].tolist(), own[close].tolist(), strict=True)
+            shared = pairs[rows].multiply(self._own.pairs[own])
+            close = shared @ self._weights >= (self._threshold - 1e-4) * np.minimum(totals[rows], self._totals[own])
+            for hit in np.flatnonzero(close).tolist():
+                yield int(rows[hit]), int(own[hit]), shared.indices[shared.indptr[hit] : shared.indptr[hit + 1]]
+
+
+class _Texts:
+    """Some texts of each row, as sorted hashes."""
+
+    def __init__(self, texts: Iterable[set[str]]) -> None:
+        entries = ((hash(text), row) for row, own in enumerate(texts) for text in own)
+        table = np.fromiter(entries, np.dtype((np.int64, 2)))
+        self._hashes, self._rows = table[np.argsort(table[:, 0], kind="stable")].T.copy()
+
+    def meet(self, other: "_Texts") -> Iterator[tuple[int, int]]:
+        """The other's rows with those here that have a text in common."""
+        starts, ends = (self._hashes.searchsorted(other._hashes, side) for side in ("left", "right"))
+        for hit in np.flatnonzero(starts < ends).tolist():
+            for own in self._rows[starts[hit] : ends[hit]][:MAX_ROWS_PER_ANCHOR].tolist():
+                yield int(other._rows[hit]), own
+
+
+def _corpora_of(problems: Sequence[Problem]) -> dict[str, Corpus]:
+    datasets = defaultdict(list)
+    for problem in problems:
+        datasets[problem.dataset].append(problem)
+    return {name: Corpus(partial(list, rows)) for name, rows in datasets.items()}
 
 
 def _anchors(pairs: csr_matrix, rows_with: np.ndarray) -> csr_matrix:
@@ -82,34 +117,3 @@ def _anchors(pairs: csr_matrix, rows_with: np.ndarray) -> csr_matrix:
     rarest = np.arange(len(rows)) - np.searchsorted(rows, rows) < ANCHORS
     rows, columns = rows[rarest], columns[rarest]
     return csr_matrix((1 / np.bincount(rows)[rows], (rows, columns)), shape=pairs.shape, dtype=np.float32)
-
-
-def _without_system(problem: Problem) -> str:
-    """Another system prompt does not make another problem."""
-    if isinstance(problem.prompt, str):
-        return problem.prompt
-    return "\n".join(message["content"] for message in problem.prompt if message["role"] != "system")
-
-
-def _exact_key(problem: Problem) -> str:
-    return problem.id if isinstance(problem.prompt, str) else problem_id(_without_system(problem))
-
-
-def _words(problem: Problem) -> list[str]:
-    return normalise(_without_system(problem)).split()
-
-
-def _features(words: list[str]) -> list[str]:
-    """The numbers together are a feature too: in templated problems, they may be the only rare one."""
-    return [*map(" ".join, pairwise(words)), "#".join(filter(str.isdigit, words))]
-
-
-def _same_problem(first: Problem, second: Problem) -> bool:
-    answers = plain_number(first.answer), plain_number(second.answer)
-    if None not in answers and answers[0] != answers[1]:
-        return False
-    shorter, longer = sorted((_words(first), _words(second)), key=len)
-    if len(shorter) <= MIN_PAIRS:
-        return False
-    remaining = iter(longer)
-    return all(word in remaining for word in shorter if word in OPERATORS or word.rstrip("!")[-1:].isdigit())

@@ -2,15 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import orjson
+
 from nudgeflow.config.data import DataSettings
+from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.duplicates import DUPLICATE
 from nudgeflow.data.ingest import Entry, entry_reject_line, read_entries, read_unusable, reject_line
 from nudgeflow.data.overlap import EvaluationSet, Prompts
+from nudgeflow.data.questions import KeptSplits
+from nudgeflow.data.removals import Removals
 from nudgeflow.errors import InputError
+from nudgeflow.files import write_json
 from nudgeflow.problem import Problem
 
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
@@ -18,6 +26,8 @@ TokenCounter = Callable[[Sequence[Problem]], list[int]]
 BATCH_ROWS = 5000
 TOO_LONG = "prompt too long"
 OVERLAP = "occurs in an evaluation set"
+REMOVALS = "removals.json"
+REMOVALS_IN_RESULT = 50
 
 
 def split_of(problem_id: str, settings: DataSettings) -> str:
@@ -28,11 +38,13 @@ def split_of(problem_id: str, settings: DataSettings) -> str:
     return "validation" if position >= 1 - settings.validation_share else "train"
 
 
-def prepare(settings: DataSettings, ingested: Path, output: Path, count_tokens: TokenCounter) -> dict[str, Any]:
+def prepare(
+    settings: DataSettings, ingested: Path, output: Path, count_tokens: TokenCounter, kept: KeptSplits | None = None
+) -> dict[str, Any]:
     """Write the splits, and return their sizes, what each dataset lost by reason, and the overlap removed."""
     (output / "benchmarks").mkdir(parents=True, exist_ok=True)
     with (output / "rejects.jsonl").open("wb") as rejects:
-        sieve = _Sieve(settings, ingested, count_tokens, rejects)
+        sieve = _Sieve(settings, ingested, count_tokens, rejects, kept)
         benchmarks = {
             name: sieve.evaluation_set(name, sieve.short(sieve.entries([name])), output / "benchmarks")
             for name in settings.benchmarks
@@ -40,17 +52,20 @@ def prepare(settings: DataSettings, ingested: Path, output: Path, count_tokens: 
         sizes = _write_splits(settings, sieve, output)
     sieve.check_faults()
     _check_sizes(settings, sizes | {f"benchmark {name}": size for name, size in benchmarks.items()}, sieve)
+    removals = sieve.removals.table()
+    write_json(output / REMOVALS, removals)
     return sizes | {
         "benchmarks": benchmarks,
         "dropped": {name: dict(sieve.dropped[name]) for name in settings.names},
         "overlap": dict(sieve.overlap),
         "evaluation_rows_matched": {name: sieve.rows_matched(name) for name in sieve.overlap},
+        "removals": removals[:REMOVALS_IN_RESULT],  # a list, as users' text cannot name a metric
     }
 
 
 def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict[str, int]:
     def rows_of(split: str) -> Iterator[Entry]:
-        return sieve.clean(sieve.entries(settings.train_names, lambda key: split_of(key, settings) == split))
+        return sieve.clean(sieve.entries(settings.train_names, split))
 
     sizes = {split: sieve.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
     sizes |= {"train": 0, "sft": 0}
@@ -71,8 +86,16 @@ def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict
 class _Sieve:
     """The filters, and the account of what they dropped."""
 
-    def __init__(self, settings: DataSettings, ingested: Path, count_tokens: TokenCounter, rejects: IO[bytes]) -> None:
+    def __init__(
+        self,
+        settings: DataSettings,
+        ingested: Path,
+        count_tokens: TokenCounter,
+        rejects: IO[bytes],
+        kept: KeptSplits | None,
+    ) -> None:
         self._settings, self._ingested, self._count_tokens, self._rejects = settings, ingested, count_tokens, rejects
+        self._corpora = {name: Corpus(partial(self._distinct, name), kept) for name in settings.names}
         self._sets: dict[str, EvaluationSet] = {}
         self._matched: dict[str, set[str]] = defaultdict(set)
         self._rows = Counter[str]()
@@ -81,21 +104,23 @@ class _Sieve:
         self._surely_fits = settings.max_prompt_tokens - count_tokens([Problem("", ".")])[0] - 8
         self.dropped: dict[str, Counter[str]] = defaultdict(Counter)
         self.overlap: dict[str, int] = {}
+        self.removals = Removals()
         for name in settings.names:
             for reject in read_unusable(ingested, name):
                 self._rows[name] += 1
                 self.dropped[name][reject["reason"]] += 1
                 rejects.write(reject_line(**reject))
 
-    def entries(self, names: Sequence[str], wanted: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+    def entries(self, names: Sequence[str], split: str | None = None) -> Iterator[Entry]:
         """The rows that ingestion kept, each prompt from the first dataset that has it."""
         owners: dict[str, str] = {}
         for name in names:
-            for entry in read_entries(self._ingested, name, wanted):
+            for entry in read_entries(self._ingested, name, partial(self._is_in, split, name) if split else None):
                 self._rows[name] += 1
+                self.removals.read(entry.problem)
                 owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
-                    yield entry
+                    yield self._with_aliases(entry)
                 else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
 
@@ -115,7 +140,7 @@ class _Sieve:
     def clean(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """The rows that are short enough, and occur in none of the evaluation sets so far."""
         for batch in _batches(self.short(entries)):
-            prompts = Prompts([entry.problem for entry in batch])
+            prompts = Prompts([entry.problem for entry in batch], self._corpora)
             found: dict[int, str] = {}
             for name, evaluation_set in self._sets.items():
                 for row, match in evaluation_set.matches(prompts).items():
@@ -133,7 +158,7 @@ class _Sieve:
         kept = list(entries)
         (folder / f"{name}.jsonl").write_bytes(b"".join(entry.line for entry in kept))
         problems = [entry.problem for entry in kept]
-        self._sets[name] = EvaluationSet(problems, self._settings.near_duplicate_threshold)
+        self._sets[name] = EvaluationSet(problems, self._settings.near_duplicate_threshold, self._corpora)
         self.overlap[name] = 0
         return len(kept)
 
@@ -151,11 +176,30 @@ class _Sieve:
                     "or raise `data.max_rejected_share` to go on without them."
                 )
 
+    def _distinct(self, name: str) -> Iterator[Problem]:
+        """Each prompt once, though a benchmark keeps its repeats and a prompt all its preference pairs."""
+        seen: set[str] = set()
+        for problem, _, _, reason, _ in read_entries(self._ingested, name):
+            if not reason and problem.id not in seen:
+                if problem.rejected or name in self._settings.benchmarks:
+                    seen.add(problem.id)
+                yield problem
+
+    def _is_in(self, split: str, name: str, problem_id: str) -> bool:
+        return split_of(self._corpora[name].questions.placing_id(problem_id), self._settings) == split
+
+    def _with_aliases(self, entry: Entry) -> Entry:
+        if not (aliases := self._corpora[entry.problem.dataset].aliases(entry.problem)):
+            return entry
+        problem = replace(entry.problem, aliases=aliases)
+        return entry._replace(problem=problem, line=orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
+
     def _fits(self, problem: Problem) -> bool:
         return isinstance(problem.prompt, str) and len(problem.prompt) <= self._surely_fits and problem.prompt.isascii()
 
     def _drop(self, entry: Entry, reason: str, detail: str) -> None:
         self.dropped[entry.problem.dataset][reason] += 1
+        self.removals.remove(entry.problem, reason)
         self._rejects.write(entry_reject_line(entry, reason, detail))
 
 

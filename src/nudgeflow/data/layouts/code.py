@@ -12,6 +12,12 @@ from nudgeflow.problem import CodeTests, Problem
 ANSWER_FORMAT = "Answer with Python in one ```python code block."
 METHOD_OF_SOLUTION = re.compile(r"^class Solution\b.*\n(?:.*\n){0,20}?[ \t]+def (?!__)(\w+)\(", re.MULTILINE)
 PLACEHOLDER = "YOUR CODE HERE"
+INSTRUCTION = re.compile(
+    r"^(?:Complete this function\.|Start from this code:|The program reads standard input and writes standard output\."
+    r"|Write a function `.*` that returns the result\.|Your code must pass tests such as:\n.*"
+    rf"|{re.escape(ANSWER_FORMAT)})$",
+    re.MULTILINE,
+)
 
 
 def parse_mbpp(record: Record) -> Problem:
@@ -100,6 +106,11 @@ def _instructions(prompt: str, tests: CodeTests) -> list[str]:
         example = next((line for line in tests["asserts"][0].splitlines() if "assert" in line), tests["asserts"][0])
         need = f"Your code must pass tests such as:\n{example.strip()}"
     return [need, ANSWER_FORMAT]
+
+
+def without_instructions(prompt: str) -> str:
+    """Without what these layouts add, which differs between them for one and the same problem."""
+    return INSTRUCTION.sub("", prompt)
 
 
 def _source(cell: Any) -> str:

@@ -62,7 +62,12 @@ def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str
 
 def track_dataset(workspace: Workspace, name: str) -> str:
     """The DVC hash of the dataset as it is now. Edits are recorded first, so the hash can always be restored."""
-    recorded, version = _recorded(workspace, name), _track(workspace, name)
+    recorded = _recorded(workspace, name)
+    if recorded and name == SAMPLE_DATASET and _sample_settings(workspace):
+        # Settings made it, perhaps through --set, so there is no edit for git to know of.
+        with open_dvc(workspace) as repo:
+            return store_folder(repo, workspace.dataset(name))
+    version = _track(workspace, name)
     if recorded not in (None, version):
         print(f"data/{name} has changed. data/{name}.dvc records the new version: commit it.", file=sys.stderr)
     return version
@@ -90,17 +95,15 @@ def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
     """Write data/sample if it is absent, or was generated from other settings. A user's own files are left alone."""
     from nudgeflow.data.generator import write_sample_data
 
-    folder, record = workspace.dataset(SAMPLE_DATASET), workspace.state() / "sample.json"
+    folder = workspace.dataset(SAMPLE_DATASET)
     with workspace.lock("sample"):
-        if folder.exists():
-            made = read_json(record) if record.exists() else {}
-            if made.get("settings") == sample.model_dump() or made.get("files") != digest_files(folder):
-                return
+        if folder.exists() and _sample_settings(workspace) in (None, sample.model_dump()):
+            return
         fresh = workspace.state("tmp") / "problems.jsonl"
         write_sample_data(fresh, sample.style, sample.rows, sample.seed)
         folder.mkdir(parents=True, exist_ok=True)
         shutil.move(fresh, folder / fresh.name)
-        write_json(record, {"settings": sample.model_dump(), "files": digest_files(folder)})
+        write_json(_sample_record(workspace), {"settings": sample.model_dump(), "files": digest_files(folder)})
 
 
 @contextmanager
@@ -129,6 +132,16 @@ def open_dvc(workspace: Workspace) -> Iterator[Any]:
 
 def _pointer(workspace: Workspace, name: str) -> Path:
     return workspace.dataset(f"{name}.dvc")
+
+
+def _sample_record(workspace: Workspace) -> Path:
+    return workspace.state() / "sample.json"
+
+
+def _sample_settings(workspace: Workspace) -> dict[str, Any] | None:
+    """What data/sample was generated from. None if it has been edited, or is the user's own."""
+    made = read_json(record) if (record := _sample_record(workspace)).exists() else {}
+    return made["settings"] if made.get("files") == digest_files(workspace.dataset(SAMPLE_DATASET)) else None
 
 
 def _recorded(workspace: Workspace, name: str) -> str | None:

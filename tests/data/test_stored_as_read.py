@@ -12,7 +12,7 @@ from inprocess import InProcess
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.data.rows import read_rows
 from nudgeflow.datasets import open_dvc, provide_datasets, track_dataset
-from nudgeflow.files import digest_files, read_json, read_json_lines
+from nudgeflow.files import digest_files, read_json, read_json_lines, write_text
 from nudgeflow.revision import dvc_hash, fetched_folder
 from nudgeflow.workspace import Workspace
 
@@ -206,6 +206,14 @@ def test_a_dataset_is_restored_whole_or_not_at_all(shell, tmp_path):
     for folder in ("data/d", ".dvc/cache"):
         shutil.rmtree(shell.root / folder)
     assert ingest(shell)[0] == [1, 2]
+
+
+def test_a_worker_without_git_reports_the_same_version(shell, tmp_path):
+    add(shell, write(tmp_path / "rows.txt", 1))
+    worker = Workspace(tmp_path / "worker")
+    shutil.copytree(shell.root / "data/d", worker.dataset("d"))
+    write_text(worker.root / ".dvc/config", "[core]\n    no_scm = True\n    analytics = False\n")
+    assert track_dataset(worker, "d") == dvc_hash(shell.root / "data/d.dvc")
 
 
 def test_a_full_cache_fails_the_addition_and_loses_nothing(shell, tmp_path):

@@ -20,13 +20,12 @@ COMMIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "c
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
-    """params.yaml drops the phases, which the committed dvc.yaml still has."""
+    """params.yaml drops the phases, which the committed dvc.yaml still has, and asks for another sample."""
     folder = tmp_path_factory.mktemp("moved")
     original = InProcess.init(folder / "équipe 1")
     params = original.root / "params.yaml"
     params.write_text(json.dumps(read_params(params, [*QUICK, *LENIENT])))
     (original.root / "mine.py").write_text("def grade(problem, response):\n    return 1.0\n")
-    original.run_until("ingest")  # which records the smaller sample
     original("git", "add", "mine.py")
     original(*COMMIT)
     original.run()

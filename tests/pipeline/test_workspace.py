@@ -11,6 +11,7 @@ from nudgeflow.config.loading import parse_settings, parse_yaml, read_params
 from nudgeflow.config.methods import PRESETS
 from nudgeflow.datasets import provide_datasets, track_dataset
 from nudgeflow.redaction import without_credentials
+from nudgeflow.revision import dvc_hash
 from nudgeflow.stages.dvcfile import dvc_stages, sync_dvc_file
 from nudgeflow.stages.graph import build_graph
 from nudgeflow.workspace import Workspace
@@ -105,14 +106,13 @@ def test_dvc_yaml_follows_the_phases_and_keeps_the_user_s_stages(workspace):
 
 
 def test_the_project_s_root_is_a_workspace_that_a_run_leaves_clean(workspace):
-    """To mend: in the root, remove data/sample, run `nudgeflow stage ingest --dvc`, and commit."""
+    """To mend: in the root, remove data/sample, run `nudgeflow stage ingest --dvc` and `dvc add data/sample`."""
     settings = parse_settings(read_params(ROOT / "params.yaml"))
     assert stages_in(ROOT / "dvc.yaml") == dvc_stages(build_graph(settings))
     shutil.rmtree(workspace.dataset("sample"))
     shutil.copy(ROOT / "data/sample.dvc", workspace.root / "data")
     provide_datasets(workspace, settings)
-    track_dataset(workspace, "sample")
-    assert (workspace.root / "data/sample.dvc").read_text() == (ROOT / "data/sample.dvc").read_text()
+    assert track_dataset(workspace, "sample") == dvc_hash(ROOT / "data/sample.dvc")
 
 
 def test_passwords_in_urls_are_dropped():

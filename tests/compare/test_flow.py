@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from shell import Shell
+from inprocess import InProcess
 
 pytestmark = pytest.mark.slow
 
@@ -22,9 +22,7 @@ COMMAND = [
 
 @pytest.fixture(scope="module")
 def shell(tmp_path_factory):
-    shell = Shell(tmp_path_factory.mktemp("a workspace"))
-    shell("nudgeflow", "init", ".", "--recipe", "smoke")
-    return shell
+    return InProcess.init(tmp_path_factory.mktemp("a workspace"))
 
 
 @pytest.fixture(scope="module")

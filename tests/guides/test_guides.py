@@ -34,6 +34,7 @@ exec {python} -m vllm.entrypoints.launchers.api_server.entry --enforce-eager --n
 def shell(tmp_path):
     """In a repository of the working tree."""
     shell = isolated_shell(tmp_path / "clone")
+    del shell.environment["PYTHONPATH"]  # a reader's Python starts and ends in the usual way
     listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
     for name in filter(lambda name: (ROOT / name).exists(), listed.splitlines()):
         (shell.root / name).parent.mkdir(parents=True, exist_ok=True)

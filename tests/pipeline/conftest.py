@@ -1,10 +1,8 @@
 import pytest
-from shell import Shell
+from inprocess import InProcess
 
 
 @pytest.fixture(scope="module")
 def shell(tmp_path_factory):
     """A new smoke workspace, shared by a module's tests."""
-    shell = Shell(tmp_path_factory.mktemp("a workspace"))
-    shell("nudgeflow", "init", ".", "--recipe", "smoke")
-    return shell
+    return InProcess.init(tmp_path_factory.mktemp("a workspace"))

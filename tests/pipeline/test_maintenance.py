@@ -2,9 +2,7 @@
 
 import json
 import os
-import sqlite3
 import time
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -25,15 +23,14 @@ def webhook(shell):
 
 
 @pytest.fixture(scope="module")
-def first(shell, webhook):
+def first(shell):
     yaml = YAML()
     params = yaml.load(shell.root / "params.yaml")
     params["rl"]["phases"] = [{"method": "grpo", "steps": 1}]
-    params["notify"] = {"events": ["failed", "promoted", "kept"]}
     yaml.dump(params, shell.root / "params.yaml")
     assert {step["reason"] for step in plan(shell).values()} == {"has never run"}
     assert not list(shell.root.glob(".nudgeflow/stages/*/*"))
-    return shell.json("run")
+    return shell.run()
 
 
 def plan(shell, *arguments):
@@ -43,19 +40,6 @@ def plan(shell, *arguments):
 def doctor(shell, *arguments, status=0):
     report = json.loads(shell("nudgeflow", "doctor", "--json", *arguments, status=status).stdout)
     return {check["name"]: check for check in report["checks"]}
-
-
-def test_the_webhook_hears_each_verdict_once(shell, first, webhook):
-    shell("nudgeflow", "run")
-    [message] = webhook
-    assert (message["event"], message["model"]) == (first["gate"]["decision"], first["model"])
-    assert first["gate"]["reason"] in message["text"]
-
-
-def test_prefect_has_the_summary_as_an_artifact(shell, first):
-    with closing(sqlite3.connect(shell.root / ".nudgeflow/prefect/prefect.db")) as database:
-        [(markdown,)] = database.execute("select data from artifact where key = 'retrain-summary'")
-    assert "Scores on holdout" in markdown
 
 
 def test_the_webhook_hears_of_bad_settings_as_plain_text(shell, first, webhook):

@@ -1,4 +1,4 @@
-"""Every preset, and two ranks, through the real command under the smoke recipe."""
+"""Every preset, and two ranks, through the real stages of the smoke recipe."""
 
 import json
 from pathlib import Path
@@ -13,16 +13,15 @@ def trained_weights(run):
     return [(folder / "model" / "model.safetensors").read_bytes() for folder in folders]
 
 
-def test_every_listed_preset_runs_and_changes_the_weights(shell):
-    phases = [{"method": preset["name"], "steps": 2} for preset in shell.json("methods")]
-    run = shell.json("run", "--set", f"rl.phases={json.dumps(phases)}", "--set", "evaluation.phases=none")
+def test_every_listed_preset_runs_and_changes_the_weights(smoke):
+    phases = [{"method": preset["name"], "steps": 2} for preset in smoke.json("methods")]
+    run = smoke.run(f"rl.phases={json.dumps(phases)}", "evaluation.phases=none", "export.ship=last")
     assert len(set(trained_weights(run))) == len(phases) + 1 > 20
 
 
-def test_one_setting_trains_on_two_ranks(shell):
-    phases = "rl.phases=[{method: mintrl, steps: 2}]"
-    run = shell.json("run", "--set", "compute.processes=2", "--set", "sft.epochs=0.2", "--set", phases)
+def test_one_setting_trains_on_two_ranks(smoke):
+    run = smoke.run("compute.processes=2", "sft.epochs=0.2", "rl.phases=[{method: mintrl, steps: 2}]")
     result = next(stage["result"] for stage in run["stages"] if stage["name"] == "rl:mintrl")
     assert result["interventions"] > 0
     assert sum(result["verdicts"].values()) >= result["rollouts"] == 32
-    assert run["model"]["version"] >= 1
+    assert (run["model"]["version"], run["gate"]["incumbent_version"]) == (2, 1)

@@ -1,6 +1,7 @@
 """The life of one workspace, through the real commands, Prefect, MLflow and DVC.
 
 A run takes many seconds, so each is a fixture that builds on the one before, and the tests keep their order.
+Where the flow is not the subject, the stages run in this process.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from loopback import webhook_of
 
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
@@ -24,7 +26,8 @@ LAST_PHASE, STEPS = "rl:on-policy", 6
 STAGES = ["ingest", "validate", "prepare", "sft", "rl:guided", "rl:intervention", "rl:replay", LAST_PHASE]
 STAGES += ["export", "evaluate", "gate", "register"]
 # A min_gain of -1 promotes anything, which gives the rollback something to undo.
-NEW_PHASE = ["--set", "rl.phases.-1={name: last, method: grpo, steps: 3}", "--set", "gate.min_gain=-1"]
+NEW_PHASE = ["rl.phases.-1={name: last, method: grpo, steps: 3}", "gate.min_gain=-1"]
+AFTER_NEW_PHASE = ["rl:last", "export", "evaluate", "gate", "register"]
 
 LOAD_CHAMPION = """
 import json, sys
@@ -60,6 +63,11 @@ def children(shell, parent_id):
     return sorted(runs, key=lambda run: run.info.start_time)
 
 
+def cached_from(shell, parent_id, stage):
+    link = next(run for run in children(shell, parent_id) if run.info.run_name == stage)
+    return link.data.tags["nudgeflow.cached_from"]
+
+
 def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
@@ -69,8 +77,15 @@ def write_params(shell, *overrides):
 
 
 @pytest.fixture(scope="module")
-def first(shell):
+def webhook(shell):
+    with webhook_of(shell) as messages:
+        yield messages
+
+
+@pytest.fixture(scope="module")
+def first(shell, webhook):
     """The smoke recipe, with its last phase killed halfway."""
+    write_params(shell, "export.ship=last", "notify.events=[failed, promoted, kept]")
     write_params(shell, f"rl.phases.-1.steps={STEPS}", "compute.checkpoint_seconds=0", "executor.retry_delay_seconds=0")
     shell("git", "-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-am", "Checkpoint often")
     flow = shell.start("nudgeflow", "run", "--json", "--set", "rewards.workers=1")
@@ -81,17 +96,10 @@ def first(shell):
 
 @pytest.fixture(scope="module")
 def second(shell, first):
-    """Another last phase. The whole flow is killed in it, and started again."""
-    flow = shell.start("nudgeflow", "run", *NEW_PHASE)
-    shell.wait_for_checkpoint(flow, "rl:last")
-    processes = psutil.Process(flow.pid).children(recursive=True)
-    flow.kill()
-    shell.finish(flow, -signal.SIGKILL)
-    _, alive = psutil.wait_procs(processes, timeout=5)
-    orphans = [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    """Another last phase."""
     answered = len(list(shell.root.glob(".nudgeflow/answers/*")))
-    run = shell.json("run", *NEW_PHASE)
-    return run | {"orphans": orphans, "answered": len(list(shell.root.glob(".nudgeflow/answers/*"))) - answered}
+    run = shell.run(*NEW_PHASE)
+    return run | {"answered": len(list(shell.root.glob(".nudgeflow/answers/*"))) - answered}
 
 
 def test_smoke_runs_every_stage_and_promotes(shell, first):
@@ -101,7 +109,8 @@ def test_smoke_runs_every_stage_and_promotes(shell, first):
     assert first["model"]["weights_sha256"] == sha256(Path(stages(first)["export"]["path"], "model.safetensors"))
     trained = [Path(stages(first)[name]["path"], "model", "model.safetensors") for name in STAGES[3:8]]
     assert len(set(map(sha256, trained))) == 5
-    assert list(first["evaluation"]["validation"]["models"]) == ["base", *STAGES[3:7], "final"]
+    assert list(first["evaluation"]["validation"]["models"]) == ["base", *STAGES[3:8], "final"]
+    assert first["shipped"] == LAST_PHASE
     assert list(first["evaluation"]["holdout"]["final_minus"]) == ["base", "sft"]
     assert shell("git", "status", "--porcelain").stdout == ""
     assert all(line.startswith(("Starting", *STAGES)) for line in first["stderr"].splitlines()), first["stderr"]
@@ -162,6 +171,20 @@ def test_a_second_run_computes_and_registers_nothing(shell, first):
     assert "Nothing new to register" in shell("nudgeflow", "run").stdout
 
 
+def test_the_webhook_hears_each_verdict_once(shell, first, webhook):
+    shell("nudgeflow", "run")
+    [message] = webhook
+    assert (message["event"], message["model"]) == (first["gate"]["decision"], first["model"])
+    assert first["gate"]["reason"] in message["text"]
+
+
+def test_prefect_has_the_summary_as_an_artifact(shell, first):
+    with closing(sqlite3.connect(shell.root / ".nudgeflow/prefect/prefect.db")) as database:
+        [(markdown,)] = database.execute("select data from artifact where key = 'retrain-summary'")
+    assert "Scores on holdout" in markdown
+
+
+@pytest.mark.slow
 def test_dvc_repro_makes_the_same_weights_unbroken(shell, first):
     for name in (LAST_PHASE, "export"):
         shutil.rmtree(stages(first)[name]["path"])
@@ -177,22 +200,35 @@ def test_dvc_repro_makes_the_same_weights_unbroken(shell, first):
     assert "sft" in json.loads(shell("dvc", "status", "--json").stdout)
 
 
-def test_a_killed_flow_leaves_no_process(second):
-    assert second["orphans"] == []
+@pytest.mark.slow
+def test_a_killed_flow_leaves_no_process_and_the_next_takes_up_its_work(smoke):
+    sft = stages(smoke.run())["sft"]
+    options = [f"--set={each}" for each in (*NEW_PHASE, "export.ship=last", "compute.checkpoint_seconds=0")]
+    flow = smoke.start("nudgeflow", "run", *options)
+    smoke.wait_for_checkpoint(flow, "rl:last")
+    processes = psutil.Process(flow.pid).children(recursive=True)
+    flow.kill()
+    smoke.finish(flow, -signal.SIGKILL)
+    _, alive = psutil.wait_procs(processes, timeout=5)
+    assert [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+    run = smoke.json("run", *options)
+    assert ran(run) == AFTER_NEW_PHASE
+    assert (run["model"]["version"], champion(smoke), run["gate"]["incumbent_version"]) == (2, 2, 1)
+    assert cached_from(smoke, run["mlflow"]["run_id"], "sft") == sft["mlflow_run_id"]
 
 
 def test_changing_the_last_phase_reruns_only_it_and_what_follows(shell, first, second):
-    assert ran(second) == ["rl:last", "export", "evaluate", "gate", "register"]
+    assert ran(second) == AFTER_NEW_PHASE
     assert (second["model"]["version"], champion(shell), second["gate"]["incumbent_version"]) == (2, 2, 1)
     assert second["answered"] == 2  # the new model, on validation and holdout
     assert second["evaluation"]["holdout"]["models"]["champion"] == first["evaluation"]["holdout"]["models"]["final"]
-    link = next(run for run in children(shell, second["mlflow"]["run_id"]) if run.info.run_name == "sft")
-    assert link.data.tags["nudgeflow.cached_from"] == stages(first)["sft"]["mlflow_run_id"]
+    assert cached_from(shell, second["mlflow"]["run_id"], "sft") == stages(first)["sft"]["mlflow_run_id"]
 
 
 def test_a_rerun_does_not_undo_a_rollback(shell, second):
     assert "version 1 again" in shell("nudgeflow", "rollback").stdout
-    assert ran(shell.json("run", *NEW_PHASE)) == []
+    assert ran(shell.run(*NEW_PHASE)) == []
     assert (versions(shell), champion(shell)) == ([1, 2], 1)
 
 
@@ -202,7 +238,7 @@ def test_a_verdict_is_not_applied_to_another_champion(shell, second, monkeypatch
 
     monkeypatch.chdir(shell.root)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    pipeline = Pipeline.load([*NEW_PHASE[1::2], "gate.min_gain=-0.99"])
+    pipeline = Pipeline.load([*NEW_PHASE, "gate.min_gain=-0.99"])
     assert all(pipeline.find(stage) for stage in pipeline.stages[:-3])
 
     def run(*names):
@@ -232,7 +268,7 @@ def test_swapping_the_dataset_reruns_what_depends_on_it(shell, first, tmp_path):
     ]
     (tmp_path / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     shell("nudgeflow", "data", "add", "new", str(tmp_path / "new.jsonl"))
-    run = shell.json("run", "--set", "data.train=new", "--set", "rl.phases=[{method: grpo, steps: 1}]")
+    run = shell.run("data.train=new", "rl.phases=[{method: grpo, steps: 1}]")
     assert ran(run) == [*STAGES[:4], "rl:grpo", *STAGES[-4:]]
     assert any("SFT was skipped" in note for note in run["notes"])
     # With no SFT the tiny model knows nothing. The champion, fetched from the registry, does.
@@ -244,11 +280,13 @@ def test_swapping_the_dataset_reruns_what_depends_on_it(shell, first, tmp_path):
 def test_bad_data_stops_the_run_before_training_and_is_not_retried(shell, first):
     with (shell.root / "data/sample/problems.jsonl").open("a") as data:
         data.write('{"question": "", "answer": ""}\n' * 300)
+    ingested = shell.run_until("ingest").finished["ingest"]
     stderr = shell("nudgeflow", "run", status=2).stderr
-    assert "problems.jsonl" in stderr
+    assert "ingest: cached" in stderr and "problems.jsonl" in stderr
     assert not any(word in stderr for word in ("Traceback", "attempt 2", "prepare:"))
     experiment = shell.mlflow.get_experiment_by_name("nudgeflow").experiment_id
     (latest,) = shell.mlflow.search_runs([experiment], max_results=1)
+    assert cached_from(shell, latest.data.tags["mlflow.parentRunId"], "ingest") == ingested.mlflow_run_id
     assert (latest.info.run_name, latest.info.status) == ("validate", "FAILED")
     assert shell.mlflow.list_artifacts(latest.info.run_id, "data_docs")
     assert shell.mlflow.get_run(latest.data.tags["mlflow.parentRunId"]).info.status == "FAILED"

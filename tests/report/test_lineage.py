@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from inprocess import InProcess
 from playwright.sync_api import expect, sync_playwright
 from shell import Shell
 
@@ -43,8 +44,7 @@ def add_data(shell, file, seed):
 
 @pytest.fixture(scope="module")
 def shell(tmp_path_factory):
-    shell, outside = Shell(tmp_path_factory.mktemp("a workspace")), tmp_path_factory.mktemp("outside")
-    shell("nudgeflow", "init", ".", "--recipe", "smoke")
+    shell, outside = InProcess.init(tmp_path_factory.mktemp("a workspace")), tmp_path_factory.mktemp("outside")
     shell("dvc", "remote", "add", "--default", "storage", str(outside / "remote"))
     shell(*COMMIT, "Add a remote", "--all")
     add_data(shell, outside / "mine.jsonl", seed=1)

@@ -4,8 +4,9 @@ INSTALLED := .venv/installed
 # The tests of a file share a workspace, and several files at a time leave no core for a second thread.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):/opt/nudgeflow-ci/bin
+unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of interpreters
 
-.PHONY: demo test test-slow lint docs install
+.PHONY: demo test test-services test-slow test-full lint docs install
 
 demo: $(INSTALLED)
 	$(BIN)/nudgeflow run
@@ -14,8 +15,14 @@ test: $(INSTALLED)
 	$(PYTEST) --numprocesses 2
 
 # These spend part of their time waiting for servers.
+test-services: $(INSTALLED)
+	$(PYTEST) --numprocesses 3 -m service tests/servers tests/containers tests/vllm
+
 test-slow: $(INSTALLED)
 	$(PYTEST) --numprocesses 3 -m slow
+
+test-full: $(INSTALLED)
+	$(PYTEST) --numprocesses 3 -m ''
 
 # mypy and import-linter cannot follow flows/ and tasks/ into the package, so they read a merged copy.
 lint: $(INSTALLED)

@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -11,7 +14,10 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
+    env:
+      # Every test runs at night, and when someone asks.
+      TIER: ${{ (github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && 'full' || 'services' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,7 +29,7 @@ jobs:
       - name: Let the code sandbox make user namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       # As root, because the container tests build their own base image.
-      - run: sudo --preserve-env env "PATH=$RUNNER_TEMP/bin:$PATH" .ci/run
+      - run: sudo --preserve-env env "PATH=$RUNNER_TEMP/bin:$PATH" .ci/run "$TIER"
         env:
           # An index with the CPU build of torch. Without one, pip fetches gigabytes of CUDA.
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}

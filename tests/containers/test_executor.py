@@ -25,7 +25,9 @@ pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[2]
 STRANGER = 54321  # has no account, here or in the image
 TOKEN = "a-token-that-must-stay-unseen"
-RUN = ["nudgeflow", "run", "--json", "--set", "executor.kind=docker", "--set", "compute.checkpoint_seconds=0"]
+SETTINGS = ["executor.kind=docker", "compute.checkpoint_seconds=0", "rl.phases=[{method: mintrl, steps: 2}]"]
+RUN = ["nudgeflow", "run", "--json", *(f"--set={setting}" for setting in SETTINGS)]
+STAGES = ["ingest", "validate", "prepare", "sft", "rl:mintrl", "export", "evaluate", "gate", "register"]
 LIMITS = ["--set", "executor.stages={sft: {memory: 3g, shared_memory: 96m}}"]
 ENDLESS = ["--set", "sft.epochs=10000"]
 
@@ -89,7 +91,7 @@ def training_container(engine, shell, flow):
 
 @pytest.fixture(scope="module")
 def run(engine, shell):
-    """The smoke recipe, whose first training container is killed."""
+    """The smoke recipe with one phase, whose first training container is killed."""
     flow = shell.start(*RUN, *LIMITS)
     killed = training_container(engine, shell, flow)
     killed.kill()
@@ -97,9 +99,10 @@ def run(engine, shell):
     return {"summary": json.loads(done.stdout), "stderr": done.stderr, "killed": killed.attrs}
 
 
+@pytest.mark.service
 def test_the_run_finishes_though_a_container_is_killed_in_training(run, engine, shell):
     stages = run["summary"]["stages"]
-    assert len(stages) == 12
+    assert [stage["name"] for stage in stages] == STAGES
     assert {stage["status"] for stage in stages} == {"ran"}
     assert {stage["name"]: stage["attempts"] for stage in stages if stage["attempts"] != 1} == {"sft": 2}
     assert "sft was killed by signal 9" in run["stderr"]
@@ -107,32 +110,37 @@ def test_the_run_finishes_though_a_container_is_killed_in_training(run, engine, 
     assert containers(engine, shell) == []
 
 
+@pytest.mark.service
 def test_every_stage_has_the_images_digest_in_the_lineage(run, engine, shell):
     image = engine.images.get("nudgeflow:cpu")
     digests = [image.id, *(entry.partition("@")[2] for entry in image.attrs["RepoDigests"])]
     stages = shell.json("lineage", "nudgeflow@1")["stages"]
-    assert len(stages) == 12
+    assert [stage["name"] for stage in stages] == STAGES
     (recorded,) = {stage["image"] for stage in stages}
     assert recorded in [f"nudgeflow:cpu@{digest}" for digest in digests]
 
 
+@pytest.mark.service
 def test_the_flow_finds_what_the_containers_made_in_its_cache(run, shell):
     assert "Rebuild" not in run["stderr"]
     again = json.loads(shell(*RUN).stdout)["stages"]
     assert {(stage["status"], stage["attempts"]) for stage in again} == {("cached", 0)}
 
 
+@pytest.mark.service
 def test_outputs_belong_to_the_calling_user(run, shell):
     outputs = [path.lstat() for path in (shell.root / ".nudgeflow" / "stages").rglob("*")]
     caller = shell.root.stat()
     assert {(output.st_uid, output.st_gid) for output in outputs} == {(caller.st_uid, caller.st_gid)}
 
 
+@pytest.mark.service
 def test_a_stage_gets_its_own_limits(run):
     limits = run["killed"]["HostConfig"]
     assert (limits["Memory"], limits["ShmSize"]) == (3 << 30, 96 << 20)
 
 
+@pytest.mark.service
 def test_a_containers_output_reaches_prefect_and_the_terminal(run, shell):
     with closing(sqlite3.connect(shell.root / ".nudgeflow" / "prefect" / "prefect.db")) as database:
         logged = database.execute("SELECT message FROM log WHERE task_run_id IS NOT NULL").fetchall()
@@ -142,6 +150,7 @@ def test_a_containers_output_reaches_prefect_and_the_terminal(run, shell):
         assert any(message.startswith(line) for (message,) in logged)
 
 
+@pytest.mark.service
 def test_the_engine_keeps_no_secret(run):
     assert TOKEN not in json.dumps(run["killed"]) + run["stderr"]
 

@@ -127,6 +127,7 @@ def lineage_of(scheduler, version):
     return scheduler.json("lineage", f"nudgeflow@{version}")
 
 
+@pytest.mark.service
 def test_the_schedule_fires_and_registers_a_version(stack, team, scheduler, first_night):
     assert first_night.run["auto_scheduled"]
     assert versions(stack) == [1]
@@ -135,16 +136,18 @@ def test_the_schedule_fires_and_registers_a_version(stack, team, scheduler, firs
     assert lineage["git_commit"] == dataset_of(team)["revision"]
 
 
+@pytest.mark.service
 def test_each_stage_ran_on_its_pool(stack, first_night):
     pools = {}
     for run in stack.prefect.runs("nudgeflow-stage", "Completed"):
         pools.setdefault(run["work_pool_name"], []).append(run["parameters"]["folder"].split("/")[1])
     assert pools == {
-        "nudgeflow-cpu": ["ingest", "validate", "prepare", "export", "gate", "register"],
-        "nudgeflow-gpu": ["sft", "rl-only", "evaluate"],
+        "nudgeflow-cpu": ["ingest", "validate", "prepare", "gate", "register"],
+        "nudgeflow-gpu": ["sft", "rl-only", "export", "evaluate"],
     }
 
 
+@pytest.mark.service
 def test_a_lost_workers_stage_resumes_from_the_stored_checkpoint(stack, first_night):
     assert first_night.resumed_steps == STEPS - (HELD_STEP - 1)
     assert [run["name"][:7] for run in stack.prefect.runs("nudgeflow-stage", "Cancelled")] == ["rl-only"]
@@ -154,16 +157,19 @@ def test_a_lost_workers_stage_resumes_from_the_stored_checkpoint(stack, first_ni
     assert sorted(point.step for point in points) == list(range(1, STEPS + 1))
 
 
+@pytest.mark.service
 def test_a_run_that_overlaps_another_is_skipped(first_night):
     assert first_night.overlapping["state_name"] == "Skipped"
 
 
+@pytest.mark.service
 def test_the_storage_keeps_only_outputs(stack, first_night):
     stored = stack.s3.find(STORAGE)
     assert len([path for path in stored if path.endswith("/manifest.json")]) == 9
     assert not [path for path in stored if ".work/" in path or ".attempts/" in path]
 
 
+@pytest.mark.service
 def test_no_secret_reaches_prefect_or_a_log(stack, first_night):
     runs = stack.prefect.post("/flow_runs/filter")
     shown = [runs, stack.prefect.post("/deployments/filter"), stack.prefect.post("/work_pools/filter")]

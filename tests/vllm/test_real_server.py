@@ -192,6 +192,7 @@ def test_bad_requests_are_input_errors(engine, remote, monkeypatch):
         open_engine(TINY, remote, frozenset({0}))
 
 
+@pytest.mark.service
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=4)], ids=["full", "lora"])
 def test_interventions_train_through_vllm_and_the_gap_stays_small(remote, tmp_path, lora):
     totals, history = train(remote, tmp_path, model=TINY.model_copy(update={"lora": lora}))

@@ -221,12 +221,12 @@ def test_a_sampler_with_stale_weights_stops_the_phase(make_trainer):
         trainer.step(1)
 
 
-def test_rollouts_that_the_grader_failed_on_are_left_out_not_scored_zero(make_trainer):
+def test_rollouts_lost_to_an_outage_are_left_out_not_scored_zero(make_trainer):
     class Flaky:
         def grade(self, problems, responses):
-            return [Grade("error", None) if row % 2 else Grade("correct", 1.0) for row in range(len(problems))]
+            return [Grade.excuse("error", "away") if row % 2 else Grade("correct", 1.0) for row in range(len(problems))]
 
-    metrics = make_trainer("grpo", Flaky()).step(0)
+    metrics = make_trainer("grpo", Flaky(), truncated="grade").step(0)
     assert (metrics["reward"], metrics["ungraded_rollouts"], metrics["updates"]) == (1.0, 16, 0)
 
 

@@ -22,9 +22,11 @@ def weights(output):
     return load_file(output / "model" / "model.safetensors")
 
 
-def accuracy(output, problems):
+def accuracy(output, problems, samples=32):
     """The mean reward of unaided samples."""
-    answers = respond(sums.TINY, sums.EXACT, output / "model", problems, max_new_tokens=28, samples=16, temperature=1)
+    answers = respond(
+        sums.TINY, sums.EXACT, output / "model", problems, max_new_tokens=28, samples=samples, temperature=1
+    )
     pairs = [(problem, each.text) for problem, row in zip(problems, answers, strict=True) for each in row]
     return fmean(grade.reward for grade in sums.LastLineGrader().grade(*zip(*pairs, strict=True)))
 
@@ -36,12 +38,12 @@ def few(problems):
 
 @pytest.fixture(scope="module")
 def before(sft, few):
-    return accuracy(sft, few)
+    return accuracy(sft, few, samples=128)  # every test here subtracts it, so its noise must be small
 
 
-def learn(method, grader, output, sft, few, **settings):
-    phase = sums.phase(method, 20, prompts_per_step=8, group_size=8, updates_per_step=2, decay="linear", **settings)
-    totals = sums.run_phase(sums.job(output), phase, few, sft, grader)
+def learn(method, grader, output, sft, few, steps=20, seed=0, **settings):
+    phase = sums.phase(method, steps, prompts_per_step=8, group_size=8, updates_per_step=2, decay="linear", **settings)
+    totals = sums.run_phase(replace(sums.job(output), seed=seed), phase, few, sft, grader)
     return accuracy(output, few), totals
 
 
@@ -49,15 +51,25 @@ def learn(method, grader, output, sft, few, **settings):
 def test_rl_raises_the_reward(method, tmp_path, sft, few, before):
     settings = {"explore": {"probability": 0.2}} if method == "rrl" else {}
     after, totals = learn(method, sums.LastLineGrader(), tmp_path, sft, few, **settings)
-    assert after > before + 0.15
+    assert after > before + 0.1  # over seeds and methods, runs gained 0.18 to 0.31; shuffled ones lost 0.06 to 0.21
     assert (totals.get("interventions", 0) > 0) == (method == "mintrl")
     assert (totals.get("replays", 0) > 0) == (method == "rrl")
 
 
-def test_the_same_run_with_shuffled_rewards_does_not(tmp_path, sft, few, before):
-    after, totals = learn("grpo", sums.ShuffledGrader(), tmp_path, sft, few)
-    assert totals["updates"] > 16
-    assert after < before + 0.05
+def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few, before):
+    """Another CPU rounds otherwise, which is as good as another seed, so the bound is on a mean over seeds.
+
+    Over ten seeds, five steps gained 0.14 (deviation 0.02) on true rewards and -0.05 (0.04) on shuffled ones. With the
+    noise of `before`, the bound is about five standard errors from the shuffled mean, and four from the true one.
+    """
+    gains = []
+    for seed in range(4):
+        grader = sums.ShuffledGrader()
+        grader.rng.seed(seed)
+        after, totals = learn("grpo", grader, tmp_path_factory.mktemp("control"), sft, few, steps=5, seed=seed)
+        assert totals["updates"] > 4
+        gains.append(after - before)
+    assert fmean(gains) < 0.07
 
 
 @pytest.mark.parametrize("method", PRESETS)

@@ -42,11 +42,11 @@ class Chat:
         self.tokenizer.chat_template = fixed + (model.chat_template or own)
         self._checked_roles: set[tuple[str, ...]] = set()
         self.check_roles(("user",))
+        self.end_of_turn = self._find_end_of_turn()
         self._can_sanitize = hasattr(self.tokenizer, "sanitize_control_tokens")
         # These two are saved with the tokenizer as well.
         self.tokenizer.chat_control_tokens, self.tokenizer.sanitize_control_tokens = role_markers(self.tokenizer), True
         self._control, self._markers = control_tokens(self.tokenizer), any_of(self.tokenizer.chat_control_tokens)
-        self.end_of_turn = self._find_end_of_turn()
         declared_stops, self.context_length = _declared_limits(model)
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *declared_stops} - {None})
         self.piece: Callable[[int], str] = cache(lambda token: self.text([token]))

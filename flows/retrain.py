@@ -31,6 +31,7 @@ def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     with notifying_failure(reveal(overrides)):
         pipeline = Pipeline.load(reveal(overrides))
         provide_datasets(pipeline.workspace, pipeline.settings)
+        pipeline.check_sources()
         if summary := cached_summary(pipeline):
             return summary
         with leasing(pipeline.workspace, pipeline), pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:

@@ -22,9 +22,8 @@ def load_plugin(import_path: str) -> Any:
 
 
 def plugin_file(import_path: str) -> Path:
-    """The source file behind an import path, found without running it, so that a stage's key can cover it."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    """The source file behind an import path, found without running it, or an error that says where to put it."""
+    add_workspace_to_path()
     module = import_path.partition(":")[0]
     try:
         spec = importlib.util.find_spec(module)
@@ -33,3 +32,8 @@ def plugin_file(import_path: str) -> Path:
     if spec is None or spec.origin is None:
         raise InputError(f"Cannot find the module of {import_path!r}. Install it, or put it in {Path.cwd()}.")
     return Path(spec.origin)
+
+
+def add_workspace_to_path() -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

@@ -9,7 +9,6 @@ from docker.types import Mount
 
 from nudgeflow.datasets import local_names
 from nudgeflow.errors import InputError
-from nudgeflow.plugins import plugin_file
 from nudgeflow.stages.pipeline import Pipeline
 
 FILE_VARIABLES = (
@@ -87,13 +86,11 @@ def _readable(pipeline: Pipeline) -> Iterator[Path]:
 
 
 def _plugin_places(pipeline: Pipeline) -> Iterator[tuple[Path, Path]]:
-    """For each plugin that the workspace's root does not provide: what to mount, and the folder it is imported from."""
+    """For the plugins' modules outside the workspace's root: what to mount, and the folder each is imported from."""
     for plugin in sorted({plugin for stage in pipeline.stages for plugin in stage.plugins}):
-        file, depth = plugin_file(plugin), plugin.count(".")
-        top = [file, *file.parents][depth + (file.name == "__init__.py")]
-        if top.parent != pipeline.workspace.root and top.name != "nudgeflow":
-            installed = top.parent.name in ("site-packages", "dist-packages")  # its neighbours would hide the image's
-            yield (top if installed else top.parent), top.parent
+        for module in pipeline.plugin(plugin).modules:
+            if not module.is_in_workspace:  # an installed one's neighbours would hide the image's
+                yield (module.top if module.is_installed else module.top.parent), module.top.parent
 
 
 def _mounts(writable: Iterable[Path], readable: Iterable[Path]) -> list[Mount]:

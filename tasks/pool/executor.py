@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from prefect import get_client
@@ -141,6 +142,7 @@ class RemoteRun:
 
     def _finish(self, result: Result) -> None:
         if result.reply and result.reply.key:
+            self._entry = replace(self._entry, key=result.reply.key)  # the worker may have other libraries
             try:
                 if not (self._entry.manifest() or self._collect_output()):
                     result = _failure(f"its output has gone from {self._storage.url}.")

@@ -11,7 +11,7 @@ from nudgeflow.errors import FatalError
 from nudgeflow.files import digest_file, digest_value, write_json, write_text
 from nudgeflow.revision import fetched_folder, fetched_pointer
 from nudgeflow.stages.graph import Stage
-from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.pipeline import CIRCUMSTANCES, Pipeline
 from nudgeflow.stages.request import Reply, Request
 from nudgeflow.stages.store import MANIFEST, Entry, Manifest
 from nudgeflow.tasks.executors import Attempt
@@ -49,7 +49,8 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
     for manifest in inputs:
         storage.upload(pipeline.folder(manifest.stage), _held(manifest), stored_output(manifest.stage, manifest.key))
     keyed_on = [stage, *(each for each in pipeline.stages if stage.kind == "start" and each.kind in ("sft", "rl"))]
-    sources = {f"{folder}/files": _digests(root, [*_plugin_paths(root, keyed_on), *_dataset_paths(pipeline, stage)])}
+    paths = [*_plugin_paths(pipeline, keyed_on), *_dataset_paths(pipeline, stage)]
+    sources = {f"{folder}/files": _digests(root, paths)}
     for model in _model_folders(root, keyed_on):
         files = _digests(root, [model])
         sources[f"models/{digest_value(files)}"] = files  # kept, so that it is uploaded once
@@ -81,13 +82,16 @@ def unpack(job: Job, storage: Storage, workspace: Workspace) -> Pipeline:
         pipeline.finished[manifest.stage] = manifest
     if "standing" in job.ingredients:
         write_json(pipeline.champion_pin(), job.ingredients["standing"])
-    _check_same_key(pipeline.ingredients(pipeline.stage(job.stage)), job.ingredients)
+    ours = pipeline.ingredients(pipeline.stage(job.stage), here=True)
+    _check_same_key(ours, job.ingredients)
+    job.ingredients = ours  # the output's key has this worker's libraries
     return pipeline
 
 
 def _check_same_key(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     """Under any other key, the flow would not find the output, and would compute it again every night."""
-    if differing := sorted(part for part in ours.keys() | theirs.keys() if ours.get(part) != theirs.get(part)):
+    parts = (ours.keys() | theirs.keys()) - set(CIRCUMSTANCES)
+    if differing := sorted(part for part in parts if ours.get(part) != theirs.get(part)):
         if differing == ["datasets"]:
             raise RuntimeError("A dataset changed while it was being sent.")
         raise FatalError(WHY_INGREDIENTS_DIFFER.get(differing[0], WHY_INGREDIENTS_DIFFER["code"]))
@@ -114,11 +118,17 @@ def _model_folders(root: Path, stages: list[Stage]) -> list[Path]:
     return [root / path for path in paths if stays_inside(path) and path.is_dir()]
 
 
-def _plugin_paths(root: Path, stages: list[Stage]) -> Iterator[Path]:
-    """Each plugin's whole package, and the modules at the workspace's root, which it may import."""
+def _plugin_paths(pipeline: Pipeline, stages: list[Stage]) -> Iterator[Path]:
+    """Each plugin's whole package, whatever it imports from the workspace, and the modules at the root."""
+    root = pipeline.workspace.root
     for plugin in {plugin for stage in stages for plugin in stage.plugins}:
-        yield root / plugin.partition(":")[0].partition(".")[0]
+        code = pipeline.plugin(plugin)
+        yield root / code.main.package
         yield from root.glob("*.py")
+        for module in (module for module in code.modules if module.is_in_workspace):
+            # A package may read files of its own. A bare folder, such as data/, may hold anything.
+            is_package = (module.top / "__init__.py").exists()
+            yield root / (module.top if is_package else module.file).relative_to(module.top.parent)
 
 
 def _dataset_paths(pipeline: Pipeline, stage: Stage) -> Iterator[Path]:

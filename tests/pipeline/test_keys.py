@@ -52,12 +52,16 @@ def finish(entry, **files):
         ("seed=5", {"sft", *PHASES}),
         ("data.holdout_share=0.33", {"prepare"}),
         ("data.solutions_checked=3", {"validate"}),
-        ("evaluation.max_new_tokens=7", {"evaluate"}),
+        ("evaluation.max_new_tokens=7", {"export", "evaluate"}),
         ("gate.min_gain=0.1", {"gate"}),
         ("tracking.model_name=other", {"register"}),
         ("executor.retries=9", set()),
         ("rewards.workers=9", set()),
         ("compute.checkpoint_seconds=9", set()),
+        ("compute.engine.kind=builtin", {"export", "evaluate", *PHASES}),
+        ("rl.critic.updates=2", {"rl:guided", "rl:replay"}),
+        ("data.on_drift=stop", {"validate"}),
+        ("rewards.graders.unused=code", set()),
         ("data.sources.unused.delimiter=';'", set()),
     ],
 )
@@ -69,7 +73,7 @@ def test_a_setting_reaches_only_the_stages_that_read_it(override, readers):
 def test_optional_stages():
     assert "sft" not in graph("sft=off")
     stages = graph("rewards.reward_model={name: builtin:tiny, train: {}}")
-    assert {name for name, stage in stages.items() if "reward-model" in stage.inputs} == {"evaluate", *PHASES}
+    assert {name for name, stage in stages.items() if "reward-model" in stage.inputs} == {"export", "evaluate", *PHASES}
 
 
 def test_a_stage_s_code_is_what_it_imports():

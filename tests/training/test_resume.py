@@ -1,6 +1,7 @@
 """Checkpoints, on one process and on two ranks."""
 
 import os
+import shutil
 import signal
 from dataclasses import replace
 from functools import partial
@@ -111,3 +112,9 @@ def test_two_ranks_match_one_and_resume_from_a_sharded_checkpoint(phase, tmp_pat
     shards[1].unlink()
     on_ranks(train, job)
     assert (len(two_log), weights_bytes(job.output)) == (5, expected)
+
+    shutil.rmtree(job.checkpoints / "step-000000004")
+    train(replace(job, compute=job.compute.model_copy(update={"processes": 1})))
+    alone = load_file(job.output / "model" / "model.safetensors")
+    assert len(two_log) == 6
+    assert torch.cat([(one[name] - alone[name]).flatten() for name in one]).norm() < 0.01 * moved

@@ -10,6 +10,7 @@ from nudgeflow.problem import Problem
 from nudgeflow.sampling import respond
 from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.libraries import MODELLING
 
 
 class Answer(TypedDict):
@@ -37,7 +38,8 @@ def answers(
     limit = settings.evaluation.max_new_tokens
     asked = [[problem.messages for problem in problems], limit, samples, temperature, seed]
     precision = None if model.exported else settings.export.dtype
-    key = digest_value([model.digest, precision, asked, read["model"], read["compute"], code_digest(__name__)])
+    code = [code_digest(__name__), *map(context.ingredients["libraries"].get, (*MODELLING, "vllm"))]
+    key = digest_value([model.digest, precision, asked, read["model"], read["compute"], code])
     path = context.pipeline.workspace.state("answers") / f"{key}.jsonl"
     if not path.exists():
         folder = model.folder()

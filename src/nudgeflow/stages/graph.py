@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.stages.libraries import GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 
 Inputs = Mapping[str, tuple[str, ...]]
 Model = tuple[str, str | None]  # a hub name or folder, and its revision
@@ -23,6 +25,8 @@ class Stage:
     settings: Mapping[str, Any] = field(default_factory=dict)
     models: Sequence[Model] = ()
     plugins: Sequence[str] = ()
+    libraries: Sequence[str] = ()
+    limits: Mapping[str, float] = field(default_factory=dict)  # an output that passed stricter ones serves too
 
     @property
     def kind(self) -> str:
@@ -54,38 +58,56 @@ def score_stage(settings: Settings) -> Stage:
     last = _training_stages(settings)[-1].name
     inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model")}
     read = {"model": _model(settings, "lora"), "compute": _compute(settings)}
-    return _scoring(Stage("score", inputs, read, _base(settings)), settings, "max_new_tokens", "max_problems")
+    stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings))
+    return _scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems")
 
 
-def _scoring(stage: Stage, settings: Settings, *evaluation_keys: str) -> Stage:
-    """The stage, with all that it reads to score models by the gate's metric."""
-    rewards = settings.evaluation_rewards
+def _scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluation_keys: str) -> Stage:
+    """The stage, with all that it reads to score models on these datasets by the gate's metric."""
+    rewards = _for_datasets(settings.evaluation_rewards, datasets)
     read = {
         "evaluation": settings.evaluation.model_dump(mode="json", include={"pass_mark", "truncated", *evaluation_keys}),
-        "evaluation_rewards": _rewards(rewards),
+        "evaluation_rewards": keyed(rewards),
     }
-    return Stage(
-        stage.name,
-        {**stage.inputs, **({} if settings.evaluation.reward_model else _grading(settings))},
-        {**stage.settings, **read},
-        list(dict.fromkeys([*stage.models, *_reward_model(rewards)])),
-        list(dict.fromkeys([*stage.plugins, *rewards.plugins])),
+    return replace(
+        stage,
+        inputs={**stage.inputs, **({} if settings.evaluation.reward_model else _grading(settings))},
+        settings={**stage.settings, **read},
+        models=list(dict.fromkeys([*stage.models, *_reward_model(rewards)])),
+        plugins=list(dict.fromkeys([*stage.plugins, *rewards.plugins])),
+        libraries=[*stage.libraries, *_graders_libraries(rewards)],
+        # Lowering a limit repeats scoring, whose answers are kept. It never repeats training.
+        limits={} if stage.kind == "rl" else {"rewards.max_error_rate": rewards.max_error_rate},
     )
 
 
 def _data_stages(settings: Settings) -> list[Stage]:
     def data(*unread: str) -> dict[str, Any]:
-        sources = {name: settings.data.source(name).model_dump(mode="json") for name in settings.data.names}
-        return {"data": settings.data.model_dump(mode="json", exclude=set(unread)) | {"sources": sources}}
+        sources = {name: keyed(settings.data.source(name), "max_row_mb") for name in settings.data.names}
+        return {"data": keyed(settings.data, *unread) | {"sources": sources}}
 
-    checking = ("solutions_checked", "expectations")
+    checking = ("solutions_checked", "expectations", "on_drift")
     splitting = ("validation_share", "holdout_share", "near_duplicate_threshold")
-    graded = {"rewards": _rewards(settings.rewards, "reward_model")}
+    rewards = _for_datasets(settings.rewards, [n for n in settings.data.names if n not in settings.data.benchmarks])
+    row_sizes = {f"data.sources.{n}.max_row_mb": settings.data.source(n).max_row_mb for n in settings.data.names}
+    rejects = {"data.max_rejected_share": settings.data.max_rejected_share}
     return [
-        Stage("ingest", settings=data(*checking, *splitting, "max_prompt_tokens")),
-        Stage("validate", {"ingest": EVERYTHING}, data(*splitting) | graded, plugins=settings.rewards.plugins),
+        Stage("ingest", {}, data(*checking, *splitting, "max_prompt_tokens"), libraries=READING, limits=row_sizes),
         Stage(
-            "prepare", {"ingest": EVERYTHING}, data(*checking) | {"model": _model(settings, "lora")}, _base(settings)
+            "validate",
+            {"ingest": EVERYTHING},
+            data(*splitting) | {"rewards": keyed(rewards, "reward_model")},
+            plugins=rewards.plugins,
+            libraries=[*VALIDATING, *_graders_libraries(rewards)],
+            limits=rejects | {"rewards.max_error_rate": rewards.max_error_rate},
+        ),
+        Stage(
+            "prepare",
+            {"ingest": EVERYTHING},
+            data(*checking) | {"model": _model(settings, "lora")},
+            _base(settings),
+            libraries=[*MATCHING, *TOKENIZING],
+            limits=rejects,
         ),
     ]
 
@@ -94,7 +116,8 @@ def _start_stages(settings: Settings) -> list[Stage]:
     if settings.model.start_from == "base":
         return []
     read = {"model": {"start_from": settings.model.start_from}, "tracking": settings.tracking.model_dump(mode="json")}
-    return [Stage("start", {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}, read, _base(settings))]
+    inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}
+    return [Stage("start", inputs, read, _base(settings), libraries=TOKENIZING)]
 
 
 def _from_start(settings: Settings, part: str) -> Inputs:
@@ -105,10 +128,9 @@ def _reward_model_stages(settings: Settings) -> list[Stage]:
     model = settings.rewards.reward_model
     if model is None or model.train is None:
         return []
-    read = {"seed": settings.seed, "rewards": {"reward_model": model.model_dump(mode="json")}}
-    return [
-        Stage("reward-model", {"prepare": ("train.jsonl", "validation.jsonl")}, read, _reward_model(settings.rewards))
-    ]
+    read = {"seed": settings.seed, "rewards": {"reward_model": keyed(model, "device")}}  # it trains in float32 on any
+    inputs = {"prepare": ("train.jsonl", "validation.jsonl")}
+    return [Stage("reward-model", inputs, read, _reward_model(settings.rewards), libraries=MODELLING)]
 
 
 def _grading(settings: Settings) -> Inputs:
@@ -116,25 +138,30 @@ def _grading(settings: Settings) -> Inputs:
 
 
 def _training_stages(settings: Settings) -> list[Stage]:
-    shared = {"seed": settings.seed, "model": _model(settings), "compute": _compute(settings)}
+    shared = {"seed": settings.seed, "model": _model(settings), "data": {"weights": settings.data.weights}}
+    adapters = ["peft"] if settings.model.lora else []
     start, stages = _from_start(settings, "model"), []
     if settings.sft:
-        read = shared | {"sft": settings.sft.model_dump(mode="json"), "data": {"weights": settings.data.weights}}
-        stages.append(Stage("sft", {"prepare": ("sft.jsonl",), **start}, read, _base(settings)))
+        read = shared | {"sft": keyed(settings.sft), "compute": _compute(settings, "engine")}
+        inputs = {"prepare": ("sft.jsonl",), **start}
+        stages.append(Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *adapters]))
+    rewards = _for_datasets(settings.rewards, settings.data.train_names)
+    libraries = [*_generating(settings), *adapters, *_graders_libraries(rewards)]
     for phase in settings.rl.phases:
         # The SFT model is the reference. Each phase but the first starts from the one before.
         earlier = {stage.name: EVERYTHING for stage in stages if stage.name == "sft" or stage is stages[-1]}
         read = shared | {
             "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
-            "rl": {"start": settings.rl.start, **phase.model_dump(mode="json")},
-            "rewards": _rewards(settings.rewards),
-            "data": {"weights": settings.data.weights},
+            "compute": _compute(settings),
+            "rl": {"start": settings.rl.start, **keyed(phase)},
+            "rewards": keyed(rewards),
         }
-        splits = ("train.jsonl", "sft.jsonl", *(["validation.jsonl"] if phase.validate_every else []))
-        inputs = {"prepare": splits, **start, **earlier, **_grading(settings)}
-        models = [*_base(settings), *_reward_model(settings.rewards), *((name, None) for name in phase.other_models)]
-        stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *settings.rewards.plugins])
-        stages.append(_scoring(stage, settings) if phase.validate_every else stage)
+        splits = {"train": True, "sft": phase.guidance.kind == "databc", "validation": phase.validate_every}
+        prepared = tuple(f"{split}.jsonl" for split, is_read in splits.items() if is_read)
+        inputs = {"prepare": prepared, **start, **earlier, **_grading(settings)}
+        models = [*_base(settings), *_reward_model(rewards), *((name, None) for name in phase.other_models)]
+        stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], libraries)
+        stages.append(_scoring(stage, settings, settings.data.train_names) if phase.validate_every else stage)
     return stages
 
 
@@ -143,9 +170,10 @@ def _export_stage(settings: Settings, training: list[Stage]) -> Stage:
     inputs = {stage.name: ("model",) for stage in candidates}
     read = {"export": settings.export.model_dump(mode="json"), "model": _model(settings, "lora")}
     if len(candidates) == 1:
-        return Stage("export", inputs, read)
+        return Stage("export", inputs, read, libraries=MODELLING)
     read |= {"compute": _compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
-    return _scoring(Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read), settings, "max_new_tokens")
+    stage = Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read, libraries=_generating(settings))
+    return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
 
 
 def _evaluate_stage(settings: Settings, training: list[Stage]) -> Stage:
@@ -157,7 +185,9 @@ def _evaluate_stage(settings: Settings, training: list[Stage]) -> Stage:
     }
     read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _compute(settings, "precision")}
     read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
-    return _scoring(Stage("evaluate", inputs, read, _base(settings)), settings, *EvaluationSettings.model_fields)
+    stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings))
+    keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
+    return _scoring(stage, settings, [*settings.data.train_names, *settings.data.benchmarks], *keys)
 
 
 def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
@@ -174,7 +204,9 @@ def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
     return [
         _export_stage(settings, training),
         _evaluate_stage(settings, training),
-        Stage("gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate")),
+        Stage(
+            "gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate"), libraries=["numpy"]
+        ),
         Stage("register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
     ]
 
@@ -190,13 +222,22 @@ def _reward_model(rewards: RewardSettings) -> list[Model]:
 
 def _model(settings: Settings, *unread: str) -> dict[str, Any]:
     # The fingerprint stands for the name and revision, so a model's folder may move.
-    return settings.model.model_dump(mode="json", exclude={"name", "revision", "start_from", *unread})
+    return keyed(settings.model, "name", "revision", "start_from", *unread)
 
 
-def _compute(settings: Settings, *more: str) -> dict[str, Any]:
-    unread: Any = {"checkpoint_seconds": True, "engine": {"url", "weights_folder", "python", "timeout_seconds"}}
-    return settings.compute.model_dump(mode="json", exclude=unread | dict.fromkeys(more, True))
+def _compute(settings: Settings, *unread: str) -> dict[str, Any]:
+    return keyed(settings.compute, *unread)
 
 
-def _rewards(rewards: RewardSettings, *unread: str) -> dict[str, Any]:
-    return rewards.model_dump(mode="json", exclude={"workers", "retries", "retry_delay_seconds", *unread})
+def _for_datasets(rewards: RewardSettings, datasets: Sequence[str]) -> RewardSettings:
+    """Without the graders of other datasets, so that a new benchmark's leaves training alone."""
+    graders = {name: grader for name, grader in rewards.graders.items() if name in datasets}
+    return rewards.model_copy(update={"graders": graders})
+
+
+def _generating(settings: Settings) -> list[str]:
+    return [*MODELLING, *([] if settings.compute.engine.kind == "builtin" else ["vllm"])]
+
+
+def _graders_libraries(rewards: RewardSettings) -> list[str]:
+    return [*GRADING, *rewards.code.packages]

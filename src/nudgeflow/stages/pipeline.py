@@ -8,16 +8,21 @@ from typing import Any
 from nudgeflow.config.loading import parse_settings, read_params, suggest
 from nudgeflow.datasets import dataset_digests
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.files import digest_file, digest_value, read_json, write_json
+from nudgeflow.files import digest_value, read_json, write_json
 from nudgeflow.models.source import fingerprint
-from nudgeflow.plugins import plugin_file
 from nudgeflow.redaction import public
 from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.graph import Model, Stage, build_graph, score_stage
-from nudgeflow.stages.store import FORMAT, Entry, Manifest
+from nudgeflow.stages.libraries import Versions, installed_versions
+from nudgeflow.stages.needed_graders import needed_graders
+from nudgeflow.stages.plugin_code import PluginCode, read_plugin
+from nudgeflow.stages.preflight import check_settings
+from nudgeflow.stages.store import FORMAT, Entry, Manifest, limits_passed
 from nudgeflow.workspace import Workspace
 
 KEY_LENGTH = 24
+# The ingredients that may differ between the flow and the process that computes a stage.
+CIRCUMSTANCES = ("libraries", "limits")
 
 
 class Pipeline:
@@ -28,6 +33,7 @@ class Pipeline:
         self.stages = build_graph(self.settings)
         self.finished: dict[str, Manifest] = {}  # filled in order, as stages run or are found in the cache
         self._fingerprints: dict[Model, str] = {}
+        self._plugins: dict[str, PluginCode] = {}
 
     @classmethod
     def load(cls, overrides: Iterable[str] = ()) -> "Pipeline":
@@ -49,7 +55,8 @@ class Pipeline:
         return Entry(self.workspace, name, self.finished[name].key).folder
 
     def check_sources(self) -> None:
-        """Fail now, not hours into the run, on a model or plugin that cannot be found."""
+        """Fail now, not hours into the run, on a missing model or plugin, or on settings that could not work."""
+        check_settings(self)
         for stage in self.stages:
             self._sources(stage)
 
@@ -58,6 +65,8 @@ class Pipeline:
         if stage.kind == "evaluate" and not self.champion_pin().exists():
             return None
         manifest = self.entry(stage, self.ingredients(stage)).manifest()
+        if manifest is None and self._versions_seen(stage):  # it may have run here, as under `dvc repro`
+            manifest = self.entry(stage, self.ingredients(stage, here=True)).manifest()
         if manifest:
             self.finished[stage.name] = manifest
         return manifest
@@ -72,6 +81,7 @@ class Pipeline:
         if (manifest := entry.manifest()) is None:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
         self.finished[name] = manifest
+        self._note_versions(self.stage(name), manifest.ingredients.get("libraries", {}))
         if name == "evaluate" and not (pin := self.champion_pin()).exists():  # it may have run on another disk
             write_json(pin, manifest.ingredients["standing"])
         return manifest
@@ -79,11 +89,14 @@ class Pipeline:
     def entry(self, stage: Stage, ingredients: dict[str, Any]) -> Entry:
         return Entry(self.workspace, stage.name, digest_value(ingredients)[:KEY_LENGTH])
 
-    def ingredients(self, stage: Stage) -> dict[str, Any]:
-        """Everything that the stage's key hashes."""
+    def ingredients(self, stage: Stage, here: bool = False) -> dict[str, Any]:
+        """Everything that the stage's key hashes, where its executor runs it or else `here`, in this process."""
         ingredients = self._declared(stage)
+        ingredients["libraries"] = (None if here else self._versions_seen(stage)) or self._versions(stage)
         if stage.kind == "ingest":
             ingredients["datasets"] = dataset_digests(self.workspace, self.settings)
+        elif stage.kind == "validate":
+            ingredients["graders"] = needed_graders(self.settings, self.kinds())
         elif stage.kind == "start":
             # Not the champion itself, or each promotion would call for another run. It is looked up anew only
             # when there is something new to train.
@@ -94,7 +107,22 @@ class Pipeline:
             ingredients["standing"] = read_json(self.champion_pin())
         elif stage.kind == "register":
             ingredients["registry"] = self.workspace.registry_id()
-        return ingredients
+        return self._with_limits(stage, ingredients)
+
+    def kinds(self) -> dict[str, list[str]]:
+        """Each dataset's kinds of problem, once they are ingested."""
+        counts = self.finished["ingest"].result.get("counts", {}) if "ingest" in self.finished else {}
+        return {name: list(count["kinds"]) for name, count in counts.items()}
+
+    def fingerprint(self, name: str, revision: str | None) -> str:
+        if (name, revision) not in self._fingerprints:
+            self._fingerprints[name, revision] = fingerprint(name, revision)
+        return self._fingerprints[name, revision]
+
+    def plugin(self, import_path: str) -> PluginCode:
+        if import_path not in self._plugins:
+            self._plugins[import_path] = read_plugin(import_path)
+        return self._plugins[import_path]
 
     def champion_pin(self) -> Path:
         """The file that says which champion this candidate is judged against.
@@ -104,6 +132,7 @@ class Pipeline:
         """
         evaluated = self.finished.get("evaluate")
         candidate = evaluated.ingredients if evaluated else self._declared(self.stage("evaluate"))
+        candidate = {part: value for part, value in candidate.items() if part not in CIRCUMSTANCES}
         trial = [candidate | {"standing": None}, self.workspace.registry_id()]
         trial += [self.stage(name).settings for name in ("gate", "register")]
         return self.workspace.state("pins") / f"{digest_value(trial)[:KEY_LENGTH]}.json"
@@ -128,9 +157,40 @@ class Pipeline:
         }
 
     def _sources(self, stage: Stage) -> dict[str, Any]:
-        for model in set(stage.models) - set(self._fingerprints):
-            self._fingerprints[model] = fingerprint(*model)
         return {
-            "models": [self._fingerprints[model] for model in stage.models],
-            "plugins": {path: digest_file(plugin_file(path)) for path in stage.plugins},
+            "models": [self.fingerprint(*model) for model in stage.models],
+            "plugins": {path: self.plugin(path).digest for path in stage.plugins},
         }
+
+    def _with_limits(self, stage: Stage, ingredients: dict[str, Any]) -> dict[str, Any]:
+        """The stage's limits, or stricter ones under which it has finished: raising a limit repeats nothing."""
+        own = ingredients | {"limits": dict(stage.limits)}
+        if not stage.limits or self.entry(stage, own).manifest():
+            return own
+        for limits in limits_passed(self.workspace, stage.name):
+            stricter = limits.keys() == stage.limits.keys() and all(limits[n] <= stage.limits[n] for n in limits)
+            if stricter and self.entry(stage, own | {"limits": limits}).manifest():
+                return own | {"limits": limits}
+        return own
+
+    def _versions(self, stage: Stage) -> Versions:
+        versions = installed_versions(stage.libraries)
+        for path in stage.plugins:
+            versions |= self.plugin(path).libraries
+        return versions
+
+    def _versions_seen(self, stage: Stage) -> Versions | None:
+        """The flow cannot look into an image or a worker, so it goes by what the stage last found there."""
+        if self.settings.executor.kind == "process" or not (path := self._versions_file(stage)).exists():
+            return None
+        return dict(read_json(path))
+
+    def _note_versions(self, stage: Stage, versions: Versions) -> None:
+        if self.settings.executor.kind != "process" and self._versions_seen(stage) != versions:
+            write_json(self._versions_file(stage), versions)
+
+    def _versions_file(self, stage: Stage) -> Path:
+        image = self.settings.executor.resources(stage.name).image
+        plugins = [[code.own, code.unpackaged] for code in map(self.plugin, stage.plugins)]  # containers mount these
+        asked = [stage.name, image, sorted(set(stage.libraries)), plugins]
+        return self.workspace.state("libraries") / f"{digest_value(asked)[:KEY_LENGTH]}.json"

@@ -1,10 +1,13 @@
 """What a run would compute, and why, without computing it."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypedDict
 
+from nudgeflow.config.safeguards import cautions
 from nudgeflow.stages.graph import Stage
 from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.preflight import check_graders
 from nudgeflow.stages.store import MANIFEST, Entry, Manifest
 
 SHOWN = 4
@@ -13,6 +16,9 @@ CAUSES = {
     "settings": "{}",
     "datasets": "data/{}",
     "plugins": "the plugin {}",
+    "libraries": "the version of {}",
+    "limits": "{}",
+    "graders": "which graders are needed",
     "models": "a model's files",
     "code": "nudgeflow's code",
     "standing": "the champion",
@@ -42,6 +48,10 @@ def plan_run(pipeline: Pipeline) -> list[Step]:
             reason = _why_unfinished(pipeline, stage)
         waiting.append(stage.name)
         steps.append({"name": stage.name, "status": "would run", "reason": reason})
+    if "validate" in waiting:
+        check_graders(pipeline)
+    for caution in cautions(pipeline.settings):
+        print(caution, file=sys.stderr)
     return steps
 
 
@@ -58,6 +68,9 @@ def _changes(pipeline: Pipeline, stage: Stage, ingredients: Mapping[str, Any]) -
     """How the ingredients differ from those of the stage's newest output."""
     if (last := _newest(pipeline, stage)) is None:
         return "has never run"
+    if passed := last.ingredients.get("limits"):  # raising one is no cause
+        limits = {name: min(limit, stage.limits.get(name, limit)) for name, limit in passed.items()}
+        ingredients = {**ingredients, "limits": limits}
     causes = [
         CAUSES.get(kind, kind).format(".".join(place))
         for kind, value in ingredients.items()

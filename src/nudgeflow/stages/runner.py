@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from importlib import import_module
 from typing import Any
 
-from nudgeflow.files import digest_files, write_json
+from nudgeflow.files import digest_file, digest_files, write_json
 from nudgeflow.redaction import redact
 from nudgeflow.stages.context import Context
 from nudgeflow.stages.graph import Stage
@@ -25,8 +25,10 @@ def run_stage(
     pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
 ) -> Manifest:
     """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
+    if PARENT_TOKEN_TAG not in tags:  # a flow has checked them, where the whole workspace is
+        pipeline.check_sources()
     pin_champion(pipeline, stage)
-    ingredients = pipeline.ingredients(stage)
+    ingredients = pipeline.ingredients(stage, here=True)
     entry = pipeline.entry(stage, ingredients)
     with _holding(entry, beat):
         manifest = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags, beat)
@@ -64,6 +66,10 @@ def _compute(
     beat: Callable[[], None],
 ) -> Manifest:
     module = import_module(stage.module)
+    plugins = {path: pipeline.plugin(path) for path in stage.plugins}
+    imported = [each for code in plugins.values() for each in code.modules if each != code.main]
+    plugin_files = {path: digest_file(code.main.file) for path, code in plugins.items()}
+    plugin_modules = {each.name: digest_file(each.file) for each in imported}
     output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
     tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
     tags |= {"nudgeflow.image": image} if image else {}
@@ -92,6 +98,8 @@ def _compute(
         parent_token=tags.get(PARENT_TOKEN_TAG),
         image=image,
         seconds=round(time.monotonic() - started, 2),
+        plugin_files=plugin_files,
+        plugin_modules=plugin_modules,
         **run.stored,
     )
     entry.commit(output, manifest)

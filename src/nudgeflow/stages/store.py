@@ -1,6 +1,8 @@
 """The stage cache: one folder for each key, which appears whole or not at all."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,9 @@ class Manifest(BaseModel):
     unsent: Record | None = None  # the run, if MLflow was away when the stage ended
     image: str | None = None  # the container image that ran it, with its digest
     seconds: float = 0.0  # of the attempt that finished it
+    # The SHA-256 of each plugin's file, and of each module that one imports. The key holds their code, not their bytes.
+    plugin_files: dict[str, str] = {}
+    plugin_modules: dict[str, str] = {}
 
     def digest(self, *parts: str) -> str:
         """The content of the named files and folders, or of the whole output."""
@@ -86,3 +91,10 @@ class Entry:
         rename_durably(output, self.folder)
         flush(self.folder.parent.parent)  # the stage's own folder may be new too
         shutil.rmtree(self.work)
+
+
+def limits_passed(workspace: Workspace, stage: str) -> Iterator[dict[str, float]]:
+    """The limits that each of the stage's outputs was made under."""
+    for path in sorted((workspace.state("stages") / slug(stage)).glob(f"*/{MANIFEST}")):
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            yield read_json(path)["ingredients"]["limits"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
+from nudgeflow.config.safeguards import cautions
 from nudgeflow.redaction import without_credentials
 from nudgeflow.stages.pipeline import Pipeline
 
@@ -49,5 +50,6 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
 
 def run_notes(pipeline: Pipeline) -> list[str]:
     notes = [] if pipeline.settings.sft else ["SFT is off."]
+    notes += cautions(pipeline.settings)
     notes += [note for manifest in pipeline.finished.values() for note in manifest.notes]
     return list(dict.fromkeys(notes))  # export and evaluate may say the same of validation

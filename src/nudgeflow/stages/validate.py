@@ -6,10 +6,12 @@ from nudgeflow.data.validation import validate
 from nudgeflow.errors import InputError
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.stages.context import Context
+from nudgeflow.stages.needed_graders import check_sandbox
 from nudgeflow.tracking.tracker import server_is_away
 
 
 def run(context: Context) -> dict[str, Any]:
+    check_sandbox(context.settings, context.ingredients["graders"])
     ingested = context.pipeline.folder("ingest")
     with open_grader(context.settings.rewards) as grader:
         result = validate(context.settings.data, ingested, context.output, grader, _champion_profile(context))

@@ -35,7 +35,8 @@ def _caveats(lineage: dict[str, Any]) -> list[str]:
     """What the commands cannot restore."""
     caveats = [f"Needs nudgeflow {lineage['nudgeflow_version']}."]
     if lineage["git_dirty"]:
-        caveats += [f"Needs the file of {path} with SHA-256 {sha}." for path, sha in lineage["plugins"].items()]
+        files = lineage["plugins"] | lineage.get("plugin_modules", {})
+        caveats += [f"Needs the file of {path} with SHA-256 {sha}." for path, sha in files.items()]
     caveats += [f"Needs {model['name']} at {model['fingerprint']}." for model in lineage["other_models"]]
     return [" ".join(caveat.split()) for caveat in caveats]
 
@@ -48,11 +49,20 @@ def _pinned_params(lineage: dict[str, Any]) -> dict[str, Any]:
         params.setdefault("model", {})["revision"] = commit
     if "start_from" in params.get("model", {}):
         params["model"]["start_from"] = lineage["started_from"]["version"] if lineage["started_from"] else "base"
+    _drop_unused_names(params, {dataset["name"] for dataset in lineage["datasets"]})
     for dataset in lineage["datasets"]:
         source = params["data"].get("sources", {}).get(dataset["name"], {})
         if source.get("revision"):
             source["revision"] = dataset["revision"]
     return params
+
+
+def _drop_unused_names(params: dict[str, Any], used: set[str]) -> None:
+    """The commands restore only the run's own datasets, and settings that name any other would be refused."""
+    for section, key in (("rewards", "graders"), ("evaluation", "graders"), ("data", "sources")):
+        if named := params.get(section, {}).get(key):
+            params[section][key] = {name: value for name, value in named.items() if name in used}
+    params["data"].pop("expectations", None)  # they only check, and these data have passed
 
 
 def _reach_registry(lineage: dict[str, Any]) -> list[str]:

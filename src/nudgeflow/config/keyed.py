@@ -1,0 +1,39 @@
+"""Which settings can change a stage's result. Cache keys and checkpoints both leave out the others."""
+
+from typing import Any
+
+from nudgeflow.config.base import Section
+from nudgeflow.config.data import DataSettings
+from nudgeflow.config.model import ComputeSettings, EngineSettings
+from nudgeflow.config.parts import LlmJudgeSettings
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.training import Phase
+
+# They decide how fast a stage is, what it needs, what it logs and when it gives up. Any other setting is keyed.
+UNKEYED: dict[type[Section], set[str]] = {
+    ComputeSettings: {"threads", "token_budget", "activation_checkpointing", "processes", "checkpoint_seconds"},
+    EngineSettings: {"memory_share", "url", "weights_folder", "python", "timeout_seconds"},
+    DataSettings: {"max_rejected_share"},
+    RewardSettings: {"workers", "max_error_rate", "retries", "retry_delay_seconds"},
+    Phase: {"max_sampler_gap", "log_update_norm"},
+    LlmJudgeSettings: {"api_key_variable", "concurrency", "timeout_seconds", "attempts"},
+}
+
+
+def unkeyed(section: Section) -> set[str]:
+    names = UNKEYED.get(type(section), set())
+    if not isinstance(section, Phase):
+        return names
+    # `rl` hands these to every phase, whether or not its method uses them.
+    used = {
+        "critic": section.needs_critic,
+        "teacher": section.needs_teacher,
+        "validation_problems": section.validate_every,
+    }
+    return names | {name for name, is_used in used.items() if not is_used}
+
+
+def keyed(section: Section, *unread: str) -> dict[str, Any]:
+    """The section's values that shape a result, less those that this reader has no use for."""
+    values = section.model_dump(mode="json", exclude={*unkeyed(section), *unread})
+    return values | {name: keyed(part) for name, part in section if name in values and isinstance(part, Section)}

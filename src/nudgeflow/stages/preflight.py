@@ -1,0 +1,83 @@
+"""What is checked before a run starts, so that it does not fail hours in."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.safeguards import refuse_ineffective
+from nudgeflow.datasets import local_names
+from nudgeflow.errors import InputError
+from nudgeflow.files import digest_value
+from nudgeflow.models.source import BUILTIN
+from nudgeflow.rewards.pool import Worker
+from nudgeflow.stages.needed_graders import check_sandbox, needed_graders
+from nudgeflow.stages.plugin_code import check_defined
+from nudgeflow.workspace import Workspace
+
+if TYPE_CHECKING:
+    from nudgeflow.stages.pipeline import Pipeline
+
+PEEKED_ROWS = 20
+
+
+def check_settings(pipeline: "Pipeline") -> None:
+    workspace, settings = pipeline.workspace, pipeline.settings
+    refuse_ineffective(settings, {path.name.removesuffix(".dvc") for path in workspace.dataset("").glob("[!.]*")})
+    runs_here = settings.executor.kind == "process"  # elsewhere, other libraries are installed
+    for path in sorted({path for stage in pipeline.stages for path in stage.plugins}):
+        code = pipeline.plugin(path)
+        check_defined(path, code.main)
+        if runs_here:
+            _once(workspace, [path, code.own, code.libraries], partial(_import_apart, path, settings.rewards))
+    model = settings.model
+    is_ours = model.name in BUILTIN and not model.chat_template and not model.template_options
+    if not is_ours and (runs_here or not model.trust_remote_code):
+        checked = [pipeline.fingerprint(model.name, model.revision), model.chat_template, model.template_options]
+        with suppress(OSError):  # a download that failed, which `prepare` retries before it checks the same
+            _once(workspace, checked, partial(_check_template, model))
+
+
+def check_graders(pipeline: "Pipeline") -> None:
+    """For a dry run, what `validate` would say of the graders. Of data not yet ingested it sees the first rows."""
+    graders = needed_graders(pipeline.settings, pipeline.kinds() or _peek_at_kinds(pipeline))
+    if pipeline.settings.executor.kind == "process":
+        check_sandbox(pipeline.settings, graders)
+
+
+def _once(workspace: Workspace, checked: Any, check: Callable[[], None]) -> None:
+    """These checks import torch, which a run with nothing to do must not wait for."""
+    if not (passed := workspace.state("checked") / digest_value(checked)).exists():
+        check()
+        passed.touch()
+
+
+def _import_apart(import_path: str, rewards: RewardSettings) -> None:
+    """In a process of its own, as the module may load a model when it is imported."""
+    worker = Worker()
+    try:
+        worker.load(import_path, rewards)
+    except (EOFError, OSError) as error:
+        raise InputError(f"Importing {import_path!r} ended its process, or never finished. Correct it.") from error
+    finally:
+        worker.kill()
+
+
+def _check_template(model: ModelSettings) -> None:
+    from nudgeflow.models.chat import check_chat_template
+
+    check_chat_template(model)
+
+
+def _peek_at_kinds(pipeline: "Pipeline") -> dict[str, list[str]]:
+    from nudgeflow.data.rows import read_rows
+
+    kinds = {}
+    for name in [] if pipeline.settings.schedule.commit else local_names(pipeline.settings):
+        rows: Any = read_rows(pipeline.workspace.dataset(name), pipeline.settings.data.source(name))
+        with suppress(InputError), closing(rows):  # `ingest` reports what is wrong with the files
+            kinds[name] = [row.problem.kind for row in islice(rows, PEEKED_ROWS) if row.problem]
+    return kinds

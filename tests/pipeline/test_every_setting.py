@@ -1,0 +1,352 @@
+"""Each setting is changed in turn. It is in a key, or else it leaves the weights and the checkpoints alone.
+
+The settings are read from the models, so a new one fails these tests until it is classified here.
+"""
+
+import copy
+import json
+import random
+import shutil
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import import_module
+from types import SimpleNamespace
+from typing import get_args
+
+import pytest
+import torch
+from inprocess import InProcess
+from loopback import HOST
+from safetensors.torch import load_file
+
+from nudgeflow.config.base import Section
+from nudgeflow.config.loading import _models_in, parse_settings
+from nudgeflow.config.settings import Settings
+from nudgeflow.config.training import LoopSettings, RlSettings
+from nudgeflow.errors import InputError
+from nudgeflow.files import write_json
+from nudgeflow.stages.context import Context
+from nudgeflow.stages.graph import build_graph
+from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.stages.store import Entry
+
+SEED = 14
+OUTSIDE_KEYS = {
+    "ComputeSettings": "threads token_budget activation_checkpointing processes checkpoint_seconds",
+    "EngineSettings": "memory_share url weights_folder python timeout_seconds",
+    "DataSettings": "max_rejected_share",
+    "Source": "max_row_mb",
+    "RewardSettings": "workers max_error_rate retries retry_delay_seconds",
+    "Phase": "max_sampler_gap log_update_norm",
+    "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds attempts",
+    "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options",
+    "Resources": "image gpus memory shared_memory timeout_seconds",
+    "PoolSettings": "type cpu gpu storage lost_worker_seconds job_variables gpu_job_variables",
+    "NotifySettings": "webhook_variable events",
+}
+# They decide which rows there are, and those are keyed.
+THROUGH_THE_DATA = {"SampleDataSettings": "style rows seed", "ScheduleSettings": "revision commit"}
+KEYED = {
+    "Settings": "seed",
+    "ModelSettings": "name revision start_from chat_template template_options trust_remote_code",
+    "LoraSettings": "rank alpha modules",
+    "ComputeSettings": "device precision",
+    "EngineSettings": "kind arguments",
+    "DataSettings": "sft benchmarks validation_share holdout_share max_prompt_tokens near_duplicate_threshold "
+    "solutions_checked on_drift",
+    "WeightedDataset": "name weight",
+    "Source": "layout columns encoding delimiter sheet hub repo path revision",
+    "Chains": "steps rows seed",
+    "Expectation": "type kwargs datasets severity",
+    "RewardSettings": "graders seconds memory_mb",
+    "CodeSettings": "sandbox processes output_mb packages",
+    "RewardModelSettings": "name revision max_tokens device",
+    "RewardTrainingSettings": "epochs max_steps batch_size learning_rate",
+    "SftSettings": "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows",
+    "RlSettings": "start seed",
+    "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
+    "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
+    "mismatch skip_zero_advantage teacher validate_every validation_problems keep",
+    "CriticSettings": "learning_rate updates clip",
+    "InterventionExplore": "mixed_share chunk_tokens reviews correction_tokens step control_share share_band",
+    "ReplayExplore": "probability ramp_steps warmup_steps buffer_size states select draw max_prefix_share revisit "
+    "seed_from_judge",
+    "MentorExplore": "mixed_share entropy_quantile entropy_floor",
+    "LlmJudgeSettings": "model url verdict_tokens",
+    "SelfJudgeSettings": "verdict_tokens",
+    "Plugin": "path options",
+    "GroupAdvantage": "normalise",
+    "ControlAdvantage": "baseline softness",
+    "GaeAdvantage": "gamma lam",
+    "TeacherAdvantage": "limit",
+    "MentorAdvantage": "decay_steps reward_range",
+    "ClipLoss": "clip_low clip_high dual_clip reduction",
+    "GspoLoss": "clip_low clip_high",
+    "DppoLoss": "divergence delta ratio_cap reduction",
+    "NfpoLoss": "horizon factor_clip trace_clip divergence delta reduction",
+    "TicLoss": "ratio clip clip_low clip_high reduction",
+    "FipoLoss": "half_life two_sided clip_low clip_high dual_clip",
+    "RegressionLoss": "beta anchor kappa",
+    "DistillLoss": "teacher_share show_solution",
+    "CustomLoss": "path options scales_with_advantage",
+    "RefKlGuidance": "coefficient hold_until off_at",
+    "DataBcGuidance": "coefficient hold_until off_at batch_size",
+    "KlPenaltyGuidance": "coefficient",
+    "ExportSettings": "dtype ship",
+    "EvaluationSettings": "max_new_tokens truncated pass_mark graders max_problems phases out_of_distribution slice_by",
+    "SamplingSettings": "k temperature",
+    "GateSettings": "confidence min_gain min_problems guards require_approval",
+    "TrackingSettings": "model_name",
+}
+# A setting takes the first of these, in a seeded order, that is valid and new.
+VALUES = [True, False, 2, 3, 40, 300, 0.25, 0.5, 0.9, -0.5, "other", ["other"], [2, 3], [0.1, 0.3], {"other": 1}]
+SPECIAL_VALUES = {
+    "processes": [2],
+    "threads": [2],
+    "token_budget": [40],
+    "memory_share": [1e-5],
+    "timeout_seconds": [30],
+    "api_key_variable": ["JUDGE_KEY"],
+    "url": [f"http://{HOST}:9"],
+    "storage": ["file:///store"],
+    "memory": ["1g"],
+    "shared_memory": ["1g"],
+    "stages": [{"sft": {"gpus": 1}}],
+    "events": [["kept"]],
+    "commit": ["c" * 40],
+    "encoding": ["cp1251"],
+    "delimiter": [";"],
+    "columns": [{"prompt": "task"}],
+    "type": ["docker", "expect_other"],
+    "path": ["mine:other"],
+    "method": ["grpo"],
+    "graders": [{"sample": "mine:grade"}],
+    "benchmarks": [["test", "hub", "repo", "other"]],
+    "out_of_distribution": [["test"]],
+    "guards": [{"test": 0.1}],
+}
+METHODS = ["rrl", "mentor", "gspo", "dppo", "nfpo", "tic-grpo", "fipo", "opsd", "refkl", "databc", "mintrl"]
+JUDGES = ["self", "mine:Judge", {"kind": "llm", "model": "judge"}]
+EVERY_SECTION = {
+    "model": {"lora": {}},
+    "sample_data": {},
+    "data": {
+        "train": [{"name": "sample"}],
+        "benchmarks": ["test", "hub", "repo"],
+        "sources": {
+            "test": {"chains": {"steps": [1, 2], "rows": 9}},
+            "hub": {"hub": "a/b", "revision": "v1"},
+            "repo": {"repo": "../a", "path": "b", "revision": "v1"},
+        },
+        "expectations": [{"type": "expect_some"}],
+    },
+    "rewards": {"reward_model": {"name": "scorer", "train": {}}},
+    "rl": {
+        "phases": [
+            {"method": "opd", "steps": 9, "validate_every": 1},
+            *({"method": method, "steps": 9} for method in METHODS),
+            *({"method": "mintrl", "steps": 9, "explore": {"judge": judge}} for judge in JUDGES),
+            {"method": "grpo", "steps": 9, "loss": "mine:loss", "guidance": "kl-penalty"},
+        ]
+    },
+    "evaluation": {"sampling": {}},
+}
+
+
+def names(table):
+    return {f"{section}.{name}" for section, listed in table.items() for name in listed.split()}
+
+
+def own_settings(model):
+    """Neither blocks of further settings, nor a part's fixed `kind`. What `rl` hands down is changed in a phase."""
+    for name, field in model.model_fields.items():
+        is_fixed = name == "kind" and len(get_args(field.annotation)) == 1
+        is_block = any(_models_in(field.annotation)) and name != "stages"
+        if not (is_fixed or is_block or (model is RlSettings and name in LoopSettings.model_fields)):
+            yield name
+
+
+def all_models(model=Settings):
+    inner = {each for field in model.model_fields.values() for each in _models_in(field.annotation)}
+    return {model}.union(*map(all_models, inner))
+
+
+def places(value, path=()):
+    """Each setting that occurs in the value: its name, its field, and its path in params.yaml."""
+    if isinstance(value, Section):
+        model = type(value)
+        yield from ((f"{model.__name__}.{n}", model.model_fields[n], (*path, n)) for n in own_settings(model))
+        value = dict(value)
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from places(inner, (*path, key))
+
+
+def changes(params):
+    """For each setting, the settings with it changed, in every place where it occurs and some value is valid."""
+    settings, rng, found = parse_settings(params), random.Random(SEED), {}
+    whole = settings.model_dump(mode="json")
+    for name, field, path in places(settings):
+        if name in found and name.startswith("Phase."):
+            continue
+        literals = [each for each in get_args(field.annotation) for each in get_args(each) or [each]]
+        values = [each for each in literals if isinstance(each, str)] + rng.sample(VALUES, len(VALUES))
+        for value in [*SPECIAL_VALUES.get(path[-1], ()), *values]:
+            block = changed = copy.deepcopy(whole)
+            for key in path[:-1]:
+                block = block[key]
+            block[path[-1]] = value
+            try:
+                if parse_settings(changed) != settings:
+                    found.setdefault(name, []).append(changed)
+                    break
+            except InputError:
+                continue
+    return found
+
+
+def recipes(params):
+    """The graph without its limits, which a finished output need only have passed."""
+    return {stage.name: replace(stage, limits={}) for stage in build_graph(parse_settings(params))}
+
+
+def test_every_setting_is_classified_once():
+    existing = [f"{model.__name__}.{name}" for model in all_models() for name in own_settings(model)]
+    assert sorted(existing) == sorted([*names(KEYED), *names(OUTSIDE_KEYS), *names(THROUGH_THE_DATA)])
+
+
+def test_the_keyed_settings_and_no_others_reach_a_key():
+    before, changed = recipes(EVERY_SECTION), changes(EVERY_SECTION)
+    assert set(changed) == names(KEYED) | names(OUTSIDE_KEYS) | names(THROUGH_THE_DATA)
+    keyed = {name for name, variants in changed.items() if any(recipes(each) != before for each in variants)}
+    assert keyed == names(KEYED)
+
+
+class Judge(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        reply = json.dumps({"choices": [{"message": {"content": "1"}, "finish_reason": "stop"}]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(reply)))
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def log_message(self, *_):
+        pass
+
+
+class Stopped(Exception):
+    pass
+
+
+class Training:
+    """A workspace in which `sft` and a phase have run unbroken, and have also been stopped a step before the end."""
+
+    STEPS = {"sft": 12, "rl:mintrl": 2}
+
+    def __init__(self, root, judge_url):
+        judge = {"kind": "llm", "url": judge_url, "model": "judge"}
+        phase = {"method": "mintrl", "steps": 2, "explore": {"judge": judge, "reviews": 1, "correction_tokens": 4}}
+        self.params = {
+            "model": {"name": "builtin:tiny"},
+            "compute": {"device": "cpu", "precision": "float32", "threads": 1, "checkpoint_seconds": 0},
+            "sample_data": {"style": "sums", "rows": 100},
+            "data": {"sources": {"sample": {}}},
+            "sft": {"learning_rate": 5e-3, "max_rows": 48, "batch_size": 4},
+            # The penalty for length tells the rollouts apart, though none is right.
+            "rl": {"learning_rate": 1e-4, "prompts_per_step": 2, "group_size": 4, "phases": [phase]}
+            | {"max_new_tokens": 20, "overlong_share": 1},
+        }
+        self.shell = InProcess.init(root)
+        self.shell.environment["JUDGE_KEY"] = "unused"
+        write_json(root / "params.yaml", self.params)
+        self.pipeline = self.shell.run_until("rl:mintrl")
+        for name, steps in self.STEPS.items():
+            with pytest.raises(Stopped):
+                self.train(self.params, name, stop_at=steps)
+            shutil.move(self.entry(name).work / "checkpoints", root / f"stopped {name}")
+
+    def entry(self, name):
+        return Entry(self.pipeline.workspace, name, "trial")
+
+    def train(self, params, name, resume=False, stop_at=None):
+        """Runs the stage under its unchanged key, and returns the steps that it took."""
+        steps, entry = [], self.entry(name)
+
+        def record(metrics, step):
+            if step == stop_at:
+                raise Stopped
+            steps.append(step)
+
+        shutil.rmtree(entry.work, ignore_errors=True)
+        if resume:
+            shutil.copytree(self.shell.root / f"stopped {name}", entry.work / "checkpoints")
+        with self.shell.inside():
+            pipeline = Pipeline(self.pipeline.workspace, params)
+            pipeline.finished, stage = dict(self.pipeline.finished), pipeline.stage(name)
+            ingredients = pipeline.ingredients(stage)
+            assert pipeline.entry(stage, ingredients).key == self.pipeline.finished[name].key
+            run = SimpleNamespace(log_metrics=record, attach=lambda path: None)
+            progress = SimpleNamespace(update=lambda *_: None)
+            import_module(stage.module).run(Context(pipeline, stage, entry, ingredients, entry.begin(), run, progress))
+        return steps
+
+    def error(self, name):
+        """How far the last trial is from the unbroken run, as a share of what one phase moves the weights."""
+        folders = (self.pipeline.folder("sft"), self.pipeline.folder("rl:mintrl"))
+        before, after, expected, trial = (
+            torch.cat([each.flatten() for _, each in sorted(load_file(folder / "model/model.safetensors").items())])
+            for folder in (*folders, self.pipeline.folder(name), self.entry(name).output)
+        )
+        return float((trial - expected).norm() / (after - before).norm())
+
+    def check(self, params, name, from_scratch):
+        assert self.train(params, name, resume=True) == [self.STEPS[name]]
+        assert self.error(name) < 0.02
+        if from_scratch:
+            assert len(self.train(params, name)) == self.STEPS[name]
+            assert self.error(name) < 0.02
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    threads = torch.get_num_threads()
+    with ThreadingHTTPServer((HOST, 0), Judge) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        made = Training(tmp_path_factory.mktemp("settings"), f"http://{HOST}:{server.server_port}/v1")
+        made.changes = changes(made.params)
+        yield made
+        server.shutdown()
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name.endswith((".processes", ".threads")) else [])
+        for name in sorted(names(OUTSIDE_KEYS) - {"EngineSettings.url"})  # tests/vllm trains through a server's URL
+    ],
+)
+def test_a_setting_outside_the_keys_resumes_and_gives_the_same_weights(training, setting):
+    params, section = training.changes[setting][-1], setting.partition(".")[0]
+    if section == "ComputeSettings":
+        training.check(params, "sft", from_scratch=True)
+    is_read = section in ("ComputeSettings", "EngineSettings", "RewardSettings", "Phase", "LlmJudgeSettings")
+    training.check(params, "rl:mintrl", from_scratch=is_read)
+
+
+def test_a_setting_of_another_stage_or_method_leaves_a_phase_alone(training):
+    before, checked = recipes(training.params), set()
+    for setting in sorted(names(KEYED) & set(training.changes)):
+        after = recipes(params := training.changes[setting][-1])
+        if all(after.get(name) == before[name] for name in ("ingest", "prepare", "sft", "rl:mintrl")):
+            training.check(params, "rl:mintrl", from_scratch=False)
+            checked.add(setting)
+    assert {"GateSettings.min_gain", "EvaluationSettings.pass_mark", "CriticSettings.clip", "Phase.teacher"} <= checked
+
+
+def test_the_measure_tells_other_weights_apart(training):
+    shutil.rmtree(training.entry("rl:mintrl").work, ignore_errors=True)
+    shutil.copytree(training.pipeline.folder("sft"), training.entry("rl:mintrl").output)
+    assert training.error("rl:mintrl") == pytest.approx(1)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
 
 Verdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
+GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model"}
 
 # Limits count CPU time, so that a busy machine changes no verdict. This many times more may pass on the clock.
 CLOCK_FACTOR = 4
@@ -41,3 +43,7 @@ class Grader(Protocol):
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         """One grade for each response, in order."""
         ...
+
+
+def grader_name(settings: RewardSettings, problem: Problem) -> str:
+    return settings.graders.get(problem.dataset, GRADER_OF_KIND[problem.kind])

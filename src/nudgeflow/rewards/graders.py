@@ -10,19 +10,15 @@ from pathlib import Path
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, Grader, Verdict
+from nudgeflow.rewards.base import GRADER_OF_KIND as GRADER_OF_KIND
+from nudgeflow.rewards.base import Grade, Grader, Verdict, grader_name
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
 
-GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model"}
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
 
 Tally = dict[str, Counter[str]]  # by grader, the responses that were `graded` and those on which it `failed`
-
-
-def grader_name(settings: RewardSettings, problem: Problem) -> str:
-    return settings.graders.get(problem.dataset, GRADER_OF_KIND[problem.kind])
 
 
 class PluginGrader:

@@ -8,8 +8,7 @@ from typing import Literal
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import ROUNDING
-from nudgeflow.rewards.graders import grader_name
+from nudgeflow.rewards.base import ROUNDING, grader_name
 
 Values = Sequence[float | None]  # one for each problem; None where the answer could not be graded
 

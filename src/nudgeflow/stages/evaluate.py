@@ -15,7 +15,7 @@ from nudgeflow.evaluation.scores import Result, compare_models, results_file
 from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.files import write_json, write_json_lines
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.graders import grader_name
+from nudgeflow.rewards.base import grader_name
 from nudgeflow.stages.answers import Contestant
 from nudgeflow.stages.contest import Contest, trained_models
 from nudgeflow.stages.context import Context

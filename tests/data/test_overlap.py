@@ -110,6 +110,12 @@ def test_a_changed_word_hides_no_copy_in_two_templates(prepared, question, old, 
     assert numbers(output) == set(range(1, 101))
 
 
+def test_a_benchmark_row_that_is_only_the_instruction_removes_nothing(prepared):
+    benchmark = [{"prompt": INSTRUCTION}, {"prompt": "Hello"}]
+    _, output = prepared({"a": rows("no gold", "instruction", range(1, 121)), "b": benchmark}, benchmarks=["b"])
+    assert len(kept(output)) == 120
+
+
 def test_a_program_is_found_in_another_layout(prepared):
     def task(n):
         return {"prompt": f"Write a function to {words(n, 2)}.", "n": n}

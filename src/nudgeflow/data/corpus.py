@@ -33,7 +33,7 @@ class Wording(NamedTuple):
     sentences: list[str]
     own: list[str]  # the sentences that are not the template's
     forms: set[str]  # the question as one text, with and without the template
-    tests: set[str]  # a program's first test cases
+    tests: set[str]  # the hashes of a program's first test cases
 
     @property
     def words(self) -> list[str]:
@@ -142,7 +142,7 @@ def _first_tests(problem: Problem) -> set[str]:
         return set()
     pairs = zip(tests.get("inputs", ()), tests.get("outputs", ()), strict=False)
     cases = islice(chain(tests.get("asserts", ()), map("=".join, pairs)), TESTS_COMPARED)
-    return {text for case in cases if len(text := "".join(case.split())) >= MIN_TEST_CHARACTERS}
+    return {digest(text) for case in cases if len(text := "".join(case.split())) >= MIN_TEST_CHARACTERS}
 
 
 def _common_start(texts: list[list[str]]) -> list[str]:

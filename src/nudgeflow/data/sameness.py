@@ -132,7 +132,9 @@ def _only_instructions_are_missing(inner: Wording, outer: Wording) -> bool:
 def _is_rare(passage: str, row: Wording, evaluated: Wording) -> bool:
     if evaluated.corpus.rows_with_passage(passage) > _few(evaluated, FEW_ROWS):
         return False
-    return passage.count(" ") >= MIN_PAIRS or row.corpus.rows_with_passage(passage) <= _few(row, MANY_ROWS)
+    # A long one may have been copied many times, but what a tenth of all rows say is their template.
+    most = row.corpus.rows // 10 if passage.count(" ") >= MIN_PAIRS else 0
+    return row.corpus.rows_with_passage(passage) <= _few(row, max(most, MANY_ROWS))
 
 
 def _few(row: Wording, least: int) -> int:

@@ -20,7 +20,9 @@ from loopback import webhook_of
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.files import read_json_lines
+from nudgeflow.stages.dvcfile import sync_dvc_file
 from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.workspace import Workspace
 
 LAST_PHASE, STEPS = "rl:on-policy", 6
 STAGES = ["ingest", "validate", "prepare", "sft", "rl:guided", "rl:intervention", "rl:replay", LAST_PHASE]
@@ -186,6 +188,8 @@ def test_prefect_has_the_summary_as_an_artifact(shell, first):
 
 @pytest.mark.slow
 def test_dvc_repro_makes_the_same_weights_unbroken(shell, first):
+    with shell.inside():
+        sync_dvc_file(Workspace(shell.root))  # export has other inputs than in the recipe
     for name in (LAST_PHASE, "export"):
         shutil.rmtree(stages(first)[name]["path"])
     log = shell("dvc", "repro").stderr

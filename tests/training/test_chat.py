@@ -3,6 +3,7 @@ import pytest
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat, check_chat_template
+from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 
 
 def tiny_with(template):
@@ -32,3 +33,14 @@ def test_a_template_is_refused_only_for_the_conversations_that_it_cuts():
         check_chat_template(model, with_system_prompt=True)
     with pytest.raises(InputError, match="drops the user's message"):
         Chat(model).prompts([[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]])
+
+
+def test_a_model_that_was_stored_with_a_path_as_its_template_can_still_be_scored(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "templates/chatml.jinja"
+    tokenizer.save_pretrained(tmp_path)
+    tiny_model().config.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="drops the user's message"):
+        Chat(ModelSettings(name=str(tmp_path)))
+    chat = Chat(ModelSettings(name=str(tmp_path)), as_served=True)
+    assert chat.text(chat.prompts([[{"role": "user", "content": "Hi"}]])[0]) == "templates/chatml.jinja"

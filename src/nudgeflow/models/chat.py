@@ -28,8 +28,9 @@ Tokens = tuple[int, ...]
 
 
 class Chat:
-    def __init__(self, model: ModelSettings) -> None:
-        self.name = model.name
+    def __init__(self, model: ModelSettings, *, as_served: bool = False) -> None:
+        """`as_served` accepts a template that drops the message, so that a champion with one can be scored and lose."""
+        self.name, self._as_served = model.name, as_served
         if model.chat_template and not re.search(r"{[{%]", model.chat_template):
             raise InputError(
                 f"model.chat_template is {model.chat_template[:80]!r}, which is no Jinja template. It takes the "
@@ -91,7 +92,7 @@ class Chat:
 
     def check_roles(self, roles: tuple[str, ...]) -> None:
         """Refuse a template that leaves a user's message out of a conversation with these roles."""
-        if roles in self._checked_roles:
+        if self._as_served or roles in self._checked_roles:
             return
         probe: list[Any] = [{"role": role, "content": f"7305{turn}9148"} for turn, role in enumerate(roles)]
         rendered = self._render(probe, add_generation_prompt=True)

@@ -15,7 +15,7 @@ from nudgeflow.models.control_tokens import break_up, control_tokens
 from nudgeflow.models.positions import length_threshold
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
-from nudgeflow.problem import Problem
+from nudgeflow.problem import Message, Problem
 
 BATCH_TOKENS = 8192
 
@@ -48,7 +48,7 @@ class Classifier:
 
     def encode(self, problem: Problem, reply: str) -> Tokens:
         reply = reply.encode(errors="replace").decode()
-        turns = [*problem.messages, {"role": "assistant", "content": reply}]
+        turns: list[Message] = [*problem.messages, {"role": "assistant", "content": reply}]
         # No message may spell out the end of its turn and go on as someone else.
         messages = [{**turn, "content": break_up(turn["content"], self._control)} for turn in turns]
         templated = bool(self.tokenizer.chat_template)

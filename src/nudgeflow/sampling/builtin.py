@@ -34,20 +34,16 @@ class BuiltinEngine:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         completions: dict[Request, Completion] = {}  # equal requests share a seed, and so a completion
+        threshold = self.network.length_threshold
         for wave in self._waves(requests):
-            packed = [
-                each for each in wave if self.network.takes_trees and each.longest <= self.network.length_threshold
-            ]
+            packed = [each for each in wave if each.longest <= threshold] if self.network.takes_trees else []
             if packed:
                 with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
                     completions.update(zip(packed, self._decode(packed, temperature), strict=True))
-            for batch in padded_batches(
-                [each for each in wave if each not in completions], self.network.length_threshold
-            ):
+            for batch in padded_batches([each for each in wave if each not in completions], threshold):
                 with self.network.plain() as model:
-                    completions.update(
-                        zip(batch, generate_padded(model, batch, temperature, self.stop_ids), strict=True)
-                    )
+                    done = generate_padded(model, batch, temperature, self.stop_ids)
+                completions.update(zip(batch, done, strict=True))
         return [completions[request] for request in requests]
 
     @torch.no_grad()

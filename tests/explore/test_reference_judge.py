@@ -3,6 +3,7 @@ import itertools
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -99,6 +100,16 @@ def test_a_program_is_revised_once_it_has_failed_and_never_given_its_last_line()
     responses = ["def f(x):\n    return x", "def f(x):\n    y = -x\n    return y", "def f(x):\n    return abs(x)"]
     cases = [*(case(problem, each) for each in responses), case(problem, "def g():\n", complete=False)]
     assert ReferenceJudge(Failing()).review(cases) == [Verdict(1, "    y = -x\n"), Verdict(2), Verdict(), Verdict()]
+
+
+@pytest.mark.parametrize(
+    ("grade", "revised"), [(Grade.of("timeout"), True), (Grade.of("error"), True), (Grade.excuse("error", ""), False)]
+)
+def test_a_response_that_broke_its_grader_is_revised_unless_that_was_an_outage(grade, revised):
+    grader = SimpleNamespace(grade=lambda problems, responses: [grade])
+    problem = Problem("f", "Write f.", kind="code", solution="def f(x):\n    return x")
+    [verdict] = ReferenceJudge(grader).review([case(problem, "def f(x):\n    while x: pass")])
+    assert verdict.bad_step == (1 if revised else None)
 
 
 @needs_data

@@ -51,7 +51,7 @@ def learn(method, grader, output, sft, few, steps=20, seed=0, **settings):
 def test_rl_raises_the_reward(method, tmp_path, sft, few, before):
     settings = {"explore": {"probability": 0.2}} if method == "rrl" else {}
     after, totals = learn(method, sums.LastLineGrader(), tmp_path, sft, few, **settings)
-    assert after > before + 0.1  # over seeds and methods, runs gained 0.18 to 0.31; shuffled ones lost 0.06 to 0.21
+    assert after > before + 0.15  # over seeds and methods, runs gained 0.18 to 0.31
     assert (totals.get("interventions", 0) > 0) == (method == "mintrl")
     assert (totals.get("replays", 0) > 0) == (method == "rrl")
 

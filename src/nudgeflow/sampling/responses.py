@@ -43,7 +43,7 @@ def respond(
 ) -> list[list[Response]]:
     """`samples` responses to each problem, from the model in `folder`, or from the base model."""
     model = located(model, folder)
-    chat = Chat(model)
+    chat = Chat(model, as_served=True)
     prompts = chat.prompts([problem.messages for problem in problems])
     order = sorted(range(len(problems)), key=lambda index: len(prompts[index]))
     stride = max(1, (4096 if pick_hardware(compute).device.type == "cuda" else 128) // samples)

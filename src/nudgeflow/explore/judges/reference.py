@@ -17,7 +17,10 @@ class ReferenceJudge:
     def review(self, cases: Sequence[Case]) -> list[Verdict]:
         ended = [case for case in cases if case.complete and case.problem.solution]
         grades = self.grader.grade([case.problem for case in ended], ["".join(case.steps) for case in ended])
-        solved = {case.key for case, grade in zip(ended, grades, strict=True) if grade.verdict != "wrong"}
+        # An outage says nothing against a response, so it is left as it is.
+        solved = {
+            case.key for case, grade in zip(ended, grades, strict=True) if grade.verdict == "correct" or grade.excused
+        }
         return [self._verdict(case, case.key in solved) for case in cases]
 
     def _verdict(self, case: Case, solved: bool) -> Verdict:

@@ -21,9 +21,13 @@ LONGEST_FIRST = [
     "tests/compare/test_flow.py",
     "tests/evaluation/test_promotion.py",
     "tests/pipeline/test_maintenance.py",
+    "tests/pipeline/test_every_setting.py",
     "tests/training/test_resume.py",
     "tests/training/test_learning.py",
     "tests/pipeline/test_methods.py",
+    "tests/evaluation/test_verdicts.py",
+    "tests/pipeline/test_reuse.py",
+    "tests/pipeline/test_moved.py",
     "tests/compatibility/test_stored.py",
 ]
 

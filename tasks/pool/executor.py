@@ -142,7 +142,10 @@ class RemoteRun:
 
     def _finish(self, result: Result) -> None:
         if result.reply and result.reply.key:
-            self._entry = replace(self._entry, key=result.reply.key)  # the worker may have other libraries
+            if result.reply.key != self._entry.key:  # the worker has other libraries than we expected
+                with suppress(OSError):
+                    self._entry.work.rmdir()
+                self._entry = replace(self._entry, key=result.reply.key)
             try:
                 if not (self._entry.manifest() or self._collect_output()):
                     result = _failure(f"its output has gone from {self._storage.url}.")

@@ -116,8 +116,12 @@ def prune_storage(workspace: Workspace, settings: Settings) -> None:
         return
     storage = Storage(settings.executor.pool.storage)
     with _explaining(storage):
-        for stage, name in {Path(path).parts[:2] for path in storage.names("stages") if "/" in path}:
+        stored = {Path(path).parts[:2] for path in storage.names("stages") if "/" in path}
+        for stage, name in stored:
             entry = Entry(workspace, stage, name.partition(".")[0])
+            # Until a stage ends, the flow does not know the key that a worker with other libraries gave it.
+            if any((stage, work.name) not in stored for work in entry.folder.parent.glob("*.work")):
+                continue
             with suppress(Timeout), workspace.lock(entry.key).acquire(timeout=0):
                 if not entry.folder.exists() and not entry.work.exists():
                     storage.remove(f"stages/{stage}/{name}")

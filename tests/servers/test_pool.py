@@ -9,6 +9,7 @@ import yaml
 from servers.stack import Stack, wait_for
 
 from nudgeflow.data.generator import write_sample_data
+from nudgeflow.files import write_text
 
 pytestmark = [
     pytest.mark.slow,
@@ -99,7 +100,10 @@ def first_night(stack, scheduler):
     # It knows MLflow by another name, as a container would.
     elsewhere = f"http://localhost:{stack.mlflow_port}"
     stack.worker("cpu-worker", "nudgeflow-cpu", MLFLOW_TRACKING_URI=elsewhere, no_proxy="127.0.0.1,localhost")
-    stack.worker("lost-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["lost"]), HOLD_AT=str(HELD_STEP))
+    # They have another version of a library, as the GPU image does.
+    pins = {"PYTHONPATH": str(stack.folder / "pins")}
+    write_text(stack.folder / "pins/sortedcontainers-99.dist-info/METADATA", "Name: sortedcontainers\nVersion: 99\n")
+    stack.worker("lost-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["lost"]), HOLD_AT=str(HELD_STEP), **pins)
     scheduler("nudgeflow", "deploy", "--cron", "* * * * *")
     run = stack.prefect.first_scheduled_run()
     stack.prefect.pause_schedule()
@@ -113,7 +117,7 @@ def first_night(stack, scheduler):
     stack.kill("lost-worker")
     shutil.rmtree(stack.folder / "lost-worker")
     overlapping = stack.prefect.trigger()
-    stack.worker("spare-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["spare"]), EVICT_AT=str(EVICTED_STEP))
+    stack.worker("spare-worker", "nudgeflow-gpu", STEPS_FILE=str(steps["spare"]), EVICT_AT=str(EVICTED_STEP), **pins)
     overlapping, run = stack.prefect.ended(overlapping), stack.prefect.ended(run)
     assert run["state_name"] == "Completed", run["state"]["message"]
     return SimpleNamespace(run=run, overlapping=overlapping, resumed_steps=steps["spare"].read_text().count("step"))
@@ -134,6 +138,9 @@ def test_the_schedule_fires_and_registers_a_version(stack, team, scheduler, firs
     lineage = lineage_of(scheduler, 1)
     assert lineage["datasets"][0].items() >= dataset_of(team).items()
     assert lineage["git_commit"] == dataset_of(team)["revision"]
+    assert lineage["libraries"]["rl:only"]["sortedcontainers"] == "99"
+    planned = scheduler.json("run", "--dry-run", "--set", f"schedule.commit='{lineage['git_commit']}'")
+    assert {step["status"] for step in planned["stages"]} == {"cached"}
 
 
 @pytest.mark.service

@@ -63,6 +63,13 @@ def test_pruning_leaves_what_the_workspace_has_or_is_computing(storage, tmp_path
     assert storage.names("stages/rl-a") == kept
 
 
+def test_pruning_leaves_checkpoints_under_a_key_that_only_their_worker_knows(storage, tmp_path):
+    storage.write(f"{stored_work('sft', 'theirs')}/file", 1)
+    Entry(Workspace(tmp_path), "sft", "expected").work.mkdir(parents=True)
+    prune_storage(Workspace(tmp_path), parse_settings({"data": {}, "executor": {"pool": {"storage": storage.url}}}))
+    assert storage.names("stages/sft") == {"theirs.work/file"}
+
+
 @pytest.mark.parametrize("url", ["s3://me:hunter2@bucket/x", "bucket/x", "s3://"])
 def test_storage_must_be_a_url_without_credentials(url):
     with pytest.raises(InputError, match=r"executor\.pool\.storage") as refusal:

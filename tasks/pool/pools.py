@@ -6,7 +6,7 @@ from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.objects import WorkerStatus
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
 from nudgeflow.config.executor import runs_model
 from nudgeflow.config.pool import PoolType
@@ -37,10 +37,9 @@ def worker_command(settings: Settings, pool: str) -> str:
 def provide_pool(client: SyncPrefectClient, name: str, kind: PoolType) -> None:
     """Make the pool, or renew its job template. Its pause and its concurrency limit are left as they are."""
     try:
-        _check_type(client, name, kind)
-    except ObjectNotFound:
         client.create_work_pool(WorkPoolCreate(name=name, type=kind, base_job_template=job_template(kind)))
-    else:
+    except ObjectAlreadyExists:  # not asked beforehand, as a worker that is starting makes its pool too
+        _check_type(client, name, kind)
         client.update_work_pool(name, WorkPoolUpdate(base_job_template=job_template(kind)))
 
 

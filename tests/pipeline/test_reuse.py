@@ -98,20 +98,23 @@ def test_the_tracker_s_version_repeats_nothing(shell, tmp_path):
         assert stale(shell) == {}
 
 
-def test_a_worker_gets_a_grader_s_modules_and_keys_the_output_by_its_own_libraries(shell, tmp_path):
+@pytest.mark.parametrize(("name", "grades"), [("sft", False), ("rl:grpo", True)])
+def test_a_worker_gets_the_modules_it_needs_and_keys_by_its_own_libraries(shell, tmp_path, name, grades):
     storage = Storage((tmp_path / "store").as_uri())
-    flow = shell.run_until("sft")
+    flow = shell.run_until("sft", "executor.kind=pool")
     with shell.inside():
-        request, stage = tmp_path / "request.json", flow.stage("rl:grpo")
+        request, stage = tmp_path / "request.json", flow.stage(name)
         request.write_text(Request(params=flow.params, finished={}, tags={}).model_dump_json())
         pack(Attempt(flow, stage, request), flow.ingredients(stage), storage, "attempt")
     job, worker = Job.model_validate(storage.read(f"attempt/{JOB}")), InProcess(tmp_path / "worker")
     worker.root.mkdir()
     with worker.inside(), installed(tmp_path, "torch"):
         theirs = unpack(job, storage, Workspace(worker.root))
-        assert job.ingredients == theirs.ingredients(stage)
+        for manifest in job.inputs:
+            theirs.adopt(manifest.stage, manifest.key)
+        assert job.ingredients == theirs.ingredients(stage, here=True)
     assert job.ingredients["libraries"]["torch"] == "99"
-    assert (worker.root / "marks.py").exists()
+    assert (worker.root / "marks.py").exists() == grades
 
 
 def test_what_ran_with_an_image_s_own_libraries_is_found_again(shell, tmp_path):

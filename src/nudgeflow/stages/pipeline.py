@@ -81,7 +81,8 @@ class Pipeline:
         if (manifest := entry.manifest()) is None:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
         self.finished[name] = manifest
-        self._note_versions(self.stage(name), manifest.ingredients.get("libraries", {}))
+        with suppress(InputError):  # a worker lacks the plugins of earlier stages, and has no use for the note
+            self._note_versions(self.stage(name), manifest.ingredients.get("libraries", {}))
         if name == "evaluate" and not (pin := self.champion_pin()).exists():  # it may have run on another disk
             write_json(pin, manifest.ingredients["standing"])
         return manifest

@@ -7,8 +7,9 @@ from collections import Counter
 
 import pytest
 
+from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.removals import describe_removals
-from nudgeflow.problem import read_problems
+from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.runs import numbers_in
 
 SPLITS = ("train", "validation", "holdout")
@@ -205,4 +206,16 @@ def test_published_tickets_are_found_under_a_template_and_no_label_is_thinned(pr
     benchmark = [row | {"prompt": f"Ticket: {row['prompt']}\nIntent:"} for row in test]
     counts, output = prepared({"a": train + copies, "b": benchmark}, benchmarks=["b"])
     assert not [problem.text for problem in kept(output) if "copy" in problem.meta]
-    assert not any(row["uneven"] for row in counts["removals"])
+    assert [row["column"] for row in counts["removals"] if row["uneven"]] == ["copy"]
+
+
+@pytest.mark.parametrize("gold", ["x=3", "3 m", "3cm", "\\text{3}", "three", "The answer is 3"])
+def test_a_copy_is_found_though_other_rows_have_the_benchmarks_spelling_of_its_gold(gold):
+    question = "A rope of 12 metres is cut into 4 equal pieces. How long is each of those pieces?"
+
+    def dataset(name, first, answer):
+        rows = [(first, answer), *((words(f"{name}{n}", 14), str(n)) for n in range(50))]
+        return [Problem(f"{name}{n}", prompt, answer=answer, dataset=name) for n, (prompt, answer) in enumerate(rows)]
+
+    benchmark = EvaluationSet(dataset("benchmark", question, "3"), 0.75)
+    assert list(benchmark.matches(Prompts(dataset("train", f"Solve step by step. {question}", gold)))) == [0]

@@ -30,7 +30,7 @@ class Golds(Enum):
     SAME = auto()
     OTHER = auto()
     FOREIGN = auto()  # they differ, but their datasets may only name things differently
-    UNKNOWN = auto()  # one is missing, or is an option's letter where the other is its text
+    UNKNOWN = auto()  # one is missing, is an option's letter against its text, or may spell the other's value
 
 
 def is_copy(row: Wording, evaluated: Wording) -> bool:
@@ -89,7 +89,10 @@ def compare_golds(first: Wording, second: Wording) -> Golds:
         return Golds.OTHER
     if _is_choice(first) != _is_choice(second):
         return Golds.UNKNOWN
-    if None not in numbers or keys[0] in second.corpus.golds or keys[1] in first.corpus.golds:
+    known_to_the_other = keys[0] in second.corpus.golds, keys[1] in first.corpus.golds
+    if None in numbers and DIGIT.search(one + other) and not all(known_to_the_other):
+        return Golds.UNKNOWN  # `x=3`, `3 m` and `three` may all be 3
+    if None not in numbers or any(known_to_the_other):
         return Golds.OTHER
     spelt = {normalise(gold.replace("_", " ")) for gold in (one, other)}
     return Golds.SAME if len(spelt) == 1 else Golds.FOREIGN

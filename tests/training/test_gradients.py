@@ -114,6 +114,16 @@ def test_guidance_is_as_strong_under_max_length_as_under_the_token_mean(make_tra
     assert by_limit == pytest.approx(by_token, rel=1e-3)
 
 
+@pytest.mark.parametrize("guidance", ["refkl", "databc"])
+def test_guidance_sums_over_a_responses_tokens_where_the_loss_does(make_trainer, guidance):
+    trainer = make_trainer("mintrl", guidance=guidance)
+    examples = examples_of(trainer)
+    summed = guidance_strength(trainer, examples, 100)
+    trainer.objective.reduction = "token"
+    mean_length = sum(len(each.span) for each in examples) / len(examples)
+    assert summed == pytest.approx(mean_length * guidance_strength(trainer, examples, 100), rel=1e-3)
+
+
 def logprobs_now(trainer, examples):
     return [logprobs for logprobs, _ in trainer.learner.score(trainer.policy, [each.span for each in examples], 1.0)]
 

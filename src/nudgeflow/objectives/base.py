@@ -1,11 +1,14 @@
 """What a policy loss receives and returns."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from nudgeflow.config.parts import Reduction
+
+Averaging = Reduction | Literal["sum"]  # `sum` adds up each response's tokens, and averages over the responses
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class LossInputs:
     def lengths_B(self) -> Tensor:
         return self.mask_BT.sum(1)
 
-    def reduce(self, losses_BT: Tensor, reduction: Reduction) -> Tensor:
+    def reduce(self, losses_BT: Tensor, reduction: Averaging) -> Tensor:
         """This micro-batch's share of the step's loss."""
         sums_B = torch.where(self.mask_BT, losses_BT, 0.0).sum(1)
         return (sums_B / self.lengths_B if reduction == "sequence" else sums_B).sum() / self.denominator(reduction)
 
-    def denominator(self, reduction: Reduction) -> int:
+    def denominator(self, reduction: Averaging) -> int:
         if reduction == "token":
             return self.totals.tokens
         return self.totals.responses * (self.totals.max_length if reduction == "max-length" else 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nudgeflow.config.parts import CustomLoss, GspoLoss, Loss, Reduction
 from nudgeflow.errors import InputError
-from nudgeflow.objectives.base import LossInputs, LossOutput, Totals
+from nudgeflow.objectives.base import Averaging, LossInputs, LossOutput, Totals
 from nudgeflow.objectives.clipped import clip_loss, fipo_loss, gspo_loss
 from nudgeflow.objectives.guidance import distill_loss
 from nudgeflow.objectives.nfpo import dppo_loss, nfpo_loss
@@ -37,11 +37,13 @@ def loss_function(settings: Loss) -> LossFunction:
     return lambda batch: LOSSES[settings.kind](batch, settings)
 
 
-def loss_reduction(settings: Loss, device: torch.device) -> Reduction:
+def loss_reduction(settings: Loss, device: torch.device) -> Averaging:
     """How the loss averages over a step. Guidance averages alike, so that their ratio is the coefficient's alone."""
     if isinstance(settings, CustomLoss):
         with device:
             return _observed_reduction(_users_loss(settings))
+    if settings.kind == "regression":
+        return "sum"
     return "sequence" if isinstance(settings, GspoLoss) else getattr(settings, "reduction", "token")
 
 

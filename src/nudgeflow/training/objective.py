@@ -53,7 +53,8 @@ class Objective:
         if isinstance(self.phase.guidance, parts.DataBcGuidance) and self.worked and self.coefficient:
             spans = demonstrations(self.worked.take(self.phase.guidance.batch_size), self.policy.chat)
             # Demonstrations are a batch of their own, so their mean is scaled as the policy loss's mean is.
-            scale = totals.tokens / (totals.responses * totals.max_length) if self.reduction == "max-length" else 1
+            mean_length = totals.tokens / totals.responses
+            scale = {"sum": mean_length, "max-length": mean_length / totals.max_length}.get(self.reduction, 1)
             terms.append(imitation(self.policy, spans, self.coefficient * scale))
         return [term for term in terms if term.spans]
 

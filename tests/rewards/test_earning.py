@@ -7,6 +7,7 @@ from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.earning import earned_grades
 from nudgeflow.rewards.worker import as_grade
 from nudgeflow.sampling import Response
+from nudgeflow.training.sft import demonstrations
 
 PROBLEM = Problem("", "")
 
@@ -53,7 +54,8 @@ def test_parts_that_add_up_to_one_are_full_marks():
         ("2+2 ", "\n<think>it is 4", True),
         ("2+2 ", "<think>it is 4</think> 4", False),
         ("2+2 ", "[THINK]it is 4", True),
-        ("What is <think>? ", "The tag <think> opens the reasoning.", False),
+        ("What is <think>? ", "A tag.", False),
+        ("2+2 ", "The tag <thinking> is no token here.", False),
     ],
 )
 def test_thinking_must_end_in_an_answer(prompt, response, unfinished, special):
@@ -63,3 +65,23 @@ def test_thinking_must_end_in_an_answer(prompt, response, unfinished, special):
     prompt, response = (chat.tokenizer.encode(text, add_special_tokens=False) for text in (prompt, response))
     assert Response.of(chat, prompt, response, False).unfinished_thinking == unfinished
     assert Response.of(chat, prompt, [*response, chat.end_of_turn], True).unfinished_thinking == unfinished
+
+
+@pytest.mark.parametrize("opening", ["<think>\n", "<think>\nOkay,"])
+def test_sft_closes_the_thinking_that_the_template_opens(opening):
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}<|assistant|>" + opening + "{% endif %}"
+    chat = Chat(TINY.model_copy(update={"chat_template": template}))
+    solutions = ["#### 4", "so 4</think>#### 4"]
+    spans = demonstrations([Problem("", "2+2", solution=each) for each in solutions], chat)
+    taught = [Response.of(chat, span.tokens[: span.start], span.tokens[span.start :], True) for span in spans]
+    assert [(each.text, each.unfinished_thinking) for each in taught] == [
+        ("</think>\n\n#### 4", False),
+        (solutions[1], False),
+    ]
+    assert Response.of(chat, spans[0].tokens[: spans[0].start], chat.response("#### 4"), True).unfinished_thinking
+
+
+def test_the_models_own_token_opens_thinking_anywhere():
+    chat = Chat(TINY)
+    chat.tokenizer.add_tokens(["<think>", "</think>"])
+    assert Response.of(chat, (5,), chat.response("Okay. <think>maybe 4"), True).unfinished_thinking

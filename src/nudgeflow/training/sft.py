@@ -12,6 +12,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import Span
+from nudgeflow.models.thinking import awaited_tag
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import run_identity
@@ -40,10 +41,16 @@ def demonstrations(problems: Sequence[Problem], chat: Chat) -> list[Span]:
     """Each solution after its prompt. Those that outgrow the model's context are left out, never cut."""
     prompts = chat.prompts([problem.messages for problem in problems])
     spans = [
-        Span(prompt + chat.response(problem.solution or ""), len(prompt))
+        Span(prompt + chat.response(_past_thinking(problem.solution or "", chat, prompt)), len(prompt))
         for problem, prompt in zip(problems, prompts, strict=True)
     ]
     return [span for span in spans if len(span.tokens) <= (chat.context_length or math.inf)]
+
+
+def _past_thinking(solution: str, chat: Chat, prompt: Sequence[int]) -> str:
+    """A plain solution must close the thinking that the template opens, or it would teach answers that earn nothing."""
+    closing = awaited_tag(chat, prompt)
+    return f"{closing}\n\n{solution}" if closing and closing not in solution else solution
 
 
 class SftTrainer:

@@ -168,7 +168,7 @@ def _training_stages(settings: Settings) -> list[Stage]:
 def _export_stage(settings: Settings, training: list[Stage]) -> Stage:
     candidates = training if settings.export.ship == "best" else training[-1:]
     inputs = {stage.name: ("model",) for stage in candidates}
-    read = {"export": settings.export.model_dump(mode="json"), "model": _model(settings, "lora")}
+    read: dict[str, Any] = {"export": settings.export.model_dump(mode="json"), "model": _model(settings, "lora")}
     if len(candidates) == 1:
         return Stage("export", inputs, read, libraries=MODELLING)
     read |= {"compute": _compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}

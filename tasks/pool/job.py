@@ -11,6 +11,7 @@ from nudgeflow.errors import FatalError
 from nudgeflow.files import digest_file, digest_value, write_json, write_text
 from nudgeflow.revision import fetched_folder, fetched_pointer
 from nudgeflow.stages.graph import Stage
+from nudgeflow.stages.kept_splits import kept_splits_files
 from nudgeflow.stages.pipeline import CIRCUMSTANCES, Pipeline
 from nudgeflow.stages.request import Reply, Request
 from nudgeflow.stages.store import MANIFEST, Entry, Manifest
@@ -50,6 +51,7 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
         storage.upload(pipeline.folder(manifest.stage), _held(manifest), stored_output(manifest.stage, manifest.key))
     keyed_on = [stage, *(each for each in pipeline.stages if stage.kind == "start" and each.kind in ("sft", "rl"))]
     paths = [*_plugin_paths(pipeline, keyed_on), *_dataset_paths(pipeline, stage)]
+    paths += kept_splits_files(pipeline.workspace) if stage.kind == "prepare" else []
     sources = {f"{folder}/files": _digests(root, paths)}
     for model in _model_folders(root, keyed_on):
         files = _digests(root, [model])

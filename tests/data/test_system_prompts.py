@@ -146,9 +146,10 @@ def test_the_prepare_stage_keeps_released_splits_after_they_leave_the_cache(tmp_
     expected = placed(released)
     for name, system in (("first", "Be brief."), ("second", "Think first.")):
         shell("nudgeflow", "data", "add", name, jsonl(sums(system)))
-        pipeline = shell.run_until(
-            "prepare", f"data.train={name}", "data.holdout_share=0.1", "data.validation_share=0.05"
-        )
+        settings = (f"data.train={name}", "data.holdout_share=0.1", "data.validation_share=0.05")
+        pipeline = shell.run_until("prepare", *settings)
         assert placed(pipeline.folder("prepare")) == expected
         assert KEPT_SPLITS in json.dumps(pipeline.finished["prepare"].notes)
         (released / MANIFEST).unlink(missing_ok=True)
+    (shell.root / KEPT_SPLITS).unlink()
+    assert shell.run_until("prepare", *settings).finished["prepare"].key != pipeline.finished["prepare"].key

@@ -100,6 +100,15 @@ def test_partial_credit_a_pass_mark_and_an_outage(shell):
     assert f"{left_out} problems of holdout are left out for all models" in notes
 
 
+def test_system_prompts_neither_hide_a_trained_problem_nor_multiply_the_evidence(shell):
+    prompted = [row | {"system": system} for row in rows(range(1900, 2900)) for system in ("Be brief.", "Be kind.")]
+    write_json_lines(shell.root / "data/prompted/rows.jsonl", prompted)
+    plain, _, _ = judged(shell, "data.holdout_share=0.2")
+    gate, _, _ = judged(shell, "data.holdout_share=0.2", "data.train=prompted")
+    assert gate["seen_in_training"] == plain["seen_in_training"] > 0
+    assert gate["problems"] == plain["problems"]
+
+
 RUINOUS = "rl.phases=[{name: ruin, method: ppo, steps: 1, learning_rate: 0.5, updates_per_step: 1, max_new_tokens: 12}]"
 
 

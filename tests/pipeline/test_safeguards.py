@@ -89,6 +89,7 @@ def test_settings_may_name_a_dataset_that_this_run_leaves_out(shell):
     ("overrides", "expected"),
     [
         (["gate.min_gain=-1"], "a worse model passes"),
+        (["gate.min_gain=-0.5"], "which is 50 points"),
         ([*BENCHMARK, "gate={guards: {test: 1}, require_approval: true}"], "no drop fails it"),
         (["evaluation.max_problems=4"], "no model can be promoted"),
         (["rewards.max_error_rate=1"], "never stops a run"),

@@ -57,3 +57,10 @@ def test_checkpoints_are_chosen_by_the_gates_metric_and_grader(tmp_path, problem
     phase = sums.phase("grpo", 1, validate_every=1, keep="best")
     result = train_rl(sums.job(tmp_path), phase, problems[:-2], sums.LastLineGrader(), inputs)
     assert result["validation"]["kept_step"] == kept
+
+
+def test_checkpoints_get_the_room_that_the_gate_gives(tmp_path, problems, sft):
+    inputs = PhaseInputs(start=sft, validation=problems[-4:], metric=Metric(max_new_tokens=64))
+    phase = sums.phase("grpo", 1, validate_every=1, max_new_tokens=3)
+    grader = Scripted(*[[Grade.of("correct")]] * 2)
+    assert train_rl(sums.job(tmp_path), phase, problems[:-4], grader, inputs)["validation"]["curve"]["score"] == [1, 1]

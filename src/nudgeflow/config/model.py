@@ -26,7 +26,7 @@ class ModelSettings(Section):
     lora: LoraSettings | None = None
     """Train adapters instead of all weights. Each stage merges its adapters into the model it writes."""
     chat_template: str | None = None
-    """A Jinja chat template to use, and to export, in place of the model's own."""
+    """The text of a Jinja chat template, not a path, to use and to export in place of the model's own."""
     template_options: dict[str, bool | int | str] = {}
     """Variables fixed in the chat template, such as `enable_thinking: false`."""
     trust_remote_code: bool = False

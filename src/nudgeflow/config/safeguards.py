@@ -26,8 +26,11 @@ def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
 def cautions(settings: Settings) -> Iterator[str]:
     """What a user may mean, as in a trial run, but must not overlook."""
     gate, sft = settings.gate, settings.sft
-    if gate.min_gain == -1:
-        yield "Warning: gate.min_gain is -1, which is 100 points, so a worse model passes the gate. -0.01 is one point."
+    if gate.min_gain < 0:
+        yield (
+            f"Warning: gate.min_gain is {gate.min_gain:g}, which is {-100 * gate.min_gain:g} points, "
+            "so a worse model passes the gate. -0.01 is one point."
+        )
     for name in (name for name, margin in gate.guards.items() if margin == 1):
         yield f"Warning: gate.guards.{name} is 1, which is 100 points, so no drop fails it. 0.01 is one point."
     if _holdout_is_too_small(settings):

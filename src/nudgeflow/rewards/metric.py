@@ -20,10 +20,11 @@ class Metric:
     pass_mark: float | None = None
     truncated: Literal["zero", "grade"] = "zero"
     rewards: RewardSettings | None = None  # tells which problems a reward model grades
+    max_new_tokens: int | None = None  # by default, a phase is scored within its own limit
 
     @classmethod
     def of(cls, evaluation: EvaluationSettings, rewards: RewardSettings) -> "Metric":
-        return cls(evaluation.pass_mark, evaluation.truncated, rewards)
+        return cls(evaluation.pass_mark, evaluation.truncated, rewards, evaluation.max_new_tokens)
 
     def score(self, reward: float | None) -> float | None:
         if reward is None or self.pass_mark is None:

@@ -46,7 +46,7 @@ def answers(
         served = stored_precision(folder) if folder and model.exported else precision
         responses = respond(
             settings.model,
-            settings.compute.model_copy(update={"precision": served}),
+            settings.compute.model_copy(update={"precision": served, "processes": 1}),
             folder,
             problems,
             max_new_tokens=limit,

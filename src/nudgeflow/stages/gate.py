@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from nudgeflow.config.pipeline import SPLITS
+from nudgeflow.data.questions import known_ids, seen_in_training
 from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide, pair_results
 from nudgeflow.evaluation.scores import results_file
 from nudgeflow.files import read_json, read_json_lines, write_json
@@ -20,6 +22,8 @@ def run(context: Context) -> dict[str, Any]:
         trained_on.update(context.registry.read(champion["run_id"], TRAINED_ON))
     incumbent = "champion" if champion else "base"
     pairs = {name: _pair(context, name, incumbent) for name in context.pipeline.finished["evaluate"].result}
+    for name in pairs:  # a problem may have been trained on under another system prompt
+        trained_on |= seen_in_training(context.problems(name if name in SPLITS else f"benchmarks/{name}"), trained_on)
     decision = decide(
         settings,
         pairs[HOLDOUT],
@@ -41,7 +45,7 @@ def run(context: Context) -> dict[str, Any]:
 
 def _trained_on(context: Context) -> set[str]:
     """The ids of the problems that the candidate or any of its ancestors was trained on."""
-    own = {problem.id for split in ("train", "sft") for problem in context.problems(split)}
+    own = known_ids([*context.problems("train"), *context.problems("sft")])
     start = context.trained("start")
     return own.union(read_json(start / TRAINED_ON) if start else ())
 

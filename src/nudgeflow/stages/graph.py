@@ -161,7 +161,9 @@ def _training_stages(settings: Settings) -> list[Stage]:
         inputs = {"prepare": prepared, **start, **earlier, **_grading(settings)}
         models = [*_base(settings), *_reward_model(rewards), *((name, None) for name in phase.other_models)]
         stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], libraries)
-        stages.append(_scoring(stage, settings, settings.data.train_names) if phase.validate_every else stage)
+        if phase.validate_every:
+            stage = _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
+        stages.append(stage)
     return stages
 
 
@@ -194,7 +196,8 @@ def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
     def section(name: str) -> dict[str, Any]:
         return settings.model_dump(mode="json", include={name})
 
-    trained_on = {"prepare": ("train.jsonl", "sft.jsonl"), **_from_start(settings, "trained_on.json")}
+    sets = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
+    trained_on = {"prepare": sets, **_from_start(settings, "trained_on.json")}
     reported = {
         "validate": ("profile.json",),
         "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),

@@ -13,6 +13,7 @@ from nudgeflow.models.source import fingerprint
 from nudgeflow.redaction import public
 from nudgeflow.stages.code import code_digest
 from nudgeflow.stages.graph import Model, Stage, build_graph, score_stage
+from nudgeflow.stages.kept_splits import read_kept_splits
 from nudgeflow.stages.libraries import Versions, installed_versions
 from nudgeflow.stages.needed_graders import needed_graders
 from nudgeflow.stages.plugin_code import PluginCode, read_plugin
@@ -98,6 +99,8 @@ class Pipeline:
             ingredients["datasets"] = dataset_digests(self.workspace, self.settings)
         elif stage.kind == "validate":
             ingredients["graders"] = needed_graders(self.settings, self.kinds())
+        elif stage.kind == "prepare" and (kept := read_kept_splits(self.workspace)):
+            ingredients["kept_splits"] = digest_value(kept)
         elif stage.kind == "start":
             # Not the champion itself, or each promotion would call for another run. It is looked up anew only
             # when there is something new to train.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version as installed_version
+from shlex import quote
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
@@ -74,7 +75,11 @@ def read_lineage(registry: Registry, reference: str) -> dict[str, Any]:
     version = registry.resolve(reference)
     if "gate_key" not in version.tags:
         raise InputError(f"nudgeflow did not register version {version.version} of {registry.name}: it has no lineage.")
-    return {"model": _model(version), **registry.read(str(version.run_id), LINEAGE)}
+    lineage = registry.read(str(version.run_id), LINEAGE)
+    then, now = lineage["tracking_uri"], registry.workspace.tracking_uri
+    if then.startswith("sqlite:") and now.startswith("sqlite:"):  # the embedded store moves with its workspace
+        lineage["reproduce"] = lineage["reproduce"].replace(quote(then), quote(now))
+    return {"model": _model(version), **lineage}
 
 
 def dataset_uses(registry: Registry) -> list[dict[str, Any]]:

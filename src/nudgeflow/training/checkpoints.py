@@ -52,7 +52,9 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
     with suppress(InputError):  # a phase that continues an earlier output does not need the base model
         model["fingerprint"] = fingerprint(job.model.name, job.model.revision)
     # The curve so far and the best weights were measured by it.
-    metric = (inputs.metric.pass_mark, inputs.metric.truncated) if inputs.validation else None
+    metric = (
+        (inputs.metric.pass_mark, inputs.metric.truncated, inputs.metric.max_new_tokens) if inputs.validation else None
+    )
     wins = any(map(inputs.metric.counts_wins, inputs.validation))
     present = hashlib.sha256(digest_value(public([job.seed, model, _chosen(settings, unkeyed), metric, wins])).encode())
     present.update(digest_value(rest).encode())

@@ -49,7 +49,7 @@ class Validator:
         self.phase, self.policy, self.engine, self.grader, self.weights = phase, policy, engine, grader, weights
         self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
         self.requests = [
-            Request(prompt, policy.chat.room(len(prompt), phase.max_new_tokens), seed=0)
+            Request(prompt, policy.chat.room(len(prompt), metric.max_new_tokens or phase.max_new_tokens), seed=0)
             for prompt in policy.chat.prompts([problem.messages for problem in self.problems])
         ]
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}

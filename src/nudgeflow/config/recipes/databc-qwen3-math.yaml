@@ -27,5 +27,8 @@ rl:
       loss: {clip_low: 0.2, clip_high: 0.2, dual_clip: null}
       guidance: {coefficient: 0.6, hold_until: 0.1, off_at: 0.3, batch_size: 8} # 100k and 300k of their 1M steps
 
+export:
+  dtype: bfloat16 # ours: models are scored in it, and float32 is slow on a GPU
+
 evaluation:
   max_new_tokens: 1024 # ours

@@ -35,5 +35,8 @@ rl:
       steps: 300
       loss: {beta: 1.0e-3} # ours
 
+export:
+  dtype: bfloat16 # ours: models are scored in it, and float32 is slow on a GPU
+
 evaluation:
   max_new_tokens: 8192 # ours

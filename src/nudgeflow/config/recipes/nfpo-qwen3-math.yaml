@@ -26,6 +26,9 @@ rl:
         trace_clip: [0.8, 1.2]
         delta: 0.2
 
+export:
+  dtype: bfloat16 # ours: models are scored in it, and float32 is slow on a GPU
+
 evaluation:
   max_new_tokens: 8000
   sampling: {k: 32, temperature: 0.7}

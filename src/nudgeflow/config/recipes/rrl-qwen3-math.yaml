@@ -22,5 +22,8 @@ rl:
         buffer_size: 5
         warmup_steps: 10 # ours
 
+export:
+  dtype: bfloat16 # ours: models are scored in it, and float32 is slow on a GPU
+
 evaluation:
   max_new_tokens: 512 # ours

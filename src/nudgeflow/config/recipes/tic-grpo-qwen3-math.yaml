@@ -24,6 +24,9 @@ rl:
         reduction: token # as in the paper's experiments; its theory has max-length
         clip_high: 0.28 # ours
 
+export:
+  dtype: bfloat16 # ours: models are scored in it, and float32 is slow on a GPU
+
 evaluation:
   max_new_tokens: 8192 # ours
   sampling:

@@ -15,7 +15,7 @@ from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.readers.folders import describe_unread
-from nudgeflow.dvc_cache import check_storable, store_folder, unstored_files
+from nudgeflow.dvc_cache import check_restored, check_storable, store_folder, unstored_files
 from nudgeflow.errors import InputError
 from nudgeflow.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.revision import dvc_hash, fetch_dataset, fetched_pointer
@@ -66,7 +66,14 @@ def track_dataset(workspace: Workspace, name: str) -> str:
     if recorded and name == SAMPLE_DATASET and _sample_settings(workspace):
         # Settings made it, perhaps through --set, so there is no edit for git to know of.
         with open_dvc(workspace) as repo:
-            return store_folder(repo, workspace.dataset(name))
+            version = store_folder(repo, workspace.dataset(name))
+        if version != recorded:
+            print(
+                "data/sample is generated from sample_data, and is not the version in data/sample.dvc. "
+                "To train on that one, remove sample_data from the settings and delete the folder.",
+                file=sys.stderr,
+            )
+        return version
     version = _track(workspace, name)
     if recorded not in (None, version):
         print(f"data/{name} has changed. data/{name}.dvc records the new version: commit it.", file=sys.stderr)
@@ -225,6 +232,7 @@ def _restore(workspace: Workspace, name: str) -> None:
             if repo.config["core"].get("remote"):
                 repo.fetch([str(_pointer(workspace, name))])
             repo.dvcfs.get(f"/data/{name}", str(Path(scratch, name)))
+            check_restored(Path(scratch, name), dvc_hash(_pointer(workspace, name)))
             shutil.move(Path(scratch, name), workspace.dataset(name))
     except (InputError, DataIndexDirError, FileNotFoundError) as error:
         remedy = f"Run `dvc pull data/{name}`, or `nudgeflow data add {name} FILE`."

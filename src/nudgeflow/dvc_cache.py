@@ -54,6 +54,27 @@ def store_folder(repo: Any, folder: Path) -> str:
     return str(tree.oid)
 
 
+def check_restored(folder: Path, version: str) -> None:
+    """DVC trusts its cache, so a damaged object there would be read as if it were the recorded version."""
+    from dvc_data.hashfile.hash import hash_file
+    from dvc_data.hashfile.hash_info import HashInfo
+    from dvc_data.hashfile.tree import Tree
+    from dvc_objects.fs.local import localfs
+
+    for algorithm in ("md5", "md5-dos2unix"):  # DVC 2 hashed text without its carriage returns
+        tree = Tree()
+        for path in filter(Path.is_file, folder.rglob("*")):
+            _, hashed = hash_file(str(path), localfs, algorithm)
+            tree.add(path.relative_to(folder).parts, None, HashInfo("md5", hashed.value))
+        tree.digest()
+        if tree.oid == version:
+            return
+    raise InputError(
+        f"What DVC holds for data/{folder.name} is not version {version}: its cache or remote is damaged. "
+        f"Add the original files again with `nudgeflow data add {folder.name} FILE`, or `dvc pull` into an empty cache."
+    )
+
+
 def _fault(path: Path) -> str | None:
     if path.is_symlink() and path.is_dir():
         return "is a link to a folder, which DVC cannot store. Put a copy there, as `nudgeflow data add` does."

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nudgeflow.config.data import Source
 from nudgeflow.config.loading import parse_yaml
+from nudgeflow.dvc_cache import check_restored
 from nudgeflow.errors import InputError
 from nudgeflow.files import write_text
 from nudgeflow.redaction import without_credentials
@@ -104,4 +105,5 @@ def _download(workspace: Workspace, commit: str, name: str, folder: Path) -> Non
             raise InputError(
                 f"data/{name} is no folder in {commit[:12]}. Add it with `nudgeflow data add {name} FILE`."
             )
+        check_restored(Path(scratch, name), folder.name)
         Path(scratch, name).rename(folder)

@@ -12,6 +12,7 @@ from inprocess import InProcess
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.data.rows import read_rows
 from nudgeflow.datasets import open_dvc, provide_datasets, track_dataset
+from nudgeflow.errors import InputError
 from nudgeflow.files import digest_files, read_json, read_json_lines, write_text
 from nudgeflow.revision import dvc_hash, fetched_folder
 from nudgeflow.workspace import Workspace
@@ -227,3 +228,26 @@ def test_a_full_cache_fails_the_addition_and_loses_nothing(shell, tmp_path):
     assert done.stderr.count("a disk is full") == 2 and "Traceback" not in done.stderr
     assert (shell.root / "data/d/edited.jsonl").read_bytes() == large.read_bytes()
     assert (shell.root / "data/d.dvc").read_bytes() == (tmp_path / "before.dvc").read_bytes()
+
+
+def test_a_damaged_cache_is_not_read_as_the_recorded_version(shell, tmp_path):
+    add(shell, write(tmp_path / "a.jsonl", 1234567))
+    shell("git", "add", "--all")
+    shell("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--message", "Add d")
+    files = filter(Path.is_file, (shell.root / ".dvc/cache/files").rglob("*"))
+    [stored] = [path for path in files if b"1234567+0" in path.read_bytes()]
+    stored.chmod(0o644)
+    stored.write_bytes(stored.read_bytes().replace(b'"1234567"', b'"1234568"'))
+    stored.chmod(0o444)
+    shutil.rmtree(shell.root / "data/d")
+    commit = shell("git", "rev-parse", "HEAD").stdout.strip()
+    for schedule in ({}, {"commit": commit}):
+        with shell.inside(), pytest.raises(InputError, match="cache or remote is damaged"):
+            provide_datasets(Workspace(shell.root), parse_settings({"data": {"train": "d"}, "schedule": schedule}))
+    assert not (shell.root / "data/d").exists()
+
+
+def test_generating_the_sample_in_place_of_a_recorded_one_is_said(shell, tmp_path):
+    shell("nudgeflow", "data", "add", "sample", write(tmp_path / "a.jsonl", 1, 2))
+    shutil.rmtree(shell.root / "data/sample")
+    assert "is not the version in data/sample.dvc" in shell("nudgeflow", "stage", "ingest").stderr

@@ -10,6 +10,7 @@ from prefect import flow
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
+from nudgeflow.config.safeguards import cautions
 from nudgeflow.datasets import provide_datasets
 from nudgeflow.notify import notify_verdict, notifying_failure
 from nudgeflow.report.markdown import markdown_summary
@@ -34,6 +35,8 @@ def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
         pipeline.check_sources()
         if summary := cached_summary(pipeline):
             return summary
+        for caution in cautions(pipeline.settings):  # now, while there is time to stop the run
+            print(caution, file=sys.stderr)
         with leasing(pipeline.workspace, pipeline), pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
             outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
             outcomes += _reach_verdict(pipeline, run)

@@ -37,7 +37,7 @@ OUTSIDE_KEYS = {
     "EngineSettings": "memory_share url weights_folder python timeout_seconds",
     "DataSettings": "max_rejected_share",
     "Source": "max_row_mb",
-    "RewardSettings": "workers max_error_rate retries retry_delay_seconds",
+    "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
     "Phase": "max_sampler_gap log_update_norm",
     "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds attempts",
     "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options",
@@ -130,6 +130,7 @@ METHODS = ["rrl", "mentor", "gspo", "dppo", "nfpo", "tic-grpo", "fipo", "opsd", 
 JUDGES = ["self", "mine:Judge", {"kind": "llm", "model": "judge"}]
 EVERY_SECTION = {
     "model": {"lora": {}},
+    "compute": {"engine": {"kind": "vllm"}},
     "sample_data": {},
     "data": {
         "train": [{"name": "sample"}],

@@ -9,6 +9,7 @@ from inprocess import InProcess
 from nudgeflow.config.loading import RECIPES, parse_settings, read_params, recipe_file
 from nudgeflow.config.safeguards import cautions, refuse_ineffective
 from nudgeflow.errors import InputError
+from nudgeflow.files import write_json
 
 BENCHMARK = ["data.benchmarks=[test]", "data.sources.test.chains={steps: [1, 1], rows: 8}"]
 ROWS = {
@@ -22,6 +23,9 @@ def shell(tmp_path_factory):
     shell = InProcess.init(tmp_path_factory.mktemp("safeguards"))
     (shell.root / "mine.py").write_text("def score(problem, response):\n    return 1\n")
     (shell.root / "broken.py").write_text("import absent_library\n\ndef loss(batch): ...\n")
+    for head in ("CausalLM", "SequenceClassification"):
+        write_json(shell.root / head / "config.json", {"model_type": "llama", "architectures": [f"LlamaFor{head}"]})
+        (shell.root / head / "model.safetensors").touch()
     for name, row in ROWS.items():
         (shell.root / "data" / name).mkdir()
         (shell.root / "data" / name / "rows.jsonl").write_text(json.dumps(row))
@@ -48,6 +52,10 @@ def dry_run(shell, *overrides, status=0):
         (["rl.warmup_steps=10"], "rl.phases.0.warmup_steps"),
         (["rl.phases.2.explore.warmup_steps=10"], "never store a prefix"),
         (["rl.phases.1.explore.judge={kind: llm, api_key_variable: KEY}"], "Set the judge's url"),
+        (["evaluation.reward_model.name=SequenceClassification"], "would score nothing"),
+        (["evaluation.reward_model.name=CausalLM", "evaluation.graders.sample=reward-model"], "is a language model"),
+        (["data.sft=talk", "evaluation.graders.talk=mine:score"], "is never scored"),
+        (["rl.phases.0.guidance={hold_until: 0, off_at: 0}"], "off from the start"),
         (["model.lora.modules=[]"], "nothing would be trained"),
         (["rewards.graders.sample=mine:grade"], "has no 'grade'. It defines: score"),
         (["evaluation.graders.sample=absent:grade"], "Cannot find the module"),
@@ -94,6 +102,10 @@ def test_settings_may_name_a_dataset_that_this_run_leaves_out(shell):
         (["evaluation.max_problems=4"], "no model can be promoted"),
         (["rewards.max_error_rate=1"], "never stops a run"),
         (["data.max_rejected_share=1"], "never stops a run"),
+        (["gate.confidence=0.5"], "an equal model passes 25% of the time"),
+        (["rl.max_sampler_gap=1000"], "even stale weights pass"),
+        (["rl.phases.3.loss.delta=15"], "no token is masked"),
+        (["compute.engine={kind: builtin, arguments: [--quick]}"], "settings for vLLM"),
         (["sft.max_rows=16"], "SFT ends within 3 steps"),
         (["rl.teacher=larger"], "no phase has a method or a judge that uses one"),
     ],

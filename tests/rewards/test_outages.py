@@ -92,10 +92,10 @@ def test_an_outage_is_retried_and_is_never_a_reward_of_zero(judge, settings, cli
 
 def test_a_slow_judge_is_an_outage(judge, settings):
     url, _ = judge
-    with open_grader(settings(seconds=0.25, retries=1)) as grader:
+    with open_grader(settings(wait_seconds=2, retries=1)) as grader:
         recovered, lost = grader.grade([MINE] * 2, [f"{url}/slow/200", f"{url}/slow"])
     assert (recovered.reward, settle(lost).reward) == (0.75, None)
-    assert "rewards.seconds" in lost.detail
+    assert "rewards.wait_seconds" in lost.detail
 
 
 def test_the_limit_holds_for_each_model_and_set(judge, settings):

@@ -14,7 +14,7 @@ UNKEYED: dict[type[Section], set[str]] = {
     ComputeSettings: {"threads", "token_budget", "activation_checkpointing", "processes", "checkpoint_seconds"},
     EngineSettings: {"memory_share", "url", "weights_folder", "python", "timeout_seconds"},
     DataSettings: {"max_rejected_share"},
-    RewardSettings: {"workers", "max_error_rate", "retries", "retry_delay_seconds"},
+    RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
     Phase: {"max_sampler_gap", "log_update_norm"},
     LlmJudgeSettings: {"api_key_variable", "concurrency", "timeout_seconds", "attempts"},
 }

@@ -62,6 +62,8 @@ class RewardSettings(Section):
     """Dataset name to `math`, `code`, `reward-model` or `package.module:function`. Others go by their kind."""
     seconds: float = Field(default=5.0, gt=0)
     """CPU time for one answer, one stdin test, or all of a program's calls. Four times that may pass on the clock."""
+    wait_seconds: float | None = Field(default=None, gt=0)
+    """The longest wait for a grader of your own, such as one that asks a judge. By default, four times `seconds`."""
     memory_mb: int = Field(default=1024, ge=128)
     """Memory for each grading process."""
     workers: int | None = Field(default=None, ge=1)

@@ -8,10 +8,13 @@ import math
 from collections.abc import Iterator, Set
 
 from nudgeflow.config.loading import suggest
-from nudgeflow.config.parts import LlmJudgeSettings, ReplayExplore
+from nudgeflow.config.parts import AnnealedGuidance, DppoLoss, LlmJudgeSettings, NfpoLoss, ReplayExplore
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
+
+LOW_CONFIDENCE = 0.8
+WIDE_SAMPLER_GAP = 2.0
 
 
 def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
@@ -25,6 +28,10 @@ def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
 
 def cautions(settings: Settings) -> Iterator[str]:
     """What a user may mean, as in a trial run, but must not overlook."""
+    yield from dict.fromkeys(_cautions(settings))  # phases may repeat one
+
+
+def _cautions(settings: Settings) -> Iterator[str]:
     gate, sft = settings.gate, settings.sft
     if gate.min_gain < 0:
         yield (
@@ -48,6 +55,17 @@ def cautions(settings: Settings) -> Iterator[str]:
         yield f"Warning: SFT ends within {steps} steps, before sft.warmup_steps lets it reach its learning rate."
     if any(phase.teacher for phase in settings.rl.phases) and not any(p.needs_teacher for p in settings.rl.phases):
         yield "Warning: `teacher` is set, but no phase has a method or a judge that uses one."
+    if gate.confidence < LOW_CONFIDENCE:
+        chance = (1 - gate.confidence) / 2
+        yield f"Warning: gate.confidence is {gate.confidence:g}, so an equal model passes {chance:.0%} of the time."
+    for phase in settings.rl.phases:
+        if phase.max_sampler_gap > WIDE_SAMPLER_GAP:
+            yield f"Warning: max_sampler_gap is {phase.max_sampler_gap:g} nats a token, which even stale weights pass."
+        if isinstance(loss := phase.loss, DppoLoss | NfpoLoss) and loss.divergence == "tv" and loss.delta >= 1:
+            yield f"Warning: loss.delta is {loss.delta:g} in {phase.name}, but `tv` is below 1, so no token is masked."
+    engine = settings.compute.engine
+    if engine.kind == "builtin" and (engine.arguments or engine.python or engine.weights_folder):
+        yield "Warning: compute.engine has settings for vLLM, which are ignored, as its kind is builtin."
 
 
 def _unknown_datasets(settings: Settings, stored: Set[str]) -> Iterator[str]:
@@ -68,6 +86,9 @@ def _unknown_datasets(settings: Settings, stored: Set[str]) -> Iterator[str]:
 def _grading(settings: Settings) -> Iterator[str]:
     if "reward-model" in settings.evaluation.graders.values() and not settings.evaluation_rewards.reward_model:
         yield "evaluation.graders: the reward-model grader needs a model. Set evaluation.reward_model.name."
+    data = settings.data
+    if data.sft in settings.evaluation.graders and data.sft not in data.train_names:
+        yield f"evaluation.graders.{data.sft}: that dataset is only for SFT, and is never scored. Name one that is."
     for number, expectation in enumerate(settings.data.expectations):
         if expectation.kwargs.get("mostly") == 0:
             yield f"data.expectations.{number}.kwargs.mostly: any data meets 0. Give the share of rows that must pass."
@@ -102,5 +123,7 @@ def _phases(settings: Settings) -> Iterator[str]:
             yield f"{place}.warmup_steps: {length}, so a warm-up of {phase.warmup_steps} never ends. Lower it."
         if isinstance(phase.explore, ReplayExplore) and (phase.explore.warmup_steps or 0) > phase.steps:
             yield f"{place}.explore.warmup_steps: {length}, so it would never store a prefix. Lower it."
+        if isinstance(phase.guidance, AnnealedGuidance) and phase.guidance.off_at == 0:
+            yield f"{place}.guidance.off_at: at 0 it is off from the start. Give a share of the phase, or use `none`."
         if isinstance(judge := phase.judge, LlmJudgeSettings) and judge.api_key_variable and not judge.url:
             yield f"{place}.explore.judge.api_key_variable: only an endpoint takes a key. Set the judge's url."

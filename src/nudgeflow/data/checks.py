@@ -177,4 +177,4 @@ class _SolutionSample:
         problems = [problem for _, _, problem in self._heap]
         grades = grader.grade(problems, [problem.solution or "" for problem in problems]) if problems else []
         pairs = zip(self._heap, grades, strict=True)
-        return {row: grade.verdict for (_, row, _), grade in pairs if grade.verdict != "error"}
+        return {row: grade.verdict for (_, row, _), grade in pairs if grade.verdict != "error" and not grade.is_outage}

@@ -14,6 +14,7 @@ from scipy.sparse import csr_matrix
 
 from nudgeflow.data.corpus import FEATURES, Corpus, word_pairs
 from nudgeflow.data.sameness import MIN_PAIRS, is_copy, is_near_copy
+from nudgeflow.data.sameness import OPERATORS as OPERATORS
 from nudgeflow.problem import Problem
 
 # A row is looked up by its rarest pairs, which keeps the search linear in the number of rows.

@@ -14,7 +14,7 @@ Comparison = tuple[str, str]  # gold, answer
 
 class MathGrader:
     def __init__(self, settings: RewardSettings) -> None:
-        self._pool = Pool("nudgeflow.rewards.algebra:grade_algebra", settings)
+        self._pool = Pool("nudgeflow.rewards.algebra:grade_algebra", settings.model_copy(update={"wait_seconds": None}))
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         results = [_grade_plainly(*pair) for pair in zip(problems, responses, strict=True)]

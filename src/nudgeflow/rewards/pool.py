@@ -23,6 +23,10 @@ def worker_count(settings: RewardSettings) -> int:
     return settings.workers or min(cores, 16)
 
 
+def clock_seconds(settings: RewardSettings) -> float:
+    return settings.wait_seconds or settings.seconds * CLOCK_FACTOR
+
+
 class Pool:
     """Workers start when first needed. They are plain subprocesses, so any thread or child process may own a pool."""
 
@@ -51,7 +55,7 @@ class Pool:
             worker.load(self._import_path, self._settings)
         try:
             # The worker keeps its own time. This deadline is for a function that disarms it.
-            grade = worker.ask(arguments, self._settings.seconds * CLOCK_FACTOR + 5)
+            grade = worker.ask(arguments, clock_seconds(self._settings) + 5)
         except TimeoutError as error:
             worker.kill()
             return Grade.excuse("timeout", str(error))
@@ -76,7 +80,9 @@ class Worker:
             )
 
     def load(self, import_path: str, settings: RewardSettings) -> None:
-        if fault := self.ask((import_path, settings.seconds, settings.memory_mb), START_SECONDS):
+        if fault := self.ask(
+            (import_path, settings.seconds, clock_seconds(settings), settings.memory_mb), START_SECONDS
+        ):
             raise InputError(fault)
 
     def ask(self, message: tuple[Any, ...], seconds: float) -> Any:

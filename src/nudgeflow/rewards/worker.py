@@ -18,7 +18,7 @@ from nudgeflow.rewards.outages import is_outage
 def main(connection: Connection) -> None:
     # A shutdown sends this to every process, and training needs true grades for the step that it then saves.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    import_path, seconds, memory_mb = connection.recv()
+    import_path, seconds, wait_seconds, memory_mb = connection.recv()
     try:
         function = load_plugin(import_path)
     except InputError as error:
@@ -34,7 +34,7 @@ def main(connection: Connection) -> None:
         if -status == signal.SIGPROF:
             grade = Grade.of("timeout")
         elif -status == signal.SIGALRM:  # it was waiting, not computing
-            waited = f"{import_path} gave no grade in {seconds * CLOCK_FACTOR:g} s; rewards.seconds can allow more"
+            waited = f"{import_path} gave no grade in {wait_seconds:g} s; rewards.wait_seconds can allow more"
             grade = Grade.excuse("timeout", waited)
         else:
             grade = Grade.of("error", f"{import_path} ended its process with status {status}")
@@ -43,10 +43,10 @@ def main(connection: Connection) -> None:
         except OSError:  # the pool is gone
             return
     resource.setrlimit(resource.RLIMIT_DATA, (memory_mb << 20, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    serve(connection, function, seconds)
+    serve(connection, function, seconds, wait_seconds)
 
 
-def serve(connection: Connection, function: Callable[..., Any], seconds: float) -> None:
+def serve(connection: Connection, function: Callable[..., Any], seconds: float, wait_seconds: float = 0) -> None:
     while True:
         try:
             arguments = connection.recv()
@@ -54,7 +54,7 @@ def serve(connection: Connection, function: Callable[..., Any], seconds: float) 
             return
         # With no handler these signals kill, even in the middle of a huge multiplication.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        signal.setitimer(signal.ITIMER_REAL, seconds * CLOCK_FACTOR)
+        signal.setitimer(signal.ITIMER_REAL, wait_seconds or seconds * CLOCK_FACTOR)
         try:
             grade = as_grade(function(*arguments))
         except Exception as error:

@@ -152,7 +152,7 @@ def _training_stages(settings: Settings) -> list[Stage]:
         earlier = {stage.name: EVERYTHING for stage in stages if stage.name == "sft" or stage is stages[-1]}
         read = shared | {
             "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
-            "compute": _compute(settings),
+            "compute": _rollout_compute(settings),
             "rl": {"start": settings.rl.start, **keyed(phase)},
             "rewards": keyed(rewards),
         }
@@ -230,6 +230,12 @@ def _model(settings: Settings, *unread: str) -> dict[str, Any]:
 
 def _compute(settings: Settings, *unread: str) -> dict[str, Any]:
     return keyed(settings.compute, *unread)
+
+
+def _rollout_compute(settings: Settings) -> dict[str, Any]:
+    """Where a server is does not matter, but that there is one chooses the engine."""
+    compute = _compute(settings)
+    return compute | {"engine": compute["engine"] | {"kind": "vllm"}} if settings.compute.engine.url else compute
 
 
 def _for_datasets(rewards: RewardSettings, datasets: Sequence[str]) -> RewardSettings:

@@ -9,7 +9,7 @@ from nudgeflow.rewards.graders import GRADER_OF_KIND
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:
     """`kinds` has each dataset's kinds of problem. Refuses a grader that is missing, or could grade none of them."""
-    data, needed = settings.data, set()
+    data, needed, scored_by = settings.data, set(), set()
     uses = [("evaluation", settings.evaluation_rewards, name) for name in (*data.train_names, *data.benchmarks)]
     uses += [("rewards", settings.rewards, name) for name in data.train_names if settings.rl.phases]
     for section, rewards, dataset in uses:
@@ -28,6 +28,13 @@ def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> li
                 f"Set rewards.reward_model.name, or name a grader of your own in rewards.graders.{dataset}."
             )
         needed |= graders
+        scored_by |= graders if section == "evaluation" else set()
+    all_known = all(kinds.get(dataset) for _, _, dataset in uses)
+    if settings.evaluation.reward_model and all_known and "reward-model" not in scored_by:
+        raise InputError(
+            "evaluation.reward_model would score nothing, as no dataset is graded by a reward model. "
+            "Set evaluation.graders.DATASET to reward-model, or remove it."
+        )
     return sorted(needed)
 
 

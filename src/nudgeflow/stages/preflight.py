@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.rewards import RewardModelSettings, RewardSettings
 from nudgeflow.config.safeguards import refuse_ineffective
 from nudgeflow.datasets import local_names
 from nudgeflow.errors import InputError
@@ -33,6 +33,9 @@ def check_settings(pipeline: "Pipeline") -> None:
         check_defined(path, code.main)
         if runs_here:
             _once(workspace, [path, code.own, code.libraries], partial(_import_apart, path, settings.rewards))
+    if scorer := settings.evaluation.reward_model:  # it is first loaded after all training
+        with suppress(OSError):
+            _once(workspace, pipeline.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
     model = settings.model
     is_ours = model.name in BUILTIN and not model.chat_template and not model.template_options
     if not is_ours and (runs_here or not model.trust_remote_code):
@@ -70,6 +73,18 @@ def _check_template(model: ModelSettings) -> None:
     from nudgeflow.models.chat import check_chat_template
 
     check_chat_template(model)
+
+
+def _check_scorer(scorer: RewardModelSettings) -> None:
+    from transformers import PretrainedConfig
+
+    config = (
+        {} if scorer.name in BUILTIN else PretrainedConfig.get_config_dict(scorer.name, revision=scorer.revision)[0]
+    )
+    if scorer.name in BUILTIN or any(name.endswith("ForCausalLM") for name in config.get("architectures") or ()):
+        raise InputError(
+            f"evaluation.reward_model.name: {scorer.name} is a language model. Name a sequence classifier."
+        )
 
 
 def _peek_at_kinds(pipeline: "Pipeline") -> dict[str, list[str]]:

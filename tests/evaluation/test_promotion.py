@@ -192,7 +192,7 @@ def test_a_declined_version_keeps_the_reason(shell, registry):
 
 
 def test_after_a_rollback_runs_continue_the_restored_champion(registry):
-    unattended = [*LATER, "gate.require_approval=false"]
+    unattended = [*LATER, "gate.require_approval=false", "gate.guards.sums=0.99"]
     assert result(run(*unattended, "seed=2", until="sft"), "start")["version"] == 3  # this run is interrupted
     assert registry.roll_back() == (3, 2)
     resumed = result(run(*unattended, "seed=2", until="gate"), "gate")

@@ -27,6 +27,7 @@ def train(tmp_path, monkeypatch):
         steps = []
         job = Job(model=ModelSettings(name="builtin:tiny"), output=tmp_path, report=lambda *step: steps.append(step[2]))
         small = {"steps": 2, "prompts_per_step": 2, "max_new_tokens": 16, "learning_rate": 1e-3}
+        small["truncated"] = "grade"  # an untrained model never stops
         train_rl(job, phase(method, **small | settings), [SUM], Alternating())
         return steps
 

@@ -36,7 +36,8 @@ PARAMS = {
 
 
 @pytest.fixture
-def root(tmp_path):
+def root(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "data", raising=False)  # pytest's name for tests/data
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)

@@ -86,7 +86,7 @@ def test_one_sharded_rank_matches_the_plain_run_on_this_device(lora, tmp_path, s
     [
         PHASES["replay"],
         # One group an update and tiny micro-batches: the ranks' shares are uneven, and often empty.
-        sums.phase("mintrl", 4, group_size=3, updates_per_step=4, guidance="refkl"),
+        sums.phase("mintrl", 4, group_size=3, updates_per_step=4, guidance={"kind": "refkl", "coefficient": 0.03}),
     ],
     ids=lambda phase: phase.method,
 )

@@ -75,6 +75,8 @@ def test_the_best_stage_ships_and_the_later_of_equals():
     assert (choice["shipped"], choice["rl_added"]["phase"], choice["rl_added"]["problems"]) == ("sft", "rl:a", 3)
     assert "RL added nothing: its best phase, rl:a, scores -16.7" in describe_choice(choice)
     assert choose_stage(results(sft=[0.1, 0.2], rl_a=[0.3, 0], rl_b=[0, 0]))["shipped"] == "rl:a"
+    for count, words in ((2, "RL is ahead, perhaps by chance:"), (40, "RL is ahead:")):
+        assert words in describe_choice(choose_stage(results(sft=[0] * count, rl_a=[1] * count)))
     assert "rl_added" not in choose_stage(results(rl_a=[1], rl_b=[0]))
     with pytest.raises(InputError, match=r"export\.ship"):
         choose_stage(results(sft=[AWAY], rl_a=[1]))

@@ -34,4 +34,6 @@ def describe_choice(choice: Mapping[str, Any]) -> str:
         f"its best phase, {added['phase']}, scores {format_difference(added)} points against SFT "
         f"on those {added['problems']} problems"
     )
-    return f"{shipped} RL {'is ahead' if added['delta'] > 0 else 'added nothing'}: {evidence}."
+    if added["delta"] <= 0:
+        return f"{shipped} RL added nothing: {evidence}."
+    return f"{shipped} RL is ahead{'' if added['interval'][0] > 0 else ', perhaps by chance'}: {evidence}."

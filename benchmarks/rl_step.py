@@ -72,7 +72,8 @@ class CountingTrainer(RlTrainer):
 def run_ours(turns: Connection, work: Workload, skip: bool) -> None:
     sizes = {"prompts_per_step": PROMPTS, "group_size": SAMPLES, "max_new_tokens": work.tokens, "updates_per_step": 1}
     settings = {"method": "grpo", "steps": 1000, "learning_rate": LEARNING_RATE, "loss": {"reduction": "token"}}
-    phase = Phase.model_validate(sizes | settings | {"skip_zero_advantage": skip})
+    # TRL grades truncated responses too. Were they all to earn 0 here, there would be nothing to train on.
+    phase = Phase.model_validate(sizes | settings | {"skip_zero_advantage": skip, "truncated": "grade"})
     with ExitStack() as resources:
         job = Job(model=ModelSettings(name=str(work.model)), compute=COMPUTE, output=Path())
         trainer = CountingTrainer(job, phase, work.problems, workloads.QuickGrader(work.every_group), resources)

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import httpx
 import psutil
 
-from nudgeflow.lifeline import die_with_parent
-from nudgeflow.stages.graph import slug
+from nudgeflow.pipeline.graph import slug
+from nudgeflow.system.processes import die_with_parent
 
 DEADLINE_SECONDS = 900
 HOST = "127.0.0.1"

@@ -22,9 +22,9 @@ from fault_kinds import KINDS, trains
 from fault_rig import Defect, Rig, Server, Target, clean_environment, signal_all
 
 from nudgeflow.config.loading import parse_settings, read_params
-from nudgeflow.environment import quieten_dependencies
-from nudgeflow.files import digest_file, write_json_lines
-from nudgeflow.stages.graph import build_graph
+from nudgeflow.pipeline.graph import build_graph
+from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.files import digest_file, write_json_lines
 
 SETTINGS = [
     "data.train=[sample, pairs]",

@@ -25,10 +25,10 @@ from workloads import now, spread
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
-from nudgeflow.environment import quieten_dependencies
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import build_tree
 from nudgeflow.problem import Problem
+from nudgeflow.system.environment import quieten_dependencies
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 from nudgeflow.training.stream import Stream

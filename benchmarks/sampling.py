@@ -24,12 +24,12 @@ from workloads import now, spread
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
-from nudgeflow.environment import quieten_dependencies
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
+from nudgeflow.system.environment import quieten_dependencies
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 

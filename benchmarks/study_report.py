@@ -11,7 +11,7 @@ from typing import Any
 from nudgeflow.comparison.plots import plot_curves
 from nudgeflow.comparison.summary import Run, summarise
 from nudgeflow.comparison.tables import Table, points, tables
-from nudgeflow.files import read_json, write_text
+from nudgeflow.system.files import read_json, write_text
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[1] / "docs/results.md"

@@ -17,13 +17,13 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.workers.process import ProcessWorker
 
 from nudgeflow.config.settings import Settings
-from nudgeflow.errors import InputError
+from nudgeflow.executors.lifeline import GRACE_SECONDS
+from nudgeflow.executors.pool.job_templates import ENTRY
+from nudgeflow.executors.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools
 from nudgeflow.flows.scheduled import scheduled_retrain
 from nudgeflow.flows.stage import stage
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.tasks.lifeline import GRACE_SECONDS
-from nudgeflow.tasks.pool.job_templates import ENTRY
-from nudgeflow.tasks.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import InputError
 
 STOP_SECONDS = GRACE_SECONDS + 15  # a stage's time to checkpoint, and the flow's to record it
 

@@ -11,16 +11,16 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
 from nudgeflow.config.safeguards import cautions
-from nudgeflow.datasets import provide_datasets
-from nudgeflow.notify import notify_verdict, notifying_failure
+from nudgeflow.pipeline.leases import leasing
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import ChampionMovedError
+from nudgeflow.pipeline.summary import Outcome, cached_summary, summarise_run
 from nudgeflow.report.markdown import markdown_summary
-from nudgeflow.stages.leases import leasing
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import ChampionMovedError
-from nudgeflow.stages.summary import Outcome, cached_summary, summarise_run
 from nudgeflow.tasks.overrides import Override, reveal
 from nudgeflow.tasks.stage import run_stage
+from nudgeflow.tracking.notify import notify_verdict, notifying_failure
 from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
+from nudgeflow.workspace.datasets import provide_datasets
 
 VERDICT = ("evaluate", "gate", "register")
 MAX_REMATCHES = 3

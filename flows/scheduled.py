@@ -11,13 +11,13 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import FlowRun
 from prefect.states import Cancelled, Completed
 
-from nudgeflow.datasets import provide_datasets
-from nudgeflow.errors import InputError
 from nudgeflow.flows.retrain import retrain
-from nudgeflow.notify import notify_failure, notifying_failure
-from nudgeflow.redaction import redact
-from nudgeflow.revision import DataUnavailableError, resolve_revision
-from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.redaction import redact
+from nudgeflow.tracking.notify import notify_failure, notifying_failure
+from nudgeflow.workspace.datasets import provide_datasets
+from nudgeflow.workspace.revision import DataUnavailableError, resolve_revision
 
 
 def _print_ending(flow: Any, flow_run: FlowRun, state: State) -> None:

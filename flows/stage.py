@@ -3,10 +3,10 @@
 from prefect import State, flow
 from prefect.states import Cancelled, Completed, Failed
 
-from nudgeflow.tasks.pool.job import JOB, RESULT
-from nudgeflow.tasks.pool.pools import STAGE_FLOW
-from nudgeflow.tasks.pool.storage import Storage
-from nudgeflow.tasks.pool.worker import do_job
+from nudgeflow.executors.pool.job import JOB, RESULT
+from nudgeflow.executors.pool.pools import STAGE_FLOW
+from nudgeflow.executors.pool.storage import Storage
+from nudgeflow.executors.pool.worker import do_job
 
 
 @flow(name=STAGE_FLOW, persist_result=False)

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from nudgeflow.datasets import local_names, open_dvc
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.redaction import without_credentials
-from nudgeflow.revision import git_unattended
-from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.redaction import without_credentials
 from nudgeflow.tasks.services import check_mlflow, check_prefect
+from nudgeflow.workspace.datasets import local_names, open_dvc
+from nudgeflow.workspace.revision import git_unattended
 
 GB = 1e9
 LEAST_FREE_BYTES = 1 * GB
@@ -114,12 +114,12 @@ def _prefect(pipeline: Pipeline) -> str:
 
 def _executor(pipeline: Pipeline) -> str:
     if pipeline.settings.executor.kind == "docker":
-        from nudgeflow.tasks.containers.executor import check_docker
+        from nudgeflow.executors.docker.executor import check_docker
 
         return check_docker(pipeline.settings.executor)
     if pipeline.settings.executor.kind == "pool":
-        from nudgeflow.tasks.pool.pools import check_pools
-        from nudgeflow.tasks.pool.storage import check_storage
+        from nudgeflow.executors.pool.pools import check_pools
+        from nudgeflow.executors.pool.storage import check_storage
 
         return f"{check_pools(pipeline.settings)}; {check_storage(pipeline.settings)}"
     return "child processes on this machine"

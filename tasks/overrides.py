@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import SecretStr
 
-from nudgeflow.redaction import holds_secret
+from nudgeflow.system.redaction import holds_secret
 
 Override = str | SecretStr
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from urllib.request import getproxies
 
-from nudgeflow.errors import FatalError
-from nudgeflow.lifeline import die_with_parent
-from nudgeflow.workspace import Workspace
+from nudgeflow.system.errors import FatalError
+from nudgeflow.system.processes import die_with_parent
+from nudgeflow.workspace.repository import Workspace
 
 START_SECONDS = 300
 

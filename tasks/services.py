@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.redaction import without_credentials
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.tasks.executors import make_executor
+from nudgeflow.executors.base import make_executor
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.redaction import without_credentials
 from nudgeflow.tasks.prefect_server import prefect_api
 
 

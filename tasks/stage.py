@@ -12,14 +12,14 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.redaction import public
-from nudgeflow.stages.graph import Stage
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import LASTING_ERRORS, Reply, Request, reply_path, secret_sections
-from nudgeflow.stages.summary import Outcome, cached_outcome
-from nudgeflow.tasks.executors import Attempt, make_executor
-from nudgeflow.tasks.supervisor import AttemptError, supervise
+from nudgeflow.executors.base import Attempt, make_executor
+from nudgeflow.executors.supervisor import AttemptError, supervise
+from nudgeflow.pipeline.graph import Stage
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import LASTING_ERRORS, Reply, Request, reply_path, secret_sections
+from nudgeflow.pipeline.summary import Outcome, cached_outcome
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.redaction import public
 from nudgeflow.tracking.pipeline_run import PipelineRun
 
 

@@ -13,10 +13,10 @@ from functools import partial
 
 import httpx
 
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.lifeline import die_with_parent
-from nudgeflow.redaction import without_credentials
-from nudgeflow.workspace import Workspace
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.processes import die_with_parent
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.repository import Workspace
 
 HOST = "127.0.0.1"
 

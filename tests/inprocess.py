@@ -18,7 +18,7 @@ from shell import Shell
 
 from nudgeflow.cli import main
 from nudgeflow.cli.run import _load
-from nudgeflow.stages.summary import cached_outcome, cached_summary, summarise_run
+from nudgeflow.pipeline.summary import cached_outcome, cached_summary, summarise_run
 
 # Prefect reads its address once, on import, so these get a process of their own.
 USING_PREFECT = {"run", "compare", "deploy", "serve", "worker", "doctor", "ui"}
@@ -60,7 +60,7 @@ class InProcess(Shell):
 
     def run_until(self, name, *overrides):
         """Runs the stages up to the named one, and returns the pipeline: see its `finished` and `folder`."""
-        from nudgeflow.stages.runner import run_stage
+        from nudgeflow.pipeline.runner import run_stage
 
         with self.inside():
             pipeline = _load(list(overrides))
@@ -87,7 +87,7 @@ class InProcess(Shell):
 
 
 def _update(pipeline, stage, run):
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.pipeline.runner import run_stage
 
     outcome, started = cached_outcome(stage.name), time.monotonic()
     if not pipeline.find(stage):

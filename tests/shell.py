@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from nudgeflow.environment import quieten_dependencies
+from nudgeflow.system.environment import quieten_dependencies
 
 quieten_dependencies()
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from inprocess import InProcess
 
-from nudgeflow.files import digest_file, read_json, read_json_lines
-from nudgeflow.stages.store import Entry
-from nudgeflow.workspace import Workspace
+from nudgeflow.pipeline.store import Entry
+from nudgeflow.system.files import digest_file, read_json, read_json_lines
+from nudgeflow.workspace.repository import Workspace
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
 

@@ -15,10 +15,10 @@ from shell import Shell
 from nudgeflow.config.executor import ExecutorSettings
 from nudgeflow.config.loading import read_params
 from nudgeflow.errors import InputError
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.tasks.containers.executor import check_docker, container_options
-from nudgeflow.tasks.executors import Attempt
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.docker.executor import check_docker, container_options
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.workspace.repository import Workspace
 
 pytestmark = pytest.mark.slow
 

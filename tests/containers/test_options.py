@@ -10,12 +10,12 @@ from packaging.utils import canonicalize_name
 from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, ExecutorSettings
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.stages.graph import build_graph
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.tasks.containers.access import stage_access
-from nudgeflow.tasks.containers.executor import calling_user, check_docker, gpu_requests
-from nudgeflow.tasks.variables import stage_variables
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.docker.access import stage_access
+from nudgeflow.executors.docker.executor import calling_user, check_docker, gpu_requests
+from nudgeflow.executors.variables import stage_variables
+from nudgeflow.pipeline.graph import build_graph
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.workspace.repository import Workspace
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -11,11 +11,11 @@ from inprocess import InProcess
 
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.data.rows import read_rows
-from nudgeflow.datasets import open_dvc, provide_datasets, track_dataset
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_files, read_json, read_json_lines, write_text
-from nudgeflow.revision import dvc_hash, fetched_folder
-from nudgeflow.workspace import Workspace
+from nudgeflow.system.files import digest_files, read_json, read_json_lines, write_text
+from nudgeflow.workspace.datasets import open_dvc, provide_datasets, track_dataset
+from nudgeflow.workspace.repository import Workspace
+from nudgeflow.workspace.revision import dvc_hash, fetched_folder
 
 UNSHARE = ["unshare", "--mount", "--map-root-user"]
 # Runs where DVC's cache is a disk of 256 kB.

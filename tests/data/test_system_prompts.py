@@ -12,11 +12,11 @@ from nudgeflow.data.ingest import read_entries
 from nudgeflow.data.prepare import split_of
 from nudgeflow.data.questions import known_ids, question_id, seen_in_training
 from nudgeflow.errors import InputError
-from nudgeflow.files import write_json, write_json_lines
+from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
+from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.problem import read_problems
-from nudgeflow.stages.kept_splits import KEPT_SPLITS, read_kept_splits
-from nudgeflow.stages.store import MANIFEST
-from nudgeflow.workspace import Workspace
+from nudgeflow.system.files import write_json, write_json_lines
+from nudgeflow.workspace.repository import Workspace
 
 SPLITS = ("train", "validation", "holdout")
 

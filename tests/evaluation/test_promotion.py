@@ -13,8 +13,8 @@ from shell import Shell
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.errors import InputError
-from nudgeflow.files import read_json, read_json_lines, write_json_lines
-from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.files import read_json, read_json_lines, write_json_lines
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def shell(tmp_path_factory):
 @pytest.fixture(scope="module")
 def registry(shell):
     from nudgeflow.tracking.registry import Registry
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.workspace.repository import Workspace
 
     return Registry(Workspace(shell.root), "nudgeflow")
 
@@ -62,7 +62,7 @@ def webhook(shell):
 
 
 def run(*overrides, until="register"):
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.pipeline.runner import run_stage
 
     pipeline = Pipeline.load(overrides)
     for stage in [*pipeline.before(pipeline.stage(until)), pipeline.stage(until)]:

@@ -7,7 +7,7 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.errors import FatalError
-from nudgeflow.files import read_json, read_json_lines, write_json_lines
+from nudgeflow.system.files import read_json, read_json_lines, write_json_lines
 
 GRADERS = """
 import re

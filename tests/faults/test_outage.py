@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 from fault_rig import Server, signal_all
 
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.runner import run_stage
-from nudgeflow.stages.store import Entry
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.runner import run_stage
+from nudgeflow.pipeline.store import Entry
 from nudgeflow.tracking.delivery import Delivery
 from nudgeflow.tracking.pipeline_run import pipeline_run
 from nudgeflow.tracking.runs import StageRun

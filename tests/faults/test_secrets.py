@@ -14,11 +14,11 @@ from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.tiny import tiny_model
-from nudgeflow.redaction import holds_secret, public, redact, without_credentials
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import SECRETS_VARIABLE, Request, secret_environment, secret_sections
+from nudgeflow.pipeline.runner import run_stage
 from nudgeflow.rewards.classifier import Classifier
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import SECRETS_VARIABLE, Request, secret_environment, secret_sections
-from nudgeflow.stages.runner import run_stage
+from nudgeflow.system.redaction import holds_secret, public, redact, without_credentials
 
 CANARY = "canary5ecret"
 

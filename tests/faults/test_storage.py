@@ -12,12 +12,12 @@ import torch
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.world import World
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import Reply
+from nudgeflow.pipeline.runner import run_stage
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.reward_model import train_reward_model
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import Reply
 from nudgeflow.stages.reward_model import resumable_steps
-from nudgeflow.stages.runner import run_stage
 from nudgeflow.training.checkpoints import Checkpoints
 
 

@@ -9,17 +9,17 @@ from contextlib import suppress
 
 import pytest
 
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import heartbeat_path
-from nudgeflow.tasks.executors import Attempt
-from nudgeflow.tasks.supervisor import AttemptError, supervise
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.supervisor import AttemptError, supervise
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import heartbeat_path
+from nudgeflow.workspace.repository import Workspace
 
 PATIENCE = 4
 PROGRAM = """
 import os, signal, subprocess, sys, threading, time
 from pathlib import Path
-from nudgeflow.stages.heartbeat import heartbeat
+from nudgeflow.pipeline.heartbeat import heartbeat
 
 def for_longer_than_the_limit(work):
     end = time.monotonic() + {patience} + 3

@@ -25,11 +25,11 @@ from nudgeflow.config.loading import _models_in, parse_settings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import LoopSettings, RlSettings
 from nudgeflow.errors import InputError
-from nudgeflow.files import write_json
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.graph import build_graph
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.store import Entry
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.graph import build_graph
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import Entry
+from nudgeflow.system.files import write_json
 
 SEED = 14
 OUTSIDE_KEYS = {

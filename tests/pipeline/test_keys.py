@@ -11,12 +11,12 @@ import pytest
 
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_files, write_json
-from nudgeflow.stages.code import PACKAGE, PLUMBING, code_digest, source_files
-from nudgeflow.stages.graph import Stage, build_graph
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.store import MANIFEST, Entry, Manifest
-from nudgeflow.workspace import Workspace
+from nudgeflow.pipeline.code import PACKAGE, PLUMBING, code_digest, source_files
+from nudgeflow.pipeline.graph import Stage, build_graph
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
+from nudgeflow.system.files import digest_files, write_json
+from nudgeflow.workspace.repository import Workspace
 
 PHASES = {"rl:guided", "rl:intervention", "rl:replay", "rl:on-policy"}
 
@@ -101,7 +101,7 @@ def test_the_patterns_find_every_import_that_a_parser_does():
 def test_the_code_s_hash_follows_its_content_and_not_its_place(tmp_path, monkeypatch):
     before = {kind: code_digest(f"nudgeflow.stages.{kind}") for kind in ("ingest", "gate")}
     copy = Path(shutil.copytree(PACKAGE, tmp_path / "nudgeflow"))
-    monkeypatch.setattr("nudgeflow.stages.code.PACKAGE", copy)
+    monkeypatch.setattr("nudgeflow.pipeline.code.PACKAGE", copy)
     with (copy / "evaluation" / "intervals.py").open("a") as source:
         source.write("RESAMPLES = 5\n")
     assert code_digest("nudgeflow.stages.ingest") == before["ingest"]

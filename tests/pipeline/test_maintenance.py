@@ -10,8 +10,8 @@ from loopback import HOST, free_ports, webhook_of
 from ruamel.yaml import YAML
 
 from nudgeflow.config.notify import NotifySettings
-from nudgeflow.notify import notify
-from nudgeflow.stages.garbage import RESUMABLE_SECONDS
+from nudgeflow.pipeline.garbage import RESUMABLE_SECONDS
+from nudgeflow.tracking.notify import notify
 
 pytestmark = pytest.mark.slow
 

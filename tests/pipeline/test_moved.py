@@ -9,9 +9,9 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.config.loading import parse_yaml, read_params
-from nudgeflow.files import digest_files, read_json
+from nudgeflow.system.files import digest_files, read_json
 from nudgeflow.tracking.tracker import Tracker
-from nudgeflow.workspace import Workspace
+from nudgeflow.workspace.repository import Workspace
 
 QUICK = ["sample_data.rows=120", "sft.epochs=1", "rl.phases=[]", "evaluation.max_new_tokens=16"]
 LENIENT = ["gate={min_problems: 2, min_gain: -1}", "rewards.graders.sample=mine:grade"]

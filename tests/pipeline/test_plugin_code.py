@@ -7,12 +7,12 @@ from unittest.mock import patch
 import pytest
 
 from nudgeflow.errors import InputError
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.plugin_code import check_defined, read_plugin
-from nudgeflow.tasks.containers.access import stage_access
-from nudgeflow.tasks.pool.job import _plugin_paths
-from nudgeflow.tasks.pool.storage import files_in
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.docker.access import stage_access
+from nudgeflow.executors.pool.job import _plugin_paths
+from nudgeflow.executors.pool.storage import files_in
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.plugin_code import check_defined, read_plugin
+from nudgeflow.workspace.repository import Workspace
 
 FILES = {
     "workspace/mine.py": "import json, fuzzy, shared\nfrom tools.text import clean\n\ndef grade(p, r):\n    return 1\n",

@@ -19,10 +19,10 @@ from loopback import webhook_of
 
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
-from nudgeflow.files import read_json_lines
-from nudgeflow.stages.dvcfile import sync_dvc_file
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.workspace import Workspace
+from nudgeflow.pipeline.dvcfile import sync_dvc_file
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.files import read_json_lines
+from nudgeflow.workspace.repository import Workspace
 
 LAST_PHASE, STEPS = "rl:on-policy", 6
 STAGES = ["ingest", "validate", "prepare", "sft", "rl:guided", "rl:intervention", "rl:replay", LAST_PHASE]
@@ -237,8 +237,8 @@ def test_a_rerun_does_not_undo_a_rollback(shell, second):
 
 
 def test_a_verdict_is_not_applied_to_another_champion(shell, second, monkeypatch):
-    from nudgeflow.stages.request import ChampionMovedError
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.pipeline.request import ChampionMovedError
+    from nudgeflow.pipeline.runner import run_stage
 
     monkeypatch.chdir(shell.root)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)

@@ -9,15 +9,15 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.errors import InputError
-from nudgeflow.files import digest_file, write_text
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import Request
-from nudgeflow.stages.runner import run_stage
-from nudgeflow.stages.summary import cached_summary
-from nudgeflow.tasks.executors import Attempt
-from nudgeflow.tasks.pool.job import JOB, Job, pack, unpack
-from nudgeflow.tasks.pool.storage import Storage
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
+from nudgeflow.executors.pool.storage import Storage
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import Request
+from nudgeflow.pipeline.runner import run_stage
+from nudgeflow.pipeline.summary import cached_summary
+from nudgeflow.system.files import digest_file, write_text
+from nudgeflow.workspace.repository import Workspace
 
 PARAMS = """
 model: {name: "builtin:tiny"}

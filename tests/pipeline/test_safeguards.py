@@ -9,7 +9,7 @@ from inprocess import InProcess
 from nudgeflow.config.loading import RECIPES, parse_settings, read_params, recipe_file
 from nudgeflow.config.safeguards import cautions, refuse_ineffective
 from nudgeflow.errors import InputError
-from nudgeflow.files import write_json
+from nudgeflow.system.files import write_json
 
 BENCHMARK = ["data.benchmarks=[test]", "data.sources.test.chains={steps: [1, 1], rows: 8}"]
 ROWS = {

@@ -2,7 +2,7 @@ import pytest
 
 from nudgeflow.config.loading import RECIPES, parse_settings, read_params, recipe_file
 from nudgeflow.errors import InputError
-from nudgeflow.stages.graph import build_graph
+from nudgeflow.pipeline.graph import build_graph
 
 
 def load(*overrides):

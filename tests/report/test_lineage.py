@@ -13,9 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 from shell import Shell
 
 from nudgeflow.data.generator import write_sample_data
-from nudgeflow.files import read_json_lines, write_json_lines
+from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.report.markdown import markdown_summary
-from nudgeflow.stages.pipeline import Pipeline
+from nudgeflow.system.files import read_json_lines, write_json_lines
 
 pytestmark = pytest.mark.slow
 
@@ -145,7 +145,7 @@ def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, r
 
 
 def test_a_fault_in_the_report_loses_no_version(shell, run, monkeypatch):
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.pipeline.runner import run_stage
 
     monkeypatch.chdir(shell.root)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)

@@ -10,7 +10,7 @@ from nudgeflow.tracking.lineage import dataset_uses
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.reproduction import reproduction
 from nudgeflow.tracking.version_page import describe
-from nudgeflow.workspace import Workspace
+from nudgeflow.workspace.repository import Workspace
 
 MODEL_COMMIT, DATA_COMMIT = "a" * 40, "b" * 40
 TEMPLATE = "{{ '$HOME' }} `date`\nEND\n\\n \"é\" "

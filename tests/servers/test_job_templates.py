@@ -8,7 +8,7 @@ import pytest
 
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import InputError
-from nudgeflow.tasks.pool.job_templates import job_template, job_variables
+from nudgeflow.executors.pool.job_templates import job_template, job_variables
 
 RESOURCES = {"cpu": {"image": "small:1"}, "gpu": {"image": "big:1", "gpus": 2, "memory": "32g", "shared_memory": "8g"}}
 

@@ -9,7 +9,7 @@ import yaml
 from servers.stack import Stack, wait_for
 
 from nudgeflow.data.generator import write_sample_data
-from nudgeflow.files import write_text
+from nudgeflow.system.files import write_text
 
 pytestmark = [
     pytest.mark.slow,

@@ -4,12 +4,12 @@ import pytest
 from servers.stack import isolated_shell
 
 from nudgeflow.config.loading import parse_settings
-from nudgeflow.datasets import add_dataset, dataset_digests, open_dvc, provide_datasets
 from nudgeflow.errors import InputError
-from nudgeflow.files import write_text
-from nudgeflow.revision import DataUnavailableError, fetched_folder, resolve_revision
-from nudgeflow.scaffold import create_workspace
-from nudgeflow.workspace import Workspace
+from nudgeflow.pipeline.scaffold import create_workspace
+from nudgeflow.system.files import write_text
+from nudgeflow.workspace.datasets import add_dataset, dataset_digests, open_dvc, provide_datasets
+from nudgeflow.workspace.repository import Workspace
+from nudgeflow.workspace.revision import DataUnavailableError, fetched_folder, resolve_revision
 
 
 class Team:

@@ -7,15 +7,15 @@ import pytest
 
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.files import digest_files, write_text
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.request import Request
-from nudgeflow.stages.store import Entry, Manifest
-from nudgeflow.tasks.executors import Attempt
-from nudgeflow.tasks.pool.job import JOB, Job, pack, unpack
-from nudgeflow.tasks.pool.mirror import WorkMirror
-from nudgeflow.tasks.pool.storage import DamagedFileError, Storage, prune_storage, stored_output, stored_work
-from nudgeflow.workspace import Workspace
+from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
+from nudgeflow.executors.pool.mirror import WorkMirror
+from nudgeflow.executors.pool.storage import DamagedFileError, Storage, prune_storage, stored_output, stored_work
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import Request
+from nudgeflow.pipeline.store import Entry, Manifest
+from nudgeflow.system.files import digest_files, write_text
+from nudgeflow.workspace.repository import Workspace
 
 
 @pytest.fixture

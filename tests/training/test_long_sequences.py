@@ -15,7 +15,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import Span, split_by_budget
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.mixture import MixtureEngine
+from nudgeflow.sampling.builtin.mixture import MixtureEngine
 from nudgeflow.training.scorer import Scorer
 
 THRESHOLD = 24

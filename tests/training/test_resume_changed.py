@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.files import read_json, write_json
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.metric import Metric
+from nudgeflow.system.files import read_json, write_json
 from nudgeflow.training import PhaseInputs
 from nudgeflow.training.checkpoints import Checkpoints, _checksum, run_identity
 

@@ -9,7 +9,8 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import load_model, located
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
-from nudgeflow.sampling import Request, choice, open_engine, respond
+from nudgeflow.sampling import Request, open_engine, respond
+from nudgeflow.sampling.builtin import choice
 
 
 def test_tokens_are_drawn_in_proportion_to_their_probability():

@@ -22,8 +22,8 @@ from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.vllm_client import VllmError
-from nudgeflow.sampling.vllm_engine import VllmEngine
+from nudgeflow.sampling.vllm.client import VllmError
+from nudgeflow.sampling.vllm.engine import VllmEngine
 from nudgeflow.training import Job, train_rl
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ HOLD_A_SERVER = """
 import json, sys
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.sampling.vllm_server import VllmServer
+from nudgeflow.sampling.vllm.server import VllmServer
 
 compute = ComputeSettings.model_validate_json(sys.argv[1])
 server = VllmServer(ModelSettings(name="builtin:tiny"), compute.engine, pick_hardware(compute))

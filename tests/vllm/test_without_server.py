@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from nudgeflow.config.model import ComputeSettings, EngineSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.sampling import open_engine
-from nudgeflow.sampling.builtin import BuiltinEngine
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.engines import check_engine
-from nudgeflow.sampling.vllm_client import VllmError
-from nudgeflow.sampling.vllm_server import server_environment
+from nudgeflow.sampling.vllm.client import VllmError
+from nudgeflow.sampling.vllm.server import server_environment
 
 
 def start(**engine):

@@ -22,8 +22,8 @@ from nudgeflow.cli import (
     ui,
     workspace,
 )
-from nudgeflow.environment import quieten_dependencies
-from nudgeflow.errors import FatalError, InputError, disk_was_full
+from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.errors import FatalError, InputError, disk_was_full
 
 EXAMPLES = """examples:
   nudgeflow init team && cd team

@@ -5,7 +5,7 @@ import getpass
 from typing import Any
 
 from nudgeflow.cli.run import add_set_option
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 MAX_CHARACTERS = 500  # MLflow limits a version's description, which quotes the name and the reason
 EXAMPLES = """With gate.require_approval, a model that passes the gate is registered and waits for this command.
@@ -27,8 +27,8 @@ def add_commands(commands: Any) -> None:
 
 def _approve(arguments: argparse.Namespace) -> None:
     from nudgeflow.config.loading import parse_settings, read_params
-    from nudgeflow.notify import notify
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.tracking.notify import notify
+    from nudgeflow.workspace.repository import Workspace
 
     workspace = Workspace.enter()
     settings = parse_settings(read_params(workspace.params, arguments.overrides))

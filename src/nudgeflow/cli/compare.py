@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 if TYPE_CHECKING:
     from nudgeflow.comparison.trials import Plan
@@ -70,9 +70,9 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
 
 def _result(plan: "Plan") -> dict[str, Any]:
     from nudgeflow.comparison.trials import RESULT, Comparison
-    from nudgeflow.datasets import provide_datasets
-    from nudgeflow.files import read_json
+    from nudgeflow.system.files import read_json
     from nudgeflow.tasks.services import flow_services
+    from nudgeflow.workspace.datasets import provide_datasets
 
     comparison = Comparison(plan)
     provide_datasets(comparison.pipeline.workspace, comparison.pipeline.settings)

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 if TYPE_CHECKING:
     from nudgeflow.config.data import Source
@@ -167,7 +167,7 @@ def _located(name: str, options: "Source") -> Iterator[tuple[Path, "Source"]]:
     """A path as it is; or a dataset of the workspace, with the reading options of its settings."""
     from nudgeflow.config.loading import parse_settings, read_params
     from nudgeflow.data.remote import fetch
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.workspace.repository import Workspace
 
     workspace = Workspace.find()
     if Path(name).exists() or workspace is None or "/" in name:

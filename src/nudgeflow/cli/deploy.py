@@ -5,11 +5,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.redaction import holds_secret, without_credentials
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.redaction import holds_secret, without_credentials
 
 if TYPE_CHECKING:
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
 
 EXAMPLES = """examples:
   nudgeflow deploy --cron '0 2 * * *' --serve    # every night at 02:00 UTC, on this machine
@@ -27,7 +27,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _deploy(arguments: argparse.Namespace) -> None:
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
     from nudgeflow.tasks.prefect_server import prefect_api
 
     pipeline = Pipeline.load(arguments.overrides)
@@ -70,8 +70,8 @@ def _check_arguments(pipeline: "Pipeline", arguments: argparse.Namespace) -> Non
 
 def _check_data(pipeline: "Pipeline") -> None:
     """Fail now, not in the night."""
-    from nudgeflow.datasets import provide_datasets
-    from nudgeflow.revision import resolve_revision
+    from nudgeflow.workspace.datasets import provide_datasets
+    from nudgeflow.workspace.revision import resolve_revision
 
     pipeline.check_sources()
     if not (revision := pipeline.settings.schedule.revision):
@@ -85,10 +85,10 @@ def _check_data(pipeline: "Pipeline") -> None:
 
 def _deploy_stages(pipeline: "Pipeline") -> list[str]:
     """Returns the commands that start the pools' workers."""
+    from nudgeflow.executors.pool.job_templates import job_variables
+    from nudgeflow.executors.pool.pools import stage_pools, worker_command
+    from nudgeflow.executors.pool.storage import check_storage
     from nudgeflow.flows.deployments import deploy_stages
-    from nudgeflow.tasks.pool.job_templates import job_variables
-    from nudgeflow.tasks.pool.pools import stage_pools, worker_command
-    from nudgeflow.tasks.pool.storage import check_storage
 
     settings = pipeline.settings
     for stage in pipeline.stages:

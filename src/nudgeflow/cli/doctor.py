@@ -25,7 +25,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
     from nudgeflow.tasks.doctor import examine
 
     with redirect_stdout(sys.stderr):

@@ -24,9 +24,9 @@ def add_commands(commands: Any) -> None:
 
 def _gc(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_table
-    from nudgeflow.stages.garbage import collect_garbage
-    from nudgeflow.stages.pipeline import Pipeline
-    from nudgeflow.tasks.pool.storage import prune_storage
+    from nudgeflow.executors.pool.storage import prune_storage
+    from nudgeflow.pipeline.garbage import collect_garbage
+    from nudgeflow.pipeline.pipeline import Pipeline
 
     pipeline = Pipeline.load(arguments.overrides)
     found = collect_garbage(pipeline, arguments.dry_run)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 if TYPE_CHECKING:
     from nudgeflow.config.rewards import RewardSettings

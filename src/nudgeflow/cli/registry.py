@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 if TYPE_CHECKING:
     from nudgeflow.tracking.registry import Registry
@@ -110,7 +110,7 @@ def _rollback(arguments: argparse.Namespace) -> None:
 
 def _open_registry(name: str) -> "Registry":
     from nudgeflow.config.loading import parse_settings, read_params
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.workspace.repository import Workspace
 
     workspace = Workspace.enter()
     name = name or parse_settings(read_params(workspace.params)).tracking.model_name

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
 
 EXAMPLES = """examples:
   nudgeflow run
@@ -36,8 +36,8 @@ def add_set_option(parser: Any) -> None:
 
 
 def _load(overrides: list[str]) -> "Pipeline":
-    from nudgeflow.datasets import provide_datasets
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
+    from nudgeflow.workspace.datasets import provide_datasets
 
     pipeline = Pipeline.load(overrides)
     provide_datasets(pipeline.workspace, pipeline.settings)
@@ -47,7 +47,7 @@ def _load(overrides: list[str]) -> "Pipeline":
 
 def _plan(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_table
-    from nudgeflow.stages.plan import plan_run
+    from nudgeflow.pipeline.plan import plan_run
 
     with redirect_stdout(sys.stderr):
         steps = plan_run(_load(arguments.overrides))
@@ -59,10 +59,10 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from nudgeflow.cli.tables import print_summary
-    from nudgeflow.notify import notifying_failure
-    from nudgeflow.stages.summary import cached_summary
+    from nudgeflow.pipeline.summary import cached_summary
     from nudgeflow.tasks.overrides import conceal
     from nudgeflow.tasks.services import flow_services
+    from nudgeflow.tracking.notify import notifying_failure
 
     with redirect_stdout(sys.stderr), notifying_failure(arguments.overrides):
         pipeline = _load(arguments.overrides)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nudgeflow.cli.run import add_set_option
-from nudgeflow.errors import InputError, disk_was_full
-from nudgeflow.redaction import print_traceback
+from nudgeflow.system.errors import InputError, disk_was_full
+from nudgeflow.system.redaction import print_traceback
 
 if TYPE_CHECKING:
-    from nudgeflow.stages.graph import Stage
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.graph import Stage
+    from nudgeflow.pipeline.pipeline import Pipeline
 
 EXAMPLES = """examples:
   nudgeflow stage ingest
@@ -35,8 +35,8 @@ def _stage(arguments: argparse.Namespace) -> int | None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if arguments.request:
         return _for_flow(arguments.name, arguments.request.absolute())
-    from nudgeflow.datasets import provide_datasets
-    from nudgeflow.stages.pipeline import Pipeline
+    from nudgeflow.pipeline.pipeline import Pipeline
+    from nudgeflow.workspace.datasets import provide_datasets
 
     pipeline = Pipeline.load(arguments.overrides)
     provide_datasets(pipeline.workspace, pipeline.settings)
@@ -55,8 +55,8 @@ def _alone(pipeline: "Pipeline", name: str) -> None:
 
 def _for_dvc(pipeline: "Pipeline", name: str) -> None:
     """DVC read dvc.yaml before we could bring it into step, so it may miss a new phase or ask for an old one."""
-    from nudgeflow.files import write_json
-    from nudgeflow.stages.dvcfile import receipt, sync_dvc_file
+    from nudgeflow.pipeline.dvcfile import receipt, sync_dvc_file
+    from nudgeflow.system.files import write_json
 
     if sync_dvc_file(pipeline.workspace):
         print("dvc.yaml was out of date, and is rewritten: commit it. The stages follow params.yaml.", file=sys.stderr)
@@ -75,8 +75,8 @@ def _for_dvc(pipeline: "Pipeline", name: str) -> None:
 
 
 def _for_flow(name: str, path: Path) -> int:
-    from nudgeflow.files import write_json
-    from nudgeflow.stages.request import Reply, reply_path
+    from nudgeflow.pipeline.request import Reply, reply_path
+    from nudgeflow.system.files import write_json
 
     if not path.is_file():
         raise InputError(f"{name} did not start: {path} is gone, as after a run was stopped. Run again to resume.")
@@ -96,15 +96,15 @@ def _for_flow(name: str, path: Path) -> int:
 
 def _fulfil(name: str, path: Path) -> str:
     """Do what the flow's request asks, and return the output's key."""
-    from nudgeflow.stages.heartbeat import heartbeat
-    from nudgeflow.stages.pipeline import Pipeline
-    from nudgeflow.stages.request import Request, heartbeat_path
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.pipeline.heartbeat import heartbeat
+    from nudgeflow.pipeline.pipeline import Pipeline
+    from nudgeflow.pipeline.request import Request, heartbeat_path
+    from nudgeflow.workspace.repository import Workspace
 
     request = Request.model_validate_json(path.read_bytes())
     pipeline = Pipeline(Workspace.enter(), request.whole_params())
     with heartbeat(heartbeat_path(path), pipeline.settings.executor.heartbeat_seconds) as beat:
-        from nudgeflow.stages.runner import run_stage
+        from nudgeflow.pipeline.runner import run_stage
 
         stage = pipeline.stage(name)
         for earlier in pipeline.before(stage):
@@ -117,7 +117,7 @@ def _update(pipeline: "Pipeline", stage: "Stage") -> None:
         print(f"{stage.name}: cached", file=sys.stderr)
         return
     print(f"{stage.name}: running", file=sys.stderr, flush=True)
-    from nudgeflow.stages.runner import run_stage
+    from nudgeflow.pipeline.runner import run_stage
 
     manifest = run_stage(pipeline, stage, {})
     for line in [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]:

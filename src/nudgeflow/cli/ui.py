@@ -20,6 +20,6 @@ def add_commands(commands: Any) -> None:
 
 def _ui(arguments: argparse.Namespace) -> None:
     from nudgeflow.tasks.ui_servers import serve_uis
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.workspace.repository import Workspace
 
     serve_uis(Workspace.enter(), arguments.mlflow_port, arguments.prefect_port, browse=not arguments.no_browser)

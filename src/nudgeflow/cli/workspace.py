@@ -32,7 +32,7 @@ def add_data_commands(commands: Any) -> None:
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from nudgeflow.scaffold import create_workspace
+    from nudgeflow.pipeline.scaffold import create_workspace
 
     missing = create_workspace(arguments.directory, arguments.recipe)
     print(f"Made a workspace with the recipe {arguments.recipe}. Its settings are in params.yaml. Next:")
@@ -43,8 +43,8 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _add(arguments: argparse.Namespace) -> None:
-    from nudgeflow.datasets import add_dataset
-    from nudgeflow.workspace import Workspace
+    from nudgeflow.workspace.datasets import add_dataset
+    from nudgeflow.workspace.repository import Workspace
 
     name = arguments.name
     files = [path.parent.resolve() / path.name if path.is_file() else path.resolve() for path in arguments.files]

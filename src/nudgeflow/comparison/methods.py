@@ -7,7 +7,7 @@ from typing import Any
 
 from nudgeflow.config.loading import parse_yaml
 from nudgeflow.config.training import DEFAULT_PHASES
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 OWN_SCHEDULE = "schedule"
 BEFORE_RL = "sft"

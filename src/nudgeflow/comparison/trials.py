@@ -9,11 +9,11 @@ from pydantic import Field, PositiveInt, field_serializer
 from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
 from nudgeflow.comparison.summary import Curve, Run
 from nudgeflow.config.base import Section
-from nudgeflow.errors import InputError
-from nudgeflow.files import digest_value
-from nudgeflow.redaction import MASK, holds_secret
-from nudgeflow.stages.graph import Stage, score_stage
-from nudgeflow.stages.pipeline import KEY_LENGTH, Pipeline
+from nudgeflow.pipeline.graph import Stage, score_stage
+from nudgeflow.pipeline.pipeline import KEY_LENGTH, Pipeline
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_value
+from nudgeflow.system.redaction import MASK, holds_secret
 
 RESULT = "comparison.json"
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from nudgeflow.config.base import Section
-from nudgeflow.plugins import IMPORT_PATH_PATTERN
+from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 BUILT_IN_GRADERS = ("math", "code", "reward-model")
 

@@ -17,7 +17,7 @@ from nudgeflow.data.readers.folders import (
     unread_names,
 )
 from nudgeflow.data.rows import DETECTION_ROWS, read_rows
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 # Inside a dataset, DVC would take these for its own and leave out the data beside them.
 VERSION_CONTROL = (".git", ".hg", ".dvc", ".dvcignore", "dvc.yaml", "dvc.lock")

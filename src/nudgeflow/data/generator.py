@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from nudgeflow.config.data import Chains
-from nudgeflow.errors import InputError
-from nudgeflow.files import write_json_lines
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json_lines
 
 _CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}

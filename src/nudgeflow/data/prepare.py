@@ -17,9 +17,9 @@ from nudgeflow.data.ingest import Entry, entry_reject_line, read_entries, read_u
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.questions import KeptSplits
 from nudgeflow.data.removals import Removals
-from nudgeflow.errors import InputError
-from nudgeflow.files import write_json
 from nudgeflow.problem import Problem
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json
 
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
 

@@ -14,8 +14,8 @@ from nudgeflow.data.layouts import KNOWN_COLUMNS, Layout, detect, layout_named
 from nudgeflow.data.layouts.cells import unpack
 from nudgeflow.data.readers import find_files, read_file
 from nudgeflow.data.records import RawRow, Record, UnusableRowError, column_name
-from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
+from nudgeflow.system.errors import InputError
 
 DETECTION_ROWS = 100
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from nudgeflow.errors import InputError
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import Result, scores_by_id
 from nudgeflow.rewards.metric import best_of
+from nudgeflow.system.errors import InputError
 
 
 def choose_stage(results: Mapping[str, Sequence[Result]]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from nudgeflow.config.parts import InterventionExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import InputError
 from nudgeflow.explore.judges import Case, Judge, Verdict
 from nudgeflow.explore.metrics import rescue_metrics
 from nudgeflow.explore.plain import Explorer
@@ -20,6 +19,7 @@ from nudgeflow.explore.steps import step_ends
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.base import Engine
+from nudgeflow.system.errors import InputError
 
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
 

@@ -11,11 +11,11 @@ import jinja2
 from transformers import AutoConfig, GenerationConfig
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.errors import InputError
 from nudgeflow.models.control_tokens import any_of, control_tokens, role_markers
 from nudgeflow.models.loading import load_tokenizer
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.problem import Message, Problem
+from nudgeflow.system.errors import InputError
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from nudgeflow.config.model import ComputeSettings
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 
 @dataclass(frozen=True)

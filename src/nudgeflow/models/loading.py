@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.errors import InputError
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
+from nudgeflow.system.errors import InputError
 
 
 def located(model: ModelSettings, place: Path | str | None) -> ModelSettings:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 TINY, SMALL = "builtin:tiny", "builtin:small"
 BUILTIN = (TINY, SMALL)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from nudgeflow.config.parts import CustomLoss, GspoLoss, Loss, Reduction
-from nudgeflow.errors import InputError
 from nudgeflow.objectives.base import Averaging, LossInputs, LossOutput, Totals
 from nudgeflow.objectives.clipped import clip_loss, fipo_loss, gspo_loss
 from nudgeflow.objectives.guidance import distill_loss
 from nudgeflow.objectives.nfpo import dppo_loss, nfpo_loss
 from nudgeflow.objectives.regression import regression_loss
 from nudgeflow.objectives.tic import tic_loss
-from nudgeflow.plugins import load_plugin
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.plugins import load_plugin
 
 LossFunction = Callable[[LossInputs], LossOutput]
 

@@ -10,12 +10,12 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from nudgeflow.config.rewards import RewardModelSettings
-from nudgeflow.errors import InputError
 from nudgeflow.models.control_tokens import break_up, control_tokens
 from nudgeflow.models.positions import length_threshold
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Message, Problem
+from nudgeflow.system.errors import InputError
 
 BATCH_TOKENS = 8192
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import GRADER_OF_KIND as GRADER_OF_KIND
 from nudgeflow.rewards.base import Grade, Grader, Verdict, grader_name
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
+from nudgeflow.system.errors import FatalError, InputError
 
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
 

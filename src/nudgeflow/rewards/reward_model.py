@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from nudgeflow.config.rewards import RewardModelSettings, RewardSettings, RewardTrainingSettings
-from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.classifier import BATCH_TOKENS, Classifier, Tokens
+from nudgeflow.system.errors import FatalError, InputError
 
 Pair = tuple[Tokens, Tokens]  # chosen, rejected
 Steps = Callable[[torch.nn.Module, torch.optim.Optimizer, int], Iterable[int]]

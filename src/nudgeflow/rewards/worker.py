@@ -9,10 +9,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nudgeflow.errors import InputError
-from nudgeflow.plugins import load_plugin
 from nudgeflow.rewards.base import CLOCK_FACTOR, ROUNDING, Grade
 from nudgeflow.rewards.outages import is_outage
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.plugins import load_plugin
 
 
 def main(connection: Connection) -> None:

@@ -3,13 +3,13 @@
 import subprocess
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
-from nudgeflow.errors import FatalError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.base import Engine
-from nudgeflow.sampling.builtin import BuiltinEngine
-from nudgeflow.sampling.vllm_client import VllmClient
-from nudgeflow.sampling.vllm_engine import VllmEngine
-from nudgeflow.sampling.vllm_server import interpreter, vllm_is_installed
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
+from nudgeflow.sampling.vllm.client import VllmClient
+from nudgeflow.sampling.vllm.engine import VllmEngine
+from nudgeflow.sampling.vllm.server import interpreter, vllm_is_installed
+from nudgeflow.system.errors import FatalError
 
 
 def open_engine(model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine:

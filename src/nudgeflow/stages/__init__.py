@@ -1,1 +1,1 @@
-"""The stage graph, its cache, and one thin module for each kind of stage."""
+"""One module for each kind of stage."""

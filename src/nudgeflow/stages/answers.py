@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from nudgeflow.files import digest_value, read_json, read_json_lines, write_json_lines
+from nudgeflow.pipeline.code import code_digest
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.libraries import MODELLING
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import respond
-from nudgeflow.stages.code import code_digest
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.libraries import MODELLING
+from nudgeflow.system.files import digest_value, read_json, read_json_lines, write_json_lines
 
 
 class Answer(TypedDict):

@@ -7,6 +7,7 @@ from typing import cast
 
 from nudgeflow.evaluation.scores import Result, score_models
 from nudgeflow.evaluation.slices import assign_slices
+from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.earning import earned_grades
@@ -14,7 +15,6 @@ from nudgeflow.rewards.graders import Apart, Router
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling import Response
 from nudgeflow.stages.answers import Answer, Contestant, answers
-from nudgeflow.stages.context import Context
 
 
 def trained_models(context: Context) -> list[Contestant]:

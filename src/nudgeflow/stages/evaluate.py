@@ -13,14 +13,14 @@ from nudgeflow.evaluation.gate import HOLDOUT
 from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
 from nudgeflow.evaluation.slices import compare_slices
-from nudgeflow.files import write_json, write_json_lines
+from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.stages.answers import Contestant
 from nudgeflow.stages.contest import Contest, trained_models
-from nudgeflow.stages.context import Context
 from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.scored_problems import scored_problems
+from nudgeflow.system.files import write_json, write_json_lines
 
 NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
 

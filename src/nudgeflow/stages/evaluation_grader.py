@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
+from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.graders import Router, open_grader
-from nudgeflow.stages.context import Context
 
 
 def evaluation_grader(context: Context) -> Callable[[], AbstractContextManager[Router]]:

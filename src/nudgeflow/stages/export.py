@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.evaluation.shipping import choose_stage, describe_choice
+from nudgeflow.pipeline.context import Context
 from nudgeflow.stages.contest import Contest, trained_models
-from nudgeflow.stages.context import Context
 from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.scored_problems import scored_problems
 from nudgeflow.training import export_model

@@ -6,8 +6,8 @@ from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.questions import known_ids, seen_in_training
 from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide, pair_results
 from nudgeflow.evaluation.scores import results_file
-from nudgeflow.files import read_json, read_json_lines, write_json
-from nudgeflow.stages.context import Context
+from nudgeflow.pipeline.context import Context
+from nudgeflow.system.files import read_json, read_json_lines, write_json
 
 TRAINED_ON = "trained_on.json"
 

@@ -5,10 +5,10 @@ from typing import Any
 from nudgeflow.data.ingest import ingest
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
-from nudgeflow.datasets import dataset_digests, track_dataset
-from nudgeflow.redaction import without_credentials
-from nudgeflow.revision import fetched_folder
-from nudgeflow.stages.context import Context
+from nudgeflow.pipeline.context import Context
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.datasets import dataset_digests, track_dataset
+from nudgeflow.workspace.revision import fetched_folder
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 from nudgeflow.data.prepare import REMOVALS, prepare
 from nudgeflow.data.removals import describe_removals
 from nudgeflow.models.chat import prompt_token_counter
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.kept_splits import KEPT_SPLITS, read_kept_splits
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from typing import Any
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from nudgeflow.errors import disk_was_full
-from nudgeflow.files import read_json, write_json, write_text
-from nudgeflow.redaction import redact
-from nudgeflow.stages.context import Context
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.stages.reporting import publish_report
-from nudgeflow.stages.request import ChampionMovedError
+from nudgeflow.system.errors import disk_was_full
+from nudgeflow.system.files import read_json, write_json, write_text
+from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.approval import awaiting_tags
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, trace, training_tags
 from nudgeflow.tracking.version_page import describe

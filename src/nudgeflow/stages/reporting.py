@@ -8,12 +8,12 @@ from mlflow import MlflowClient
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.evaluation.scores import results_file
 from nudgeflow.evaluation.shipping import describe_choice
-from nudgeflow.files import read_json, read_json_lines
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.summary import REPORT, run_notes
 from nudgeflow.report.charts import plotted_metrics
 from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
 from nudgeflow.report.page import render_report
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.summary import REPORT, run_notes
+from nudgeflow.system.files import read_json, read_json_lines
 from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage
 from nudgeflow.tracking.tracker import PARENT_TAG
 

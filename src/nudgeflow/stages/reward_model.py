@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from nudgeflow.models.world import World
+from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.reward_model import train_reward_model
-from nudgeflow.stages.context import Context
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.learner import adam_state
 from nudgeflow.training.loop import noting_sigterm

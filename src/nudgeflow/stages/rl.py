@@ -11,9 +11,9 @@ from typing import Any
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.models.world import World
+from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.graders import Apart, Router, open_grader
 from nudgeflow.rewards.metric import Metric
-from nudgeflow.stages.context import Context
 from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.sft import training_job
 from nudgeflow.training import Job, PhaseInputs, train_rl

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from nudgeflow.files import write_json_lines
+from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.earning import earned_grades
 from nudgeflow.rewards.graders import Apart, Router
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.sampling import respond
-from nudgeflow.stages.context import Context
 from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.scored_problems import scored_problems
 from nudgeflow.stages.starting_model import starting_model
+from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.validation import mean_score
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.questions import question_id
-from nudgeflow.files import digest_value
+from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
-from nudgeflow.stages.context import Context
+from nudgeflow.system.files import digest_value
 
 
 def scored_problems(context: Context, set_name: str) -> list[Problem]:

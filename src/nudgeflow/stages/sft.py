@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-from nudgeflow.errors import InputError
-from nudgeflow.stages.context import Context
+from nudgeflow.pipeline.context import Context
 from nudgeflow.stages.starting_model import starting_model
+from nudgeflow.system.errors import InputError
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.ranks import on_ranks
 

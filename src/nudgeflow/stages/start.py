@@ -7,11 +7,11 @@ through retries, a resumed run and the run's own promotion.
 import shutil
 from typing import Any
 
-from nudgeflow.errors import InputError
-from nudgeflow.files import write_json
 from nudgeflow.models.chat import Chat
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.store import MANIFEST
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.store import MANIFEST
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json
 
 
 def run(context: Context) -> dict[str, Any]:

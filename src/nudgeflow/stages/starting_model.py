@@ -2,7 +2,7 @@
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.loading import located
-from nudgeflow.stages.context import Context
+from nudgeflow.pipeline.context import Context
 
 
 def starting_model(context: Context) -> ModelSettings:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nudgeflow.data.validation import validate
-from nudgeflow.errors import InputError
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.needed_graders import check_sandbox
 from nudgeflow.rewards.graders import open_grader
-from nudgeflow.stages.context import Context
-from nudgeflow.stages.needed_graders import check_sandbox
+from nudgeflow.system.errors import InputError
 from nudgeflow.tracking.tracker import server_is_away
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
-from nudgeflow.errors import InputError
 from nudgeflow.evaluation.gate import AWAITING
 from nudgeflow.report.markdown import escape
+from nudgeflow.system.errors import InputError
 from nudgeflow.tracking.registry import Registry, Standing
 
 

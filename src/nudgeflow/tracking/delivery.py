@@ -11,13 +11,13 @@ from queue import Empty, SimpleQueue
 
 from mlflow.entities import Metric, Param, RunTag
 
-from nudgeflow.errors import InputError
-from nudgeflow.files import write_json
-from nudgeflow.redaction import redact
-from nudgeflow.stages.store import MANIFEST, Entry, Manifest
+from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json
+from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.record import Record
 from nudgeflow.tracking.tracker import PARENT_TAG, SQLITE, Tracker, server_is_away
-from nudgeflow.workspace import Workspace
+from nudgeflow.workspace.repository import Workspace
 
 ROUND_SECONDS = 10
 PATIENCE_SECONDS = 15  # with a server that stops answering in the middle of a round

@@ -8,15 +8,15 @@ from typing import Any
 from mlflow.entities.model_registry import ModelVersion
 
 from nudgeflow.config.data import DataSettings
-from nudgeflow.errors import InputError
-from nudgeflow.redaction import public
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.store import Manifest
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import Manifest
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.redaction import public
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.reproduction import reproduction
 from nudgeflow.tracking.runs import PREFECT_TAG, StageRun
 from nudgeflow.tracking.tracker import PARENT_TAG
-from nudgeflow.workspace import Workspace
+from nudgeflow.workspace.repository import Workspace
 
 # Files of the version's run.
 LINEAGE = "lineage.json"

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.files import write_text
-from nudgeflow.redaction import without_credentials
-from nudgeflow.stages.pipeline import Pipeline
-from nudgeflow.stages.store import Manifest
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import Manifest
+from nudgeflow.system.files import write_text
+from nudgeflow.system.redaction import without_credentials
 from nudgeflow.tracking.delivery import Courier, Delivery, deliver_late
 from nudgeflow.tracking.record import Record, as_params, as_points, now, status_after
 from nudgeflow.tracking.runs import NOTE_TAG, PREFECT_TAG, run_link

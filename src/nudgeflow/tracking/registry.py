@@ -16,9 +16,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-from nudgeflow.errors import InputError
-from nudgeflow.files import read_json
-from nudgeflow.workspace import Workspace
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import read_json
+from nudgeflow.workspace.repository import Workspace
 
 ALIAS = "champion"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nudgeflow.files import flush, write_text
-from nudgeflow.redaction import redact
-from nudgeflow.stages.store import Entry
+from nudgeflow.pipeline.store import Entry
+from nudgeflow.system.files import flush, write_text
+from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.delivery import Courier, Delivery
 from nudgeflow.tracking.record import MAX_TEXT, Point, Record, as_params, as_points, flatten, new_token, status_after
 from nudgeflow.tracking.tracker import PARENT_TAG, Tracker

@@ -12,10 +12,10 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-from nudgeflow.errors import InputError
-from nudgeflow.files import rename_durably
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import rename_durably
 from nudgeflow.tracking.record import Record, as_points
-from nudgeflow.workspace import Workspace
+from nudgeflow.workspace.repository import Workspace
 
 PARENT_TAG = "mlflow.parentRunId"
 TOKEN_TAG = "nudgeflow.token"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
+from nudgeflow.pipeline.summary import REPORT
 from nudgeflow.report.markdown import escape
-from nudgeflow.stages.summary import REPORT
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
 from nudgeflow.tracking.runs import run_link
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from nudgeflow.config import parts
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import InputError
 from nudgeflow.explore.intervention import InterventionExplorer
 from nudgeflow.explore.judges import Judge
 from nudgeflow.explore.judges.chat_models import EndpointChat, LocalChat
@@ -20,11 +19,12 @@ from nudgeflow.explore.plain import Explorer
 from nudgeflow.explore.replay import Appraiser, ReplayExplorer
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import load_tokenizer, located
-from nudgeflow.plugins import load_plugin
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.sampling import Completion, Request, open_engine
-from nudgeflow.sampling.mixture import MixtureEngine
+from nudgeflow.sampling.builtin.mixture import MixtureEngine
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.plugins import load_plugin
 from nudgeflow.training.critic import Critic
 from nudgeflow.training.job import Job
 from nudgeflow.training.policy import Policy

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.keyed import unkeyed
-from nudgeflow.errors import InputError
-from nudgeflow.files import digest_files, digest_value, flush, read_json, rename_durably
 from nudgeflow.models.source import fingerprint
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
-from nudgeflow.redaction import public
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_files, digest_value, flush, read_json, rename_durably
+from nudgeflow.system.redaction import public
 from nudgeflow.training.job import MODEL_FOLDER, Job, PhaseInputs
 
 log = logging.getLogger(__name__)

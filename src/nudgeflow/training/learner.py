@@ -12,9 +12,9 @@ from torch import Tensor
 
 from nudgeflow.config.model import ComputeSettings
 from nudgeflow.config.training import OptimiserSettings
-from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.packing import Span, split_by_budget
 from nudgeflow.objectives import LossOutput
+from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.policy import Policy, whole
 from nudgeflow.training.scorer import Scorer

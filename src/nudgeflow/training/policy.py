@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nudgeflow.config.model import LoraSettings, ModelSettings
-from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
 from nudgeflow.models.world import World
+from nudgeflow.system.errors import InputError
 from nudgeflow.training.export import save_model
 from nudgeflow.training.job import Job
 from nudgeflow.training.scorer import Scorer

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from nudgeflow.errors import FatalError, InputError, disk_was_full
-from nudgeflow.lifeline import die_with_parent
+from nudgeflow.system.errors import FatalError, InputError, disk_was_full
+from nudgeflow.system.processes import die_with_parent
 from nudgeflow.training.job import Job
 from nudgeflow.training.loop import noting_sigterm
 

@@ -13,16 +13,16 @@ import numpy as np
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import InputError
 from nudgeflow.explore.metrics import rollout_metrics
 from nudgeflow.explore.rollout import Group, graded, rewards_differ
-from nudgeflow.files import write_json_lines
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.rewards.earning import earned_grades
 from nudgeflow.sampling import Response
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.assembly import Assembly, demonstration_stream
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.credit import Credit, Example

@@ -13,7 +13,7 @@ from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
 from nudgeflow.models.packing import Span
-from nudgeflow.sampling.choice import tempered
+from nudgeflow.sampling.builtin.choice import tempered
 
 
 class Comparison(NamedTuple):

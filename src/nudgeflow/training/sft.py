@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from nudgeflow.config.training import SftSettings
-from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import Span
 from nudgeflow.models.thinking import awaited_tag
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
+from nudgeflow.system.errors import InputError
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner, imitation

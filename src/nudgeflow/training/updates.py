@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import FatalError
 from nudgeflow.explore.metrics import means
+from nudgeflow.system.errors import FatalError
 from nudgeflow.training.credit import Example
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.learner import Learner

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
-from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.rewards.earning import earned_grades, settle
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import Response
 from nudgeflow.sampling.base import Engine, Request
+from nudgeflow.system.errors import InputError
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.policy import Policy
 

@@ -10,7 +10,7 @@ from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_l
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
 from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 __all__ = ["APPS_FILES", "NOT_DATA", "SUFFIXES", "find_files", "is_data_file", "read_file"]
 

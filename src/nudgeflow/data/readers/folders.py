@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nudgeflow.errors import InputError
-from nudgeflow.files import read_json, write_json
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import read_json, write_json
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json"}

@@ -12,7 +12,7 @@ from typing import Any
 from nudgeflow.config.data import Source
 from nudgeflow.data.readers.text import max_row_size, open_bytes, read_lines
 from nudgeflow.data.records import RawRow, UnusableRowError, column_name
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 HeaderScore = Callable[[Sequence[str]], int]  # how many of these column names a layout knows
 NumberedCells = tuple[int, Sequence[Any]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from nudgeflow.config.data import Source
-from nudgeflow.errors import InputError
+from nudgeflow.system.errors import InputError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 BYTE_ORDER_MARKS = {

@@ -10,12 +10,12 @@ import httpx
 import tenacity
 
 from nudgeflow.config.parts import LlmJudgeSettings
-from nudgeflow.errors import InputError
 from nudgeflow.explore.judges.language_model import Question
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.control_tokens import break_up
 from nudgeflow.models.packing import shared_length
 from nudgeflow.sampling.base import Engine, Request
+from nudgeflow.system.errors import InputError
 
 _LONGEST_PAUSE = 60.0
 # An endpoint tokenizes the question itself, with a tokenizer that we cannot see. These are the usual spellings.

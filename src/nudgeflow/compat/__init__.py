@@ -1,0 +1,69 @@
+"""Keeps the import paths and names of earlier releases working. Nothing else in the package imports from here.
+
+The TOML files list what has moved. The modules beside them rebuild, on today's code, what has been replaced.
+"""
+
+import sys
+import tomllib
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from pkgutil import resolve_name
+from types import CodeType, ModuleType
+from typing import Any
+
+_TABLES = [tomllib.loads(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.toml")]
+MOVED: dict[str, str] = {old: new for table in _TABLES for old, new in table["modules"].items()}
+RENAMED: dict[str, str] = {old: new for table in _TABLES for old, new in table["names"].items()}
+
+
+def serve_old_paths() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != "nudgeflow":
+            return None
+        if module in MOVED:
+            return ModuleSpec(name, _Alias(f"nudgeflow.{MOVED[module]}"))
+        if any(old.startswith(f"{module}:") for old in RENAMED):
+            spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
+            spec.loader = _WithOldNames(name, spec.origin or "")
+            return spec
+        return None
+
+
+class _Alias(Loader):
+    """A module under its old path is the very same module."""
+
+    def __init__(self, new: str) -> None:
+        self.new = new
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(self.new)
+
+    def get_code(self, name: str) -> CodeType:
+        """For `python -m`, which the job templates stored on a Prefect server use."""
+        return compile(f"import runpy; runpy.run_module({self.new!r}, None, '__main__', True)", name, "exec")
+
+
+class _WithOldNames(SourceFileLoader):
+    """A module that finds the names which have left it. If it has no file any more, those are all that it has."""
+
+    def get_code(self, name: str) -> CodeType | None:
+        return super().get_code(name) if self.path else compile("", name, "exec")
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = partial(_find_name, module.__name__)
+        super().exec_module(module)
+
+
+def _find_name(module: str, name: str) -> Any:
+    if new := RENAMED.get(f"{module.removeprefix('nudgeflow.')}:{name}"):
+        return resolve_name(f"nudgeflow.{new}")
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")

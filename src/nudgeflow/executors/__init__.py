@@ -1,0 +1,1 @@
+"""Where a stage runs: in a child process, in a container, or on a work pool."""

@@ -1,0 +1,149 @@
+"""A worker's side of the pool executor: runs one stored job in a scratch workspace, and stores the output."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from pathlib import Path
+
+from prefect import get_run_logger
+from prefect.concurrency.sync import concurrency
+
+from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.pool.job import JOB, PULSE, STOP, Job, Result, unpack
+from nudgeflow.executors.pool.mirror import WorkMirror
+from nudgeflow.executors.pool.pools import REGISTRY_LIMIT
+from nudgeflow.executors.pool.storage import Storage, stored_output
+from nudgeflow.executors.process import ProcessExecutor, RunningProcess
+from nudgeflow.executors.supervisor import supervise
+from nudgeflow.pipeline.request import Reply, reply_path
+from nudgeflow.pipeline.store import MANIFEST
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.redaction import redact
+from nudgeflow.tasks.services import require_servers
+from nudgeflow.workspace.repository import Workspace
+
+PULSE_SECONDS = MIRROR_SECONDS = 3.0
+LOG_SECONDS = 1.0
+LAST_LINES = 30
+REGISTRY_WAIT_SECONDS = 3600
+
+
+def do_job(storage: Storage, folder: str) -> Result:
+    """The scratch workspace is made in the current folder, which a worker provides for each run and then removes."""
+    job = Job.model_validate(storage.read(f"{folder}/{JOB}"))
+    pulse = Pulse(storage, folder)
+    with _every(PULSE_SECONDS, pulse.beat), tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch, chdir(scratch):
+        try:
+            require_servers()
+            return _run(job, storage, Workspace(Path(scratch)), pulse)
+        except Exception as error:
+            get_run_logger().error(redact(traceback.format_exc()))
+            return Result(status=2 if isinstance(error, InputError) else 1, reply=Reply.failure(error))
+
+
+def _run(job: Job, storage: Storage, workspace: Workspace, pulse: "Pulse") -> Result:
+    pipeline = unpack(job, storage, workspace)
+    stage = pipeline.stage(job.stage)
+    entry = pipeline.entry(stage, job.ingredients)
+    attempt = Attempt(pipeline, stage, workspace.state("tmp") / "request.json")
+    attempt.request.write_text(job.request.model_dump_json())
+    executor, mirror = LoggingExecutor(workspace.state() / "stage.log"), WorkMirror(entry, storage, pulse.is_ours)
+    mirror.restore()
+    with _turn_at_registry(job), _every(LOG_SECONDS, executor.relay), _every(MIRROR_SECONDS, mirror.save):
+        status = supervise(executor, attempt)
+    if manifest := entry.manifest():
+        storage.upload(entry.folder, manifest.files, stored_output(stage.name, entry.key))
+        storage.write(f"{stored_output(stage.name, entry.key)}/{MANIFEST}", manifest.model_dump())
+    path = reply_path(attempt.request)
+    reply = Reply.model_validate_json(path.read_bytes()) if path.exists() else None
+    return Result(status=status, reply=reply, last_lines=list(executor.last_lines))
+
+
+def _turn_at_registry(job: Job) -> AbstractContextManager[None]:
+    """A file lock reaches neither another workspace, nor the worker of a flow that was killed."""
+    if job.stage != "register":
+        return nullcontext()
+    return concurrency(
+        REGISTRY_LIMIT, timeout_seconds=REGISTRY_WAIT_SECONDS, strict=True, raise_on_lease_renewal_failure=False
+    )
+
+
+class Pulse:
+    """Shows the flow that this worker lives, and stops the worker when the flow asks or has moved on."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage, self._folder = storage, folder
+        self._stopping = False
+
+    def is_ours(self) -> bool:
+        return JOB in self._storage.names(self._folder)
+
+    def beat(self) -> None:
+        names = self._storage.names(self._folder)
+        if (STOP in names or JOB not in names) and not self._stopping:
+            self._stopping = True
+            os.kill(os.getpid(), signal.SIGTERM)  # the same way out as on pre-emption: checkpoint, upload, exit
+        if JOB in names:
+            self._storage.write(f"{self._folder}/{PULSE}", time.time())
+
+
+class LoggingExecutor(ProcessExecutor):
+    """Passes what the stage prints on to the log of the Prefect run."""
+
+    def __init__(self, log: Path) -> None:
+        super().__init__(preload=False)
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self._log, self._offset, self._logger = log, 0, get_run_logger()
+        log.touch()
+
+    def start(self, attempt: Attempt) -> RunningProcess:
+        stderr = os.dup(2)
+        try:
+            with self._log.open("ab") as log:
+                os.dup2(log.fileno(), 2)
+            return super().start(attempt)
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+    def relay(self) -> None:
+        with self._log.open("rb") as log:
+            log.seek(self._offset)
+            whole_lines = b"".join(log.read().rpartition(b"\n")[:2])
+        self._offset += len(whole_lines)
+        for line in filter(str.strip, redact(whole_lines.decode(errors="replace")).splitlines()):
+            self.last_lines.append(line)
+            self._logger.info("%s", line)
+            print(line, flush=True)
+
+
+@contextmanager
+def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Do something in the background: at once, at intervals, and a last time when the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while True:
+            last = ended.is_set()
+            try:
+                action()
+            except Exception as error:  # a store that is briefly away must not stop training
+                print(f"{action.__qualname__} failed: {redact(str(error))}", file=sys.stderr, flush=True)
+            if last:
+                return
+            ended.wait(seconds)
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -1,0 +1,22 @@
+"""The environment variables that a stage needs in a container."""
+
+import os
+import re
+
+from nudgeflow.config.parts import LlmJudgeSettings
+from nudgeflow.config.settings import Settings
+from nudgeflow.system.environment import NO_CHATTER, NO_TELEMETRY
+
+FORWARDED = re.compile(r"(MLFLOW|AWS|HF)_\w+|VLLM_API_KEY|OMP_NUM_THREADS|(?i:(https?|all|no)_proxy)")
+
+
+def stage_variables(settings: Settings) -> dict[str, str]:
+    """Those that are set here, with their values."""
+    named = {*NO_TELEMETRY, *NO_CHATTER, *named_variables(settings)}
+    return {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
+
+
+def named_variables(settings: Settings) -> list[str]:
+    """Those that the settings ask for."""
+    judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
+    return [*settings.executor.environment, *(judge.api_key_variable for judge in judges if judge.api_key_variable)]

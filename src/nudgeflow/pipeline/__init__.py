@@ -1,0 +1,1 @@
+"""The stage graph, its keys and its cache, and what runs one stage."""

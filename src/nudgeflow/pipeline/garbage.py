@@ -1,0 +1,94 @@
+"""Finds the stage outputs that nothing needs any more."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nudgeflow.pipeline.leases import GC_LOCK, Lease, is_locked, read_leases
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.files import read_json
+from nudgeflow.tracking.lineage import LINEAGE
+from nudgeflow.tracking.registry import Registry
+from nudgeflow.workspace.repository import Workspace
+
+RESUMABLE_SECONDS = 7 * 24 * 3600  # how long a stopped run's work is kept for it
+
+
+@dataclass(frozen=True)
+class Garbage:
+    path: Path
+    size: int
+
+
+def collect_garbage(pipeline: Pipeline, dry_run: bool) -> list[Garbage]:
+    workspace = pipeline.workspace
+    with workspace.lock(GC_LOCK):
+        # Before the registry is read: a run that ends in between is then seen in one or the other.
+        leases = list(read_leases(workspace))
+        expired = [lease for lease in leases if not lease.live and _is_old(lease.path)]
+        leases = [lease for lease in leases if lease not in expired]
+        needed = _registered_keys(pipeline) | _current_keys(pipeline) | set(_keys_in_use(workspace))
+        paths = [path for path in workspace.state("stages").glob("*/*") if _is_unneeded(path, needed, leases)]
+        paths = [path for path in paths if not is_locked(workspace, path.stem)]
+        found = [Garbage(path, _size(path)) for path in sorted([*paths, *_leftovers(workspace, leases)])]
+        if not dry_run:
+            for path in [*(garbage.path for garbage in found), *(lease.path for lease in expired)]:
+                _remove(path)
+    return found
+
+
+def _is_unneeded(path: Path, needed: set[str], leases: list[Lease]) -> bool:
+    if path.suffix == ".work":
+        return _is_old(path)
+    made = path.stat().st_mtime
+    for lease in leases:
+        if lease.keys is None or path.name in lease.keys or (lease.live and made >= lease.started):
+            return False
+    return path.name not in needed
+
+
+def _registered_keys(pipeline: Pipeline) -> set[str]:
+    """Of every model in the registry, since --set may have given this workspace's runs any name."""
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    lineages = (registry.read(str(version.run_id), LINEAGE) for version in registry.all_versions())
+    return {stage["key"] for lineage in lineages for stage in lineage["stages"]}
+
+
+def _current_keys(pipeline: Pipeline) -> set[str]:
+    """What the next run would take from the cache."""
+    pipeline.find_all()
+    return {manifest.key for manifest in pipeline.finished.values()}
+
+
+def _keys_in_use(workspace: Workspace) -> Iterator[str]:
+    """The inputs of the stages under way, which may include cached outputs found after the lease was taken."""
+    for request in workspace.state("tmp").glob("*/request.json"):
+        with suppress(FileNotFoundError, ValueError):
+            yield from read_json(request)["finished"].values()
+
+
+def _leftovers(workspace: Workspace, leases: list[Lease]) -> Iterator[Path]:
+    """The temporary files of killed commands, and old answers, of which `evaluate` keeps copies in its output."""
+    if not any(lease.live for lease in leases):
+        yield from filter(_is_old, [*workspace.state("tmp").iterdir(), *workspace.state("answers").iterdir()])
+
+
+def _is_old(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        changed = max(each.lstat().st_mtime for each in (path, *path.rglob("*")))
+        return time.time() - changed > RESUMABLE_SECONDS
+    return False  # it is changing under us
+
+
+def _size(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if not each.is_dir())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

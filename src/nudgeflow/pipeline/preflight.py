@@ -1,0 +1,98 @@
+"""What is checked before a run starts, so that it does not fail hours in."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.rewards import RewardModelSettings, RewardSettings
+from nudgeflow.config.safeguards import refuse_ineffective
+from nudgeflow.models.source import BUILTIN
+from nudgeflow.pipeline.needed_graders import check_sandbox, needed_graders
+from nudgeflow.pipeline.plugin_code import check_defined
+from nudgeflow.rewards.pool import Worker
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_value
+from nudgeflow.workspace.datasets import local_names
+from nudgeflow.workspace.repository import Workspace
+
+if TYPE_CHECKING:
+    from nudgeflow.pipeline.pipeline import Pipeline
+
+PEEKED_ROWS = 20
+
+
+def check_settings(pipeline: "Pipeline") -> None:
+    workspace, settings = pipeline.workspace, pipeline.settings
+    refuse_ineffective(settings, {path.name.removesuffix(".dvc") for path in workspace.dataset("").glob("[!.]*")})
+    runs_here = settings.executor.kind == "process"  # elsewhere, other libraries are installed
+    for path in sorted({path for stage in pipeline.stages for path in stage.plugins}):
+        code = pipeline.plugin(path)
+        check_defined(path, code.main)
+        if runs_here:
+            _once(workspace, [path, code.own, code.libraries], partial(_import_apart, path, settings.rewards))
+    if scorer := settings.evaluation.reward_model:  # it is first loaded after all training
+        with suppress(OSError):
+            _once(workspace, pipeline.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
+    model = settings.model
+    is_ours = model.name in BUILTIN and not model.chat_template and not model.template_options
+    if not is_ours and (runs_here or not model.trust_remote_code):
+        checked = [pipeline.fingerprint(model.name, model.revision), model.chat_template, model.template_options]
+        with suppress(OSError):  # a download that failed, which `prepare` retries before it checks the same
+            _once(workspace, checked, partial(_check_template, model))
+
+
+def check_graders(pipeline: "Pipeline") -> None:
+    """For a dry run, what `validate` would say of the graders. Of data not yet ingested it sees the first rows."""
+    graders = needed_graders(pipeline.settings, pipeline.kinds() or _peek_at_kinds(pipeline))
+    if pipeline.settings.executor.kind == "process":
+        check_sandbox(pipeline.settings, graders)
+
+
+def _once(workspace: Workspace, checked: Any, check: Callable[[], None]) -> None:
+    """These checks import torch, which a run with nothing to do must not wait for."""
+    if not (passed := workspace.state("checked") / digest_value(checked)).exists():
+        check()
+        passed.touch()
+
+
+def _import_apart(import_path: str, rewards: RewardSettings) -> None:
+    """In a process of its own, as the module may load a model when it is imported."""
+    worker = Worker()
+    try:
+        worker.load(import_path, rewards)
+    except (EOFError, OSError) as error:
+        raise InputError(f"Importing {import_path!r} ended its process, or never finished. Correct it.") from error
+    finally:
+        worker.kill()
+
+
+def _check_template(model: ModelSettings) -> None:
+    from nudgeflow.models.chat import check_chat_template
+
+    check_chat_template(model)
+
+
+def _check_scorer(scorer: RewardModelSettings) -> None:
+    from transformers import PretrainedConfig
+
+    config = (
+        {} if scorer.name in BUILTIN else PretrainedConfig.get_config_dict(scorer.name, revision=scorer.revision)[0]
+    )
+    if scorer.name in BUILTIN or any(name.endswith("ForCausalLM") for name in config.get("architectures") or ()):
+        raise InputError(
+            f"evaluation.reward_model.name: {scorer.name} is a language model. Name a sequence classifier."
+        )
+
+
+def _peek_at_kinds(pipeline: "Pipeline") -> dict[str, list[str]]:
+    from nudgeflow.data.rows import read_rows
+
+    kinds = {}
+    for name in [] if pipeline.settings.schedule.commit else local_names(pipeline.settings):
+        rows: Any = read_rows(pipeline.workspace.dataset(name), pipeline.settings.data.source(name))
+        with suppress(InputError), closing(rows):  # `ingest` reports what is wrong with the files
+            kinds[name] = [row.problem.kind for row in islice(rows, PEEKED_ROWS) if row.problem]
+    return kinds

@@ -1,0 +1,106 @@
+"""Runs one stage in this process, unless its key is finished."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
+from importlib import import_module
+from typing import Any
+
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.graph import Stage
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.progress import Progress
+from nudgeflow.pipeline.store import Entry, Manifest
+from nudgeflow.system.files import digest_file, digest_files, write_json
+from nudgeflow.system.redaction import redact
+from nudgeflow.tracking.delivery import deliver_late
+from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.runs import StageRun, numbers_in
+from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
+
+
+def run_stage(
+    pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
+) -> Manifest:
+    """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
+    if PARENT_TOKEN_TAG not in tags:  # a flow has checked them, where the whole workspace is
+        pipeline.check_sources()
+    pin_champion(pipeline, stage)
+    ingredients = pipeline.ingredients(stage, here=True)
+    entry = pipeline.entry(stage, ingredients)
+    with _holding(entry, beat):
+        manifest = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags, beat)
+    pipeline.finished[stage.name] = manifest
+    return manifest
+
+
+def _holding(entry: Entry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
+    lock = entry.workspace.lock(entry.key)
+    with suppress(TimeoutError):
+        return lock.acquire(timeout=0)
+    print(f"{entry.stage}: waiting for another run that is computing it", file=sys.stderr, flush=True)
+    while True:
+        beat()
+        with suppress(TimeoutError):
+            return lock.acquire(timeout=0.2)
+
+
+def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
+    """Settle whom the candidate is judged against, if the stage's key depends on that."""
+    if stage.kind != "evaluate":
+        return
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    with registry.lock():
+        if not (pin := pipeline.champion_pin()).exists():
+            write_json(pin, registry.standing())
+
+
+def _compute(
+    pipeline: Pipeline,
+    stage: Stage,
+    entry: Entry,
+    ingredients: dict[str, Any],
+    tags: dict[str, str],
+    beat: Callable[[], None],
+) -> Manifest:
+    module = import_module(stage.module)
+    plugins = {path: pipeline.plugin(path) for path in stage.plugins}
+    imported = [each for code in plugins.values() for each in code.modules if each != code.main]
+    plugin_files = {path: digest_file(code.main.file) for path, code in plugins.items()}
+    plugin_modules = {each.name: digest_file(each.file) for each in imported}
+    output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
+    tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
+    tags |= {"nudgeflow.image": image} if image else {}
+    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"])
+    with run, closing(Progress(stage.name, beat)) as progress:
+        if stage.kind == "register":  # the lineage links to every stage's run
+            for earlier in pipeline.finished.values():
+                deliver_late(run.tracker, earlier)
+        context = Context(pipeline, stage, entry, ingredients, output, run, progress)
+        result = module.run(context)
+        ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
+        run.record.datasets.extend(ingested["datasets"])
+        # Totals get a prefix where they could be taken for a point on a curve of the same name.
+        metrics = numbers_in({"total": result} if run.has_curves else result)
+        run.log_metrics(metrics, step=0)
+    files = digest_files(output)
+    manifest = Manifest(
+        stage=stage.name,
+        key=entry.key,
+        ingredients=ingredients,
+        files=files,
+        sizes={name: (output / name).stat().st_size for name in files},
+        result=result,
+        metrics=metrics,
+        notes=[redact(note) for note in context.notes],
+        parent_token=tags.get(PARENT_TOKEN_TAG),
+        image=image,
+        seconds=round(time.monotonic() - started, 2),
+        plugin_files=plugin_files,
+        plugin_modules=plugin_modules,
+        **run.stored,
+    )
+    entry.commit(output, manifest)
+    return manifest

@@ -1,0 +1,55 @@
+"""What a finished run reports: the value that `--json` prints."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict
+
+from nudgeflow.config.safeguards import cautions
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.redaction import without_credentials
+
+REPORT = "report.html"
+
+
+class Outcome(TypedDict):
+    name: str
+    status: Literal["ran", "cached"]
+    attempts: int
+    seconds: float
+
+
+def cached_outcome(name: str) -> Outcome:
+    return {"name": name, "status": "cached", "attempts": 0, "seconds": 0.0}
+
+
+def cached_summary(pipeline: Pipeline) -> dict[str, Any] | None:
+    """None if a stage has yet to run."""
+    if not pipeline.find_all():
+        return None
+    return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
+
+
+def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id: str | None) -> dict[str, Any]:
+    finished = pipeline.finished
+    stages = []
+    for outcome in outcomes:
+        manifest = finished[outcome["name"]]
+        stored = {"key": manifest.key, "mlflow_run_id": manifest.mlflow_run_id, "result": manifest.result}
+        stages.append({**outcome, "path": str(pipeline.folder(manifest.stage)), **stored})
+    report = pipeline.folder("register") / REPORT
+    return {
+        "stages": stages,
+        "model": finished["register"].result,
+        "shipped": finished["export"].result["shipped"],
+        "gate": finished["gate"].result,
+        "evaluation": finished["evaluate"].result,
+        "notes": run_notes(pipeline),
+        "report": str(report) if report.exists() else None,
+        "mlflow": {"tracking_uri": without_credentials(pipeline.workspace.tracking_uri), "run_id": mlflow_run_id},
+    }
+
+
+def run_notes(pipeline: Pipeline) -> list[str]:
+    notes = [] if pipeline.settings.sft else ["SFT is off."]
+    notes += cautions(pipeline.settings)
+    notes += [note for manifest in pipeline.finished.values() for note in manifest.notes]
+    return list(dict.fromkeys(notes))  # export and evaluate may say the same of validation

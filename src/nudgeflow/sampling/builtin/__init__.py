@@ -1,0 +1,1 @@
+"""The built-in engine, for CPUs and for hosts without vLLM."""

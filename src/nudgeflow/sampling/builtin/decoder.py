@@ -1,0 +1,169 @@
+"""Advances many rows through a model, computing each distinct prefix once.
+
+The rows of one prompt share a lane of the cache, organised as a prefix tree. Rows that have written the same
+tokens sit on the same node, and a row that resumes after a review finds its tokens still there.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nudgeflow.models.network import Network
+from nudgeflow.models.packing import shared_length
+from nudgeflow.sampling.base import Request
+from nudgeflow.sampling.builtin.cache import CachedPlan, KeyValueCache, round_up
+from nudgeflow.sampling.builtin.graphs import GraphRunner
+
+ROOT = 0  # the slot above every first token; padding writes there, and nothing reads it
+ELSEWHERE = 2**30  # the depth of a slot that is not on a row's path
+
+
+@dataclass(eq=False)
+class Lane:
+    index: int
+    children: dict[tuple[int, int], int] = field(default_factory=dict)  # (parent's slot, token) -> slot
+
+    @property
+    def slots(self) -> int:
+        return len(self.children) + 1
+
+
+class Node(NamedTuple):
+    token: int
+    position: int
+    slot: int
+    row: int  # any row whose path passes through it
+
+
+def slots_needed(requests: Sequence[Request]) -> int:
+    """The most that these requests, which share a prompt, can add to a lane."""
+    return 1 + len(requests[0].prompt) + sum(len(request.prefix) + request.max_tokens for request in requests)
+
+
+def by_prompt(requests: Sequence[Request]) -> dict[tuple[int, ...], list[Request]]:
+    groups: dict[tuple[int, ...], list[Request]] = {}
+    for request in requests:
+        groups.setdefault(request.prompt, []).append(request)
+    return groups
+
+
+class Decoder:
+    def __init__(self, network: Network, slot_budget: int) -> None:
+        self.network = network
+        self.cache = KeyValueCache(slot_budget)
+        self.lanes: dict[tuple[int, ...], Lane] = {}
+        on_cuda = network.device.type == "cuda"
+        self.graphs = GraphRunner(self._forward) if on_cuda else None
+        self.prefill_tokens = 8192 if on_cuda else 1024
+
+    def forget(self) -> None:
+        self.lanes = {}
+
+    def start(self, requests: Sequence[Request]) -> tuple[Tensor, list[int]]:
+        """Make each request a row. Returns what `advance` does."""
+        groups = by_prompt(requests)
+        if not self._can_continue(groups):
+            self._open_lanes(groups)
+        self._place_rows([self.lanes[request.prompt] for request in requests])
+        return self.advance(range(len(requests)), [request.prompt + request.prefix for request in requests])
+
+    def advance(self, rows: Sequence[int], additions: Sequence[Sequence[int]]) -> tuple[Tensor, list[int]]:
+        """Append tokens to rows. Returns the next-token logits of the distinct rows, and each row's index there."""
+        pending: dict[Lane, dict[int, Node]] = {}
+        for row, tokens in zip(rows, additions, strict=True):
+            self._walk(row, tokens, pending.setdefault(self.row_lanes[row], {}))
+        tips: dict[tuple[Lane, int], int] = {}
+        tip_of_row = [tips.setdefault((self.row_lanes[row], self.row_slots[row]), len(tips)) for row in rows]
+
+        queues = {lane: list(nodes.values()) for lane, nodes in pending.items()}  # parents come before children
+        width = max(64, self.prefill_tokens // len(queues))
+        parts, order = [], []
+        for start in range(0, max(map(len, queues.values())), width):
+            batch = {lane: nodes[start : start + width] for lane, nodes in queues.items() if len(nodes) > start}
+            features, cells = self._run(batch, decoding=len(additions[0]) == 1)
+            found = [key for key in cells if key in tips]
+            parts.append(features[self.network.tensor([cells[key] for key in found])])
+            order += [tips[key] for key in found]
+        return self.network.head(torch.cat(parts)), np.argsort(order)[tip_of_row].tolist()
+
+    def _can_continue(self, groups: dict[tuple[int, ...], list[Request]]) -> bool:
+        return all(
+            prompt in self.lanes
+            and (self.lanes[prompt].slots + sum(request.max_tokens for request in requests)) * self.cache.lanes
+            <= self.cache.slot_budget
+            for prompt, requests in groups.items()
+        )
+
+    def _open_lanes(self, groups: dict[tuple[int, ...], list[Request]]) -> None:
+        self.cache.open(len(groups), max(map(slots_needed, groups.values())))
+        self.lanes = {prompt: Lane(index) for index, prompt in enumerate(groups)}
+        first, *others = self.lanes.values()
+        opening = min(groups)[: shared_length(min(groups), max(groups))]
+        if others and len(opening) > 1:  # typically the system prompt
+            self._place_rows([first])
+            self.advance([0], [opening])
+            self.cache.copy_lanes([first.index], [lane.index for lane in others], first.slots)
+            for lane in others:
+                lane.children = dict(first.children)
+
+    def _place_rows(self, lanes: list[Lane]) -> None:
+        self.row_lanes, self.row_slots, self.row_lengths = lanes, [ROOT] * len(lanes), [0] * len(lanes)
+        self.depths_RP = np.full((len(lanes), self.cache.capacity), ELSEWHERE, dtype=np.int32)
+
+    def _walk(self, row: int, tokens: Sequence[int], pending: dict[int, Node]) -> None:
+        """Move a row down its tree, and note the nodes to compute: the new ones, and its last."""
+        lane, slot, start = self.row_lanes[row], self.row_slots[row], self.row_lengths[row]
+        end, path = start + len(tokens), []
+        for position, token in enumerate(tokens, start):
+            unused = lane.slots
+            slot = lane.children.setdefault((slot, token), unused)
+            if slot == unused or position == end - 1:
+                pending.setdefault(slot, Node(token, position, slot, row))
+            path.append(slot)
+        self.cache.reserve(max(lane.slots, 64))
+        if missing := self.cache.capacity - self.depths_RP.shape[1]:
+            self.depths_RP = np.pad(self.depths_RP, ((0, 0), (0, missing)), constant_values=ELSEWHERE)
+        self.depths_RP[row, path] = range(start, end)
+        self.row_slots[row], self.row_lengths[row] = slot, end
+
+    def _run(self, batch: dict[Lane, list[Node]], decoding: bool) -> tuple[Tensor, dict[tuple[Lane, int], int]]:
+        """The nodes' features, and the index there of each (lane, slot)."""
+        self._close_gaps(list(batch))
+        lanes, columns = 1 + max(lane.index for lane in batch), max(map(len, batch.values()))
+        slots = 1 + max(node.slot for nodes in batch.values() for node in nodes)
+        graphs = self.graphs if decoding else None
+        if graphs:  # few shapes, so few graphs
+            lanes, columns, slots = min(round_up(lanes), self.cache.lanes), round_up(columns), round_up(slots)
+        elif self.graphs:  # CUDA's attention kernels want aligned rows
+            slots = -(-slots // 16) * 16
+        places = {(lane, node.slot): (lane.index, column) for lane in batch for column, node in enumerate(batch[lane])}
+        lane_N, column_N = np.array(list(places.values())).T
+        grid_LQ4 = np.zeros((lanes, columns, 4), dtype=np.int64)
+        grid_LQ4[lane_N, column_N] = [node for nodes in batch.values() for node in nodes]
+        distance_LQP = grid_LQ4[:, :, 1, None].astype(np.int32) - self.depths_RP[grid_LQ4[:, :, 3], :slots]
+        cells = (lane_N * columns + column_N).tolist() if graphs else range(len(places))
+        if graphs:
+            lane_N, column_N = np.divmod(np.arange(lanes * columns), columns)
+        nodes_5N = np.vstack([lane_N, column_N, grid_LQ4[lane_N, column_N, :3].T])
+        inputs = [torch.from_numpy(array).to(self.network.device) for array in (nodes_5N, distance_LQP)]
+        features = graphs(self.cache.moves, *inputs) if graphs else self._forward(*inputs)
+        return features, dict(zip(places, cells, strict=True))
+
+    def _forward(self, nodes_5N: Tensor, distance_LQP: Tensor) -> Tensor:
+        lanes, columns, tokens, positions, slots = nodes_5N
+        return self.network.run_nodes(tokens, positions, CachedPlan(self.cache, lanes, columns, slots, distance_LQP))
+
+    def _close_gaps(self, busy: list[Lane]) -> None:
+        """Attention covers every lane up to the last busy one. Once half of those are idle, swap them away."""
+        if max(lane.index for lane in busy) + 1 < 2 * len(busy):
+            return
+        late = [lane for lane in busy if lane.index >= len(busy)]
+        idle = [lane for lane in self.lanes.values() if lane.index < len(busy) and lane not in busy]
+        sources, targets = [lane.index for lane in late + idle], [lane.index for lane in idle + late]
+        self.cache.copy_lanes(sources, targets, max(lane.slots for lane in late + idle))
+        for lane, index in zip(late + idle, targets, strict=True):
+            lane.index = index

@@ -1,0 +1,78 @@
+"""MENTOR's sampler: each token comes from a mixture of policy and teacher, by the policy's uncertainty."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.sampling.base import Completion, Request
+from nudgeflow.sampling.builtin import choice
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
+from nudgeflow.system.errors import InputError
+
+
+class MixtureEngine(BuiltinEngine):
+    """`generate` samples the policy alone and `generate_mixed` the mixture. Log-probabilities are the policy's."""
+
+    def __init__(
+        self, model: ModelSettings, teacher: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]
+    ):
+        super().__init__(model, compute, stop_ids)
+        self.teacher = BuiltinEngine(teacher, compute, stop_ids)
+        if not (self.network.takes_trees and self.teacher.network.takes_trees):
+            raise InputError("mentor needs a policy and a teacher that take packed batches. Choose another method.")
+        self.slot_budget = min(self.slot_budget, self.teacher.slot_budget)
+        self.threshold: float | None = None
+        self.entropies: list[float] = []
+
+    def generate_mixed(
+        self, requests: Sequence[Request], temperature: float, threshold: float
+    ) -> tuple[list[Completion], list[float]]:
+        """The teacher's weight is min(1, entropy / threshold). Also returns the policy's entropy at each token."""
+        limit = min(self.network.length_threshold, self.teacher.network.length_threshold)
+        if any(request.longest > limit for request in requests):
+            raise InputError(
+                f"mentor cannot sample past {limit} tokens, where this model or its teacher changes how it encodes "
+                "positions. Lower max_new_tokens or data.max_prompt_tokens, or choose another method."
+            )
+        self.threshold, self.entropies = threshold, []
+        try:
+            return self.generate(requests, temperature), self.entropies
+        finally:
+            self.threshold = None
+
+    def rest(self) -> None:
+        super().rest()
+        self.teacher.rest()
+
+    def close(self) -> None:
+        super().close()
+        self.teacher.close()
+
+    def _start(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
+        if self.threshold is not None:
+            self.advice = self.teacher.decoder.start(requests)
+        return super()._start(requests)
+
+    def _advance(self, rows: list[int], additions: list[list[int]]) -> tuple[Tensor, list[int]]:
+        if self.threshold is not None:
+            self.advice = self.teacher.decoder.advance(rows, additions)
+        return super()._advance(rows, additions)
+
+    def _choose(
+        self, logits: Tensor, nodes: list[int], draws: list[float] | None, temperature: float
+    ) -> tuple[list[int], list[float]]:
+        if self.threshold is None:
+            return super()._choose(logits, nodes, draws, temperature)
+        teacher_logits, teacher_nodes = self.advice
+        own_RV = choice.tempered(logits, temperature)[nodes]
+        # One tokenizer may come with output layers padded to different sizes.
+        shared = min(logits.shape[1], teacher_logits.shape[1])
+        advised_RV = choice.tempered(teacher_logits[:, :shared], temperature)[teacher_nodes]
+        entropy_R = torch.special.entr(own_RV.exp()).sum(-1)
+        self.entropies += entropy_R.tolist()
+        weight = (entropy_R / self.threshold).clamp(max=1)[:, None]
+        mixed_RV = torch.lerp(own_RV[:, :shared].exp(), advised_RV.exp(), weight).log()
+        rows = list(range(len(nodes)))
+        return choice.read_back(own_RV, rows, choice.pick(mixed_RV, rows, draws))

@@ -1,0 +1,1 @@
+"""The vLLM engine: its server, and the client that speaks to it."""

@@ -1,0 +1,168 @@
+"""A vLLM server that this process owns: on loopback, on this rank's GPU, and gone when this process is."""
+
+import importlib.util
+import logging
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from nudgeflow.config.model import EngineSettings, ModelSettings
+from nudgeflow.models.hardware import Hardware
+from nudgeflow.models.loading import load_model
+from nudgeflow.models.source import BUILTIN
+from nudgeflow.sampling.vllm import guard
+from nudgeflow.sampling.vllm.client import VllmClient, VllmError
+from nudgeflow.system.errors import InputError
+
+log = logging.getLogger(__name__)
+
+HOST = "127.0.0.1"
+ENTRY_POINT = "vllm.entrypoints.launchers.api_server.entry"
+# With torchrun's variables, vLLM would try to join the trainer's ranks. Allocator options break its sleep mode.
+NOT_INHERITED = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*|PYTORCH_(CUDA_)?ALLOC_CONF"
+)
+USAGE_ERROR = 2  # the exit status of argparse
+TAIL_LINES = 20
+
+
+def vllm_is_installed(settings: EngineSettings) -> bool:
+    spec = importlib.util.find_spec("vllm")
+    return bool(settings.python or (spec and spec.origin))  # any folder of that name has a spec, but no origin
+
+
+class VllmServer:
+    def __init__(self, model: ModelSettings, settings: EngineSettings, hardware: Hardware) -> None:
+        """Returns once the server answers."""
+        python, port = interpreter(settings), _free_port()
+        self.api_key = secrets.token_hex()
+        with ExitStack() as resources:
+            self.scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="nudgeflow-vllm-")))
+            self.client = VllmClient(f"http://{HOST}:{port}", self.api_key, settings.timeout_seconds, self._log_tail)
+            resources.callback(self.client.close)
+            arguments = [*self._model_arguments(model), *_engine_arguments(settings, hardware)]
+            environment = server_environment(python, hardware.device) | {"VLLM_API_KEY": self.api_key}
+            if hardware.device.type != "cuda":
+                arguments.append(self._add_cpu_worker(environment))
+            arguments += [*settings.arguments, f"--host={HOST}", f"--port={port}"]
+            log.info("Starting vLLM on %s. Its log is %s.", model.name, self.scratch / "log")
+            self.guard = self._launch([python, "-P", "-m", ENTRY_POINT, *arguments], environment)
+            resources.callback(self._stop)
+            self._wait_until_ready(settings.timeout_seconds)
+            self.resources = resources.pop_all()
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def _model_arguments(self, model: ModelSettings) -> list[str]:
+        if model.name in BUILTIN:
+            load_model(model, torch.float32).save_pretrained(self.scratch / "tiny")
+            return [f"--model={self.scratch / 'tiny'}"]
+        revision = [f"--revision={model.revision}", f"--code-revision={model.revision}"] if model.revision else []
+        return [f"--model={model.name}", *revision, *(["--trust-remote-code"] if model.trust_remote_code else [])]
+
+    def _add_cpu_worker(self, environment: dict[str, str]) -> str:
+        """Puts our worker class on the server's path, and returns the argument that selects it."""
+        shutil.copy(Path(__file__).with_name("cpu_worker.py"), self.scratch / "vllm_cpu_worker.py")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.scratch), environment.get("PYTHONPATH")]))
+        return "--worker-cls=vllm_cpu_worker.Worker"
+
+    def _launch(self, command: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+        with (self.scratch / "log").open("wb") as output:
+            return subprocess.Popen(
+                [sys.executable, "-P", guard.__file__, str(os.getpid()), str(self.scratch), *command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def _wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not self.client.is_ready():
+            if self.guard.poll() is not None:
+                raise self._start_failure()
+            if time.monotonic() > deadline:
+                raise VllmError(
+                    f"vLLM did not start within {timeout:g} seconds (compute.engine.timeout_seconds).{self._log_tail()}"
+                )
+            time.sleep(0.25)
+
+    def _start_failure(self) -> Exception:
+        tail = self._log_tail()
+        if "No module named 'vllm" in tail:
+            return InputError(f"vLLM 0.32 or later is needed. Install it, or correct compute.engine.python.{tail}")
+        if self.guard.returncode == USAGE_ERROR:
+            return InputError(f"vLLM refuses its arguments. Correct compute.engine.arguments.{tail}")
+        return VllmError(f"vLLM exited while starting. If it lacks memory, see compute.engine.memory_share.{tail}")
+
+    def _log_tail(self) -> str:
+        """The first cause is often in another of vLLM's processes, a traceback or two before the end."""
+        try:
+            lines = (self.scratch / "log").read_text(errors="replace").splitlines()
+        except FileNotFoundError:  # a request that outlived `close`
+            return ""
+        causes = [line for line in lines[:-TAIL_LINES] if re.search(r"\w+Error: ", line)][:3]
+        return "\n  ".join([" Its log ends:", *causes, *lines[-TAIL_LINES:]])
+
+    def _stop(self) -> None:
+        guard.stop_group(self.guard.pid)
+        self.guard.wait(guard.GRACE_SECONDS)
+
+
+def server_environment(python: str, device: torch.device) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not NOT_INHERITED.fullmatch(name)}
+    # vLLM compiles kernels with tools that are installed beside its interpreter.
+    environment["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
+    environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
+    if sys.platform == "linux":
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if device.type == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
+    else:
+        environment.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it shares its cores with the trainer
+    return environment
+
+
+def _engine_arguments(settings: EngineSettings, hardware: Hardware) -> list[str]:
+    return [
+        f"--dtype={str(hardware.dtype).removeprefix('torch.')}",
+        f"--gpu-memory-utilization={settings.memory_share}",
+        "--max-model-len=auto",  # the model's own, or as much of it as fits in that share
+        "--logprobs-mode=processed_logprobs",
+        "--generation-config=vllm",
+        "--skip-tokenizer-init",
+        "--disable-uvicorn-access-log",
+        # On a CPU, a seeded request with chunked prefill kills the engine.
+        "--enable-sleep-mode" if hardware.device.type == "cuda" else "--no-enable-chunked-prefill",
+    ]
+
+
+def interpreter(settings: EngineSettings) -> str:
+    if not vllm_is_installed(settings):
+        raise InputError(
+            "compute.engine.kind is vllm, but vLLM is not installed. Install nudgeflow's `vllm` extra, "
+            "name an interpreter that has it in compute.engine.python, or set the kind to auto."
+        )
+    python = shutil.which(Path(settings.python or sys.executable).expanduser())
+    if not python:
+        raise InputError(f"compute.engine.python is {settings.python}, which is no program. Correct the path.")
+    return str(Path(python).absolute())
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,1 @@
+"""Files, processes, errors, redaction and plugins: what every other part stands on."""

@@ -1,0 +1,61 @@
+"""Tells a webhook how a run ended. A webhook that is away never fails the run."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from nudgeflow.config.loading import read_params
+from nudgeflow.config.notify import Event, NotifySettings
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.repository import Workspace
+
+ATTEMPTS = 3
+TIMEOUT_SECONDS = 10
+# Chat services read these as mentions and links, and an error may quote a user's data.
+PLAIN_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def notify(settings: NotifySettings, event: Event, text: str, details: Mapping[str, Any]) -> None:
+    url = os.environ.get(settings.webhook_variable, "").strip()
+    if not url or event not in settings.events:
+        return
+    import httpx
+    import tenacity
+
+    body = {"event": event, "text": without_credentials(text).translate(PLAIN_TEXT), **details}
+    retrying = tenacity.Retrying(stop=tenacity.stop_after_attempt(ATTEMPTS), wait=tenacity.wait_fixed(1), reraise=True)
+    try:
+        retrying(lambda: httpx.post(url, json=body, timeout=TIMEOUT_SECONDS).raise_for_status())
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        # Not the error's own message, which holds the URL.
+        cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
+        print(f"The webhook was not told ({cause}). Check {settings.webhook_variable}.", file=sys.stderr)
+
+
+def notify_verdict(settings: NotifySettings, summary: Mapping[str, Any]) -> None:
+    model, gate = summary["model"], summary["gate"]
+    text = f"{model['name']}, version {model['version']}. {gate['reason']}"
+    event: Event = "awaiting" if gate.get("awaiting_approval") else gate["decision"]
+    notify(settings, event, text, {"model": model, "gate": gate})
+
+
+def notify_failure(overrides: list[str], cause: str) -> None:
+    settings = NotifySettings()
+    with suppress(InputError, ValueError):  # the settings may be what failed, so only this section has to be sound
+        settings = NotifySettings.model_validate(read_params(Workspace.enter().params, overrides).get("notify", {}))
+    notify(settings, "failed", f"Retraining failed. {cause}", {})
+
+
+@contextmanager
+def notifying_failure(overrides: list[str]) -> Iterator[None]:
+    """Uses may be nested: each failure is told once."""
+    try:
+        yield
+    except Exception as error:
+        if not vars(error).get("notified"):
+            vars(error)["notified"] = True
+            notify_failure(overrides, str(error) or type(error).__name__)
+        raise

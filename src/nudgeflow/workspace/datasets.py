@@ -1,0 +1,239 @@
+"""A workspace's datasets: each is the folder data/NAME, versioned by DVC through data/NAME.dvc."""
+
+import logging
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nudgeflow.config.loading import suggest
+from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
+from nudgeflow.config.settings import Settings
+from nudgeflow.data.readers.folders import describe_unread
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_files, digest_value, read_json, write_json
+from nudgeflow.workspace.dvc_cache import check_restored, check_storable, store_folder, unstored_files
+from nudgeflow.workspace.repository import Workspace
+from nudgeflow.workspace.revision import dvc_hash, fetch_dataset, fetched_pointer
+
+
+def local_names(settings: Settings) -> list[str]:
+    return [name for name in settings.data.names if not settings.data.source(name).is_remote]
+
+
+def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
+    """What is on disk now, whatever DVC last recorded. Nobody edits a commit's datasets, so their hashes serve."""
+    if commit := settings.schedule.commit:
+        return {name: dvc_hash(fetched_pointer(workspace, commit, name)) for name in local_names(settings)}
+    return {name: digest_value(digest_files(workspace.dataset(name))) for name in local_names(settings)}
+
+
+def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str:
+    """Make the files the dataset's whole content, and return its DVC hash. If that fails, the dataset is as it was.
+
+    What it held stays in DVC's cache. If it had changes that no version recorded, its folder is kept as well.
+    """
+    from nudgeflow.data.copying import copy_sources
+
+    _check_addition(workspace, name, sources)
+    folder = workspace.dataset(name)
+    with workspace.lock(f"add-{name}"), tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+        fresh = Path(scratch, "fresh")
+        fresh.mkdir()
+        unread = copy_sources(sources, fresh)
+        unrecorded = folder.exists() and not _store_replaced(workspace, name)
+        old = workspace.state("replaced") / f"{name}-{uuid.uuid4().hex[:8]}"
+        with _replacing(folder, fresh, old):
+            version = _track(workspace, name)
+        if unrecorded:
+            kept = old.relative_to(workspace.root)
+            print(f"data/{name} had changes that no version records. They are kept in {kept}.", file=sys.stderr)
+        elif old.exists():
+            shutil.rmtree(old)
+    if unread:
+        print(f"warning: {describe_unread(f'data/{name}', unread)}", file=sys.stderr)
+    return version
+
+
+def track_dataset(workspace: Workspace, name: str) -> str:
+    """The DVC hash of the dataset as it is now. Edits are recorded first, so the hash can always be restored."""
+    recorded = _recorded(workspace, name)
+    if recorded and name == SAMPLE_DATASET and _sample_settings(workspace):
+        # Settings made it, perhaps through --set, so there is no edit for git to know of.
+        with open_dvc(workspace) as repo:
+            version = store_folder(repo, workspace.dataset(name))
+        if version != recorded:
+            print(
+                "data/sample is generated from sample_data, and is not the version in data/sample.dvc. "
+                "To train on that one, remove sample_data from the settings and delete the folder.",
+                file=sys.stderr,
+            )
+        return version
+    version = _track(workspace, name)
+    if recorded not in (None, version):
+        print(f"data/{name} has changed. data/{name}.dvc records the new version: commit it.", file=sys.stderr)
+    return version
+
+
+def provide_datasets(workspace: Workspace, settings: Settings) -> None:
+    """See that every local dataset of the run is on disk: generated, or restored by DVC."""
+    for name in local_names(settings):
+        if settings.schedule.commit:
+            fetch_dataset(workspace, settings.schedule.commit, name)
+            continue
+        if name == SAMPLE_DATASET and settings.sample_data:
+            generate_sample(workspace, settings.sample_data)
+        if workspace.dataset(name).is_dir():
+            check_storable(workspace.dataset(name))
+        elif _pointer(workspace, name).exists():
+            _restore(workspace, name)
+        else:
+            known = [pointer.stem for pointer in sorted(workspace.root.glob("data/*.dvc"))]
+            hint = f" {suggest(name, known)}" if known else ""
+            raise InputError(f"There is no dataset {name!r}.{hint} To add it: `nudgeflow data add {name} FILE`.")
+
+
+def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
+    """Write data/sample if it is absent, or was generated from other settings. A user's own files are left alone."""
+    from nudgeflow.data.generator import write_sample_data
+
+    folder = workspace.dataset(SAMPLE_DATASET)
+    with workspace.lock("sample"):
+        if folder.exists() and _sample_settings(workspace) in (None, sample.model_dump()):
+            return
+        fresh = workspace.state("tmp") / "problems.jsonl"
+        write_sample_data(fresh, sample.style, sample.rows, sample.seed)
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.move(fresh, folder / fresh.name)
+        write_json(_sample_record(workspace), {"settings": sample.model_dump(), "files": digest_files(folder)})
+
+
+@contextmanager
+def open_dvc(workspace: Workspace) -> Iterator[Any]:
+    from dvc.exceptions import DvcException, NotDvcRepoError
+    from dvc.lock import LockError
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.ERROR)
+    try:
+        with workspace.lock("dvc"):
+            rwlock = workspace.root / ".dvc" / "tmp" / "rwlock"
+            if rwlock.exists() and not rwlock.stat().st_size:  # DVC was killed while rewriting it, and would refuse it
+                rwlock.unlink()
+            with Repo(str(workspace.root)) as repo:
+                repo.scm_context.quiet = True
+                yield repo
+    except LockError as error:
+        advice = "Another DVC command holds the data. If that is `dvc repro`, first run `dvc add data/NAME`."
+        raise TimeoutError(advice) from error  # not an InputError, as a retry may outlast it
+    except NotDvcRepoError as error:
+        raise InputError(f"{workspace.root} is not a DVC repository. Run `dvc init` there.") from error
+    except DvcException as error:
+        raise InputError(f"DVC refused: {error}") from error
+
+
+def _pointer(workspace: Workspace, name: str) -> Path:
+    return workspace.dataset(f"{name}.dvc")
+
+
+def _sample_record(workspace: Workspace) -> Path:
+    return workspace.state() / "sample.json"
+
+
+def _sample_settings(workspace: Workspace) -> dict[str, Any] | None:
+    """What data/sample was generated from. None if it has been edited, or is the user's own."""
+    made = read_json(record) if (record := _sample_record(workspace)).exists() else {}
+    return made["settings"] if made.get("files") == digest_files(workspace.dataset(SAMPLE_DATASET)) else None
+
+
+def _recorded(workspace: Workspace, name: str) -> str | None:
+    return dvc_hash(pointer) if (pointer := _pointer(workspace, name)).exists() else None
+
+
+def _track(workspace: Workspace, name: str) -> str:
+    with open_dvc(workspace) as repo:
+        version = store_folder(repo, workspace.dataset(name))
+        if version != _recorded(workspace, name):
+            with _restored_on_failure(_pointer(workspace, name)):
+                repo.add(str(workspace.dataset(name)), relink=False)  # relinking would write over the user's files
+                if version != _recorded(workspace, name):
+                    raise RuntimeError("A dataset changed while it was being stored.")
+    return version
+
+
+def _store_replaced(workspace: Workspace, name: str) -> bool:
+    """Store a dataset that is about to be replaced. Returns whether its recorded version brings all of it back."""
+    folder = workspace.dataset(name)
+    try:
+        with open_dvc(workspace) as repo:
+            return store_folder(repo, folder) == _recorded(workspace, name) and not unstored_files(repo, folder)
+    except InputError:  # adding it anew is the remedy for a folder that DVC cannot store
+        return False
+
+
+@contextmanager
+def _replacing(folder: Path, fresh: Path, old: Path) -> Iterator[None]:
+    """Move the folder to `old` and `fresh` into its place, and undo both if the block fails."""
+    folder.parent.mkdir(exist_ok=True)
+    if folder.exists():
+        shutil.move(folder, old)
+    try:
+        shutil.move(fresh, folder)
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        if old.exists():
+            shutil.move(old, folder)
+        raise
+
+
+@contextmanager
+def _restored_on_failure(pointer: Path) -> Iterator[None]:
+    before = pointer.read_bytes() if pointer.exists() else None
+    try:
+        yield
+    except BaseException:
+        if before is None:
+            pointer.unlink(missing_ok=True)
+        else:
+            pointer.write_bytes(before)
+        raise
+
+
+def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name.endswith(".dvc"):
+        raise InputError(f"{name!r} cannot name a dataset. Use letters, digits, '-' and '_', and give the name first.")
+    if (folder := workspace.dataset(name)).is_symlink() or folder.is_file():
+        raise InputError(f"data/{name} is a file or a link, not a dataset's folder. Move it, or choose another name.")
+    names = [source.name for source in sources]
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"{source} does not exist. Check the path.")
+        if workspace.root.is_relative_to(source):
+            raise InputError(f"{source} contains the workspace. Name the data files, or their own folder.")
+        if names.count(source.name) > 1:
+            raise InputError(f"Two of the files are called {source.name}. Rename one.")
+
+
+def _restore(workspace: Workspace, name: str) -> None:
+    """The folder appears whole or not at all, since a part of it would pass for an edit."""
+    from dvc_data.index.index import DataIndexDirError
+
+    print(f"Restoring data/{name} with DVC.", file=sys.stderr)
+    try:
+        with open_dvc(workspace) as repo, tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+            if workspace.dataset(name).is_dir():  # another run was quicker
+                return
+            if repo.config["core"].get("remote"):
+                repo.fetch([str(_pointer(workspace, name))])
+            repo.dvcfs.get(f"/data/{name}", str(Path(scratch, name)))
+            check_restored(Path(scratch, name), dvc_hash(_pointer(workspace, name)))
+            shutil.move(Path(scratch, name), workspace.dataset(name))
+    except (InputError, DataIndexDirError, FileNotFoundError) as error:
+        remedy = f"Run `dvc pull data/{name}`, or `nudgeflow data add {name} FILE`."
+        raise InputError(f"data/{name} is missing and cannot be restored. {remedy}\n{error}") from error

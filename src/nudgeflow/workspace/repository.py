@@ -1,0 +1,91 @@
+"""A git and DVC repository with params.yaml, and where nudgeflow keeps its state inside it."""
+
+import os
+import shutil
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.files import write_text
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.relocation import relocate_artifacts
+
+STATE = ".nudgeflow"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def find(cls) -> "Workspace | None":
+        """The one that the current folder is in."""
+        here = Path.cwd()
+        return next((cls(folder) for folder in (here, *here.parents) if (folder / "params.yaml").is_file()), None)
+
+    @classmethod
+    def enter(cls) -> "Workspace":
+        """Move to the root of the current workspace, which the paths in its settings are relative to."""
+        if (workspace := cls.find()) is None:
+            remedy = "Make one with `nudgeflow init DIR`."
+            raise InputError(f"{Path.cwd()} is not in a workspace: it has no params.yaml. {remedy}")
+        os.chdir(workspace.root)
+        workspace.relocate()
+        return workspace
+
+    @property
+    def params(self) -> Path:
+        return self.root / "params.yaml"
+
+    def dataset(self, name: str) -> Path:
+        return self.root / "data" / name
+
+    def state(self, *parts: str) -> Path:
+        """A folder of embedded state, made if need be. Git ignores all of it."""
+        folder = self.root.joinpath(STATE, *parts)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (ignore := self.root / STATE / ".gitignore").exists():
+            ignore.write_text("*\n")
+        return folder
+
+    @property
+    def tracking_uri(self) -> str:
+        self.relocate()  # here, as every way into MLflow begins with its address
+        return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.state('mlflow') / 'mlflow.db'}"
+
+    def relocate(self) -> None:
+        """See that a moved or copied workspace reads and writes its own files."""
+        if (database := self.root / STATE / "mlflow" / "mlflow.db").exists():
+            relocate_artifacts(database, self.root.resolve())
+
+    @property
+    def lent_registry_id(self) -> Path:
+        """Only in a worker's copy of a workspace, which may know the same MLflow server by another address."""
+        return self.root / STATE / "registry-id"
+
+    def registry_id(self) -> str:
+        """Tells one MLflow store from another, including an embedded one that was deleted and made anew."""
+        if self.lent_registry_id.exists():
+            return self.lent_registry_id.read_text()
+        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+            return without_credentials(uri)
+        marker = self.state("mlflow") / "id"
+        with self.lock("registry-id"):
+            if not marker.exists():
+                write_text(marker, uuid.uuid4().hex)
+        return marker.read_text()
+
+    def lock(self, name: str) -> FileLock:
+        """Excludes other processes. The system releases it if its holder dies."""
+        return FileLock(self.state("locks") / name)
+
+    def git(self, *arguments: str) -> str | None:
+        """What a git command prints, or None if it fails."""
+        if shutil.which("git") is None:
+            raise FatalError("A workspace needs git, which is not on the PATH. Install it.")
+        done = subprocess.run(["git", *arguments], cwd=self.root, capture_output=True, text=True, check=False)
+        return done.stdout.strip() if done.returncode == 0 else None

@@ -13,7 +13,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.earning import settle
-from nudgeflow.rewards.graders import Apart, open_grader
+from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.outages import GraderOutageError
 
 CLIENTS = {
@@ -101,8 +101,8 @@ def test_a_slow_judge_is_an_outage(judge, settings):
 def test_the_limit_holds_for_each_model_and_set(judge, settings):
     url, _ = judge
     with open_grader(settings(max_error_rate=0.05)) as grader:
-        Apart(grader, "answers of base on holdout").grade([MINE] * 60, [f"{url}/200"] * 60)
-        final = Apart(grader, "answers of final on holdout")
+        PerBatchGrader(grader, "answers of base on holdout").grade([MINE] * 60, [f"{url}/200"] * 60)
+        final = PerBatchGrader(grader, "answers of final on holdout")
         with pytest.raises(FatalError, match="2 of 3 answers of final on holdout"):
             final.grade([MINE] * 3, [f"{url}/200", f"{url}/400", f"{url}/400"])
         with pytest.raises(GraderOutageError, match="2 of 2"):  # which the flow retries

@@ -48,7 +48,7 @@ class Router:
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         return self._route(problems, responses, self._tally, "responses")
 
-    def grade_apart(self, problems: Sequence[Problem], responses: Sequence[str], subject: str) -> list[Grade]:
+    def grade_batch(self, problems: Sequence[Problem], responses: Sequence[str], subject: str) -> list[Grade]:
         """The error limit holds for these responses alone, so that other models and sets cannot dilute them."""
         return self._route(problems, responses, defaultdict(Counter), subject)
 
@@ -107,14 +107,14 @@ class Router:
 
 
 @dataclass(frozen=True)
-class Apart:
+class PerBatchGrader:
     """A `Grader` that holds each batch to the error limit on its own. `subject` names the batch in the message."""
 
     router: Router
     subject: str
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        return self.router.grade_apart(problems, responses, self.subject)
+        return self.router.grade_batch(problems, responses, self.subject)
 
 
 @contextmanager

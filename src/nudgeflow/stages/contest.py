@@ -11,7 +11,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.earning import earned_grades
-from nudgeflow.rewards.graders import Apart, Router
+from nudgeflow.rewards.graders import PerBatchGrader, Router
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling import Response
 from nudgeflow.stages.answers import Answer, Contestant, answers
@@ -72,7 +72,7 @@ class Contest:
     ) -> list[Grade]:
         """The same weights under two names get the same grades, even from a judge that varies."""
         if (key := (model.digest, sampled)) not in self._grades:
-            grader = Apart(self.grader, f"answers of {model.name} on {self.set_name}")
+            grader = PerBatchGrader(self.grader, f"answers of {model.name} on {self.set_name}")
             responses = [Response(**answer) for answer in given]
             self._grades[key] = earned_grades(grader, problems, responses, self.metric.truncated)
         return self._grades[key]

@@ -12,7 +12,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.models.world import World
 from nudgeflow.pipeline.context import Context
-from nudgeflow.rewards.graders import Apart, Router, open_grader
+from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.sft import training_job
@@ -69,6 +69,6 @@ def _train(
 ) -> dict[str, Any]:
     """What each rank runs, with graders of its own."""
     with open_grader(rewards, reward_model) as grader, open_evaluation_grader() as scorer:
-        inputs = replace(inputs, validation_grader=Apart(scorer, "answers on validation"))
+        inputs = replace(inputs, validation_grader=PerBatchGrader(scorer, "answers on validation"))
         totals = train_rl(job, grader=grader, inputs=inputs, **arguments)
     return totals | {"verdicts": dict(sum(World.current().gather(grader.counts), Counter()))}

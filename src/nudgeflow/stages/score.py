@@ -4,7 +4,7 @@ from typing import Any
 
 from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.earning import earned_grades
-from nudgeflow.rewards.graders import Apart, Router
+from nudgeflow.rewards.graders import PerBatchGrader, Router
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.sampling import respond
@@ -33,7 +33,7 @@ def _score(context: Context, grader: Router, name: str) -> float:
     )
     metric = Metric.of(settings.evaluation, settings.evaluation_rewards)
     answers = [greedy for [greedy] in responses]
-    grades = earned_grades(Apart(grader, f"answers on {name}"), problems, answers, metric.truncated)
+    grades = earned_grades(PerBatchGrader(grader, f"answers on {name}"), problems, answers, metric.truncated)
     if outage := next((grade for grade in grades if grade.is_outage), None):
         # The other runs of the comparison are scored apart, so the problem cannot be left out for all.
         raise GraderOutageError(f"An answer on {name} could not be graded: {outage.detail}")

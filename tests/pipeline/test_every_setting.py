@@ -290,7 +290,8 @@ class Training:
             assert pipeline.entry(stage, ingredients).key == self.pipeline.finished[name].key
             run = SimpleNamespace(log_metrics=record, attach=lambda path: None)
             progress = SimpleNamespace(update=lambda *_: None)
-            import_module(stage.module).run(Context(pipeline, stage, entry, ingredients, entry.begin(), run, progress))
+            given = pipeline.workspace, params, pipeline.settings, pipeline.outputs_before(stage)
+            import_module(stage.module).run(Context(*given, stage, entry, ingredients, entry.begin(), run, progress))
         return steps
 
     def error(self, name):

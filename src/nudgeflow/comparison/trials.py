@@ -10,7 +10,8 @@ from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
 from nudgeflow.comparison.summary import Curve, Run
 from nudgeflow.config.base import Section
 from nudgeflow.pipeline.graph import Stage, score_stage
-from nudgeflow.pipeline.pipeline import KEY_LENGTH, Pipeline
+from nudgeflow.pipeline.keys import KEY_LENGTH
+from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value
 from nudgeflow.system.redaction import MASK, holds_secret

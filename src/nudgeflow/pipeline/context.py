@@ -1,22 +1,32 @@
 """What a stage's `run` function is given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.graph import Stage
-from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.store import Entry, StageOutput
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.runs import StageRun
+from nudgeflow.workspace.repository import Workspace
 
 
 @dataclass
 class Context:
-    pipeline: Pipeline
+    """All that one attempt at a stage may read, and where it writes and reports.
+
+    No key hashes this file, so it only says where things are. Code that shapes an output belongs elsewhere.
+    """
+
+    workspace: Workspace
+    params: dict[str, Any]  # the settings as the user wrote them
+    settings: Settings
+    earlier: Mapping[str, StageOutput]  # every stage before, for the lineage and the report. Others read `inputs`
     stage: Stage
     entry: Entry
     ingredients: dict[str, Any]
@@ -26,8 +36,9 @@ class Context:
     notes: list[str] = field(default_factory=list)  # sentences for the run's summary
 
     @property
-    def settings(self) -> Settings:
-        return self.pipeline.settings
+    def inputs(self) -> dict[str, StageOutput]:
+        """The outputs of the stages that this one declares, and so the only ones that its key covers."""
+        return {name: self.earlier[name] for name in self.stage.inputs}
 
     @property
     def checkpoints(self) -> Path:
@@ -40,16 +51,31 @@ class Context:
 
     @property
     def registry(self) -> Registry:
-        return Registry(self.pipeline.workspace, self.settings.tracking.model_name)
+        return Registry(self.workspace, self.settings.tracking.model_name)
+
+    @property
+    def start_model(self) -> Path | None:
+        """The folder of the registered version that training continues, if it continues one."""
+        start = self.trained("start")
+        # Relative, since a checkpoint records it and may be resumed where the workspace has another path.
+        return start and (start / "model").relative_to(self.workspace.root)
+
+    @property
+    def evaluation_reward_model(self) -> Path | None:
+        """The reward model that this run trained, if that is also the one which scores models."""
+        return None if self.settings.evaluation.reward_model else self.trained("reward-model")
 
     def problems(self, split: str) -> list[Problem]:
-        return list(read_problems(self.pipeline.folder("prepare") / f"{split}.jsonl"))
+        return list(read_problems(self.inputs["prepare"].folder / f"{split}.jsonl"))
+
+    def evaluation_set(self, name: str) -> list[Problem]:
+        """Every row of validation, holdout or a benchmark."""
+        return self.problems(name if name in SPLITS else f"benchmarks/{name}")
 
     def trained(self, name: str) -> Path | None:
         """The output of an input stage that trained a model. None if there is no such stage, or it was skipped."""
-        if name not in self.stage.inputs or self.pipeline.finished[name].result.get("skipped"):
-            return None
-        return self.pipeline.folder(name)
+        made = self.inputs.get(name)
+        return made.folder if made and not made.result.get("skipped") else None
 
     def report(self, step: int, total: int, metrics: dict[str, float]) -> None:
         self.run.log_metrics(metrics, step)

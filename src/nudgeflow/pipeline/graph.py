@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
@@ -13,6 +13,8 @@ from nudgeflow.pipeline.libraries import GRADING, MATCHING, MODELLING, READING, 
 
 Inputs = Mapping[str, tuple[str, ...]]
 Model = tuple[str, str | None]  # a hub name or folder, and its revision
+# What the settings do not tell, and keys.py looks up in the workspace.
+State = Literal["datasets", "graders", "kept_splits", "training", "registry", "standing"]
 EVERYTHING: tuple[str, ...] = ()
 
 
@@ -27,6 +29,7 @@ class Stage:
     plugins: Sequence[str] = ()
     libraries: Sequence[str] = ()
     limits: Mapping[str, float] = field(default_factory=dict)  # an output that passed stricter ones serves too
+    state: Sequence[State] = ()
 
     @property
     def kind(self) -> str:
@@ -92,7 +95,14 @@ def _data_stages(settings: Settings) -> list[Stage]:
     row_sizes = {f"data.sources.{n}.max_row_mb": settings.data.source(n).max_row_mb for n in settings.data.names}
     rejects = {"data.max_rejected_share": settings.data.max_rejected_share}
     return [
-        Stage("ingest", {}, data(*checking, *splitting, "max_prompt_tokens"), libraries=READING, limits=row_sizes),
+        Stage(
+            "ingest",
+            {},
+            data(*checking, *splitting, "max_prompt_tokens"),
+            libraries=READING,
+            limits=row_sizes,
+            state=["datasets"],
+        ),
         Stage(
             "validate",
             {"ingest": EVERYTHING},
@@ -100,6 +110,7 @@ def _data_stages(settings: Settings) -> list[Stage]:
             plugins=rewards.plugins,
             libraries=[*VALIDATING, *_graders_libraries(rewards)],
             limits=rejects | {"rewards.max_error_rate": rewards.max_error_rate},
+            state=["graders"],
         ),
         Stage(
             "prepare",
@@ -108,6 +119,7 @@ def _data_stages(settings: Settings) -> list[Stage]:
             _base(settings),
             libraries=[*MATCHING, *TOKENIZING],
             limits=rejects,
+            state=["kept_splits"],
         ),
     ]
 
@@ -117,7 +129,9 @@ def _start_stages(settings: Settings) -> list[Stage]:
         return []
     read = {"model": {"start_from": settings.model.start_from}, "tracking": settings.tracking.model_dump(mode="json")}
     inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}
-    return [Stage("start", inputs, read, _base(settings), libraries=TOKENIZING)]
+    # Not the champion itself, or each promotion would call for another run. It is looked up anew only when there is
+    # something new to train.
+    return [Stage("start", inputs, read, _base(settings), libraries=TOKENIZING, state=["training", "registry"])]
 
 
 def _from_start(settings: Settings, part: str) -> Inputs:
@@ -187,7 +201,7 @@ def _evaluate_stage(settings: Settings, training: list[Stage]) -> Stage:
     }
     read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _compute(settings, "precision")}
     read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
-    stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings))
+    stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings), state=["standing"])
     keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
     return _scoring(stage, settings, [*settings.data.train_names, *settings.data.benchmarks], *keys)
 
@@ -210,7 +224,9 @@ def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
         Stage(
             "gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate"), libraries=["numpy"]
         ),
-        Stage("register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking")),
+        Stage(
+            "register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking"), state=["registry"]
+        ),
     ]
 
 

@@ -3,8 +3,15 @@
 from collections.abc import Iterable, Mapping
 
 from nudgeflow.config.settings import Settings
+from nudgeflow.pipeline.store import Manifest
 from nudgeflow.rewards.graders import GRADER_OF_KIND
 from nudgeflow.system.errors import InputError
+
+
+def ingested_kinds(finished: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    """Each dataset's kinds of problem, once they are ingested."""
+    counts = finished["ingest"].result.get("counts", {}) if "ingest" in finished else {}
+    return {name: list(count["kinds"]) for name, count in counts.items()}
 
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:

@@ -49,7 +49,7 @@ def plan_run(pipeline: Pipeline) -> list[Step]:
         waiting.append(stage.name)
         steps.append({"name": stage.name, "status": "would run", "reason": reason})
     if "validate" in waiting:
-        check_graders(pipeline)
+        check_graders(pipeline.workspace, pipeline.settings, pipeline.finished)
     for caution in cautions(pipeline.settings):
         print(caution, file=sys.stderr)
     return steps

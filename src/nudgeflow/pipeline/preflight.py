@@ -4,13 +4,15 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardModelSettings, RewardSettings
 from nudgeflow.config.safeguards import refuse_ineffective
+from nudgeflow.config.settings import Settings
 from nudgeflow.models.source import BUILTIN
-from nudgeflow.pipeline.needed_graders import check_sandbox, needed_graders
+from nudgeflow.pipeline.keys import Finished, Keys
+from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.plugin_code import check_defined
 from nudgeflow.rewards.pool import Worker
 from nudgeflow.system.errors import InputError
@@ -18,37 +20,37 @@ from nudgeflow.system.files import digest_value
 from nudgeflow.workspace.datasets import local_names
 from nudgeflow.workspace.repository import Workspace
 
-if TYPE_CHECKING:
-    from nudgeflow.pipeline.pipeline import Pipeline
-
 PEEKED_ROWS = 20
 
 
-def check_settings(pipeline: "Pipeline") -> None:
-    workspace, settings = pipeline.workspace, pipeline.settings
+def check_sources(keys: Keys) -> None:
+    workspace, settings = keys.workspace, keys.settings
     refuse_ineffective(settings, {path.name.removesuffix(".dvc") for path in workspace.dataset("").glob("[!.]*")})
     runs_here = settings.executor.kind == "process"  # elsewhere, other libraries are installed
-    for path in sorted({path for stage in pipeline.stages for path in stage.plugins}):
-        code = pipeline.plugin(path)
+    for path in sorted({path for stage in keys.stages for path in stage.plugins}):
+        code = keys.plugin(path)
         check_defined(path, code.main)
         if runs_here:
             _once(workspace, [path, code.own, code.libraries], partial(_import_apart, path, settings.rewards))
     if scorer := settings.evaluation.reward_model:  # it is first loaded after all training
         with suppress(OSError):
-            _once(workspace, pipeline.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
+            _once(workspace, keys.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
     model = settings.model
     is_ours = model.name in BUILTIN and not model.chat_template and not model.template_options
     if not is_ours and (runs_here or not model.trust_remote_code):
-        checked = [pipeline.fingerprint(model.name, model.revision), model.chat_template, model.template_options]
+        checked = [keys.fingerprint(model.name, model.revision), model.chat_template, model.template_options]
         with suppress(OSError):  # a download that failed, which `prepare` retries before it checks the same
             _once(workspace, checked, partial(_check_template, model))
+    for stage in keys.stages:
+        for name, revision in stage.models:
+            keys.fingerprint(name, revision)
 
 
-def check_graders(pipeline: "Pipeline") -> None:
+def check_graders(workspace: Workspace, settings: Settings, finished: Finished) -> None:
     """For a dry run, what `validate` would say of the graders. Of data not yet ingested it sees the first rows."""
-    graders = needed_graders(pipeline.settings, pipeline.kinds() or _peek_at_kinds(pipeline))
-    if pipeline.settings.executor.kind == "process":
-        check_sandbox(pipeline.settings, graders)
+    graders = needed_graders(settings, ingested_kinds(finished) or _peek_at_kinds(workspace, settings))
+    if settings.executor.kind == "process":
+        check_sandbox(settings, graders)
 
 
 def _once(workspace: Workspace, checked: Any, check: Callable[[], None]) -> None:
@@ -87,12 +89,12 @@ def _check_scorer(scorer: RewardModelSettings) -> None:
         )
 
 
-def _peek_at_kinds(pipeline: "Pipeline") -> dict[str, list[str]]:
+def _peek_at_kinds(workspace: Workspace, settings: Settings) -> dict[str, list[str]]:
     from nudgeflow.data.rows import read_rows
 
     kinds = {}
-    for name in [] if pipeline.settings.schedule.commit else local_names(pipeline.settings):
-        rows: Any = read_rows(pipeline.workspace.dataset(name), pipeline.settings.data.source(name))
+    for name in [] if settings.schedule.commit else local_names(settings):
+        rows: Any = read_rows(workspace.dataset(name), settings.data.source(name))
         with suppress(InputError), closing(rows):  # `ingest` reports what is wrong with the files
             kinds[name] = [row.problem.kind for row in islice(rows, PEEKED_ROWS) if row.problem]
     return kinds

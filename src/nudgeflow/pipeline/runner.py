@@ -65,8 +65,8 @@ def _compute(
     tags: dict[str, str],
     beat: Callable[[], None],
 ) -> Manifest:
-    module = import_module(stage.module)
-    plugins = {path: pipeline.plugin(path) for path in stage.plugins}
+    module, earlier = import_module(stage.module), pipeline.outputs_before(stage)
+    plugins = {path: pipeline.keys.plugin(path) for path in stage.plugins}
     imported = [each for code in plugins.values() for each in code.modules if each != code.main]
     plugin_files = {path: digest_file(code.main.file) for path, code in plugins.items()}
     plugin_modules = {each.name: digest_file(each.file) for each in imported}
@@ -76,9 +76,20 @@ def _compute(
     run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"])
     with run, closing(Progress(stage.name, beat)) as progress:
         if stage.kind == "register":  # the lineage links to every stage's run
-            for earlier in pipeline.finished.values():
-                deliver_late(run.tracker, earlier)
-        context = Context(pipeline, stage, entry, ingredients, output, run, progress)
+            for each in earlier.values():
+                deliver_late(run.tracker, each.manifest)
+        context = Context(
+            pipeline.workspace,
+            pipeline.params,
+            pipeline.settings,
+            earlier,
+            stage,
+            entry,
+            ingredients,
+            output,
+            run,
+            progress,
+        )
         result = module.run(context)
         ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
         run.record.datasets.extend(ingested["datasets"])

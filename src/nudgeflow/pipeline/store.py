@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nudgeflow.pipeline.graph import slug
+from nudgeflow.pipeline.graph import Stage, slug
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, flush, read_json, rename_durably, write_json
 from nudgeflow.tracking.record import Record
@@ -44,6 +44,19 @@ class Manifest(BaseModel):
         """The content of the named files and folders, or of the whole output."""
         folders = tuple(f"{part}/" for part in parts)
         return digest_value({n: sha for n, sha in self.files.items() if not parts or f"{n}/".startswith(folders)})
+
+
+@dataclass(frozen=True)
+class StageOutput:
+    """A finished stage, as a later one reads it."""
+
+    stage: Stage
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.manifest.result
 
 
 @dataclass(frozen=True)

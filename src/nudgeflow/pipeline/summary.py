@@ -1,10 +1,12 @@
 """What a finished run reports: the value that `--json` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypedDict
 
 from nudgeflow.config.safeguards import cautions
+from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import Manifest
 from nudgeflow.system.redaction import without_credentials
 
 REPORT = "report.html"
@@ -42,14 +44,14 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
         "shipped": finished["export"].result["shipped"],
         "gate": finished["gate"].result,
         "evaluation": finished["evaluate"].result,
-        "notes": run_notes(pipeline),
+        "notes": gather_notes(pipeline.settings, finished.values()),
         "report": str(report) if report.exists() else None,
         "mlflow": {"tracking_uri": without_credentials(pipeline.workspace.tracking_uri), "run_id": mlflow_run_id},
     }
 
 
-def run_notes(pipeline: Pipeline) -> list[str]:
-    notes = [] if pipeline.settings.sft else ["SFT is off."]
-    notes += cautions(pipeline.settings)
-    notes += [note for manifest in pipeline.finished.values() for note in manifest.notes]
+def gather_notes(settings: Settings, manifests: Iterable[Manifest]) -> list[str]:
+    notes = [] if settings.sft else ["SFT is off."]
+    notes += cautions(settings)
+    notes += [note for manifest in manifests for note in manifest.notes]
     return list(dict.fromkeys(notes))  # export and evaluate may say the same of validation

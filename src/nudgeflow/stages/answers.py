@@ -40,7 +40,7 @@ def answers(
     precision = None if model.exported else settings.export.dtype
     code = [code_digest(__name__), *map(context.ingredients["libraries"].get, (*MODELLING, "vllm"))]
     key = digest_value([model.digest, precision, asked, read["model"], read["compute"], code])
-    path = context.pipeline.workspace.state("answers") / f"{key}.jsonl"
+    path = context.workspace.state("answers") / f"{key}.jsonl"
     if not path.exists():
         folder = model.folder()
         served = stored_precision(folder) if folder and model.exported else precision

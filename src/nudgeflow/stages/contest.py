@@ -20,7 +20,7 @@ from nudgeflow.stages.answers import Answer, Contestant, answers
 def trained_models(context: Context) -> list[Contestant]:
     """The models of SFT and the RL phases among the stage's inputs, in the order that they were trained."""
     return [
-        Contestant(name, context.pipeline.finished[name].digest("model"), partial(folder.joinpath, "model"))
+        Contestant(name, context.inputs[name].manifest.digest("model"), partial(folder.joinpath, "model"))
         for name in context.stage.inputs
         if name.partition(":")[0] in ("sft", "rl") and (folder := context.trained(name))
     ]

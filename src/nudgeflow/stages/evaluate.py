@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
@@ -58,8 +58,8 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
-    export = context.pipeline.finished["export"]
-    final = Contestant("final", export.digest(), partial(context.pipeline.folder, "export"), exported=True)
+    export = context.inputs["export"]
+    final = Contestant("final", export.manifest.digest(), lambda: export.folder, exported=True)
     yield Contestant("base", context.ingredients["models"][0], lambda: None)
     for model in trained_models(context):
         yield replace(final, name=model.name) if model.name == export.result["shipped"] else model
@@ -84,7 +84,7 @@ def _score_set(contest: Contest, models: Sequence[Contestant]) -> dict[str, list
 def _holdout_notes(context: Context, scored: Mapping[str, Any], problems: Sequence[Problem]) -> Iterator[str]:
     """What a reader of the verdict should know of the scores behind it."""
     settings = context.settings
-    if context.pipeline.finished["export"].result["shipped"] != "sft" and (gain := scored["final_minus"].get("sft")):
+    if context.inputs["export"].result["shipped"] != "sft" and (gain := scored["final_minus"].get("sft")):
         yield f"On holdout, which does not choose the stage, RL added {format_difference(gain)} points to SFT."
     for name in ("final", "champion" if "champion" in scored["models"] else "base"):
         figures = scored["models"][name]

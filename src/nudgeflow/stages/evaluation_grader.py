@@ -10,5 +10,4 @@ from nudgeflow.rewards.graders import Router, open_grader
 
 def evaluation_grader(context: Context) -> Callable[[], AbstractContextManager[Router]]:
     """A function that opens them, which can be sent to other ranks."""
-    trained = None if context.settings.evaluation.reward_model else context.trained("reward-model")
-    return partial(open_grader, context.settings.evaluation_rewards, trained)
+    return partial(open_grader, context.settings.evaluation_rewards, context.evaluation_reward_model)

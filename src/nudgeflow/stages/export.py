@@ -20,7 +20,7 @@ def run(context: Context) -> dict[str, Any]:
             contest = Contest(context, grader, "validation", scored_problems(context, "validation"))
             choice = choose_stage(contest.score(candidates, incumbent=candidates[0].name))
         context.notes += [describe_choice(choice), *contest.outage_notes]
-    export_model(context.settings.model, context.pipeline.folder(choice["shipped"]) / "model", context.output, dtype)
+    export_model(context.settings.model, context.inputs[choice["shipped"]].folder / "model", context.output, dtype)
     return {"weights_sha256": _weights_sha256(context.output), "precision": dtype, **choice}
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.questions import known_ids, seen_in_training
 from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide, pair_results
 from nudgeflow.evaluation.scores import results_file
@@ -14,16 +13,16 @@ TRAINED_ON = "trained_on.json"
 
 def run(context: Context) -> dict[str, Any]:
     settings = context.settings.gate
-    standing = read_json(context.pipeline.folder("evaluate") / "standing.json")
+    standing = read_json(context.inputs["evaluate"].folder / "standing.json")
     champion = standing["champion"]
     trained_on = _trained_on(context)
     write_json(context.output / TRAINED_ON, sorted(trained_on))
     if champion:
         trained_on.update(context.registry.read(champion["run_id"], TRAINED_ON))
     incumbent = "champion" if champion else "base"
-    pairs = {name: _pair(context, name, incumbent) for name in context.pipeline.finished["evaluate"].result}
+    pairs = {name: _pair(context, name, incumbent) for name in context.inputs["evaluate"].result}
     for name in pairs:  # a problem may have been trained on under another system prompt
-        trained_on |= seen_in_training(context.problems(name if name in SPLITS else f"benchmarks/{name}"), trained_on)
+        trained_on |= seen_in_training(context.evaluation_set(name), trained_on)
     decision = decide(
         settings,
         pairs[HOLDOUT],
@@ -51,14 +50,14 @@ def _trained_on(context: Context) -> set[str]:
 
 
 def _veto(context: Context, rolled_back: list[str]) -> str | None:
-    finished = context.pipeline.finished
-    if finished["export"].result["weights_sha256"] in rolled_back:
+    inputs = context.inputs
+    if inputs["export"].result["weights_sha256"] in rolled_back:
         return "these same weights were rolled back"
-    if context.trained("start") and finished["start"].result["weights_sha256"] in rolled_back:
-        return f"it continues version {finished['start'].result['version']}, which was rolled back"
+    if context.trained("start") and inputs["start"].result["weights_sha256"] in rolled_back:
+        return f"it continues version {inputs['start'].result['version']}, which was rolled back"
     return None
 
 
 def _pair(context: Context, set_name: str, incumbent: str) -> Pair:
-    files = (results_file(context.pipeline.folder("evaluate"), set_name, model) for model in ("final", incumbent))
+    files = (results_file(context.inputs["evaluate"].folder, set_name, model) for model in ("final", incumbent))
     return pair_results(*map(read_json_lines, files))

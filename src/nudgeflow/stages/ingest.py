@@ -12,7 +12,7 @@ from nudgeflow.workspace.revision import fetched_folder
 
 
 def run(context: Context) -> dict[str, Any]:
-    workspace, settings = context.pipeline.workspace, context.settings
+    workspace, settings = context.workspace, context.settings
     locations, datasets = {}, []
     for name in settings.data.names:
         source = settings.data.source(name)

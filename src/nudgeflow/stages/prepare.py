@@ -11,8 +11,8 @@ from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
 
 def run(context: Context) -> dict[str, Any]:
     count_tokens = prompt_token_counter(context.settings.model)
-    kept = read_kept_splits(context.pipeline.workspace)
-    counts = prepare(context.settings.data, context.pipeline.folder("ingest"), context.output, count_tokens, kept)
+    kept = read_kept_splits(context.workspace)
+    counts = prepare(context.settings.data, context.inputs["ingest"].folder, context.output, count_tokens, kept)
     context.run.attach(context.output / "rejects.jsonl")
     context.run.attach(context.output / REMOVALS)
     if kept:

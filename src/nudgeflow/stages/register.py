@@ -8,19 +8,21 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.keys import champion_pin, unpin_champion
+from nudgeflow.pipeline.provenance import trace
+from nudgeflow.pipeline.reporting import publish_report
 from nudgeflow.pipeline.request import ChampionMovedError
-from nudgeflow.stages.reporting import publish_report
 from nudgeflow.system.errors import disk_was_full
 from nudgeflow.system.files import read_json, write_json, write_text
 from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.approval import awaiting_tags
-from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, trace, training_tags
+from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, training_tags
 from nudgeflow.tracking.version_page import describe
 
 
 def run(context: Context) -> dict[str, Any]:
     registry = context.registry
-    gate = read_json(context.pipeline.folder("gate") / "gate.json")
+    gate = read_json(context.inputs["gate"].folder / "gate.json")
     with registry.lock():
         # An attempt that died may have got this far already.
         version = next(iter(registry.tagged("gate_key", gate["key"])), None)
@@ -41,7 +43,7 @@ def _check_standing(context: Context, gate: dict[str, Any], version: ModelVersio
     if context.registry.standing() != gate["standing"]:
         if version:
             context.registry.tag(version, "decision", "superseded")
-        context.pipeline.unpin_champion()
+        unpin_champion(context.workspace, context.settings, context.inputs["evaluate"].manifest)
         raise ChampionMovedError("The champion changed after this model was evaluated. Run again to compare.")
 
 
@@ -54,15 +56,16 @@ def _is_settled(context: Context, version: ModelVersion) -> bool:
 
 
 def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
-    pipeline = context.pipeline
-    lineage = trace(pipeline, context.run, context.entry.key)
+    workspace, settings, inputs = context.workspace, context.settings, context.inputs
+    lineage = trace(workspace, context.params, settings, context.earlier, context.run, context.entry.key)
     write_json(context.output / LINEAGE, lineage)
     write_text(context.output / REPRODUCTION, lineage["reproduce"])
     # With these, later runs need nothing but the registry to check for drift and to judge fairly.
-    profile, trained_on = pipeline.folder("validate") / "profile.json", pipeline.folder("gate") / "trained_on.json"
+    profile, trained_on = inputs["validate"].folder / "profile.json", inputs["gate"].folder / "trained_on.json"
     for path in (context.output / LINEAGE, context.output / REPRODUCTION, profile, trained_on):
         context.run.attach(path)
-    export, champion = pipeline.finished["export"], gate["standing"]["champion"]
+    export, champion = inputs["export"], gate["standing"]["champion"]
+    pin = champion_pin(workspace, settings, inputs["evaluate"].manifest.ingredients)
     tags = {
         "decision": gate["decision"],
         "reason": gate["reason"],
@@ -71,13 +74,13 @@ def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
         "weights_sha256": export.result["weights_sha256"],
         "shipped": export.result["shipped"],
         "precision": export.result["precision"],
-        "model_digest": export.digest(),
+        "model_digest": export.manifest.digest(),
         **training_tags(lineage),
-        **(awaiting_tags(pipeline.champion_pin()) if gate["awaiting_approval"] else {}),
+        **(awaiting_tags(pin) if gate["awaiting_approval"] else {}),
     }
-    limit = context.settings.evaluation.max_new_tokens
+    limit = settings.evaluation.max_new_tokens
     description = describe(lineage, gate["reason"])
-    return context.registry.add_version(pipeline.folder("export"), context.run.id, limit, tags, description)
+    return context.registry.add_version(export.folder, context.run.id, limit, tags, description)
 
 
 def _try_to_report(context: Context, version: ModelVersion) -> None:
@@ -88,6 +91,6 @@ def _try_to_report(context: Context, version: ModelVersion) -> None:
         if disk_was_full(error) or isinstance(error, MlflowException):
             raise  # these pass, and a retry finds the version
         print(redact(traceback.format_exc()), file=sys.stderr)
-        folder = context.entry.folder.relative_to(context.pipeline.workspace.root)
+        folder = context.entry.folder.relative_to(context.workspace.root)
         remedy = f"To try again, delete {folder} and run again: that makes no new version."
         context.notes.append(redact(f"The report failed ({type(error).__name__}: {error}). {remedy}"))

@@ -10,7 +10,7 @@ from nudgeflow.system.files import digest_value
 
 
 def scored_problems(context: Context, set_name: str) -> list[Problem]:
-    rows = context.problems(set_name if set_name in SPLITS else f"benchmarks/{set_name}")
+    rows = context.evaluation_set(set_name)
     distinct = {problem.id: problem for problem in rows}  # a repeat is no further evidence
     if set_name in SPLITS:  # nor is a question under another system prompt, as it is questions that are split
         distinct = {each.id: each for each in _one_for_each_question(distinct.values())}

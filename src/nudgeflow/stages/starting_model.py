@@ -7,8 +7,6 @@ from nudgeflow.pipeline.context import Context
 
 def starting_model(context: Context) -> ModelSettings:
     model = context.settings.model
-    if (start := context.trained("start")) is None:
+    if (folder := context.start_model) is None:
         return model
-    # Relative, since a checkpoint records it and may be resumed where the workspace has another path.
-    folder = (start / "model").relative_to(context.pipeline.workspace.root)
     return located(model, folder).model_copy(update={"lora": model.lora})

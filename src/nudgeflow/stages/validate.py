@@ -12,7 +12,7 @@ from nudgeflow.tracking.tracker import server_is_away
 
 def run(context: Context) -> dict[str, Any]:
     check_sandbox(context.settings, context.ingredients["graders"])
-    ingested = context.pipeline.folder("ingest")
+    ingested = context.inputs["ingest"].folder
     with open_grader(context.settings.rewards) as grader:
         result = validate(context.settings.data, ingested, context.output, grader, _champion_profile(context))
     docs = context.output / "data_docs"
@@ -26,7 +26,7 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _champion_profile(context: Context) -> dict[str, Any] | None:
-    if context.settings.data.on_drift != "stop" and server_is_away(context.pipeline.workspace):
+    if context.settings.data.on_drift != "stop" and server_is_away(context.workspace):
         context.notes.append(
             "The data was not checked for drift, as MLflow, which has the champion's profile, was away."
         )

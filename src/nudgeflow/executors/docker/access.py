@@ -88,7 +88,7 @@ def _readable(pipeline: Pipeline) -> Iterator[Path]:
 def _plugin_places(pipeline: Pipeline) -> Iterator[tuple[Path, Path]]:
     """For the plugins' modules outside the workspace's root: what to mount, and the folder each is imported from."""
     for plugin in sorted({plugin for stage in pipeline.stages for plugin in stage.plugins}):
-        for module in pipeline.plugin(plugin).modules:
+        for module in pipeline.keys.plugin(plugin).modules:
             if not module.is_in_workspace:  # an installed one's neighbours would hide the image's
                 yield (module.top if module.is_installed else module.top.parent), module.top.parent
 

@@ -10,7 +10,8 @@ from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.storage import Storage, files_in, stays_inside, stored_output
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.kept_splits import kept_splits_files
-from nudgeflow.pipeline.pipeline import CIRCUMSTANCES, Pipeline
+from nudgeflow.pipeline.keys import CIRCUMSTANCES
+from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, Request
 from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
 from nudgeflow.system.errors import FatalError
@@ -124,7 +125,7 @@ def _plugin_paths(pipeline: Pipeline, stages: list[Stage]) -> Iterator[Path]:
     """Each plugin's whole package, whatever it imports from the workspace, and the modules at the root."""
     root = pipeline.workspace.root
     for plugin in {plugin for stage in stages for plugin in stage.plugins}:
-        code = pipeline.plugin(plugin)
+        code = pipeline.keys.plugin(plugin)
         yield root / code.main.package
         yield from root.glob("*.py")
         for module in (module for module in code.modules if module.is_in_workspace):

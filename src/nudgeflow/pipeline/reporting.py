@@ -5,11 +5,10 @@ from typing import Any
 
 from mlflow import MlflowClient
 
-from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.evaluation.scores import results_file
 from nudgeflow.evaluation.shipping import describe_choice
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.summary import REPORT, run_notes
+from nudgeflow.pipeline.summary import REPORT, gather_notes
 from nudgeflow.report.charts import plotted_metrics
 from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
 from nudgeflow.report.page import render_report
@@ -19,16 +18,17 @@ from nudgeflow.tracking.tracker import PARENT_TAG
 
 
 def publish_report(context: Context, version: int, version_run_id: str) -> None:
-    client, finished = context.run.tracker.client, context.pipeline.finished
-    exported = finished["export"].result
+    client, inputs = context.run.tracker.client, context.inputs
+    exported = inputs["export"].result
     choice = describe_choice(exported) if "validation" in exported else ""
+    notes = gather_notes(context.settings, (each.manifest for each in context.earlier.values()))
     evidence = Evidence(
         lineage=read_lineage(context.registry, str(version)),
-        gate=finished["gate"].result,
-        evaluation=read_json(context.pipeline.folder("evaluate") / "summary.json"),
-        changes={name: _changes(context, name) for name in finished["evaluate"].result},
+        gate=inputs["gate"].result,
+        evaluation=read_json(context.inputs["evaluate"].folder / "summary.json"),
+        changes={name: _changes(context, name) for name in inputs["evaluate"].result},
         stages=list(_stage_records(context)),
-        notes=[note for note in run_notes(context.pipeline) if note != choice],
+        notes=[note for note in notes if note != choice],
         choice=choice,
     )
     (context.output / REPORT).write_bytes(render_report(evidence))
@@ -41,18 +41,18 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
 
 
 def _changes(context: Context, set_name: str) -> Changes:
-    problems = context.problems(set_name if set_name in SPLITS else f"benchmarks/{set_name}")
-    incumbent = "champion" if context.pipeline.finished["gate"].result["incumbent_version"] else "base"
-    evaluated = context.pipeline.folder("evaluate")
+    problems = context.evaluation_set(set_name)
+    incumbent = "champion" if context.inputs["gate"].result["incumbent_version"] else "base"
+    evaluated = context.inputs["evaluate"].folder
     before, after = (read_json_lines(results_file(evaluated, set_name, model)) for model in (incumbent, "final"))
     return find_changes({problem.id: problem for problem in problems}, before, after)
 
 
 def _stage_records(context: Context) -> Iterator[StageRecord]:
-    pipeline, client = context.pipeline, context.run.tracker.client
+    client = context.run.tracker.client
     methods = {f"rl:{phase.name}": phase.method for phase in context.settings.rl.phases}
-    for stage in pipeline.before(context.stage):
-        manifest = pipeline.finished[stage.name]
+    for output in context.earlier.values():
+        stage, manifest = output.stage, output.manifest
         metrics = [*plotted_metrics(stage.name), "seconds"] if "steps" in manifest.result else []
         curves = {metric: _curve(client, manifest.mlflow_run_id, metric) for metric in metrics}
         yield StageRecord(
@@ -63,7 +63,7 @@ def _stage_records(context: Context) -> Iterator[StageRecord]:
             totals=manifest.result,
             method=methods.get(stage.name, ""),
             curves=curves,
-            rollouts=read_json_lines(pipeline.folder(stage.name) / "rollouts.jsonl") if stage.kind == "rl" else [],
+            rollouts=read_json_lines(output.folder / "rollouts.jsonl") if stage.kind == "rl" else [],
         )
 
 

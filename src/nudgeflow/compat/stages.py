@@ -1,0 +1,46 @@
+"""What took the whole `Pipeline`, and now takes only the parts that it reads."""
+
+from pathlib import Path
+from typing import Any
+
+from nudgeflow.pipeline import context, provenance
+from nudgeflow.pipeline.graph import Stage
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.progress import Progress
+from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.summary import gather_notes
+from nudgeflow.problem import Problem, read_problems
+from nudgeflow.tracking.runs import StageRun
+
+
+class Context(context.Context):
+    settings: Any = None  # it was a property, which the class itself had
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        stage: Stage,
+        entry: Entry,
+        ingredients: dict[str, Any],
+        output: Path,
+        run: StageRun,
+        progress: Progress,
+        notes: list[str] | None = None,
+    ) -> None:
+        # A stage of the caller's own making is not in the graph, and may read any that has finished.
+        earlier = pipeline.outputs_before(stage if stage in pipeline.stages else pipeline.stage("register"))
+        parts = pipeline.workspace, pipeline.params, pipeline.settings, earlier
+        super().__init__(*parts, stage, entry, ingredients, output, run, progress, [] if notes is None else notes)
+        self.pipeline = pipeline
+
+    def problems(self, split: str) -> list[Problem]:
+        return list(read_problems(self.pipeline.folder("prepare") / f"{split}.jsonl"))
+
+
+def trace(pipeline: Pipeline, run: StageRun, key: str) -> dict[str, Any]:
+    earlier = pipeline.outputs_before(pipeline.stage("register"))
+    return provenance.trace(pipeline.workspace, pipeline.params, pipeline.settings, earlier, run, key)
+
+
+def run_notes(pipeline: Pipeline) -> list[str]:
+    return gather_notes(pipeline.settings, pipeline.finished.values())

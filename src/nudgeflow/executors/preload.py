@@ -19,6 +19,7 @@ LIBRARIES = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "peft",
+    "aiohttp",
     "httpx",
     "nudgeflow.cli",
     "nudgeflow.pipeline.runner",

@@ -1,14 +1,18 @@
 """Speaks to a vLLM server: its completions API in token ids, and its control routes."""
 
-import multiprocessing
+import asyncio
+import json
 import os
-from collections.abc import Callable, Sequence
-from multiprocessing.pool import ThreadPool
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
+from urllib.request import getproxies, proxy_bypass
 
+import aiohttp
 import httpx
 import tenacity
+from anyio.from_thread import start_blocking_portal
 
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.system.errors import InputError
@@ -31,16 +35,23 @@ class VllmError(Exception):
 
 
 class VllmClient:
+    """Blocking calls to one server. httpx checks its health; aiohttp, which needs far less CPU, sends the work."""
+
     def __init__(self, url: str, api_key: str, timeout: float, last_words: Callable[[], str] = str) -> None:
         """`last_words` is added to the message of a failure."""
         self.url, self.timeout, self.last_words = url.rstrip("/").removesuffix("/v1"), timeout, last_words
+        address = httpx.URL(url)
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key and not address.userinfo else {}
+        self._proxy, self._tls = _proxy_for(address), httpx.create_ssl_context(trust_env=address.scheme == "https")
         self.http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            headers=self._headers,
             timeout=timeout,
             # A kept connection could be closed by the server just as it is used again.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),  # no proxy reaches these
+            limits=httpx.Limits(max_keepalive_connections=0),
+            proxy=self._proxy,
+            verify=self._tls,
+            trust_env=False,
         )
 
     @classmethod
@@ -58,7 +69,7 @@ class VllmClient:
 
     def check_logprobs(self) -> None:
         """A token that is the only one allowed is certain, if the server reports what it samples from."""
-        choice = self._completion({"prompt": [0], "max_tokens": 1, "temperature": 1, "allowed_token_ids": [1]})
+        [choice] = self._choices([{"prompt": [0], "max_tokens": 1, "temperature": 1, "allowed_token_ids": [1]}])
         if abs(choice["logprobs"]["token_logprobs"][0]) > 1e-6:
             raise InputError(
                 f"vLLM at {self.url} reports log-probabilities that ignore the sampling temperature. "
@@ -68,7 +79,12 @@ class VllmClient:
     def generate(self, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]) -> list[Completion]:
         if temperature and not COLDEST <= temperature <= HOTTEST:
             raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {COLDEST} to {HOTTEST}.")
-        return self._watched(lambda request: self._complete(request, temperature, stop_ids), requests)
+        shared = {"temperature": temperature, "stop_token_ids": sorted(stop_ids)}
+        choices = self._choices(
+            shared | {"prompt": [*each.prompt, *each.prefix], "max_tokens": each.max_tokens, "seed": each.seed}
+            for each in requests
+        )
+        return [self._completion(request, choice, stop_ids) for request, choice in zip(requests, choices, strict=True)]
 
     def reload(self, folder: Path) -> None:
         """Take the weights in `folder`, and drop the keys and values that the old ones computed."""
@@ -88,7 +104,7 @@ class VllmClient:
             stop=tenacity.stop_after_delay(self.timeout),
             retry_error_callback=lambda _: False,
         )
-        if not resetting(lambda: self._control("/reset_prefix_cache").json()["success"]):
+        if not resetting(lambda: json.loads(self._control("/reset_prefix_cache"))["success"]):
             raise self._failure("would not reset its prefix cache: something else is using it")
 
     def sleep(self) -> None:
@@ -100,16 +116,7 @@ class VllmClient:
     def close(self) -> None:
         self.http.close()
 
-    def _complete(self, request: Request, temperature: float, stop_ids: frozenset[int]) -> Completion:
-        choice = self._completion(
-            {
-                "prompt": [*request.prompt, *request.prefix],
-                "max_tokens": request.max_tokens,
-                "temperature": temperature,
-                "seed": request.seed,
-                "stop_token_ids": sorted(stop_ids),
-            }
-        )
+    def _completion(self, request: Request, choice: dict[str, Any], stop_ids: frozenset[int]) -> Completion:
         completion = Completion()
         for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
             completion.add(token, logprob, stop_ids)
@@ -120,25 +127,22 @@ class VllmClient:
             )
         return completion
 
-    def _completion(self, body: dict[str, Any]) -> Any:
-        return self._post("/v1/completions", PLAIN_SAMPLING | IDS_AND_LOGPROBS | body).json()["choices"][0]
+    def _choices(self, bodies: Iterable[dict[str, Any]]) -> list[Any]:
+        replies = self._watched("/v1/completions", [PLAIN_SAMPLING | IDS_AND_LOGPROBS | body for body in bodies])
+        return [json.loads(reply)["choices"][0] for reply in replies]
 
-    def _control(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        return self._watched(lambda each: self._post(route, each), [body])[0]
+    def _control(self, route: str, body: dict[str, Any] | None = None) -> str:
+        return self._watched(route, [body])[0]
 
-    def _watched(self, call: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """Concurrent calls, given up if the engine dies: vLLM may then leave them unanswered for ever."""
-        results: list[Any] = []
-        # Unlike an executor's threads, these are not waited for after a failure.
-        with ThreadPool(max(1, min(len(items), CONCURRENCY))) as pool:
-            pending = pool.imap(call, items)
-            while len(results) < len(items):
-                try:
-                    results.append(pending.next(timeout=1))
-                except multiprocessing.TimeoutError:
-                    if self._is_dead():
-                        raise self._failure("has died") from None
-        return results
+    def _watched(self, route: str, bodies: Sequence[Any]) -> list[str]:
+        """Concurrent posts, given up if the engine dies: vLLM may then leave them unanswered for ever."""
+        # The event loop has a thread of its own, since the caller's may run one already, as a notebook's does.
+        with start_blocking_portal() as portal:
+            replies = portal.start_task_soon(self._post_all, route, bodies)
+            while not wait([replies], timeout=1).done:
+                if self._is_dead():
+                    raise self._failure("has died")
+            return replies.result()
 
     def _is_dead(self) -> bool:
         try:
@@ -146,19 +150,38 @@ class VllmClient:
         except httpx.HTTPError as error:
             return isinstance(error, httpx.ConnectError)  # a slow answer means only that it is busy
 
-    def _post(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
+    async def _post_all(self, route: str, bodies: Sequence[Any]) -> list[str]:
+        slots = asyncio.Semaphore(CONCURRENCY)  # not the connector's limit, whose queue counts towards the timeout
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._tls),
+            headers=self._headers,
+            proxy=self._proxy,
+            timeout=aiohttp.ClientTimeout(self.timeout),
+        ) as session:
+            return await asyncio.gather(*(self._post(session, slots, route, body) for body in bodies))
+
+    async def _post(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, route: str, body: Any) -> str:
         try:
-            response = self.http.post(route, json=body)
-        except httpx.TimeoutException as error:
+            async with slots, session.post(self.url + route, json=body, allow_redirects=False) as response:
+                text = await response.text(errors="replace")
+        except TimeoutError as error:
             raise self._failure(f"did not answer {route} within {self.timeout:g} seconds") from error
-        except httpx.HTTPError as error:
-            raise self._failure(f"did not answer {route}: {error!r}") from error
-        if response.is_success:
-            return response
-        refusal = f"answered {route} with {response.status_code}: {response.text[:500]}"
-        if response.status_code in REMEDIES:
-            raise InputError(f"vLLM at {self.url} {refusal}. {REMEDIES[response.status_code]}")
+        except aiohttp.ClientError as error:  # not its repr, which holds the request's headers
+            raise self._failure(f"did not answer {route}: {error}") from error
+        if response.status < 300:
+            return text
+        refusal = f"answered {route} with {response.status}: {text[:500]}"
+        if response.status in REMEDIES:
+            raise InputError(f"vLLM at {self.url} {refusal}. {REMEDIES[response.status]}")
         raise self._failure(refusal)
 
     def _failure(self, what: str) -> VllmError:
         return VllmError(f"vLLM at {self.url} {what}.{self.last_words()}")
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    """Not aiohttp's `trust_env`, which passes over ALL_PROXY, and refuses a key beside a login in ~/.netrc."""
+    proxy = getproxies().get(url.scheme) or getproxies().get("all")
+    if not proxy or url.host in ("127.0.0.1", "localhost", "::1") or proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

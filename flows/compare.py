@@ -10,10 +10,10 @@ from nudgeflow.comparison.plots import plot_curves, plot_scores
 from nudgeflow.comparison.summary import summarise
 from nudgeflow.comparison.trials import RESULT, Comparison, Plan, Trial
 from nudgeflow.pipeline.leases import leasing
+from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.system.files import write_json
 from nudgeflow.tasks.stage import run_stage
-from nudgeflow.tracking.pipeline_run import PipelineRun, pipeline_run
-from nudgeflow.tracking.runs import numbers_in
+from nudgeflow.tracking.record import numbers_in
 from nudgeflow.workspace.datasets import provide_datasets
 
 TAGS = {"mlflow.source.name": "nudgeflow compare"}

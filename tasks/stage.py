@@ -16,11 +16,11 @@ from nudgeflow.executors.base import Attempt, make_executor
 from nudgeflow.executors.supervisor import AttemptError, supervise
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.request import LASTING_ERRORS, Reply, Request, reply_path, secret_sections
+from nudgeflow.pipeline.pipeline_run import PipelineRun
+from nudgeflow.pipeline.request import LASTING_ERRORS, Reply, StageRequest, reply_path, secret_sections
 from nudgeflow.pipeline.summary import Outcome, cached_outcome
 from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.redaction import public
-from nudgeflow.tracking.pipeline_run import PipelineRun
 
 
 def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
@@ -81,7 +81,7 @@ def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
 def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
     if stage.kind == "register":  # the lineage names this run, and those of the stages
         run.deliver()
-    request = Request(
+    request = StageRequest(
         params=public(pipeline.params),
         withheld=list(secret_sections(pipeline.params)),
         finished={name: manifest.key for name, manifest in pipeline.finished.items()},

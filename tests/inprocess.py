@@ -48,7 +48,7 @@ class InProcess(Shell):
 
     def run(self, *overrides):
         """What `nudgeflow run --json --set ...` prints. There is no flow, so a stage's error is raised at once."""
-        from nudgeflow.tracking.pipeline_run import pipeline_run
+        from nudgeflow.pipeline.pipeline_run import pipeline_run
 
         with self.inside():
             pipeline = _load(list(overrides))
@@ -60,13 +60,13 @@ class InProcess(Shell):
 
     def run_until(self, name, *overrides):
         """Runs the stages up to the named one, and returns the pipeline: see its `finished` and `folder`."""
-        from nudgeflow.pipeline.runner import run_stage
+        from nudgeflow.pipeline.runner import execute_stage
 
         with self.inside():
             pipeline = _load(list(overrides))
             last = pipeline.stage(name)
             for stage in [*pipeline.before(last), last]:
-                run_stage(pipeline, stage, {})
+                execute_stage(pipeline, stage, {})
             return pipeline
 
     @contextmanager
@@ -87,12 +87,12 @@ class InProcess(Shell):
 
 
 def _update(pipeline, stage, run):
-    from nudgeflow.pipeline.runner import run_stage
+    from nudgeflow.pipeline.runner import execute_stage
 
     outcome, started = cached_outcome(stage.name), time.monotonic()
     if not pipeline.find(stage):
         run.deliver()
-        run_stage(pipeline, stage, run.child_tags)
+        execute_stage(pipeline, stage, run.child_tags)
         outcome |= {"status": "ran", "attempts": 1, "seconds": round(time.monotonic() - started, 2)}
     run.include(pipeline.finished[stage.name])
     return outcome

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from inprocess import InProcess
 
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.system.files import digest_file, read_json, read_json_lines
 from nudgeflow.workspace.repository import Workspace
 
@@ -34,7 +34,7 @@ def told(shell):
 
 
 def entry(shell, stage):
-    return Entry(Workspace(shell.root), stage["name"], stage["key"])
+    return CacheEntry(Workspace(shell.root), stage["name"], stage["key"])
 
 
 def test_every_output_is_found_with_its_result(shell, told):

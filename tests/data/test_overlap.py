@@ -10,7 +10,7 @@ import pytest
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.removals import describe_removals
 from nudgeflow.problem import Problem, read_problems
-from nudgeflow.tracking.runs import numbers_in
+from nudgeflow.tracking.record import numbers_in
 
 SPLITS = ("train", "validation", "holdout")
 INSTRUCTION = (

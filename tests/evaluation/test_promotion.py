@@ -62,12 +62,12 @@ def webhook(shell):
 
 
 def run(*overrides, until="register"):
-    from nudgeflow.pipeline.runner import run_stage
+    from nudgeflow.pipeline.runner import execute_stage
 
     pipeline = Pipeline.load(overrides)
     for stage in [*pipeline.before(pipeline.stage(until)), pipeline.stage(until)]:
         if not pipeline.find(stage):
-            run_stage(pipeline, stage, {})
+            execute_stage(pipeline, stage, {})
     return pipeline
 
 

@@ -8,11 +8,11 @@ import pytest
 from fault_rig import Server, signal_all
 
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.runner import run_stage
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.pipeline_run import pipeline_run
+from nudgeflow.pipeline.runner import execute_stage
+from nudgeflow.pipeline.stage_run import StageRun
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.tracking.delivery import Delivery
-from nudgeflow.tracking.pipeline_run import pipeline_run
-from nudgeflow.tracking.runs import StageRun
 from nudgeflow.tracking.tracker import PARENT_TAG, Tracker
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def all_runs(tracker):
 
 
 def attempt(pipeline):
-    entry = Entry(pipeline.workspace, "sft", "key")
+    entry = CacheEntry(pipeline.workspace, "sft", "key")
     entry.begin()
     return StageRun(entry, pipeline.settings.tracking.model_name, {}, {"seed": 0}), entry
 
@@ -68,7 +68,7 @@ def curve(tracker, run_id):
 def test_a_run_that_never_reached_mlflow_arrives_with_the_next(pipeline, server, capfd):
     server.kill()
     with pytest.raises(KeyboardInterrupt), pipeline_run(pipeline, "first", "id") as first:
-        first.include(run_stage(pipeline, pipeline.stage("ingest"), first.child_tags))
+        first.include(execute_stage(pipeline, pipeline.stage("ingest"), first.child_tags))
         raise KeyboardInterrupt
     assert first.id is None
     assert capfd.readouterr().err.count("ingest: MLflow will get the metrics later") == 1

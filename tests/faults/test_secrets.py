@@ -15,8 +15,8 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.request import SECRETS_VARIABLE, Request, secret_environment, secret_sections
-from nudgeflow.pipeline.runner import run_stage
+from nudgeflow.pipeline.request import SECRETS_VARIABLE, StageRequest, secret_environment, secret_sections
+from nudgeflow.pipeline.runner import execute_stage
 from nudgeflow.rewards.classifier import Classifier
 from nudgeflow.system.redaction import holds_secret, public, redact, without_credentials
 
@@ -74,7 +74,7 @@ def test_messages_and_logs_hide_the_environments_secrets(monkeypatch, caplog):
 
 def test_a_stage_gets_its_credentials_from_the_environment_or_refuses(monkeypatch):
     params = {"seed": 1, "data": {"repo": f"https://me:{CANARY}@host"}}
-    request = Request(params=public(params), withheld=list(secret_sections(params)), finished={}, tags={})
+    request = StageRequest(params=public(params), withheld=list(secret_sections(params)), finished={}, tags={})
     monkeypatch.setenv(SECRETS_VARIABLE, secret_environment(params)[SECRETS_VARIABLE])
     assert request.whole_params() == params
     with pytest.raises(InputError, match="under `data` hold a password"):
@@ -98,7 +98,7 @@ def test_a_failed_download_does_not_repeat_its_url(shell, dead_address, monkeypa
     source = {"repo": f"http://me:{CANARY}@{dead_address}/data.git?token={CANARY}", "path": "data", "revision": "v1"}
     pipeline = Pipeline.load(["data.train=far", f"data.sources.far={json.dumps(source)}"])
     with pytest.raises(InputError, match=dead_address) as caught:
-        run_stage(pipeline, pipeline.stage("ingest"), {})
+        execute_stage(pipeline, pipeline.stage("ingest"), {})
     assert CANARY not in str(caught.value) + json.dumps(pipeline.ingredients(pipeline.stage("ingest")))
     assert leaks(shell.root) == []
 

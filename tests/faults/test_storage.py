@@ -14,7 +14,7 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.world import World
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply
-from nudgeflow.pipeline.runner import run_stage
+from nudgeflow.pipeline.runner import execute_stage
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.reward_model import train_reward_model
 from nudgeflow.stages.reward_model import resumable_steps
@@ -35,7 +35,7 @@ def unflushed(folder, inodes):
 
 def test_a_committed_output_is_wholly_on_the_disk(shell, flushed):
     pipeline = Pipeline.load()
-    assert run_stage(pipeline, pipeline.stage("ingest"), {}).files
+    assert execute_stage(pipeline, pipeline.stage("ingest"), {}).files
     assert unflushed(pipeline.folder("ingest"), flushed) == []
 
 

@@ -28,7 +28,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.system.files import write_json
 
 SEED = 14
@@ -269,7 +269,7 @@ class Training:
             shutil.move(self.entry(name).work / "checkpoints", root / f"stopped {name}")
 
     def entry(self, name):
-        return Entry(self.pipeline.workspace, name, "trial")
+        return CacheEntry(self.pipeline.workspace, name, "trial")
 
     def train(self, params, name, resume=False, stop_at=None):
         """Runs the stage under its unchanged key, and returns the steps that it took."""

@@ -14,7 +14,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.pipeline.code import PACKAGE, PLUMBING, code_digest, source_files
 from nudgeflow.pipeline.graph import Stage, build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
+from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.system.files import digest_files, write_json
 from nudgeflow.workspace.repository import Workspace
 
@@ -87,7 +87,7 @@ def test_a_stage_s_code_is_what_it_imports():
     assert not [name for name in files("rl") if name.startswith(("data/", "evaluation/", "tracking/", "cli/"))]
 
 
-def test_the_patterns_find_every_import_that_a_parser_does():
+def test_the_trace_finds_every_import_that_grimp_does():
     imports = grimp.build_graph("nudgeflow", cache_dir=None)
     for module in PLUMBING:
         imports.remove_module(f"nudgeflow.{module}")
@@ -118,7 +118,7 @@ def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
 
     def keys():
         pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke"), overrides))
-        pipeline.finished["ingest"] = finish(Entry(pipeline.workspace, "ingest", "k"), rows="1")
+        pipeline.finished["ingest"] = finish(CacheEntry(pipeline.workspace, "ingest", "k"), rows="1")
         return {stage.name: pipeline.entry(stage, pipeline.ingredients(stage)).key for stage in pipeline.stages[:3]}
 
     for stage, name in edited.items():
@@ -128,7 +128,7 @@ def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
 
 
 def test_only_a_whole_output_counts_as_finished(tmp_path):
-    entry = Entry(Workspace(tmp_path), "rl:x", "key")
+    entry = CacheEntry(Workspace(tmp_path), "rl:x", "key")
     (entry.begin() / "half").write_text("…")
     (entry.work / "checkpoints").mkdir()
     assert entry.manifest() is None

@@ -238,7 +238,7 @@ def test_a_rerun_does_not_undo_a_rollback(shell, second):
 
 def test_a_verdict_is_not_applied_to_another_champion(shell, second, monkeypatch):
     from nudgeflow.pipeline.request import ChampionMovedError
-    from nudgeflow.pipeline.runner import run_stage
+    from nudgeflow.pipeline.runner import execute_stage
 
     monkeypatch.chdir(shell.root)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
@@ -246,7 +246,7 @@ def test_a_verdict_is_not_applied_to_another_champion(shell, second, monkeypatch
     assert all(pipeline.find(stage) for stage in pipeline.stages[:-3])
 
     def run(*names):
-        return [run_stage(pipeline, pipeline.stage(name), {}).result for name in names]
+        return [execute_stage(pipeline, pipeline.stage(name), {}).result for name in names]
 
     shell.mlflow.set_registered_model_alias("nudgeflow", "champion", "2")
     assert run("evaluate", "gate")[1]["incumbent_version"] == 2

@@ -13,8 +13,8 @@ from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
 from nudgeflow.executors.pool.storage import Storage
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.request import Request
-from nudgeflow.pipeline.runner import run_stage
+from nudgeflow.pipeline.request import StageRequest
+from nudgeflow.pipeline.runner import execute_stage
 from nudgeflow.pipeline.summary import cached_summary
 from nudgeflow.system.files import digest_file, write_text
 from nudgeflow.workspace.repository import Workspace
@@ -104,7 +104,7 @@ def test_a_worker_gets_the_modules_it_needs_and_keys_by_its_own_libraries(shell,
     flow = shell.run_until("sft", "executor.kind=pool")
     with shell.inside():
         request, stage = tmp_path / "request.json", flow.stage(name)
-        request.write_text(Request(params=flow.params, finished={}, tags={}).model_dump_json())
+        request.write_text(StageRequest(params=flow.params, finished={}, tags={}).model_dump_json())
         pack(Attempt(flow, stage, request), flow.ingredients(stage), storage, "attempt")
     job, worker = Job.model_validate(storage.read(f"attempt/{JOB}")), InProcess(tmp_path / "worker")
     worker.root.mkdir()
@@ -127,7 +127,7 @@ def test_what_ran_with_an_image_s_own_libraries_is_found_again(shell, tmp_path):
                     container = Pipeline.load(overrides)
                     for name, manifest in flow.finished.items():
                         container.adopt(name, manifest.key)
-                    key = run_stage(container, stage, {}).key
+                    key = execute_stage(container, stage, {}).key
                 if stage.name == "evaluate":
                     shutil.rmtree(flow.workspace.state("pins"))  # a worker's stay on its own disk
                 flow.adopt(stage.name, key)

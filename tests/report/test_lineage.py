@@ -145,7 +145,7 @@ def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, r
 
 
 def test_a_fault_in_the_report_loses_no_version(shell, run, monkeypatch):
-    from nudgeflow.pipeline.runner import run_stage
+    from nudgeflow.pipeline.runner import execute_stage
 
     monkeypatch.chdir(shell.root)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
@@ -155,7 +155,7 @@ def test_a_fault_in_the_report_loses_no_version(shell, run, monkeypatch):
     intact = rollouts.read_bytes()
 
     def run_stages(*names):
-        return [run_stage(pipeline, pipeline.stage(name), {}) for name in names][-1]
+        return [execute_stage(pipeline, pipeline.stage(name), {}) for name in names][-1]
 
     rollouts.write_bytes(b"?" + intact[1:])
     failed = run_stages("evaluate", "gate", "register")

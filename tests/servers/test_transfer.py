@@ -12,8 +12,8 @@ from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
 from nudgeflow.executors.pool.mirror import WorkMirror
 from nudgeflow.executors.pool.storage import DamagedFileError, Storage, prune_storage, stored_output, stored_work
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.request import Request
-from nudgeflow.pipeline.store import Entry, Manifest
+from nudgeflow.pipeline.request import StageRequest
+from nudgeflow.pipeline.store import CacheEntry, Manifest
 from nudgeflow.system.files import digest_files, write_text
 from nudgeflow.workspace.repository import Workspace
 
@@ -55,8 +55,8 @@ def test_pruning_leaves_what_the_workspace_has_or_is_computing(storage, tmp_path
     for key in ("gone", "gone2", "finished", "stopped", "running"):
         for folder in (stored_output, stored_work):
             storage.write(f"{folder('rl:a', key)}/file", 1)
-    Entry(workspace, "rl:a", "finished").folder.mkdir(parents=True)
-    Entry(workspace, "rl:a", "stopped").work.mkdir()
+    CacheEntry(workspace, "rl:a", "finished").folder.mkdir(parents=True)
+    CacheEntry(workspace, "rl:a", "stopped").work.mkdir()
     with workspace.lock("running"):
         prune_storage(workspace, parse_settings({"data": {}, "executor": {"pool": {"storage": storage.url}}}))
     kept = {f"{key}{suffix}/file" for key in ("finished", "stopped", "running") for suffix in ("", ".work")}
@@ -65,7 +65,7 @@ def test_pruning_leaves_what_the_workspace_has_or_is_computing(storage, tmp_path
 
 def test_pruning_leaves_checkpoints_under_a_key_that_only_their_worker_knows(storage, tmp_path):
     storage.write(f"{stored_work('sft', 'theirs')}/file", 1)
-    Entry(Workspace(tmp_path), "sft", "expected").work.mkdir(parents=True)
+    CacheEntry(Workspace(tmp_path), "sft", "expected").work.mkdir(parents=True)
     prune_storage(Workspace(tmp_path), parse_settings({"data": {}, "executor": {"pool": {"storage": storage.url}}}))
     assert storage.names("stages/sft") == {"theirs.work/file"}
 
@@ -79,7 +79,7 @@ def test_storage_must_be_a_url_without_credentials(url):
 
 class Worker:
     def __init__(self, root, storage):
-        self.entry, self.has_job = Entry(Workspace(root), "sft", "key"), True
+        self.entry, self.has_job = CacheEntry(Workspace(root), "sft", "key"), True
         self.mirror = WorkMirror(self.entry, storage, lambda: self.has_job)
         self.mirror.restore()
 
@@ -139,7 +139,7 @@ def job(storage, tmp_path, monkeypatch):
     pipeline = Pipeline(workspace, params)
     stage = pipeline.stage("rl:c")
     for earlier in pipeline.before(stage):
-        entry = Entry(workspace, earlier.name, "key")
+        entry = CacheEntry(workspace, earlier.name, "key")
         files = fill(entry.folder, {"model/model.safetensors": earlier.name, "notes.json": "{}"})
         sizes = {name: (entry.folder / name).stat().st_size for name in files}
         pipeline.finished[earlier.name] = Manifest(
@@ -147,7 +147,7 @@ def job(storage, tmp_path, monkeypatch):
             **{"ingredients": {}, "result": {}, "metrics": {}, "mlflow_run_id": "", "mlflow_experiment_id": ""},
         )
     request = workspace.root / "request.json"
-    request.write_text(Request(params=params, finished={}, tags={}).model_dump_json())
+    request.write_text(StageRequest(params=params, finished={}, tags={}).model_dump_json())
     pack(Attempt(pipeline, stage, request), pipeline.ingredients(stage), storage, "attempt")
     return Job.model_validate(storage.read(f"attempt/{JOB}"))
 

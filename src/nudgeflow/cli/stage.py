@@ -98,18 +98,18 @@ def _fulfil(name: str, path: Path) -> str:
     """Do what the flow's request asks, and return the output's key."""
     from nudgeflow.pipeline.heartbeat import heartbeat
     from nudgeflow.pipeline.pipeline import Pipeline
-    from nudgeflow.pipeline.request import Request, heartbeat_path
+    from nudgeflow.pipeline.request import StageRequest, heartbeat_path
     from nudgeflow.workspace.repository import Workspace
 
-    request = Request.model_validate_json(path.read_bytes())
+    request = StageRequest.model_validate_json(path.read_bytes())
     pipeline = Pipeline(Workspace.enter(), request.whole_params())
     with heartbeat(heartbeat_path(path), pipeline.settings.executor.heartbeat_seconds) as beat:
-        from nudgeflow.pipeline.runner import run_stage
+        from nudgeflow.pipeline.runner import execute_stage
 
         stage = pipeline.stage(name)
         for earlier in pipeline.before(stage):
             pipeline.adopt(earlier.name, request.finished[earlier.name])
-        return run_stage(pipeline, stage, request.tags, beat).key
+        return execute_stage(pipeline, stage, request.tags, beat).key
 
 
 def _update(pipeline: "Pipeline", stage: "Stage") -> None:
@@ -117,8 +117,8 @@ def _update(pipeline: "Pipeline", stage: "Stage") -> None:
         print(f"{stage.name}: cached", file=sys.stderr)
         return
     print(f"{stage.name}: running", file=sys.stderr, flush=True)
-    from nudgeflow.pipeline.runner import run_stage
+    from nudgeflow.pipeline.runner import execute_stage
 
-    manifest = run_stage(pipeline, stage, {})
+    manifest = execute_stage(pipeline, stage, {})
     for line in [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]:
         print(line, file=sys.stderr)

@@ -1,5 +1,6 @@
-"""What took the whole `Pipeline`, and now takes only the parts that it reads."""
+"""What took the whole `Pipeline`, and now takes only the parts that it reads; and the old import patterns."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,14 @@ from nudgeflow.pipeline import context, provenance
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.stage_run import StageRun
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.pipeline.summary import gather_notes
 from nudgeflow.problem import Problem, read_problems
-from nudgeflow.tracking.runs import StageRun
+
+FROM_IMPORT = re.compile(r"from nudgeflow([\w.]*) import (\([^)]*\)|.*)")
+DOTTED_NAME = re.compile(r"\bnudgeflow\.([\w.]+)")
+SIBLING_FILE = re.compile(r'with_name\("(\w+\.py)"\)')
 
 
 class Context(context.Context):
@@ -20,7 +25,7 @@ class Context(context.Context):
         self,
         pipeline: Pipeline,
         stage: Stage,
-        entry: Entry,
+        entry: CacheEntry,
         ingredients: dict[str, Any],
         output: Path,
         run: StageRun,

@@ -9,10 +9,10 @@ from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.store import Entry, StageOutput
+from nudgeflow.pipeline.stage_run import StageRun
+from nudgeflow.pipeline.store import CacheEntry, StageOutput
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
-from nudgeflow.tracking.runs import StageRun
 from nudgeflow.workspace.repository import Workspace
 
 
@@ -28,7 +28,7 @@ class Context:
     settings: Settings
     earlier: Mapping[str, StageOutput]  # every stage before, for the lineage and the report. Others read `inputs`
     stage: Stage
-    entry: Entry
+    entry: CacheEntry
     ingredients: dict[str, Any]
     output: Path
     run: StageRun

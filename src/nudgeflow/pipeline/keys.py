@@ -13,7 +13,7 @@ from nudgeflow.pipeline.kept_splits import read_kept_splits
 from nudgeflow.pipeline.libraries import Versions, installed_versions
 from nudgeflow.pipeline.needed_graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.plugin_code import PluginCode, read_plugin
-from nudgeflow.pipeline.store import FORMAT, Entry, Manifest, limits_passed
+from nudgeflow.pipeline.store import FORMAT, CacheEntry, Manifest, limits_passed
 from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.system.redaction import public
 from nudgeflow.workspace.datasets import dataset_digests
@@ -95,7 +95,7 @@ class Keys:
         own = dict(stage.limits)
         for limits in [own, *limits_passed(self.workspace, stage.name)] if own else []:
             serves = limits.keys() == own.keys() and all(limits[name] <= own[name] for name in own)
-            if serves and Entry(self.workspace, stage.name, key_of(ingredients | {"limits": limits})).manifest():
+            if serves and CacheEntry(self.workspace, stage.name, key_of(ingredients | {"limits": limits})).manifest():
                 return ingredients | {"limits": limits}
         return ingredients | {"limits": own}
 

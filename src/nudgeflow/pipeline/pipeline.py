@@ -9,7 +9,7 @@ from nudgeflow.config.loading import parse_settings, read_params, suggest
 from nudgeflow.pipeline.graph import Stage, build_graph, score_stage
 from nudgeflow.pipeline.keys import Keys, champion_pin, key_of, unpin_champion
 from nudgeflow.pipeline.preflight import check_sources
-from nudgeflow.pipeline.store import Entry, Manifest, StageOutput
+from nudgeflow.pipeline.store import CacheEntry, Manifest, StageOutput
 from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import write_json
 from nudgeflow.workspace.repository import Workspace
@@ -43,7 +43,7 @@ class Pipeline:
         return self.stages[: self.stages.index(self.stage("export") if stage.kind == "score" else stage)]
 
     def folder(self, name: str) -> Path:
-        return Entry(self.workspace, name, self.finished[name].key).folder
+        return CacheEntry(self.workspace, name, self.finished[name].key).folder
 
     def outputs_before(self, stage: Stage) -> dict[str, StageOutput]:
         done = [each for each in self.before(stage) if each.name in self.finished]
@@ -70,7 +70,7 @@ class Pipeline:
 
     def adopt(self, name: str, key: str) -> Manifest:
         """Take as finished an output whose key another process worked out."""
-        entry = Entry(self.workspace, name, key)
+        entry = CacheEntry(self.workspace, name, key)
         if (manifest := entry.manifest()) is None:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
         self.finished[name] = manifest
@@ -80,8 +80,8 @@ class Pipeline:
             write_json(pin, manifest.ingredients["standing"])
         return manifest
 
-    def entry(self, stage: Stage, ingredients: dict[str, Any]) -> Entry:
-        return Entry(self.workspace, stage.name, key_of(ingredients))
+    def entry(self, stage: Stage, ingredients: dict[str, Any]) -> CacheEntry:
+        return CacheEntry(self.workspace, stage.name, key_of(ingredients))
 
     def ingredients(self, stage: Stage, here: bool = False) -> dict[str, Any]:
         """Everything that the stage's key hashes, where its executor runs it or else `here`, in this process."""

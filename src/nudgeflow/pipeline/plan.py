@@ -8,7 +8,7 @@ from nudgeflow.config.safeguards import cautions
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_graders
-from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
+from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 
 SHOWN = 4
 CAUSES = {
@@ -84,7 +84,7 @@ def _changes(pipeline: Pipeline, stage: Stage, ingredients: Mapping[str, Any]) -
 def _newest(pipeline: Pipeline, stage: Stage) -> Manifest | None:
     files = (pipeline.workspace.state("stages") / stage.slug).glob(f"*/{MANIFEST}")
     newest = max(files, key=lambda path: path.stat().st_mtime, default=None)
-    return Entry(pipeline.workspace, stage.name, newest.parent.name).manifest() if newest else None
+    return CacheEntry(pipeline.workspace, stage.name, newest.parent.name).manifest() if newest else None
 
 
 def _differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -3,15 +3,13 @@
 import ast
 import symtable
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import all_suffixes
-from importlib.util import find_spec, resolve_name
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.pipeline.code import code_digest
+from nudgeflow.pipeline.code import code_digest, imported_names
 from nudgeflow.pipeline.libraries import Versions, module_version
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value
@@ -91,7 +89,9 @@ def read_plugin(import_path: str) -> PluginCode:
         code.modules.append(module)
         if tree := _parse(module, must=module == main):
             digests[name] = digest_value(_structure(tree))
-            pending += _imported(module, tree)
+            pending += imported_names(
+                ast.walk(tree), name if module.file.stem == "__init__" else name.rpartition(".")[0]
+            )
         else:
             digests[name] = digest_file(module.file)
     return code
@@ -149,21 +149,3 @@ def _structure(node: Any) -> Any:
         filled = {name: _structure(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
         return [type(node).__name__, filled]
     return node
-
-
-def _imported(module: Module, tree: ast.Module) -> Iterator[str]:
-    """Every name that may be a module, also of imports inside functions and of `import_module("name")`."""
-    within = module.name if module.file.stem == "__init__" else module.name.rpartition(".")[0]
-    for node in ast.walk(tree):
-        with suppress(ImportError):  # a relative import that leads out of the package
-            match node:
-                case ast.Import(names=names):
-                    yield from (each.name for each in names)
-                case ast.ImportFrom(module=source, names=names, level=level):
-                    base = resolve_name("." * level + (source or ""), within)
-                    yield from (base, *(f"{base}.{each.name}" for each in names))
-                case ast.Call(
-                    func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
-                    args=[ast.Constant(value=str(name)), *_],
-                ):
-                    yield resolve_name(name, within)

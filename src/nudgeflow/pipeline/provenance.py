@@ -6,11 +6,11 @@ from typing import Any
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.pipeline.stage_run import StageRun
 from nudgeflow.pipeline.store import Manifest, StageOutput
 from nudgeflow.system.redaction import public
 from nudgeflow.tracking.reproduction import reproduction
-from nudgeflow.tracking.runs import PREFECT_TAG, StageRun
-from nudgeflow.tracking.tracker import PARENT_TAG
+from nudgeflow.tracking.tracker import PARENT_TAG, PREFECT_TAG
 from nudgeflow.workspace.repository import Workspace
 
 

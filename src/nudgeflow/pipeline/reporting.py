@@ -8,9 +8,10 @@ from mlflow import MlflowClient
 from nudgeflow.evaluation.scores import results_file
 from nudgeflow.evaluation.shipping import describe_choice
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.summary import REPORT, gather_notes
+from nudgeflow.pipeline.summary import gather_notes
 from nudgeflow.report.charts import plotted_metrics
 from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
+from nudgeflow.report.formats import REPORT
 from nudgeflow.report.page import render_report
 from nudgeflow.system.files import read_json, read_json_lines
 from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage

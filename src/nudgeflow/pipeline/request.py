@@ -21,7 +21,7 @@ class ChampionMovedError(FatalError):
 LASTING_ERRORS = {error.__name__: error for error in (InputError, ChampionMovedError, FatalError)}
 
 
-class Request(BaseModel):
+class StageRequest(BaseModel):
     """Fixes the settings and inputs, so that editing the workspace during a run cannot mix two pipelines."""
 
     params: dict[str, Any]  # without credentials

@@ -12,16 +12,16 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.store import Entry, Manifest
+from nudgeflow.pipeline.stage_run import StageRun, deliver_late
+from nudgeflow.pipeline.store import CacheEntry, Manifest
 from nudgeflow.system.files import digest_file, digest_files, write_json
 from nudgeflow.system.redaction import redact
-from nudgeflow.tracking.delivery import deliver_late
+from nudgeflow.tracking.record import numbers_in
 from nudgeflow.tracking.registry import Registry
-from nudgeflow.tracking.runs import StageRun, numbers_in
 from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
 
 
-def run_stage(
+def execute_stage(
     pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
 ) -> Manifest:
     """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
@@ -36,7 +36,7 @@ def run_stage(
     return manifest
 
 
-def _holding(entry: Entry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
+def _holding(entry: CacheEntry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
     lock = entry.workspace.lock(entry.key)
     with suppress(TimeoutError):
         return lock.acquire(timeout=0)
@@ -60,7 +60,7 @@ def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
 def _compute(
     pipeline: Pipeline,
     stage: Stage,
-    entry: Entry,
+    entry: CacheEntry,
     ingredients: dict[str, Any],
     tags: dict[str, str],
     beat: Callable[[], None],

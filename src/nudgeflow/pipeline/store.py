@@ -20,6 +20,8 @@ MANIFEST = "manifest.json"
 
 
 class Manifest(BaseModel):
+    """What a finished stage stores beside its files: what they were made from, and what came of it."""
+
     format: int = FORMAT
     stage: str
     key: str
@@ -60,7 +62,9 @@ class StageOutput:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
+    """The place in the cache for one key of one stage, whether or not it has been computed."""
+
     workspace: Workspace
     stage: str
     key: str

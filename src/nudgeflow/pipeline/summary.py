@@ -7,9 +7,8 @@ from nudgeflow.config.safeguards import cautions
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.store import Manifest
+from nudgeflow.report.formats import REPORT
 from nudgeflow.system.redaction import without_credentials
-
-REPORT = "report.html"
 
 
 class Outcome(TypedDict):

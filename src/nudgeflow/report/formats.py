@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+REPORT = "report.html"
+
 
 def score_with_interval(figures: Mapping[str, Any] | None) -> str:
     """In percent, as in `42.0 [35.1, 49.2]`."""

@@ -11,12 +11,10 @@ from queue import Empty, SimpleQueue
 
 from mlflow.entities import Metric, Param, RunTag
 
-from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
 from nudgeflow.system.errors import InputError
-from nudgeflow.system.files import write_json
 from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.record import Record
-from nudgeflow.tracking.tracker import PARENT_TAG, SQLITE, Tracker, server_is_away
+from nudgeflow.tracking.tracker import SQLITE, Tracker, server_is_away
 from nudgeflow.workspace.repository import Workspace
 
 ROUND_SECONDS = 10
@@ -75,20 +73,7 @@ class Delivery:
             self._files += 1
 
 
-def deliver_late(tracker: Tracker, manifest: Manifest) -> None:
-    """Send what MLflow missed of a finished stage, and note the run in its manifest."""
-    if manifest.unsent is None:
-        return
-    folder = Entry(tracker.workspace, manifest.stage, manifest.key).folder
-    delivery = Delivery(manifest.unsent, folder)
-    with tracker.workspace.lock("mlflow-late"):  # two runs that share the stage would make a run each
-        manifest.mlflow_run_id, manifest.mlflow_experiment_id = delivery.send(tracker), tracker.experiment_id
-        manifest.parent_run_id, manifest.unsent = delivery.tags.get(PARENT_TAG), None
-        if folder.exists():
-            write_json(folder / MANIFEST, manifest.model_dump())
-
-
-class Courier:
+class BackgroundSender:
     """A thread that calls `send` every few seconds, and when asked to."""
 
     def __init__(self, workspace: Workspace, name: str, send: Callable[[], object]) -> None:

@@ -1,5 +1,6 @@
 """All that an MLflow run is to hold, kept on our side so that it can be sent at any time, and more than once."""
 
+import math
 import re
 import time
 import uuid
@@ -53,6 +54,15 @@ def as_params(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def as_points(metrics: Mapping[str, float], step: int = 0) -> list[Point]:
     return [(_safe(key), float(value), now(), step) for key, value in metrics.items()]
+
+
+def numbers_in(result: Mapping[str, Any]) -> dict[str, float]:
+    leaves = dict(flatten(result, "/"))
+    for key in [key for key, value in leaves.items() if key.endswith("interval") and isinstance(value, list)]:
+        leaves[f"{key}_low"], leaves[f"{key}_high"] = leaves[key]
+    return {
+        key: float(value) for key, value in leaves.items() if isinstance(value, int | float) and math.isfinite(value)
+    }
 
 
 def flatten(value: Any, separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -18,6 +18,8 @@ from nudgeflow.tracking.record import Record, as_points
 from nudgeflow.workspace.repository import Workspace
 
 PARENT_TAG = "mlflow.parentRunId"
+PREFECT_TAG = "prefect.flow_run_id"
+NOTE_TAG = "mlflow.note.content"
 TOKEN_TAG = "nudgeflow.token"
 PARENT_TOKEN_TAG = "nudgeflow.parent_token"  # known even while the parent has no id yet
 MAX_DIGEST = 36  # MLflow's limit
@@ -95,6 +97,11 @@ class Tracker:
         if experiment.lifecycle_stage != "active":
             raise InputError(f"MLflow's experiment {self.name!r} is deleted. Restore it or set tracking.model_name.")
         return str(experiment.experiment_id)
+
+
+def run_link(experiment_id: str, run_id: str) -> str:
+    """An address within the MLflow UI, for Markdown that it shows."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}"
 
 
 def server_is_away(workspace: Workspace) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from nudgeflow.pipeline.summary import REPORT
+from nudgeflow.report.formats import REPORT
 from nudgeflow.report.markdown import escape
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
-from nudgeflow.tracking.runs import run_link
+from nudgeflow.tracking.tracker import run_link
 
 MAX_LENGTH = 4500  # MLflow's column holds 5,000, and an approval adds a few words
 OVERFLOW = "- The rest is in the full lineage."

@@ -12,8 +12,8 @@ from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.kept_splits import kept_splits_files
 from nudgeflow.pipeline.keys import CIRCUMSTANCES
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.request import Reply, Request
-from nudgeflow.pipeline.store import MANIFEST, Entry, Manifest
+from nudgeflow.pipeline.request import Reply, StageRequest
+from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.system.errors import FatalError
 from nudgeflow.system.files import digest_file, digest_value, write_json, write_text
 from nudgeflow.workspace.datasets import local_names, track_dataset
@@ -31,7 +31,7 @@ WHY_INGREDIENTS_DIFFER = {
 
 class Job(BaseModel):
     stage: str
-    request: Request
+    request: StageRequest
     ingredients: dict[str, Any]
     inputs: list[Manifest]  # each one's `sizes` lists only the files that the worker is to fetch
     sources: dict[str, dict[str, str]]  # for each stored folder, files by their path in the workspace
@@ -61,7 +61,7 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
         storage.upload(root, files, stored)
     job = Job(
         stage=stage.name,
-        request=Request.model_validate_json(attempt.request.read_bytes()),
+        request=StageRequest.model_validate_json(attempt.request.read_bytes()),
         ingredients=ingredients,
         inputs=inputs,
         sources=sources,
@@ -79,7 +79,7 @@ def unpack(job: Job, storage: Storage, workspace: Workspace) -> Pipeline:
         storage.download(stored, files, workspace.root)
     pipeline = Pipeline(workspace, job.request.whole_params())
     for manifest in job.inputs:
-        folder = Entry(workspace, manifest.stage, manifest.key).folder
+        folder = CacheEntry(workspace, manifest.stage, manifest.key).folder
         storage.download(stored_output(manifest.stage, manifest.key), _held(manifest), folder)
         write_json(folder / MANIFEST, manifest.model_dump())
         pipeline.finished[manifest.stage] = manifest

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nudgeflow.executors.pool.storage import DamagedFileError, Storage, files_in, stored_work
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.system.files import digest_file
 
 INDEX = "index.json"
@@ -15,7 +15,7 @@ THIS_ATTEMPT_ONLY = ("output", "scratch", "checkpoints")  # of the last, the fin
 
 
 class WorkMirror:
-    def __init__(self, entry: Entry, storage: Storage, is_ours: Callable[[], bool]) -> None:
+    def __init__(self, entry: CacheEntry, storage: Storage, is_ours: Callable[[], bool]) -> None:
         """`is_ours` turns false when a later attempt has taken the stage over."""
         self._entry, self._storage, self._is_ours = entry, storage, is_ours
         self._state = entry.workspace.state()

@@ -16,7 +16,7 @@ from filelock import Timeout
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.graph import slug
-from nudgeflow.pipeline.store import Entry
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import digest_file
 from nudgeflow.workspace.repository import Workspace
@@ -118,7 +118,7 @@ def prune_storage(workspace: Workspace, settings: Settings) -> None:
     with _explaining(storage):
         stored = {Path(path).parts[:2] for path in storage.names("stages") if "/" in path}
         for stage, name in stored:
-            entry = Entry(workspace, stage, name.partition(".")[0])
+            entry = CacheEntry(workspace, stage, name.partition(".")[0])
             # Until a stage ends, the flow does not know the key that a worker with other libraries gave it.
             if any((stage, work.name) not in stored for work in entry.folder.parent.glob("*.work")):
                 continue

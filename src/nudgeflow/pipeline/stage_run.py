@@ -1,22 +1,18 @@
 """A stage's run in MLflow, which is the same across all its attempts."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from nudgeflow.pipeline.store import Entry
-from nudgeflow.system.files import flush, write_text
+from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
+from nudgeflow.system.files import flush, write_json, write_text
 from nudgeflow.system.redaction import redact
-from nudgeflow.tracking.delivery import Courier, Delivery
-from nudgeflow.tracking.record import MAX_TEXT, Point, Record, as_params, as_points, flatten, new_token, status_after
-from nudgeflow.tracking.tracker import PARENT_TAG, Tracker
-
-PREFECT_TAG = "prefect.flow_run_id"
-NOTE_TAG = "mlflow.note.content"
+from nudgeflow.tracking.delivery import BackgroundSender, Delivery
+from nudgeflow.tracking.record import MAX_TEXT, Point, Record, as_params, as_points, new_token, status_after
+from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, Tracker
 
 
 class StageRun:
@@ -26,7 +22,9 @@ class StageRun:
     neither gaps nor doubles. Reading `tracker` or `id` waits for MLflow, and so does every `attach` after that.
     """
 
-    def __init__(self, entry: Entry, experiment: str, tags: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, entry: CacheEntry, experiment: str, tags: Mapping[str, str], settings: Mapping[str, Any]
+    ) -> None:
         self._workspace, self._experiment, self._output = entry.workspace, experiment, entry.output
         self._journal = entry.work / "metrics.jsonl"
         self.record = Record(name=entry.stage, tags=dict(tags), params=as_params(settings))
@@ -35,19 +33,19 @@ class StageRun:
         self._delivery = Delivery(self.record, self._output)
         self._tracker: Tracker | None = None
         self._waits = False
-        self._courier = Courier(self._workspace, entry.stage, self._send)
+        self._sender = BackgroundSender(self._workspace, entry.stage, self._send)
         self.stored: dict[str, Any] = {}  # when it has ended, the fields of the manifest that say where the run is
 
     def __enter__(self) -> "StageRun":
-        self._courier.catch_up()
+        self._sender.catch_up()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, Exception):
             self.record.tags = self.record.tags | {NOTE_TAG: redact(str(error))[:MAX_TEXT]}
         self.record.end(status_after(error))
-        arrived = self._courier.catch_up()
-        self._courier.close()
+        arrived = self._sender.catch_up()
+        self._sender.close()
         self.stored = {
             "mlflow_run_id": self._delivery.run_id or "",
             "mlflow_experiment_id": self._tracker.experiment_id if self._tracker else "",
@@ -102,18 +100,17 @@ class StageRun:
         self._delivery.send(self._connect())
 
 
-def run_link(experiment_id: str, run_id: str) -> str:
-    """An address within the MLflow UI, for Markdown that it shows."""
-    return f"#/experiments/{experiment_id}/runs/{run_id}"
-
-
-def numbers_in(result: Mapping[str, Any]) -> dict[str, float]:
-    leaves = dict(flatten(result, "/"))
-    for key in [key for key, value in leaves.items() if key.endswith("interval") and isinstance(value, list)]:
-        leaves[f"{key}_low"], leaves[f"{key}_high"] = leaves[key]
-    return {
-        key: float(value) for key, value in leaves.items() if isinstance(value, int | float) and math.isfinite(value)
-    }
+def deliver_late(tracker: Tracker, manifest: Manifest) -> None:
+    """Send what MLflow missed of a finished stage, and note the run in its manifest."""
+    if manifest.unsent is None:
+        return
+    folder = CacheEntry(tracker.workspace, manifest.stage, manifest.key).folder
+    delivery = Delivery(manifest.unsent, folder)
+    with tracker.workspace.lock("mlflow-late"):  # two runs that share the stage would make a run each
+        manifest.mlflow_run_id, manifest.mlflow_experiment_id = delivery.send(tracker), tracker.experiment_id
+        manifest.parent_run_id, manifest.unsent = delivery.tags.get(PARENT_TAG), None
+        if folder.exists():
+            write_json(folder / MANIFEST, manifest.model_dump())
 
 
 def _read_journal(path: Path) -> Iterator[Point]:

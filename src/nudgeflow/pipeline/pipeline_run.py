@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.stage_run import deliver_late
 from nudgeflow.pipeline.store import Manifest
 from nudgeflow.system.files import write_text
 from nudgeflow.system.redaction import without_credentials
-from nudgeflow.tracking.delivery import Courier, Delivery, deliver_late
+from nudgeflow.tracking.delivery import BackgroundSender, Delivery
 from nudgeflow.tracking.record import Record, as_params, as_points, now, status_after
-from nudgeflow.tracking.runs import NOTE_TAG, PREFECT_TAG, run_link
-from nudgeflow.tracking.tracker import PARENT_TAG, PARENT_TOKEN_TAG, Tracker
+from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, PARENT_TOKEN_TAG, PREFECT_TAG, Tracker, run_link
 
 CLOSING_SECONDS = 120  # no work is left to hold up
 
@@ -29,7 +29,8 @@ class PipelineRun:
         self._delivery = Delivery(record)
         self._included: deque[tuple[Manifest, int]] = deque()  # not sent yet, each with its time
         self._sending = threading.Lock()
-        self.courier = Courier(pipeline.workspace, "run", self.deliver)
+        self.sender = BackgroundSender(pipeline.workspace, "run", self.deliver)
+        self.courier = self.sender  # its released name
 
     @cached_property
     def tracker(self) -> Tracker:
@@ -52,7 +53,7 @@ class PipelineRun:
     def include(self, manifest: Manifest) -> None:
         """Take in a finished stage: send what MLflow missed of it, and link to it if another run made it."""
         self._included.append((manifest, now()))
-        self.courier.prompt()
+        self.sender.prompt()
 
     def deliver(self) -> str:
         """Bring MLflow up to date with this run and its stages, and return the run's id."""
@@ -118,9 +119,9 @@ def pipeline_run(
     record = Record(name=name, tags=_tags(pipeline, prefect_id) | dict(tags or {}), params=as_params(settings))
     path = _unsent(pipeline) / f"{record.token}.json"
     run = PipelineRun(pipeline, record)
-    with closing(run.courier), pipeline.workspace.lock(path.stem):
+    with closing(run.sender), pipeline.workspace.lock(path.stem):
         write_text(path, record.model_copy(update={"status": "KILLED"}).model_dump_json())  # unless we get to say
-        run.courier.catch_up()
+        run.sender.catch_up()
         failure = None
         try:
             yield run
@@ -131,7 +132,7 @@ def pipeline_run(
             run.end(status_after(failure))
             with suppress(OSError):  # a failure to record the end must not hide it
                 write_text(path, record.model_dump_json())
-            if run.courier.catch_up(CLOSING_SECONDS):
+            if run.sender.catch_up(CLOSING_SECONDS):
                 path.unlink(missing_ok=True)
 
 

@@ -8,7 +8,7 @@ from prefect.runtime import flow_run
 
 from nudgeflow.comparison.plots import plot_curves, plot_scores
 from nudgeflow.comparison.summary import summarise
-from nudgeflow.comparison.trials import RESULT, Comparison, Plan, Trial
+from nudgeflow.comparison.trials import RESULT, Study, StudyPlan, Trial
 from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.system.files import write_json
@@ -20,20 +20,20 @@ TAGS = {"mlflow.source.name": "nudgeflow compare"}
 
 
 @flow(persist_result=False)
-def compare(plan: Plan) -> dict[str, Any]:
+def compare(plan: StudyPlan) -> dict[str, Any]:
     """Train each method with each seed from one SFT model, and report how they differ. Nothing is registered."""
-    comparison = Comparison(plan)
-    shared = comparison.pipeline
+    study = Study(plan)
+    shared = study.pipeline
     provide_datasets(shared.workspace, shared.settings)
     name, params = f"compare {flow_run.name}", {"compare": plan.model_dump(exclude={"overrides"})}
     with leasing(shared.workspace), pipeline_run(shared, name, str(flow_run.id), TAGS, params) as run:
-        for stage in comparison.shared:
+        for stage in study.shared:
             run_stage(shared, stage, run)
-        comparison.share_stages()
-        for number, trial in enumerate(comparison.all_trials, 1):
-            print(f"[{number}/{len(comparison.all_trials)}] {trial.title}", file=sys.stderr, flush=True)
+        study.share_stages()
+        for number, trial in enumerate(study.all_trials, 1):
+            print(f"[{number}/{len(study.all_trials)}] {trial.title}", file=sys.stderr, flush=True)
             _run_trial(trial, run)
-        return _report(comparison, run)
+        return _report(study, run)
 
 
 def _run_trial(trial: Trial, parent: PipelineRun) -> None:
@@ -42,10 +42,10 @@ def _run_trial(trial: Trial, parent: PipelineRun) -> None:
             run_stage(trial.pipeline, stage, run)
 
 
-def _report(comparison: Comparison, run: PipelineRun) -> dict[str, Any]:
-    runs, folder, run_id = [trial.record() for trial in comparison.trials], comparison.folder, run.deliver()
-    result: dict[str, Any] = summarise(runs, comparison.plan.clock) | {
-        "before_rl": comparison.before_rl.benchmarks if comparison.before_rl else {},
+def _report(study: Study, run: PipelineRun) -> dict[str, Any]:
+    runs, folder, run_id = [trial.record() for trial in study.trials], study.folder, run.deliver()
+    result: dict[str, Any] = summarise(runs, study.plan.clock) | {
+        "before_rl": study.before_rl.benchmarks if study.before_rl else {},
         "runs": runs,
         "path": str(folder),
         "mlflow_run_id": run_id,

@@ -12,12 +12,12 @@ from prefect.runtime import flow_run
 
 from nudgeflow.config.safeguards import cautions
 from nudgeflow.pipeline.leases import leasing
+from nudgeflow.pipeline.overrides import Override, reveal
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.pipeline.summary import Outcome, cached_summary, summarise_run
 from nudgeflow.report.markdown import markdown_summary
-from nudgeflow.tasks.overrides import Override, reveal
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.notify import notify_verdict, notifying_failure
 from nudgeflow.workspace.datasets import provide_datasets

@@ -1,1 +1,1 @@
-"""Prefect tasks, and the executors that launch a stage."""
+"""Prefect tasks."""

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from nudgeflow.cli import main
-from nudgeflow.comparison.trials import Comparison, Plan
+from nudgeflow.comparison.trials import Study, StudyPlan
 from nudgeflow.config.loading import recipe_file
 
 
@@ -16,7 +16,7 @@ def workspace(tmp_path, monkeypatch):
 
 
 def plan(*methods, seeds=(0,), **options):
-    return Comparison(Plan(methods=methods, seeds=seeds, **options))
+    return Study(StudyPlan(methods=methods, seeds=seeds, **options))
 
 
 def test_each_way_to_write_a_method():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nudgeflow.comparison.trials import Comparison, Plan
+from nudgeflow.comparison.trials import Study, StudyPlan
 from nudgeflow.config.data import Source
 from nudgeflow.config.loading import recipe_file
 from nudgeflow.data.remote import fetch
@@ -41,7 +41,7 @@ def test_every_arm_loads_and_tuning_has_seeds_of_its_own(study, tmp_path, monkey
     shutil.copy(recipe_file("study"), tmp_path / "params.yaml")
     monkeypatch.chdir(tmp_path)
     methods = [f"{name}={json.dumps(arm.at(4e-4, design.STEPS))}" for name, arm in design.ARMS.items()]
-    for trial in Comparison(Plan(methods=methods, seeds=[0])).trials:
+    for trial in Study(StudyPlan(methods=methods, seeds=[0])).trials:
         rates = [phase.learning_rate * phase.updates_per_step for phase in trial.pipeline.settings.rl.phases]
         assert rates == pytest.approx([4e-4] * len(rates))
     asked = {name for question in design.QUESTIONS.values() for name in question.arms}

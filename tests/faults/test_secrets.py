@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from nudgeflow.comparison.trials import Plan
+from nudgeflow.comparison.trials import StudyPlan
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardModelSettings
 from nudgeflow.errors import InputError
@@ -87,7 +87,7 @@ def test_a_comparison_gets_its_secrets_and_shows_none(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", CANARY)
     methods = ["grpo", f"judged={{method: mintrl, explore: {{judge: {{url: 'http://judge/{CANARY}/v1'}}}}}}"]
     overrides = ["seed=3", "compute.engine.url=http://me:hunter2@engine"]
-    parameters = compare.validate_parameters({"plan": Plan(methods=methods, seeds=[0], overrides=overrides)})
+    parameters = compare.validate_parameters({"plan": StudyPlan(methods=methods, seeds=[0], overrides=overrides)})
     assert (parameters["plan"].methods, parameters["plan"].overrides) == (methods, overrides)
     for shown in (compare.serialize_parameters(parameters)["plan"], parameters["plan"].model_dump()):  # Prefect, MLflow
         assert (shown["methods"], shown["overrides"]) == (["grpo", "***"], ["seed=3", "***"])

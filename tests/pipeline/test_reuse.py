@@ -10,7 +10,7 @@ from inprocess import InProcess
 
 from nudgeflow.errors import InputError
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
+from nudgeflow.executors.pool.job import JOB, JobSpec, pack, unpack
 from nudgeflow.executors.pool.storage import Storage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import StageRequest
@@ -106,7 +106,7 @@ def test_a_worker_gets_the_modules_it_needs_and_keys_by_its_own_libraries(shell,
         request, stage = tmp_path / "request.json", flow.stage(name)
         request.write_text(StageRequest(params=flow.params, finished={}, tags={}).model_dump_json())
         pack(Attempt(flow, stage, request), flow.ingredients(stage), storage, "attempt")
-    job, worker = Job.model_validate(storage.read(f"attempt/{JOB}")), InProcess(tmp_path / "worker")
+    job, worker = JobSpec.model_validate(storage.read(f"attempt/{JOB}")), InProcess(tmp_path / "worker")
     worker.root.mkdir()
     with worker.inside(), installed(tmp_path, "torch"):
         theirs = unpack(job, storage, Workspace(worker.root))

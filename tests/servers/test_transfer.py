@@ -8,7 +8,7 @@ import pytest
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.pool.job import JOB, Job, pack, unpack
+from nudgeflow.executors.pool.job import JOB, JobSpec, pack, unpack
 from nudgeflow.executors.pool.mirror import WorkMirror
 from nudgeflow.executors.pool.storage import DamagedFileError, Storage, prune_storage, stored_output, stored_work
 from nudgeflow.pipeline.pipeline import Pipeline
@@ -149,7 +149,7 @@ def job(storage, tmp_path, monkeypatch):
     request = workspace.root / "request.json"
     request.write_text(StageRequest(params=params, finished={}, tags={}).model_dump_json())
     pack(Attempt(pipeline, stage, request), pipeline.ingredients(stage), storage, "attempt")
-    return Job.model_validate(storage.read(f"attempt/{JOB}"))
+    return JobSpec.model_validate(storage.read(f"attempt/{JOB}"))
 
 
 def unpacked(job, storage, root):

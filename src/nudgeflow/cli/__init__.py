@@ -1,29 +1,12 @@
-"""The `nudgeflow` command. Each module adds its commands, and imports what is slow only when one runs."""
+"""The `nudgeflow` command. arguments.py declares the commands, and the other modules carry them out."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-from nudgeflow.cli import (
-    approve,
-    compare,
-    data,
-    deploy,
-    doctor,
-    editors,
-    gc,
-    grade,
-    methods,
-    registry,
-    run,
-    stage,
-    ui,
-    workspace,
-)
+from nudgeflow.cli import arguments
+from nudgeflow.system.commands import exit_status
 from nudgeflow.system.environment import quieten_dependencies
-from nudgeflow.system.errors import FatalError, InputError, disk_was_full
 
 EXAMPLES = """examples:
   nudgeflow init team && cd team
@@ -39,23 +22,8 @@ DATA_EXAMPLES = """examples:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 when it finished, 2 for bad settings or data, 1 for anything else."""
     quieten_dependencies()
-    arguments = build_parser().parse_args(argv)
-    try:
-        return arguments.handler(arguments) or 0
-    except (InputError, FatalError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("Stopped. The same command takes up where this one left off.", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # as in `nudgeflow data show FILE | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except Exception as error:
-        if not disk_was_full(error):
-            raise
-        print("error: a disk is full. Make room (see `nudgeflow gc`); the same command then resumes.", file=sys.stderr)
-        return 1
+    given = build_parser().parse_args(argv)
+    return exit_status(lambda: given.handler(given))
 
 
 class Parser(argparse.ArgumentParser):
@@ -73,11 +41,11 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=EXAMPLES,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (workspace, run, compare, stage, grade, methods, registry, approve, ui, deploy, doctor, gc):
-        module.add_commands(commands)
+    for add_commands in arguments.COMMANDS:
+        add_commands(commands)
     datasets = commands.add_parser("data", help="add, check, show and compare datasets", epilog=DATA_EXAMPLES)
     data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    workspace.add_data_commands(data_commands)
-    data.add_commands(data_commands)
-    editors.add_commands(commands, parser)
+    arguments.add_data_add(data_commands)
+    arguments.add_data_inspection(data_commands)
+    arguments.add_schema_and_completion(commands, parser)
     return parser

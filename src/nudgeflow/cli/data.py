@@ -8,60 +8,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pydantic import ValidationError
+
+from nudgeflow.config.data import DataSettings, Source
+from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.data.diff import describe, diff
+from nudgeflow.data.duplicates import DUPLICATE
+from nudgeflow.data.identity import DECIMAL_COMMA
+from nudgeflow.data.ingest import ingest_dataset, read_entries, read_rejects
+from nudgeflow.data.readers.folders import describe_unread
+from nudgeflow.data.remote import fetch
 from nudgeflow.system.errors import InputError
-
-if TYPE_CHECKING:
-    from nudgeflow.config.data import Source
+from nudgeflow.workspace.repository import Workspace
 
 NAME = "files"  # of the dataset that the arguments make up
 FAULTS_SHOWN = 5
 
-CHECK_EXAMPLES = """examples:
-  nudgeflow data check problems.xlsx --sheet Week2
-  nudgeflow data check export.csv --column prompt=task --rejects rejects.jsonl"""
-SHOW_EXAMPLES = """examples:
-  nudgeflow data show problems.xlsx | head -3"""
-DIFF_EXAMPLES = """examples:
-  nudgeflow data diff mine newer.csv"""
 
-
-def add_commands(subparsers: Any) -> None:
-    check = subparsers.add_parser(
-        "check", help="report the layout, row counts and faults of files", epilog=CHECK_EXAMPLES
-    )
-    check.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
-    check.add_argument("--rejects", type=Path, metavar="NEW_FILE", help="write every dropped row here")
-    check.set_defaults(handler=_check)
-    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines", epilog=SHOW_EXAMPLES)
-    show.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
-    show.set_defaults(handler=_show)
-    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes", epilog=DIFF_EXAMPLES)
-    diff.add_argument("old", metavar="A", help="a file, a folder, or a dataset of this workspace")
-    diff.add_argument("new", metavar="B", help="the same")
-    diff.set_defaults(handler=_diff)
-    for parser in (check, diff):
-        parser.add_argument("--json", action="store_true", help="print one JSON value")
-    for parser in (check, show, diff):
-        _add_source_options(parser)
-
-
-def _add_source_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("reading options", "as in data.sources.NAME; detected when left out")
-    group.add_argument("--column", action="append", default=[], metavar="ROLE=COLUMN", help="such as prompt=task")
-    group.add_argument("--layout", help="such as gsm8k or mbpp")
-    group.add_argument("--encoding", help="such as cp1251")
-    group.add_argument("--delimiter", help="the character between cells")
-    group.add_argument("--sheet", help="the worksheet of an xlsx file")
-    group.add_argument("--max-row-mb", type=int, metavar="MB", help="the size of the largest row")
-
-
-def _source(arguments: argparse.Namespace) -> "Source":
-    from pydantic import ValidationError
-
-    from nudgeflow.config.data import Source
-
+def _source(arguments: argparse.Namespace) -> Source:
     options = {key: getattr(arguments, key) for key in ("layout", "encoding", "delimiter", "sheet", "max_row_mb")}
     options["columns"] = dict(pair.partition("=")[::2] for pair in arguments.column)
     try:
@@ -73,16 +39,12 @@ def _source(arguments: argparse.Namespace) -> "Source":
 
 
 @contextmanager
-def _ingested(paths: list[Path], source: "Source") -> Iterator[tuple[Path, dict[str, Any]]]:
-    from nudgeflow.data.ingest import ingest_dataset
-
+def _ingested(paths: list[Path], source: Source) -> Iterator[tuple[Path, dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch), ingest_dataset(NAME, paths, source, Path(scratch))
 
 
-def _check(arguments: argparse.Namespace) -> None:
-    from nudgeflow.data.ingest import read_rejects
-
+def check(arguments: argparse.Namespace) -> None:
     with _ingested(arguments.files, _source(arguments)) as (folder, counts):
         if arguments.rejects:
             _write_new(arguments.rejects, read_rejects(folder, NAME))
@@ -104,12 +66,6 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
-    from nudgeflow.config.data import DataSettings
-    from nudgeflow.data.duplicates import DUPLICATE
-    from nudgeflow.data.identity import DECIMAL_COMMA
-    from nudgeflow.data.ingest import read_entries
-    from nudgeflow.data.readers.folders import describe_unread
-
     if "unread" in counts:
         yield describe_unread("the folder", counts["unread"])
     faulty = (
@@ -127,9 +83,7 @@ def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
             return
 
 
-def _show(arguments: argparse.Namespace) -> None:
-    from nudgeflow.data.ingest import read_entries
-
+def show(arguments: argparse.Namespace) -> None:
     with _ingested(arguments.files, _source(arguments)) as (folder, counts):
         if not counts["kept"]:
             raise _nothing_kept(arguments.files, counts, _first_faults(folder))
@@ -145,13 +99,13 @@ def _show(arguments: argparse.Namespace) -> None:
         print(f"Dropped: {dropped}. `nudgeflow data check` says where.", file=sys.stderr)
 
 
-def _diff(arguments: argparse.Namespace) -> None:
-    from nudgeflow.data.diff import describe, diff
-    from nudgeflow.data.ingest import read_entries
-    from nudgeflow.data.readers.folders import describe_unread
+def show_diff(arguments: argparse.Namespace) -> None:
 
     def problems(name: str) -> Iterator[Any]:
-        with _located(name, _source(arguments)) as (path, source), _ingested([path], source) as (folder, counts):
+        with (
+            _dataset_at(name, _source(arguments)) as (path, source),
+            _ingested([path], source) as (folder, counts),
+        ):
             if not counts["kept"]:
                 raise _nothing_kept([path], counts, _first_faults(folder))
             if "unread" in counts:
@@ -163,12 +117,8 @@ def _diff(arguments: argparse.Namespace) -> None:
 
 
 @contextmanager
-def _located(name: str, options: "Source") -> Iterator[tuple[Path, "Source"]]:
+def _dataset_at(name: str, options: Source) -> Iterator[tuple[Path, Source]]:
     """A path as it is; or a dataset of the workspace, with the reading options of its settings."""
-    from nudgeflow.config.loading import parse_settings, read_params
-    from nudgeflow.data.remote import fetch
-    from nudgeflow.workspace.repository import Workspace
-
     workspace = Workspace.find()
     if Path(name).exists() or workspace is None or "/" in name:
         yield Path(name), options
@@ -185,9 +135,6 @@ def _located(name: str, options: "Source") -> Iterator[tuple[Path, "Source"]]:
 
 
 def _first_faults(folder: Path) -> list[dict[str, str]]:
-    from nudgeflow.data.duplicates import DUPLICATE
-    from nudgeflow.data.ingest import read_rejects
-
     faults = (reject for reject in read_rejects(folder, NAME) if reject["reason"] != DUPLICATE)
     return [{key: fault[key] for key in ("place", "reason", "detail")} for fault in islice(faults, FAULTS_SHOWN)]
 

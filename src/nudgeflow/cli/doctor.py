@@ -1,33 +1,42 @@
-"""`nudgeflow doctor`."""
+"""`nudgeflow doctor`. Each check describes what it found, or raises with the remedy."""
 
 import argparse
 import json
+import os
+import shutil
+import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Literal
 
-from nudgeflow.cli.run import add_set_option
+from nudgeflow.cli.services import check_mlflow, check_prefect
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.datasets import local_names, open_dvc
+from nudgeflow.workspace.revision import git_unattended
 
-EXAMPLES = """The exit status is 1 if a check fails. A warning is about something that these settings can run without.
-
-examples:
-  nudgeflow doctor
-  nudgeflow doctor --set executor.kind=docker"""
-
-
-def add_commands(commands: Any) -> None:
-    summary = "check the GPU, engine, sandbox, servers, remotes and disk"
-    parser = commands.add_parser("doctor", help=summary, epilog=EXAMPLES)
-    add_set_option(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_doctor)
+GB = 1e9
+LEAST_FREE_BYTES = 1 * GB
+DEADLINE_SECONDS = 20
+# A run waits for a server that is away. A check should say so at once.
+IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(DEADLINE_SECONDS)}
 
 
-def _doctor(arguments: argparse.Namespace) -> int:
-    from nudgeflow.pipeline.pipeline import Pipeline
-    from nudgeflow.tasks.doctor import examine
+class Advice(Exception):
+    """Worth mending, though a run can do without."""
 
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    message: str
+
+
+def doctor(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
         findings = examine(Pipeline.load(arguments.overrides))
     if arguments.json:
@@ -36,3 +45,150 @@ def _doctor(arguments: argparse.Namespace) -> int:
         for finding in findings:
             print(f"{finding.status:<8} {finding.name:<10} {finding.message}")
     return int(any(finding.status == "failed" for finding in findings))
+
+
+def examine(pipeline: Pipeline) -> list[Finding]:
+    os.environ.update(IMPATIENT, PREFECT_CLIENT_MAX_RETRIES="0")
+    return [_finding(name, check, pipeline) for name, check in CHECKS.items()]
+
+
+def _finding(name: str, check: Callable[[Pipeline], str], pipeline: Pipeline) -> Finding:
+    status: Literal["ok", "warning", "failed"]
+    try:
+        status, message = "ok", check(pipeline)
+    except Advice as advice:
+        status, message = "warning", str(advice)
+    except Exception as error:  # one failure must not hide the other findings
+        status, message = "failed", str(error) if isinstance(error, InputError | FatalError) else repr(error)
+    return Finding(name, status, " ".join(without_credentials(message).split()))
+
+
+def _elsewhere(check: Callable[[Pipeline], str]) -> Callable[[Pipeline], str]:
+    """For what belongs to the machine that a stage runs on."""
+
+    def here_or_not(pipeline: Pipeline) -> str:
+        if (kind := pipeline.settings.executor.kind) == "process":
+            return check(pipeline)
+        place = "in the image" if kind == "docker" else "on a worker"
+        raise Advice(f"Not checked here. Run `nudgeflow doctor --set executor.kind=process` {place}.")
+
+    return here_or_not
+
+
+def _gpu(pipeline: Pipeline) -> str:
+    import torch
+
+    from nudgeflow.models.hardware import pick_hardware
+
+    hardware = pick_hardware(pipeline.settings.compute)
+    precision = str(hardware.dtype).removeprefix("torch.")
+    if hardware.device.type == "cuda":
+        card = f"{torch.cuda.get_device_name()} with {hardware.memory_bytes / GB:.0f} GB"
+        return f"{card}, {torch.cuda.device_count()} in all, in {precision}"
+    if hardware.device.type == "cpu" and pipeline.settings.compute.device == "auto":
+        remedy = "check the driver with `nvidia-smi`" if torch.version.cuda else "install a CUDA build of torch"
+        raise Advice(f"No GPU, so training runs on the CPU in {precision}. If the machine has one, {remedy}.")
+    return f"{hardware.device.type}, in {precision}"
+
+
+def _engine(pipeline: Pipeline) -> str:
+    from nudgeflow.sampling.engines import check_engine
+
+    return check_engine(pipeline.settings.compute)
+
+
+def _sandbox(pipeline: Pipeline) -> str:
+    from nudgeflow.rewards.sandbox import Sandbox
+
+    rewards = pipeline.settings.rewards
+    if rewards.code.sandbox == "none":
+        raise Advice("Generated code runs with your own rights. Set rewards.code.sandbox to bubblewrap.")
+    try:
+        Sandbox(rewards)
+    except InputError as error:
+        raise Advice(f"Only code problems need it. {error}") from error
+    return "bubblewrap runs a program"
+
+
+def _models(pipeline: Pipeline) -> str:
+    pipeline.check_sources()
+    return f"{pipeline.settings.model.name}, and every other model and plugin, is found"
+
+
+def _mlflow(pipeline: Pipeline) -> str:
+    check_mlflow(pipeline)
+    return pipeline.workspace.tracking_uri
+
+
+def _prefect(pipeline: Pipeline) -> str:
+    if not (url := os.environ.get("PREFECT_API_URL")):
+        return "embedded: each run starts its own server"
+    check_prefect()
+    return url
+
+
+def _executor(pipeline: Pipeline) -> str:
+    if pipeline.settings.executor.kind == "docker":
+        from nudgeflow.executors.docker.executor import check_docker
+
+        return check_docker(pipeline.settings.executor)
+    if pipeline.settings.executor.kind == "pool":
+        from nudgeflow.executors.pool.pools import check_pools
+        from nudgeflow.executors.pool.storage import check_storage
+
+        return f"{check_pools(pipeline.settings)}; {check_storage(pipeline.settings)}"
+    return "child processes on this machine"
+
+
+def _dvc_remote(pipeline: Pipeline) -> str:
+    names = local_names(pipeline.settings)
+    pointers = [str(path) for name in names if (path := pipeline.workspace.dataset(f"{name}.dvc")).exists()]
+    with open_dvc(pipeline.workspace) as repo:
+        if not (name := repo.config["core"].get("remote")):
+            raise Advice("There is no DVC remote, so the data is only here. Add one: `dvc remote add -d NAME URL`.")
+        url = repo.config["remote"].get(name, {}).get("url")
+        try:
+            absent = repo.status(pointers, cloud=True) if pointers else {}
+        except Exception as error:  # each storage library has errors of its own
+            raise FatalError(f"{url} does not answer ({error}). Check its address and credentials.") from error
+    if {"new", "missing"} & set(absent.values()):
+        raise Advice(f"{url} lacks some of the data. Run `dvc push`.")
+    return f"{url} has the data"
+
+
+def _git_remote(pipeline: Pipeline) -> str:
+    remotes = (pipeline.workspace.git("remote") or "").split()
+    for remote in remotes:
+        try:
+            done = git_unattended(pipeline.workspace, "ls-remote", "--", remote, "HEAD", seconds=DEADLINE_SECONDS)
+            done.check_returncode()
+        except subprocess.SubprocessError as error:
+            fault = FatalError if pipeline.settings.schedule.revision else Advice
+            raise fault(f"{remote} does not answer without a prompt. Try `git fetch {remote}`.") from error
+    return f"{', '.join(remotes)} answered" if remotes else "none: a schedule reads this repository alone"
+
+
+def _disk(pipeline: Pipeline) -> str:
+    pipeline.find_all()
+    last_run = sum(sum(manifest.sizes.values()) for manifest in pipeline.finished.values())
+    free = shutil.disk_usage(pipeline.workspace.state()).free
+    remedy = "Run `nudgeflow gc`, or move the workspace to a larger disk."
+    if free < LEAST_FREE_BYTES:
+        raise FatalError(f"Only {free / GB:.1f} GB is free. {remedy}")
+    if free < 3 * last_run:  # checkpoints, and the registry's copy, come on top of the outputs
+        raise Advice(f"{free / GB:.1f} GB is free, and the last run's outputs took {last_run / GB:.1f} GB. {remedy}")
+    return f"{free / GB:.0f} GB free"
+
+
+CHECKS = {
+    "gpu": _elsewhere(_gpu),
+    "engine": _elsewhere(_engine),
+    "sandbox": _elsewhere(_sandbox),
+    "models": _models,
+    "mlflow": _mlflow,
+    "prefect": _prefect,
+    "executor": _executor,
+    "dvc-remote": _dvc_remote,
+    "git-remote": _git_remote,
+    "disk": _disk,
+}

@@ -6,35 +6,19 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nudgeflow.config.loading import apply_override, parse_settings
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.data.rows import Row, read_rows
+from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.rewards.graders import open_grader
 from nudgeflow.system.errors import InputError
-
-if TYPE_CHECKING:
-    from nudgeflow.config.rewards import RewardSettings
-    from nudgeflow.data.rows import Row
-    from nudgeflow.rewards.base import Grade, Grader
 
 BATCH_ROWS = 256
 
-EXAMPLES = """examples:
-  nudgeflow grade answers.jsonl
-  nudgeflow grade programs.jsonl --set rewards.seconds=10"""
-
-
-def add_commands(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file", epilog=EXAMPLES)
-    parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
-    parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")
-    parser.set_defaults(handler=grade)
-
 
 def grade(arguments: argparse.Namespace) -> None:
-    from nudgeflow.data.rows import read_rows
-    from nudgeflow.rewards.graders import open_grader
-
     rows = read_rows(arguments.file)
     counts: Counter[str] = Counter()
     settings = _settings(arguments)
@@ -51,9 +35,7 @@ def grade(arguments: argparse.Namespace) -> None:
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), file=sys.stderr)
 
 
-def _settings(arguments: argparse.Namespace) -> "RewardSettings":
-    from nudgeflow.config.loading import apply_override, parse_settings
-
+def _settings(arguments: argparse.Namespace) -> RewardSettings:
     # Every row gets its line here, so failures are printed and stop nothing.
     rewards: dict[str, Any] = {"max_error_rate": 1, "graders": {"": arguments.grader} if arguments.grader else {}}
     params = {"data": {"train": "rows"}, "rewards": rewards}
@@ -64,7 +46,7 @@ def _settings(arguments: argparse.Namespace) -> "RewardSettings":
     return parse_settings(params).rewards
 
 
-def _check_columns(rows: Sequence["Row"]) -> None:
+def _check_columns(rows: Sequence[Row]) -> None:
     first = rows[0]
     if first.fault and not any(row.layout for row in rows):
         raise InputError(f"{first.place}: {first.fault.reason}: {first.fault.detail}.")
@@ -72,9 +54,7 @@ def _check_columns(rows: Sequence["Row"]) -> None:
         raise InputError(f"{first.place} has no `response`. Put the text to grade in a column of that name.")
 
 
-def _grade_rows(rows: Sequence["Row"], grader: "Grader", settings: "RewardSettings") -> list["Grade"]:
-    from nudgeflow.rewards.base import Grade
-
+def _grade_rows(rows: Sequence[Row], grader: Grader, settings: RewardSettings) -> list[Grade]:
     faults = [_fault(row, settings) for row in rows]
     usable = [
         (row.problem, _response(row)) for row, fault in zip(rows, faults, strict=True) if row.problem and not fault
@@ -83,7 +63,7 @@ def _grade_rows(rows: Sequence["Row"], grader: "Grader", settings: "RewardSettin
     return [Grade.of("unusable", fault) if fault else next(grades) for fault in faults]
 
 
-def _fault(row: "Row", settings: "RewardSettings") -> str | None:
+def _fault(row: Row, settings: RewardSettings) -> str | None:
     if row.fault:
         return f"{row.place}: {row.fault.reason}: {row.fault.detail}"
     if row.problem and row.problem.kind == "dialogue" and not (settings.reward_model or settings.graders):
@@ -91,7 +71,7 @@ def _fault(row: "Row", settings: "RewardSettings") -> str | None:
     return None
 
 
-def _response(row: "Row") -> str:
+def _response(row: Row) -> str:
     cell = row.record.get("response")
     if isinstance(cell, list) and cell and isinstance(cell[-1], dict):  # a conversation
         cell = cell[-1]

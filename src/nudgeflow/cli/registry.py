@@ -1,48 +1,28 @@
-"""`nudgeflow lineage` and `nudgeflow rollback`."""
+"""`nudgeflow lineage`, `approve` and `rollback`: the commands that read or change the model registry."""
 
 import argparse
+import getpass
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nudgeflow.cli.tables import print_table
+from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.system.errors import InputError
+from nudgeflow.tracking.approval import approve, decline
+from nudgeflow.tracking.lineage import dataset_uses, read_lineage
+from nudgeflow.tracking.notify import notify
+from nudgeflow.tracking.registry import Registry
+from nudgeflow.workspace.repository import Workspace
 
-if TYPE_CHECKING:
-    from nudgeflow.tracking.registry import Registry
-
-LINEAGE_EXAMPLES = """examples:
-  nudgeflow lineage                   # the champion, and the commands that reproduce it
-  nudgeflow lineage nudgeflow@3       # version 3
-  nudgeflow lineage --dataset mine    # the models that were trained on a dataset"""
-ROLLBACK_EXAMPLES = """examples:
-  nudgeflow rollback
-  nudgeflow rollback other-model"""
+MAX_CHARACTERS = 500  # MLflow limits a version's description, which quotes the name and the reason
 
 
-def add_commands(commands: Any) -> None:
-    lineage = commands.add_parser(
-        "lineage", help="show where a registered model came from, and how to reproduce it", epilog=LINEAGE_EXAMPLES
-    )
-    lineage.add_argument(
-        "model", metavar="MODEL@ALIAS", nargs="?", default="", help="or MODEL@VERSION; by default, the champion"
-    )
-    lineage.add_argument("--dataset", metavar="NAME", help="list the models that were trained on this dataset")
-    lineage.add_argument("--json", action="store_true", help="print one JSON value")
-    lineage.set_defaults(handler=_lineage)
-    rollback = commands.add_parser(
-        "rollback", help="give the champion alias back to the version that had it before", epilog=ROLLBACK_EXAMPLES
-    )
-    rollback.add_argument("model", metavar="MODEL", nargs="?", default="", help="by default, tracking.model_name")
-    rollback.set_defaults(handler=_rollback)
-
-
-def _lineage(arguments: argparse.Namespace) -> None:
+def show_lineage(arguments: argparse.Namespace) -> None:
     name, _, reference = arguments.model.removeprefix("models:/").replace("/", "@").partition("@")
     if arguments.dataset is not None and reference:
         raise InputError(f"--dataset looks through all versions. Leave out @{reference}, or leave out --dataset.")
     registry = _open_registry(name)
-    from nudgeflow.tracking.lineage import dataset_uses, read_lineage
-
     if arguments.dataset is not None:
         uses = [use for use in dataset_uses(registry) if name in ("", use["name"])]
         _print_uses(arguments.dataset, uses, arguments.json)
@@ -53,8 +33,6 @@ def _lineage(arguments: argparse.Namespace) -> None:
 
 
 def _print_lineage(lineage: dict[str, Any]) -> None:
-    from nudgeflow.cli.tables import print_table
-
     model = lineage["model"]
     print(f"{model['name']}, version {model['version']}{' (rolled back)' if model['rolled_back'] else ''}")
     print(model["reason"], end="\n\n")
@@ -84,8 +62,6 @@ def _facts(lineage: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
 
 
 def _print_uses(dataset: str, uses: list[dict[str, Any]], as_json: bool) -> None:
-    from nudgeflow.cli.tables import print_table
-
     found = [use for use in uses if use["dataset"] == dataset]
     if as_json:
         print(json.dumps(found))
@@ -102,18 +78,46 @@ def _use_row(use: dict[str, Any]) -> list[str]:
     return [use["name"], str(use["version"]), ", ".join(use["aliases"]) or fate, use["dataset_version"] + through]
 
 
-def _rollback(arguments: argparse.Namespace) -> None:
+def rollback(arguments: argparse.Namespace) -> None:
     registry = _open_registry(arguments.model)
     withdrawn, restored = registry.roll_back()
     print(f"{registry.name}@champion is version {restored} again. Version {withdrawn} will not be promoted anew.")
 
 
-def _open_registry(name: str) -> "Registry":
-    from nudgeflow.config.loading import parse_settings, read_params
-    from nudgeflow.workspace.repository import Workspace
-
+def _open_registry(name: str) -> Registry:
     workspace = Workspace.enter()
     name = name or parse_settings(read_params(workspace.params)).tracking.model_name
-    from nudgeflow.tracking.registry import Registry
-
     return Registry(workspace, name)
+
+
+def review(arguments: argparse.Namespace) -> None:
+    workspace = Workspace.enter()
+    settings = parse_settings(read_params(workspace.params, arguments.overrides))
+    person = _one_line("--by", arguments.by) or workspace.git("config", "user.email") or _login()
+    objection = _one_line("--decline", arguments.decline)
+
+    registry = Registry(workspace, settings.tracking.model_name)
+    if objection:
+        version = decline(registry, arguments.version, person, objection)
+    else:
+        version = approve(registry, arguments.version, person)
+    text = f"{registry.name}, version {version.version}. {version.tags['reason']}"
+    print(text, "The champion stays." if objection else f"It is now models:/{registry.name}@champion.", sep="\n")
+    model = {"name": registry.name, "version": int(version.version), "weights_sha256": version.tags["weights_sha256"]}
+    notify(settings.notify, "kept" if objection else "promoted", text, {"model": model, "reviewed_by": person})
+
+
+def _one_line(option: str, text: str | None) -> str | None:
+    if text is None:
+        return None
+    line = " ".join(text.split())
+    if not 0 < len(line) <= MAX_CHARACTERS:
+        raise InputError(f"{option} has {len(line)} characters. Give it 1 to {MAX_CHARACTERS}.")
+    return line
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        raise InputError("There is no name to record with this decision. Give one with --by NAME.") from None

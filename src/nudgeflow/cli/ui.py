@@ -1,25 +1,99 @@
-"""`nudgeflow ui`."""
+"""`nudgeflow ui`: serves the embedded MLflow and Prefect stores on loopback."""
 
 import argparse
-from typing import Any
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import webbrowser
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
-EXAMPLES = """examples:
-  nudgeflow ui
-  nudgeflow ui --no-browser --mlflow-port 5001"""
+import httpx
+
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.processes import die_with_parent
+from nudgeflow.system.redaction import without_credentials
+from nudgeflow.workspace.repository import Workspace
+
+HOST = "127.0.0.1"
 
 
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser(
-        "ui", help="serve the MLflow and Prefect UIs on loopback, until Ctrl-C", epilog=EXAMPLES
-    )
-    parser.add_argument("--mlflow-port", type=int, metavar="PORT", help="by default 5000, or any free port")
-    parser.add_argument("--prefect-port", type=int, metavar="PORT", help="by default 4200, or any free port")
-    parser.add_argument("--no-browser", action="store_true", help="only print the addresses")
-    parser.set_defaults(handler=_ui)
-
-
-def _ui(arguments: argparse.Namespace) -> None:
-    from nudgeflow.tasks.ui_servers import serve_uis
-    from nudgeflow.workspace.repository import Workspace
-
+def ui(arguments: argparse.Namespace) -> None:
     serve_uis(Workspace.enter(), arguments.mlflow_port, arguments.prefect_port, browse=not arguments.no_browser)
+
+
+def serve_uis(workspace: Workspace, mlflow_port: int | None, prefect_port: int | None, browse: bool) -> None:
+    """Where the environment names a server, give its address instead of starting one."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    addresses = {"MLflow": workspace.tracking_uri, "Prefect": os.environ.get("PREFECT_API_URL", "")}
+    servers = {}
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        for name, port in (("MLflow", _port(mlflow_port, 5000)), ("Prefect", _port(prefect_port, 4200))):
+            if not addresses[name].startswith("http"):
+                addresses[name] = f"http://{HOST}:{port}"
+                servers[name] = stack.enter_context(_server(workspace, name, port))
+        for name, address in addresses.items():
+            while name in servers and not _answers(address):
+                _check_alive(workspace, servers)
+            address = without_credentials(address).removesuffix("/api")
+            print(f"{name}: {address}", flush=True)
+            if browse and sys.stdout.isatty():
+                webbrowser.open(address)
+        if servers:
+            print("Ctrl-C stops them.", flush=True)
+        while servers:
+            _check_alive(workspace, servers)
+
+
+@contextmanager
+def _server(workspace: Workspace, name: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
+    if name == "MLflow":
+        command = ["mlflow", "server", "--backend-store-uri", workspace.tracking_uri, "--workers", "1"]
+        command += ["--artifacts-destination", str(workspace.state("mlflow", "artifacts"))]
+        environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    else:
+        command = ["prefect", "server", "start"]
+        environment = {"PREFECT_HOME": str(workspace.state("prefect")), "PREFECT_API_URL": f"http://{HOST}:{port}/api"}
+    with (workspace.state("logs") / f"{name}.log").open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *command, "--host", HOST, "--port", str(port)],
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=partial(die_with_parent, signal.SIGTERM),
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _port(chosen: int | None, usual: int) -> int:
+    for port in [chosen] if chosen else [usual, 0]:
+        with suppress(OSError, OverflowError), socket.create_server((HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"Cannot listen on port {chosen}. Choose another, or leave the option out.")
+
+
+def _answers(address: str) -> bool:
+    try:
+        return httpx.get(address, trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def _check_alive(workspace: Workspace, servers: dict[str, subprocess.Popen[bytes]]) -> None:
+    time.sleep(0.5)
+    for name, process in servers.items():
+        if process.poll() is not None:
+            raise FatalError(f"The {name} server stopped. See {workspace.state('logs') / name}.log.")

@@ -19,7 +19,9 @@ from nudgeflow.system.redaction import MASK, holds_secret
 RESULT = "comparison.json"
 
 
-class Plan(Section):
+class StudyPlan(Section):
+    """What `nudgeflow compare` was asked for: the parameter of its flow."""
+
     methods: list[str] = Field(min_length=1)
     """As on the command line. The first is the baseline."""
     seeds: list[int] = Field(min_length=1)
@@ -41,6 +43,8 @@ class Plan(Section):
 
 @dataclass(frozen=True)
 class Trial:
+    """One method, trained with one seed."""
+
     method: str
     pipeline: Pipeline
     stages: list[Stage]  # those that follow the shared ones
@@ -73,8 +77,10 @@ class Trial:
         }
 
 
-class Comparison:
-    def __init__(self, plan: Plan) -> None:
+class Study:
+    """A plan resolved against the workspace's settings: the shared stages, and the trials that follow them."""
+
+    def __init__(self, plan: StudyPlan) -> None:
         self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
         settings, stages = self.pipeline.settings, self.pipeline.stages
         self.shared = [stage for stage in self.pipeline.before(self.pipeline.stage("export")) if stage.kind != "rl"]
@@ -127,9 +133,9 @@ class Comparison:
 
 def _joined(curves: list[dict[str, Any]]) -> Curve:
     """The phases end to end. A later phase's first point would repeat the place of the one before."""
-    whole = {name: list(values) for name, values in curves[0].items()}
+    joined = {name: list(values) for name, values in curves[0].items()}
     for curve in curves[1:]:
-        for name, values in whole.items():
+        for name, values in joined.items():
             offset = 0 if name == "score" else values[-1]
             values += [offset + value for value in curve[name][1:]]
-    return whole
+    return joined

@@ -13,10 +13,8 @@ from setproctitle import setproctitle
 GRACE_SECONDS = 60  # for a stage to write its checkpoint
 
 
-def run_as_stage_process(arguments: list[str], environment: dict[str, str]) -> None:
-    """Become `nudgeflow ARGUMENTS`, in a process group of its own that can be killed as one."""
-    from nudgeflow.cli import main
-
+def run_as_child(command: Callable[[], int], arguments: list[str], environment: dict[str, str]) -> None:
+    """Run the command under the title `nudgeflow ARGUMENTS`, in a process group that can be killed as one."""
     os.setsid()
     os.dup2(2, 1)  # standard output is the flow's, for its JSON
     os.environ.update(environment)
@@ -26,7 +24,7 @@ def run_as_stage_process(arguments: list[str], environment: dict[str, str]) -> N
     assert flow
     stop_with_flow(flow.join, _kill_group)
     try:
-        sys.exit(main(arguments))
+        sys.exit(command())
     finally:
         if not flow.is_alive():
             _kill_group()

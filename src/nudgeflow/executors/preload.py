@@ -21,7 +21,7 @@ LIBRARIES = (
     "peft",
     "aiohttp",
     "httpx",
-    "nudgeflow.cli",
+    "nudgeflow.executors.process",
     "nudgeflow.pipeline.runner",
     "nudgeflow.training",
 )

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from nudgeflow.executors.attempt import run_attempt
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.lifeline import run_as_stage_process
+from nudgeflow.executors.lifeline import run_as_child
 from nudgeflow.pipeline.request import secret_environment
 
 REAP_SECONDS = 10
@@ -31,7 +33,8 @@ class ProcessExecutor:
     def start(self, attempt: Attempt) -> "RunningProcess":
         self.warm_up()
         secrets = secret_environment(attempt.pipeline.params)
-        process = self._context.Process(target=run_as_stage_process, args=(attempt.arguments, secrets))
+        command = partial(run_attempt, attempt.stage.name, attempt.request)
+        process = self._context.Process(target=run_as_child, args=(command, attempt.arguments, secrets))
         process.start()
         return RunningProcess(process)
 

@@ -1,4 +1,4 @@
-"""The environment variables that a stage needs in a container."""
+"""The environment variables that a stage needs in a container or on a worker."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import re
 from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.system.environment import NO_CHATTER, NO_TELEMETRY
+from nudgeflow.system.errors import InputError
 
 FORWARDED = re.compile(r"(MLFLOW|AWS|HF)_\w+|VLLM_API_KEY|OMP_NUM_THREADS|(?i:(https?|all|no)_proxy)")
 
@@ -20,3 +21,14 @@ def named_variables(settings: Settings) -> list[str]:
     """Those that the settings ask for."""
     judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
     return [*settings.executor.environment, *(judge.api_key_variable for judge in judges if judge.api_key_variable)]
+
+
+def require_servers() -> None:
+    """Workers cannot reach the stores that are embedded in a workspace."""
+    if not os.environ.get("PREFECT_API_URL"):
+        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
+    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
+        raise InputError(
+            "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
+            "both where the flow runs and on every worker."
+        )

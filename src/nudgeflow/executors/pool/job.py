@@ -29,7 +29,9 @@ WHY_INGREDIENTS_DIFFER = {
 }
 
 
-class Job(BaseModel):
+class JobSpec(BaseModel):
+    """What job.json holds: the stage that a worker is to run, and where the storage has its inputs."""
+
     stage: str
     request: StageRequest
     ingredients: dict[str, Any]
@@ -59,7 +61,7 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
         sources[f"models/{digest_value(files)}"] = files  # kept, so that it is uploaded once
     for stored, files in sources.items():
         storage.upload(root, files, stored)
-    job = Job(
+    job = JobSpec(
         stage=stage.name,
         request=StageRequest.model_validate_json(attempt.request.read_bytes()),
         ingredients=ingredients,
@@ -70,7 +72,7 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
     storage.write(f"{folder}/{JOB}", job.model_dump(mode="json"))
 
 
-def unpack(job: Job, storage: Storage, workspace: Workspace) -> Pipeline:
+def unpack(job: JobSpec, storage: Storage, workspace: Workspace) -> Pipeline:
     """The workspace must be the current folder."""
     write_json(workspace.params, job.request.params)
     write_text(workspace.root / ".dvc" / "config", "[core]\n    no_scm = True\n    analytics = False\n")

@@ -12,8 +12,8 @@ from nudgeflow.config.executor import runs_model
 from nudgeflow.config.pool import PoolType
 from nudgeflow.config.settings import Settings
 from nudgeflow.executors.pool.job_templates import job_template
+from nudgeflow.executors.variables import require_servers
 from nudgeflow.system.errors import FatalError, InputError
-from nudgeflow.tasks.services import require_servers
 
 STAGE_FLOW = "nudgeflow-stage"
 REGISTRY_LIMIT = "nudgeflow-registry"

@@ -16,17 +16,17 @@ from prefect import get_run_logger
 from prefect.concurrency.sync import concurrency
 
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.pool.job import JOB, PULSE, STOP, Job, Result, unpack
+from nudgeflow.executors.pool.job import JOB, PULSE, STOP, JobSpec, Result, unpack
 from nudgeflow.executors.pool.mirror import WorkMirror
 from nudgeflow.executors.pool.pools import REGISTRY_LIMIT
 from nudgeflow.executors.pool.storage import Storage, stored_output
 from nudgeflow.executors.process import ProcessExecutor, RunningProcess
 from nudgeflow.executors.supervisor import supervise
+from nudgeflow.executors.variables import require_servers
 from nudgeflow.pipeline.request import Reply, reply_path
 from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.redaction import redact
-from nudgeflow.tasks.services import require_servers
 from nudgeflow.workspace.repository import Workspace
 
 PULSE_SECONDS = MIRROR_SECONDS = 3.0
@@ -37,7 +37,7 @@ REGISTRY_WAIT_SECONDS = 3600
 
 def do_job(storage: Storage, folder: str) -> Result:
     """The scratch workspace is made in the current folder, which a worker provides for each run and then removes."""
-    job = Job.model_validate(storage.read(f"{folder}/{JOB}"))
+    job = JobSpec.model_validate(storage.read(f"{folder}/{JOB}"))
     pulse = Pulse(storage, folder)
     with _every(PULSE_SECONDS, pulse.beat), tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch, chdir(scratch):
         try:
@@ -48,7 +48,7 @@ def do_job(storage: Storage, folder: str) -> Result:
             return Result(status=2 if isinstance(error, InputError) else 1, reply=Reply.failure(error))
 
 
-def _run(job: Job, storage: Storage, workspace: Workspace, pulse: "Pulse") -> Result:
+def _run(job: JobSpec, storage: Storage, workspace: Workspace, pulse: "Pulse") -> Result:
     pipeline = unpack(job, storage, workspace)
     stage = pipeline.stage(job.stage)
     entry = pipeline.entry(stage, job.ingredients)
@@ -66,7 +66,7 @@ def _run(job: Job, storage: Storage, workspace: Workspace, pulse: "Pulse") -> Re
     return Result(status=status, reply=reply, last_lines=list(executor.last_lines))
 
 
-def _turn_at_registry(job: Job) -> AbstractContextManager[None]:
+def _turn_at_registry(job: JobSpec) -> AbstractContextManager[None]:
     """A file lock reaches neither another workspace, nor the worker of a flow that was killed."""
     if job.stage != "register":
         return nullcontext()

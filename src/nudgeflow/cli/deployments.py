@@ -18,8 +18,9 @@ from prefect.workers.process import ProcessWorker
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.executors.lifeline import GRACE_SECONDS
-from nudgeflow.executors.pool.job_templates import ENTRY
-from nudgeflow.executors.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools
+from nudgeflow.executors.pool.job_templates import ENTRY, job_variables
+from nudgeflow.executors.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools, worker_command
+from nudgeflow.executors.pool.storage import check_storage
 from nudgeflow.flows.scheduled import scheduled_retrain
 from nudgeflow.flows.stage import stage
 from nudgeflow.pipeline.pipeline import Pipeline
@@ -43,6 +44,16 @@ def cron_schedule(cron: str, timezone: str) -> CronSchedule:
 def schedule_pool(settings: Settings) -> str:
     """Its workers must have the workspace, so it is not shared between models."""
     return f"{settings.tracking.model_name}-schedule"
+
+
+def deploy_pools(pipeline: Pipeline) -> list[str]:
+    """Checks what the stages need there first. Returns the commands that start the pools' workers."""
+    settings = pipeline.settings
+    for each in pipeline.stages:
+        job_variables(settings, each.name)
+    check_storage(settings)
+    deploy_stages(settings)
+    return [worker_command(settings, pool) for pool in stage_pools(settings)]
 
 
 def deploy_stages(settings: Settings) -> None:

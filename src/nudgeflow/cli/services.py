@@ -1,17 +1,17 @@
 """Brings up what a flow needs to run in this process."""
 
 import gc
-import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from nudgeflow.cli.prefect_server import prefect_api
 from nudgeflow.executors.base import make_executor
+from nudgeflow.executors.variables import require_servers
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.errors import FatalError
 from nudgeflow.system.redaction import without_credentials
-from nudgeflow.tasks.prefect_server import prefect_api
 
 
 @contextmanager
@@ -45,17 +45,6 @@ def flow_services(pipeline: Pipeline) -> Iterator[None]:
             # Prefect reports in the background, and the server is about to stop.
             EventsWorker.drain_all(timeout=10)
             APILogWorker.drain_all(timeout=10)
-
-
-def require_servers() -> None:
-    """Workers cannot reach the stores that are embedded in a workspace."""
-    if not os.environ.get("PREFECT_API_URL"):
-        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
-    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
-        raise InputError(
-            "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
-            "both where the flow runs and on every worker."
-        )
 
 
 def check_prefect() -> None:

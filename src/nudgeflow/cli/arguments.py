@@ -1,0 +1,269 @@
+"""Each command's arguments and help. The module that carries a command out is imported only when it runs."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+INIT_EXAMPLES = """examples:
+  nudgeflow init team
+  nudgeflow init trial --recipe smoke"""
+ADD_EXAMPLES = """examples:
+  nudgeflow data add mine january.csv february.xlsx
+  nudgeflow run --set data.train=mine"""
+RUN_EXAMPLES = """examples:
+  nudgeflow run
+  nudgeflow run --dry-run --set data.train=mine
+  nudgeflow run --set 'rl.phases=[{method: grpo, steps: 60}]' --json"""
+METHOD_HELP = """a preset, your own loss as module:function, a phase or a list of phases in YAML, or `schedule` for
+rl.phases; NAME= before it names it. The first is the baseline"""
+COMPARE_EXAMPLES = """examples:
+  nudgeflow compare grpo mintrl nfpo --seeds 5 --steps 60
+  nudgeflow compare grpo schedule my_losses:cispo --json
+  nudgeflow compare grpo 'fast={method: grpo, learning_rate: 1e-4}' --first-seed 100 --validation-only
+  nudgeflow compare grpo 'both=[{method: mintrl, steps: 40}, {method: nfpo, steps: 20}]' --steps 60"""
+STAGE_EXAMPLES = """examples:
+  nudgeflow stage ingest
+  nudgeflow stage rl:guided --set rl.phases.0.steps=50"""
+GRADE_EXAMPLES = """examples:
+  nudgeflow grade answers.jsonl
+  nudgeflow grade programs.jsonl --set rewards.seconds=10"""
+METHODS_EXAMPLES = """examples:
+  nudgeflow methods
+  nudgeflow run --set 'rl.phases=[{method: nfpo, steps: 60}]'"""
+LINEAGE_EXAMPLES = """examples:
+  nudgeflow lineage                   # the champion, and the commands that reproduce it
+  nudgeflow lineage nudgeflow@3       # version 3
+  nudgeflow lineage --dataset mine    # the models that were trained on a dataset"""
+ROLLBACK_EXAMPLES = """examples:
+  nudgeflow rollback
+  nudgeflow rollback other-model"""
+APPROVE_EXAMPLES = """With gate.require_approval, a model that passes the gate is registered and waits for this command.
+
+examples:
+  nudgeflow approve
+  nudgeflow approve 7 --by release-team
+  nudgeflow approve 7 --decline "answers in the wrong language\""""
+UI_EXAMPLES = """examples:
+  nudgeflow ui
+  nudgeflow ui --no-browser --mlflow-port 5001"""
+DEPLOY_EXAMPLES = """examples:
+  nudgeflow deploy --cron '0 2 * * *' --serve    # every night at 02:00 UTC, on this machine
+  nudgeflow deploy --cron '0 2 * * 1' --timezone Europe/Paris --set schedule.revision=origin/main
+  nudgeflow deploy                               # the pools and the deployment, with no schedule"""
+DOCTOR_EXAMPLES = """The exit status is 1 if a check fails. A warning is about something that these settings
+can run without.
+
+examples:
+  nudgeflow doctor
+  nudgeflow doctor --set executor.kind=docker"""
+GC_EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way
+needs, and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
+
+examples:
+  nudgeflow gc --dry-run
+  nudgeflow gc"""
+CHECK_EXAMPLES = """examples:
+  nudgeflow data check problems.xlsx --sheet Week2
+  nudgeflow data check export.csv --column prompt=task --rejects rejects.jsonl"""
+SHOW_EXAMPLES = """examples:
+  nudgeflow data show problems.xlsx | head -3"""
+DIFF_EXAMPLES = """examples:
+  nudgeflow data diff mine newer.csv"""
+SCHEMA_EXAMPLES = """examples:
+  nudgeflow schema > params.schema.json
+  and begin params.yaml with:  # yaml-language-server: $schema=params.schema.json"""
+COMPLETION_EXAMPLES = """examples:
+  eval "$(nudgeflow completion bash)"
+  nudgeflow completion zsh > ~/.zfunc/_nudgeflow"""
+
+
+def add_init(commands: Any) -> None:
+    parser = commands.add_parser(
+        "init", help="make a workspace with a recipe's settings and sample data", epilog=INIT_EXAMPLES
+    )
+    parser.add_argument("directory", metavar="DIR", type=Path)
+    parser.add_argument("--recipe", metavar="NAME", default="demo", help="demo (the default), smoke, or another")
+    parser.set_defaults(handler=_handler("workspace:init"))
+
+
+def add_data_add(commands: Any) -> None:
+    parser = commands.add_parser(
+        "add", help="version files in DVC as a dataset, replacing what it held", epilog=ADD_EXAMPLES
+    )
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files, or folders of them")
+    parser.set_defaults(handler=_handler("workspace:add"))
+
+
+def add_run(commands: Any) -> None:
+    summary = "retrain, evaluate, and promote the model if it is better"
+    parser = commands.add_parser("run", help=summary, epilog=RUN_EXAMPLES)
+    add_set_option(parser)
+    parser.add_argument("--dry-run", action="store_true", help="show which stages would run, and why")
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_handler("run:run"))
+
+
+def add_set_option(parser: Any) -> None:
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        metavar="KEY=YAML",
+        action="append",
+        default=[],
+        help="override params.yaml this once, as in data.train=mine or rl.phases.-1.steps=50",
+    )
+
+
+def add_compare(commands: Any) -> None:
+    summary = "train several methods with several seeds, and show which helps"
+    parser = commands.add_parser("compare", help=summary, epilog=COMPARE_EXAMPLES)
+    parser.add_argument("methods", metavar="METHOD", nargs="+", help=METHOD_HELP)
+    parser.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each method (default: 3)")
+    parser.add_argument("--first-seed", metavar="N", type=int, default=0, help="where the seeds start (default: 0)")
+    parser.add_argument("--steps", metavar="N", type=int, help="of a method that gives none (default: rl.phases' sum)")
+    parser.add_argument("--validation-only", action="store_true", help="score no benchmark, as when tuning")
+    parser.add_argument("--cpu-time", action="store_true", help="compare by CPU time, which other load distorts less")
+    add_set_option(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_handler("compare:compare"))
+
+
+def add_stage(commands: Any) -> None:
+    summary = "run one stage unless it is cached, and print its folder"
+    parser = commands.add_parser("stage", help=summary, description=summary, epilog=STAGE_EXAMPLES)
+    parser.add_argument("name", metavar="NAME", help="such as prepare, sft or rl:guided")
+    mode = parser.add_mutually_exclusive_group()
+    add_set_option(mode)
+    mode.add_argument("--dvc", action="store_true", help="as dvc.yaml calls it: leave a receipt for DVC to track")
+    mode.add_argument("--request", metavar="FILE", type=Path, help="as the flow calls it: settings and inputs to use")
+    parser.set_defaults(handler=_handler("stage:update_stage"))
+
+
+def add_grade(subparsers: Any) -> None:
+    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file", epilog=GRADE_EXAMPLES)
+    parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
+    parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")
+    parser.set_defaults(handler=_handler("grade:grade"))
+
+
+def add_methods(commands: Any) -> None:
+    parser = commands.add_parser("methods", help="list the RL presets and their four parts", epilog=METHODS_EXAMPLES)
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_handler("reference:methods"))
+
+
+def add_lineage_and_rollback(commands: Any) -> None:
+    lineage = commands.add_parser(
+        "lineage", help="show where a registered model came from, and how to reproduce it", epilog=LINEAGE_EXAMPLES
+    )
+    lineage.add_argument(
+        "model", metavar="MODEL@ALIAS", nargs="?", default="", help="or MODEL@VERSION; by default, the champion"
+    )
+    lineage.add_argument("--dataset", metavar="NAME", help="list the models that were trained on this dataset")
+    lineage.add_argument("--json", action="store_true", help="print one JSON value")
+    lineage.set_defaults(handler=_handler("registry:show_lineage"))
+    rollback = commands.add_parser(
+        "rollback", help="give the champion alias back to the version that had it before", epilog=ROLLBACK_EXAMPLES
+    )
+    rollback.add_argument("model", metavar="MODEL", nargs="?", default="", help="by default, tracking.model_name")
+    rollback.set_defaults(handler=_handler("registry:rollback"))
+
+
+def add_approve(commands: Any) -> None:
+    parser = commands.add_parser(
+        "approve", help="promote or decline a version that awaits approval", epilog=APPROVE_EXAMPLES
+    )
+    parser.add_argument("version", metavar="VERSION", nargs="?", help="needed only if several are waiting")
+    parser.add_argument("--decline", metavar="REASON", help="keep the champion, and record why")
+    parser.add_argument("--by", metavar="NAME", help="who decides; by default git's user.email, or your login")
+    add_set_option(parser)
+    parser.set_defaults(handler=_handler("registry:review"))
+
+
+def add_ui(commands: Any) -> None:
+    parser = commands.add_parser(
+        "ui", help="serve the MLflow and Prefect UIs on loopback, until Ctrl-C", epilog=UI_EXAMPLES
+    )
+    parser.add_argument("--mlflow-port", type=int, metavar="PORT", help="by default 5000, or any free port")
+    parser.add_argument("--prefect-port", type=int, metavar="PORT", help="by default 4200, or any free port")
+    parser.add_argument("--no-browser", action="store_true", help="only print the addresses")
+    parser.set_defaults(handler=_handler("ui:ui"))
+
+
+def add_deploy(commands: Any) -> None:
+    parser = commands.add_parser(
+        "deploy", help="create the work pools, and retrain on a schedule", epilog=DEPLOY_EXAMPLES
+    )
+    parser.add_argument("--cron", help="when to run. It replaces the schedule before; without it, there is none")
+    parser.add_argument("--timezone", default="UTC", help="the schedule's time zone (default: UTC)")
+    parser.add_argument("--serve", action="store_true", help="stay, and run the schedule here until Ctrl-C")
+    add_set_option(parser)
+    parser.set_defaults(handler=_handler("deploy:deploy"))
+
+
+def add_doctor(commands: Any) -> None:
+    summary = "check the GPU, engine, sandbox, servers, remotes and disk"
+    parser = commands.add_parser("doctor", help=summary, epilog=DOCTOR_EXAMPLES)
+    add_set_option(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_handler("doctor:doctor"))
+
+
+def add_gc(commands: Any) -> None:
+    parser = commands.add_parser("gc", help="remove the stage outputs that nothing needs", epilog=GC_EXAMPLES)
+    add_set_option(parser)
+    parser.add_argument("--dry-run", action="store_true", help="only list them")
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+    parser.set_defaults(handler=_handler("gc:gc"))
+
+
+def add_data_inspection(subparsers: Any) -> None:
+    check = subparsers.add_parser(
+        "check", help="report the layout, row counts and faults of files", epilog=CHECK_EXAMPLES
+    )
+    check.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
+    check.add_argument("--rejects", type=Path, metavar="NEW_FILE", help="write every dropped row here")
+    check.set_defaults(handler=_handler("data:check"))
+    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines", epilog=SHOW_EXAMPLES)
+    show.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
+    show.set_defaults(handler=_handler("data:show"))
+    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes", epilog=DIFF_EXAMPLES)
+    diff.add_argument("old", metavar="A", help="a file, a folder, or a dataset of this workspace")
+    diff.add_argument("new", metavar="B", help="the same")
+    diff.set_defaults(handler=_handler("data:show_diff"))
+    for parser in (check, diff):
+        parser.add_argument("--json", action="store_true", help="print one JSON value")
+    for parser in (check, show, diff):
+        _add_source_options(parser)
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading options", "as in data.sources.NAME; detected when left out")
+    group.add_argument("--column", action="append", default=[], metavar="ROLE=COLUMN", help="such as prompt=task")
+    group.add_argument("--layout", help="such as gsm8k or mbpp")
+    group.add_argument("--encoding", help="such as cp1251")
+    group.add_argument("--delimiter", help="the character between cells")
+    group.add_argument("--sheet", help="the worksheet of an xlsx file")
+    group.add_argument("--max-row-mb", type=int, metavar="MB", help="the size of the largest row")
+
+
+def add_schema_and_completion(commands: Any, root: argparse.ArgumentParser) -> None:
+    schema = commands.add_parser("schema", help="print the JSON Schema of params.yaml", epilog=SCHEMA_EXAMPLES)
+    schema.set_defaults(handler=_handler("reference:schema"))
+    completion = commands.add_parser("completion", help="print a shell's completion script", epilog=COMPLETION_EXAMPLES)
+    completion.add_argument("shell", choices=["bash", "zsh", "fish"])
+    completion.set_defaults(handler=_handler("reference:completion"), root=root)
+
+
+def _handler(name: str) -> Callable[[argparse.Namespace], int | None]:
+    """`name` is MODULE:FUNCTION in this folder."""
+    return lambda arguments: resolve_name(f"nudgeflow.cli.{name}")(arguments)
+
+
+# In the order of `nudgeflow --help`.
+COMMANDS: list[Callable[[Any], None]] = [add_init, add_run, add_compare, add_stage, add_grade, add_methods]
+COMMANDS += [add_lineage_and_rollback, add_approve, add_ui, add_deploy, add_doctor, add_gc]

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from nudgeflow.config.data import Source
-from nudgeflow.data.ingest import ingest_dataset
+from nudgeflow.data.ingest import ingest_files
 from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 
@@ -203,5 +203,5 @@ def test_a_column_mapping_wins_over_detection(read):
     ],
 )
 def test_published_datasets_read_unaided(published, tmp_path, name, layout, rows, kept):
-    counts = ingest_dataset("any", [published / name], Source(), tmp_path)
+    counts = ingest_files("any", [published / name], Source(), tmp_path)
     assert (counts["layout"], counts["rows"], counts["kept"]) == (layout, rows, kept)

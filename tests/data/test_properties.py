@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nudgeflow.config.data import Source
-from nudgeflow.data.ingest import ingest_dataset, read_entries, read_rejects
+from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
 from nudgeflow.data.layouts import LAYOUTS
 from nudgeflow.data.layouts.maths import marked_answer
 from nudgeflow.errors import InputError
@@ -55,7 +55,7 @@ def read(content, name):
         folder = Path(scratch)
         (folder / name).write_bytes(content)
         try:
-            counts = ingest_dataset("out", [folder / name], Source(), folder)
+            counts = ingest_files("out", [folder / name], Source(), folder)
         except InputError as error:
             assert name in str(error)
             return []

@@ -17,7 +17,7 @@ from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.data.diff import describe, diff
 from nudgeflow.data.duplicates import DUPLICATE
 from nudgeflow.data.identity import DECIMAL_COMMA
-from nudgeflow.data.ingest import ingest_dataset, read_entries, read_rejects
+from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
 from nudgeflow.system.errors import InputError
@@ -41,7 +41,7 @@ def _source(arguments: argparse.Namespace) -> Source:
 @contextmanager
 def _ingested(paths: list[Path], source: Source) -> Iterator[tuple[Path, dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch), ingest_dataset(NAME, paths, source, Path(scratch))
+        yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch))
 
 
 def check(arguments: argparse.Namespace) -> None:

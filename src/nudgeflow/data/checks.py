@@ -25,6 +25,8 @@ DRIFT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Check:
+    """An expectation of a table, with what to tell the user when it is not met."""
+
     type: str
     kwargs: dict[str, Any]
     stops: bool
@@ -43,9 +45,11 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
     """All of a dataset's rows with the built-in checks, and its kept rows with the user's. Adds to `profile`."""
     trained_on = name not in settings.benchmarks
     own = [
-        Check(wish.type, wish.kwargs, wish.severity == "stop", f"{wish.type}({wish.kwargs}) is not met", _OWN_REMEDY)
-        for wish in settings.expectations
-        if name in wish.datasets or (trained_on and not wish.datasets)
+        Check(
+            given.type, given.kwargs, given.severity == "stop", f"{given.type}({given.kwargs}) is not met", _OWN_REMEDY
+        )
+        for given in settings.expectations
+        if name in given.datasets or (trained_on and not given.datasets)
     ]
     rows: list[tuple[Any, ...]] = []
     short_columns: list[dict[str, str]] = []

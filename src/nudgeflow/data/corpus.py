@@ -28,6 +28,8 @@ INNER_SENTENCES, OUTER_SENTENCES = 3, 12  # the longest passage that is looked f
 
 
 class Wording(NamedTuple):
+    """One row's text, split into its dataset's template and its own words, for the overlap search."""
+
     problem: Problem
     corpus: "Corpus"
     sentences: list[str]
@@ -52,7 +54,7 @@ class Wording(NamedTuple):
 
 
 class Corpus:
-    """`read` gives a dataset's rows, anew on each call, so that a large one need not be held."""
+    """A dataset's statistics, which tell its template from its questions. `read` streams its rows on each call."""
 
     def __init__(self, read: Callable[[], Iterable[Problem]], kept: KeptSplits | None = None) -> None:
         self._read = read
@@ -93,9 +95,9 @@ class Corpus:
         """Its ids under other system prompts, and without an instruction that the whole dataset is wrapped in."""
         found = self.questions.aliases(problem.id)
         if self._instruction:
-            rest = " ".join(sentence for sentence in self._sentences(problem) if sentence not in self._instruction)
-            if rest and digest(rest) not in found:
-                return [*(found or [problem.id]), digest(rest)]
+            question = " ".join(sentence for sentence in self._sentences(problem) if sentence not in self._instruction)
+            if question and digest(question) not in found:
+                return [*(found or [problem.id]), digest(question)]
         return found
 
     def share(self, sentence: str) -> float:

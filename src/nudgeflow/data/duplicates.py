@@ -8,8 +8,8 @@ DUPLICATE = "duplicate"
 CONFLICT = "conflicting answers"
 
 
-class Ledger:
-    """Remembers a few bytes of each problem added, so that a large dataset need not be held."""
+class DuplicateIndex:
+    """Says which rows repeat or contradict others. It keeps a few bytes of each, so a large dataset fits."""
 
     def __init__(self) -> None:
         self.places: list[str] = []
@@ -17,7 +17,7 @@ class Ledger:
         self._golds: list[str] = []
         self._kept: dict[str, int] = {}
         self._solved: set[str] = set()
-        self._dissenters: dict[str, int] = {}
+        self._conflicts: dict[str, int] = {}
 
     def add(self, problem: Problem, place: str) -> None:
         index, key, gold = len(self.places), _key(problem), gold_key(problem.answer or "")
@@ -25,7 +25,7 @@ class Ledger:
         self._keys.append(key)
         self._golds.append(gold)
         if gold != self._golds[self._kept.setdefault(key, index)]:
-            self._dissenters.setdefault(key, index)
+            self._conflicts.setdefault(key, index)
         elif problem.solution and key not in self._solved:  # of equal rows, keep one that SFT can use
             self._kept[key] = index
             self._solved.add(key)
@@ -37,8 +37,8 @@ class Ledger:
         """Why the problem added at `index` is dropped. Final only once every problem is added."""
         key = self._keys[index]
         kept = self._kept[key]
-        if key in self._dissenters:
-            other = self._dissenters[key] if self._golds[index] == self._golds[kept] else kept
+        if key in self._conflicts:
+            other = self._conflicts[key] if self._golds[index] == self._golds[kept] else kept
             return UnusableRowError(CONFLICT, f"{self.places[other]} gives the same prompt another answer; correct one")
         return None if kept == index else UnusableRowError(DUPLICATE, f"same prompt as {self.places[kept]}")
 

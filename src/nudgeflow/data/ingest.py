@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 import orjson
 
 from nudgeflow.config.data import DataSettings, Source
-from nudgeflow.data.duplicates import Ledger
+from nudgeflow.data.duplicates import DuplicateIndex
 from nudgeflow.data.readers.folders import unread_names
 from nudgeflow.data.rows import read_rows
 from nudgeflow.problem import Problem
 
 
-class Entry(NamedTuple):
+class IngestedRow(NamedTuple):
+    """A problem read back from ingestion, with where it came from and whether it is dropped."""
+
     problem: Problem
     line: bytes  # the problem as stored
     place: str
@@ -36,17 +38,19 @@ def ingest(settings: DataSettings, locations: Mapping[str, Path], output: Path) 
     A dataset with files that were not read also has their names, as "unread".
     """
     counts = {
-        name: ingest_dataset(name, [locations[name]], settings.source(name), output, whole=name in settings.benchmarks)
+        name: ingest_files(name, [locations[name]], settings.source(name), output, name in settings.benchmarks)
         for name in settings.names
     }
     return {"datasets": counts}
 
 
-def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, whole: bool = False) -> dict[str, Any]:
-    """With `whole`, repeated prompts stay, as a benchmark's must."""
+def ingest_files(
+    name: str, paths: list[Path], source: Source, output: Path, keep_duplicates: bool = False
+) -> dict[str, Any]:
+    """Write one dataset and return its counts. A benchmark keeps its duplicates, so that its size stays."""
     for folder in ("index", "rejects"):
         (output / folder).mkdir(parents=True, exist_ok=True)
-    ledger, dropped, layouts = Ledger(), Counter[str](), Counter[str]()
+    duplicates, dropped, layouts = DuplicateIndex(), Counter[str](), Counter[str]()
     traits: list[tuple[str, bool]] = []
     with (output / f"{name}.jsonl").open("wb") as problems, _rejects_file(output, name).open("wb") as rejects:
         for path in paths:
@@ -54,7 +58,7 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
                 if row.layout:
                     layouts[row.layout] += 1
                 if row.problem:
-                    ledger.add(row.problem, row.place)
+                    duplicates.add(row.problem, row.place)
                     traits.append((row.problem.kind, row.problem.solution is not None))
                     problems.write(_line(replace(row.problem, dataset=name)))
                 elif row.fault:
@@ -63,13 +67,13 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
     rows = len(traits) + dropped.total()
     kept = Counter[tuple[str, bool]]()
     with (output / "index" / f"{name}.jsonl").open("wb") as index:
-        for number, place in enumerate(ledger.places):
-            if fault := None if whole else ledger.fault(number):
+        for number, place in enumerate(duplicates.places):
+            if fault := None if keep_duplicates else duplicates.fault(number):
                 dropped[fault.reason] += 1
-                index.write(_line([ledger.problem_id(number), place, fault.reason, fault.detail]))
+                index.write(_line([duplicates.problem_id(number), place, fault.reason, fault.detail]))
             else:
                 kept[traits[number]] += 1
-                index.write(_line([ledger.problem_id(number), place, None, None]))
+                index.write(_line([duplicates.problem_id(number), place, None, None]))
     unread = [name for path in paths for name in unread_names(path)]
     return {
         "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
@@ -82,13 +86,13 @@ def ingest_dataset(name: str, paths: list[Path], source: Source, output: Path, w
     }
 
 
-def read_entries(ingested: Path, name: str, wanted: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+def read_entries(ingested: Path, name: str, wanted: Callable[[str], bool] | None = None) -> Iterator[IngestedRow]:
     """The readable rows in order, or only those whose id is wanted."""
     with (ingested / f"{name}.jsonl").open("rb") as lines, (ingested / "index" / f"{name}.jsonl").open("rb") as index:
         for line, note in zip(lines, index, strict=True):
             problem_id, place, reason, detail = orjson.loads(note)
             if wanted is None or wanted(problem_id):
-                yield Entry(Problem(**orjson.loads(line)), line, place, reason, detail)
+                yield IngestedRow(Problem(**orjson.loads(line)), line, place, reason, detail)
 
 
 def read_unusable(ingested: Path, name: str) -> Iterator[dict[str, str]]:
@@ -105,7 +109,7 @@ def read_rejects(ingested: Path, name: str) -> Iterator[dict[str, str]]:
             yield json.loads(entry_reject_line(entry, entry.reason, entry.detail or ""))
 
 
-def entry_reject_line(entry: Entry, reason: str, detail: str) -> bytes:
+def entry_reject_line(entry: IngestedRow, reason: str, detail: str) -> bytes:
     return reject_line(entry.problem.dataset, entry.place, reason, detail, entry.problem.text)
 
 

@@ -14,7 +14,6 @@ from scipy.sparse import csr_matrix
 
 from nudgeflow.data.corpus import FEATURES, Corpus, word_pairs
 from nudgeflow.data.sameness import MIN_PAIRS, is_copy, is_near_copy
-from nudgeflow.data.sameness import OPERATORS as OPERATORS
 from nudgeflow.problem import Problem
 
 # A row is looked up by its rarest pairs, which keeps the search linear in the number of rows.
@@ -37,22 +36,24 @@ class Prompts:
         return word_pairs(self.rows)
 
     @cached_property
-    def forms(self) -> "_Texts":
-        return _Texts(row.forms | row.tests for row in self.rows)
+    def forms(self) -> "_HashIndex":
+        return _HashIndex(row.forms | row.tests for row in self.rows)
 
     @cached_property
-    def passages(self) -> "_Texts":
-        return _Texts(row.passages() for row in self.rows)
+    def passages(self) -> "_HashIndex":
+        return _HashIndex(row.passages() for row in self.rows)
 
 
 class EvaluationSet:
+    """A held-out split or a benchmark, indexed so that its problems can be found in other data."""
+
     def __init__(
         self, problems: Sequence[Problem], threshold: float, corpora: Mapping[str, Corpus] | None = None
     ) -> None:
         self.problems, self._threshold = problems, threshold
         self._exact = {problem.id: problem for problem in problems}
         self._own = Prompts(list(self._exact.values()), corpora)
-        self._passages = _Texts(row.passages(with_template=False) for row in self._own.rows)
+        self._passages = _HashIndex(row.passages(with_template=False) for row in self._own.rows)
         self._has_long_prompts = any(len(row.words) > MIN_PAIRS for row in self._own.rows)
         if self._has_long_prompts:
             rows_with = np.bincount(self._own.pairs.indices, minlength=FEATURES)
@@ -64,7 +65,7 @@ class EvaluationSet:
         """For each of the prompts that occurs here, by its index, the problem that it matches."""
         ids = (problem.id for problem in prompts.problems)
         found = {row: self._exact[key] for row, key in enumerate(ids) if key in self._exact}
-        for row, own in sorted({*self._own.forms.meet(prompts.passages), *self._passages.meet(prompts.forms)}):
+        for row, own in sorted({*self._own.forms.join(prompts.passages), *self._passages.join(prompts.forms)}):
             if row not in found and is_copy(prompts.rows[row], self._own.rows[own]):
                 found[row] = self._own.problems[own]
         if self._has_long_prompts and len(found) < len(prompts.problems):
@@ -86,7 +87,7 @@ class EvaluationSet:
                 yield int(rows[hit]), int(own[hit]), shared.indices[shared.indptr[hit] : shared.indptr[hit + 1]]
 
 
-class _Texts:
+class _HashIndex:
     """Some texts of each row, as sorted hashes."""
 
     def __init__(self, texts: Iterable[set[str]]) -> None:
@@ -94,7 +95,7 @@ class _Texts:
         table = np.fromiter(entries, np.dtype((np.int64, 2)))
         self._hashes, self._rows = table[np.argsort(table[:, 0], kind="stable")].T.copy()
 
-    def meet(self, other: "_Texts") -> Iterator[tuple[int, int]]:
+    def join(self, other: "_HashIndex") -> Iterator[tuple[int, int]]:
         """The other's rows with those here that have a text in common."""
         starts, ends = (self._hashes.searchsorted(other._hashes, side) for side in ("left", "right"))
         for hit in np.flatnonzero(starts < ends).tolist():

@@ -13,7 +13,7 @@ import orjson
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.duplicates import DUPLICATE
-from nudgeflow.data.ingest import Entry, entry_reject_line, read_entries, read_unusable, reject_line
+from nudgeflow.data.ingest import IngestedRow, entry_reject_line, read_entries, read_unusable, reject_line
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.questions import KeptSplits
 from nudgeflow.data.removals import Removals
@@ -44,30 +44,30 @@ def prepare(
     """Write the splits, and return their sizes, what each dataset lost by reason, and the overlap removed."""
     (output / "benchmarks").mkdir(parents=True, exist_ok=True)
     with (output / "rejects.jsonl").open("wb") as rejects:
-        sieve = _Sieve(settings, ingested, count_tokens, rejects, kept)
+        row_filter = _RowFilter(settings, ingested, count_tokens, rejects, kept)
         benchmarks = {
-            name: sieve.evaluation_set(name, sieve.short(sieve.entries([name])), output / "benchmarks")
+            name: row_filter.evaluation_set(name, row_filter.short(row_filter.entries([name])), output / "benchmarks")
             for name in settings.benchmarks
         }
-        sizes = _write_splits(settings, sieve, output)
-    sieve.check_faults()
-    _check_sizes(settings, sizes | {f"benchmark {name}": size for name, size in benchmarks.items()}, sieve)
-    removals = sieve.removals.table()
+        sizes = _write_splits(settings, row_filter, output)
+    row_filter.check_faults()
+    _check_sizes(settings, sizes | {f"benchmark {name}": size for name, size in benchmarks.items()}, row_filter)
+    removals = row_filter.removals.table()
     write_json(output / REMOVALS, removals)
     return sizes | {
         "benchmarks": benchmarks,
-        "dropped": {name: dict(sieve.dropped[name]) for name in settings.names},
-        "overlap": dict(sieve.overlap),
-        "evaluation_rows_matched": {name: sieve.rows_matched(name) for name in sieve.overlap},
+        "dropped": {name: dict(row_filter.dropped[name]) for name in settings.names},
+        "overlap": dict(row_filter.overlap),
+        "evaluation_rows_matched": {name: row_filter.rows_matched(name) for name in row_filter.overlap},
         "removals": removals[:REMOVALS_IN_RESULT],  # a list, as users' text cannot name a metric
     }
 
 
-def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict[str, int]:
-    def rows_of(split: str) -> Iterator[Entry]:
-        return sieve.clean(sieve.entries(settings.train_names, split))
+def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path) -> dict[str, int]:
+    def rows_of(split: str) -> Iterator[IngestedRow]:
+        return row_filter.clean(row_filter.entries(settings.train_names, split))
 
-    sizes = {split: sieve.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
+    sizes = {split: row_filter.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
     sizes |= {"train": 0, "sft": 0}
     with (output / "train.jsonl").open("wb") as train, (output / "sft.jsonl").open("wb") as sft:
         for entry in rows_of("train"):
@@ -77,13 +77,15 @@ def _write_splits(settings: DataSettings, sieve: "_Sieve", output: Path) -> dict
                 sft.write(entry.line)
                 sizes["sft"] += 1
         if settings.sft and settings.sft not in settings.train_names:
-            for entry in sieve.clean(entry for entry in sieve.entries([settings.sft]) if entry.problem.solution):
+            for entry in row_filter.clean(
+                entry for entry in row_filter.entries([settings.sft]) if entry.problem.solution
+            ):
                 sft.write(entry.line)
                 sizes["sft"] += 1
     return sizes
 
 
-class _Sieve:
+class _RowFilter:
     """The filters, and the account of what they dropped."""
 
     def __init__(
@@ -111,7 +113,7 @@ class _Sieve:
                 self.dropped[name][reject["reason"]] += 1
                 rejects.write(reject_line(**reject))
 
-    def entries(self, names: Sequence[str], split: str | None = None) -> Iterator[Entry]:
+    def entries(self, names: Sequence[str], split: str | None = None) -> Iterator[IngestedRow]:
         """The rows that ingestion kept, each prompt from the first dataset that has it."""
         owners: dict[str, str] = {}
         for name in names:
@@ -124,7 +126,7 @@ class _Sieve:
                 else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
 
-    def short(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def short(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
         limit = self._settings.max_prompt_tokens
         for batch in _batches(entries):
             unsure = [row for row, entry in enumerate(batch) if not self._fits(entry.problem)]
@@ -137,7 +139,7 @@ class _Sieve:
                 else:
                     yield entry
 
-    def clean(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def clean(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
         """The rows that are short enough, and occur in none of the evaluation sets so far."""
         for batch in _batches(self.short(entries)):
             prompts = Prompts([entry.problem for entry in batch], self._corpora)
@@ -153,7 +155,7 @@ class _Sieve:
                 else:
                     yield entry
 
-    def evaluation_set(self, name: str, entries: Iterable[Entry], folder: Path) -> int:
+    def evaluation_set(self, name: str, entries: Iterable[IngestedRow], folder: Path) -> int:
         """Write a set, and keep its rows out of all that follow."""
         kept = list(entries)
         (folder / f"{name}.jsonl").write_bytes(b"".join(entry.line for entry in kept))
@@ -188,7 +190,7 @@ class _Sieve:
     def _is_in(self, split: str, name: str, problem_id: str) -> bool:
         return split_of(self._corpora[name].questions.placing_id(problem_id), self._settings) == split
 
-    def _with_aliases(self, entry: Entry) -> Entry:
+    def _with_aliases(self, entry: IngestedRow) -> IngestedRow:
         if not (aliases := self._corpora[entry.problem.dataset].aliases(entry.problem)):
             return entry
         problem = replace(entry.problem, aliases=aliases)
@@ -197,24 +199,24 @@ class _Sieve:
     def _fits(self, problem: Problem) -> bool:
         return isinstance(problem.prompt, str) and len(problem.prompt) <= self._surely_fits and problem.prompt.isascii()
 
-    def _drop(self, entry: Entry, reason: str, detail: str) -> None:
+    def _drop(self, entry: IngestedRow, reason: str, detail: str) -> None:
         self.dropped[entry.problem.dataset][reason] += 1
         self.removals.remove(entry.problem, reason)
         self._rejects.write(entry_reject_line(entry, reason, detail))
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def _batches(entries: Iterable[IngestedRow]) -> Iterator[list[IngestedRow]]:
     remaining = iter(entries)
     while batch := list(islice(remaining, BATCH_ROWS)):
         yield batch
 
 
-def _check_sizes(settings: DataSettings, sizes: dict[str, int], sieve: _Sieve) -> None:
+def _check_sizes(settings: DataSettings, sizes: dict[str, int], row_filter: _RowFilter) -> None:
     if settings.sft and not sizes["sft"]:
         raise InputError(f"`data.sft` names {settings.sft!r}, which leaves no row with a solution. Name another.")
     for split, size in sizes.items():
         if not size and split != "sft":
-            dropped = sum(sieve.dropped.values(), Counter[str]())
+            dropped = sum(row_filter.dropped.values(), Counter[str]())
             lost = (
                 "; dropped: " + ", ".join(f"{count} {reason}" for reason, count in dropped.items()) if dropped else ""
             )

@@ -12,7 +12,8 @@ from typing import Any
 from nudgeflow.config.data import Source
 from nudgeflow.data.layouts import KNOWN_COLUMNS, Layout, detect, layout_named
 from nudgeflow.data.layouts.cells import unpack
-from nudgeflow.data.readers import find_files, read_file
+from nudgeflow.data.readers import read_file
+from nudgeflow.data.readers.folders import find_files
 from nudgeflow.data.records import RawRow, Record, UnusableRowError, column_name
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
@@ -22,6 +23,8 @@ DETECTION_ROWS = 100
 
 @dataclass(slots=True)
 class Row:
+    """One row of a user's file: the problem that it gives, or the fault that makes it unusable."""
+
     place: str  # such as "train.jsonl, line 3"
     record: Record  # the cells as read, under lower-case column names
     layout: str | None

@@ -26,7 +26,7 @@ QUANTITY = re.compile(r"\\?\$?(-?\d[\d,./]*)(?:\\?%|\^\{?\\circ\}?|\u00b0| [^\W\
 FRACTION = re.compile(r"\\frac(?:\{(\d+)\}|(\d))(?:\{(\d+)\}|(\d))")
 
 
-class Golds(Enum):
+class GoldMatch(Enum):
     SAME = auto()
     OTHER = auto()
     FOREIGN = auto()  # they differ, but their datasets may only name things differently
@@ -38,16 +38,16 @@ def is_copy(row: Wording, evaluated: Wording) -> bool:
     if sum(_is_rare(test, row, evaluated) for test in row.tests & evaluated.tests) >= MIN_SHARED_TESTS:
         return True
     golds = compare_golds(row, evaluated)
-    if golds is Golds.OTHER:
+    if golds is GoldMatch.OTHER:
         return False
     if row.forms and row.sentences == evaluated.sentences and row.problem.kind != "code":
         return True
     for inner, outer in ((evaluated, row), (row, evaluated)):
         for text in inner.forms & outer.passages(with_template=outer is row):
             words = text.count(" ") + 1
-            if words < MIN_WORDS and not (text in outer.forms and (words > 1 or golds is Golds.SAME)):
+            if words < MIN_WORDS and not (text in outer.forms and (words > 1 or golds is GoldMatch.SAME)):
                 continue
-            if golds is Golds.FOREIGN and (words < MIN_WORDS or " ".join(inner.own) not in text):
+            if golds is GoldMatch.FOREIGN and (words < MIN_WORDS or " ".join(inner.own) not in text):
                 continue
             if _gold_settles_it(golds, row, evaluated):
                 return True
@@ -59,7 +59,7 @@ def is_copy(row: Wording, evaluated: Wording) -> bool:
 def is_near_copy(row: Wording, evaluated: Wording, shared_pairs: np.ndarray) -> bool:
     """For two rows that share most of their word pairs."""
     golds = compare_golds(row, evaluated)
-    if golds in (Golds.OTHER, Golds.FOREIGN):
+    if golds in (GoldMatch.OTHER, GoldMatch.FOREIGN):
         return False
     shorter, longer = sorted((row, evaluated), key=lambda wording: len(wording.words))
     words, remaining = shorter.words, iter(" ".join(longer.sentences).split())
@@ -69,33 +69,33 @@ def is_near_copy(row: Wording, evaluated: Wording, shared_pairs: np.ndarray) -> 
         return False
     if _gold_settles_it(golds, row, evaluated):
         return True
-    strict = row.corpus is evaluated.corpus or golds is Golds.SAME
+    strict = row.corpus is evaluated.corpus or golds is GoldMatch.SAME
     rare = row.corpus.rows_with_pair[shared_pairs] <= _few(row, FEW_ROWS if strict else MANY_ROWS)
     rare &= evaluated.corpus.rows_with_pair[shared_pairs] <= _few(evaluated, FEW_ROWS)
     return bool(rare.sum() >= MIN_RARE_PAIRS)
 
 
-def compare_golds(first: Wording, second: Wording) -> Golds:
+def compare_golds(first: Wording, second: Wording) -> GoldMatch:
     one, other = first.problem.answer, second.problem.answer
     if not one or not other:
-        return Golds.UNKNOWN
+        return GoldMatch.UNKNOWN
     keys = gold_key(one), gold_key(other)
     if keys[0] == keys[1]:
-        return Golds.SAME
+        return GoldMatch.SAME
     numbers = _quantity(one), _quantity(other)
     if numbers[0] is not None and numbers[0] == numbers[1]:
-        return Golds.SAME
+        return GoldMatch.SAME
     if first.corpus is second.corpus:
-        return Golds.OTHER
+        return GoldMatch.OTHER
     if _is_choice(first) != _is_choice(second):
-        return Golds.UNKNOWN
+        return GoldMatch.UNKNOWN
     known_to_the_other = keys[0] in second.corpus.golds, keys[1] in first.corpus.golds
     if None in numbers and DIGIT.search(one + other) and not all(known_to_the_other):
-        return Golds.UNKNOWN  # `x=3`, `3 m` and `three` may all be 3
+        return GoldMatch.UNKNOWN  # `x=3`, `3 m` and `three` may all be 3
     if None not in numbers or any(known_to_the_other):
-        return Golds.OTHER
+        return GoldMatch.OTHER
     spelt = {normalise(gold.replace("_", " ")) for gold in (one, other)}
-    return Golds.SAME if len(spelt) == 1 else Golds.FOREIGN
+    return GoldMatch.SAME if len(spelt) == 1 else GoldMatch.FOREIGN
 
 
 def _quantity(answer: str) -> Fraction | None:
@@ -115,8 +115,8 @@ def _is_choice(row: Wording) -> bool:
     return indices or all(map(CHOICE.fullmatch, golds))
 
 
-def _gold_settles_it(golds: Golds, row: Wording, evaluated: Wording) -> bool:
-    if golds is not Golds.SAME:
+def _gold_settles_it(golds: GoldMatch, row: Wording, evaluated: Wording) -> bool:
+    if golds is not GoldMatch.SAME:
         return False
     gold = gold_key(row.problem.answer or "")
     rows = row.corpus.golds[gold]

@@ -34,7 +34,9 @@ QUANTITY = re.compile(
 )
 
 
-class Span(NamedTuple):
+class AnswerCandidate(NamedTuple):
+    """A possible final answer, and where it stands in the response."""
+
     start: int
     end: int
     text: str
@@ -50,7 +52,7 @@ def extract_answer(response: str) -> str | None:
     elif marked and marked[-1].start >= offers[-1].end and _is_bare_number(reply[marked[-1].start : marked[-1].end]):
         offers.append(marked[-1])  # announced after the last box, it is the response's last word
     elif alternative := ALTERNATIVE.match(reply, offers[-1].end):
-        offers.append(Span(alternative.start(1), alternative.end(), alternative[1]))
+        offers.append(AnswerCandidate(alternative.start(1), alternative.end(), alternative[1]))
     answer = _last_offer(reply, offers) if offers else _unmarked(reply[-TAIL_CHARS:].strip())
     return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
 
@@ -59,40 +61,40 @@ def _is_bare_number(announcement: str) -> bool:
     return bool(re.fullmatch(rf"[\s*$]*-?(?:{NUMBER})[\s*$.]*", MARKER.sub("", announcement)))
 
 
-def _boxes(reply: str) -> list[Span]:
-    boxes: list[Span] = []
+def _boxes(reply: str) -> list[AnswerCandidate]:
+    boxes: list[AnswerCandidate] = []
     opening, depth = None, 0
     for token in BOX_OR_BRACE.finditer(reply):
         if opening is None:
             if token[1]:
                 opening, depth = token, 1
             elif token[2]:
-                boxes.append(Span(token.start(), token.end(), token[2].rstrip(".")))
+                boxes.append(AnswerCandidate(token.start(), token.end(), token[2].rstrip(".")))
             continue
         depth += (token[0] == "{" or bool(token[1])) - (token[0] == "}")
         if depth == 0:
-            boxes.append(Span(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
+            boxes.append(AnswerCandidate(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
             opening = None
     if opening is not None:  # cut off inside its last box, the response has no answer, or a malformed one
-        boxes.append(Span(opening.start(), len(reply), reply[opening.end() :].rpartition("}")[0]))
+        boxes.append(AnswerCandidate(opening.start(), len(reply), reply[opening.end() :].rpartition("}")[0]))
     return boxes
 
 
-def _marked(reply: str) -> list[Span]:
+def _marked(reply: str) -> list[AnswerCandidate]:
     """The last few announced answers. Those with something to compare outrank remarks like "the answer is right"."""
-    spans = []
+    candidates = []
     for marker in list(MARKER.finditer(reply))[-20:]:
-        rest = reply[marker.end() : marker.end() + 2 * MAX_ANSWER_CHARS]
-        if marker["hashes"] and HEADING.match(rest):
+        following = reply[marker.end() : marker.end() + 2 * MAX_ANSWER_CHARS]
+        if marker["hashes"] and HEADING.match(following):
             continue
-        body = rest.lstrip("*_: \t\n")
+        body = following.lstrip("*_: \t\n")
         display = QUANTITY.match(body) if body.startswith(("$$", "\\[")) else None
         statement = display[0] if display else STATEMENT_END.split(body, maxsplit=1)[0]
-        end = marker.end() + len(rest) - len(body) + len(statement)
+        end = marker.end() + len(following) - len(body) + len(statement)
         if statement.strip():
-            spans.append(Span(marker.start(), end, _stated(statement)))
-    values = [span for span in spans if not _is_prose(span.text)]
-    return values or [span for span in spans if len(span.text.split()) <= MAX_ANSWER_WORDS]
+            candidates.append(AnswerCandidate(marker.start(), end, _stated(statement)))
+    values = [candidate for candidate in candidates if not _is_prose(candidate.text)]
+    return values or [candidate for candidate in candidates if len(candidate.text.split()) <= MAX_ANSWER_WORDS]
 
 
 def _stated(statement: str) -> str:
@@ -128,22 +130,25 @@ def _is_prose(text: str) -> bool:
     return bool(PROSE_WORD.search(LATEX_WORDS.sub(" ", text)))
 
 
-def _quantities(text: str) -> list[Span]:
-    return [Span(found.start(), found.end(), found[found.lastgroup or 0].strip()) for found in QUANTITY.finditer(text)]
+def _quantities(text: str) -> list[AnswerCandidate]:
+    return [
+        AnswerCandidate(found.start(), found.end(), found[found.lastgroup or 0].strip())
+        for found in QUANTITY.finditer(text)
+    ]
 
 
-def _last_offer(text: str, spans: list[Span]) -> str:
-    """The last span, joined with those offered together with it. Empty if it is denied: `not 3`."""
-    first = len(spans) - 1
-    while first > 0 and _offered_together(text, spans[first - 1], spans[first]):
+def _last_offer(text: str, candidates: list[AnswerCandidate]) -> str:
+    """The last candidate, joined with those offered together with it. Empty if it is denied: `not 3`."""
+    first = len(candidates) - 1
+    while first > 0 and _offered_together(text, candidates[first - 1], candidates[first]):
         first -= 1
-    start = spans[first].start
+    start = candidates[first].start
     if re.search(r"(?:\bnot|n't)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
         return ""
-    return ", ".join(dict.fromkeys(span.text for span in spans[first:]))
+    return ", ".join(dict.fromkeys(candidate.text for candidate in candidates[first:]))
 
 
-def _offered_together(text: str, left: Span, right: Span) -> bool:
+def _offered_together(text: str, left: AnswerCandidate, right: AnswerCandidate) -> bool:
     """Whether two answers are alternatives or items of a list, as against a step and a result, or a correction."""
     gap = text[left.end : right.start].lower()
     if len(gap) > MAX_GAP_CHARS:

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
 
-Verdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
+GradeVerdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
 GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model"}
 
 # Limits count CPU time, so that a busy machine changes no verdict. This many times more may pass on the clock.
@@ -18,18 +18,20 @@ ROUNDING = 1e-6
 
 @dataclass(frozen=True, slots=True)
 class Grade:
-    verdict: Verdict
+    """A grader's result for one response."""
+
+    verdict: GradeVerdict
     reward: float | None  # None where the grader gave none. That counts as 0, unless the response is excused
     detail: str = field(default="", compare=False)  # why, in a few words for a person
     excused: bool = field(default=False, compare=False)  # the failure is not the response's doing, so it is left out
 
     @classmethod
-    def of(cls, verdict: Verdict, detail: str = "") -> "Grade":
+    def of(cls, verdict: GradeVerdict, detail: str = "") -> "Grade":
         """A pass-or-fail grade: the reward follows from the verdict."""
         return cls(verdict, None if verdict in ("error", "unusable") else float(verdict == "correct"), detail)
 
     @classmethod
-    def excuse(cls, verdict: Verdict, detail: str) -> "Grade":
+    def excuse(cls, verdict: GradeVerdict, detail: str) -> "Grade":
         """For a problem that no response could pass (`unusable`), or a grader that was away or too slow."""
         return cls(verdict, None, detail, excused=True)
 
@@ -40,6 +42,8 @@ class Grade:
 
 
 class Grader(Protocol):
+    """Turns responses into rewards. Training, evaluation and data validation all grade through this."""
+
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         """One grade for each response, in order."""
         ...

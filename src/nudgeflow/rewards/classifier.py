@@ -23,6 +23,8 @@ Tokens = tuple[int, ...]
 
 
 class Classifier:
+    """A reward model with its tokenizer, for scoring replies and for training on preference pairs."""
+
     def __init__(self, settings: RewardModelSettings, folder: Path | None = None, *, training: bool = False) -> None:
         """`folder` replaces the named model. Only in training may the model lack a scoring head."""
         self.name = str(folder or settings.name)

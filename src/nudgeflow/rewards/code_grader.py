@@ -21,6 +21,8 @@ DECIMAL = re.compile(r"[-+]?(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
 class CodeGrader:
+    """The `code` grader: a response is correct when its program passes all of the problem's tests."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._sandbox = Sandbox(settings)
         self._threads = ThreadPoolExecutor(worker_count(settings))

@@ -10,7 +10,7 @@ from pathlib import Path
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import GRADER_OF_KIND as GRADER_OF_KIND
-from nudgeflow.rewards.base import Grade, Grader, Verdict, grader_name
+from nudgeflow.rewards.base import Grade, Grader, GradeVerdict, grader_name
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
@@ -38,7 +38,7 @@ class Router:
     """A `Grader` for any mix of datasets. `counts` holds the verdicts given so far."""
 
     def __init__(self, settings: RewardSettings, reward_model: Path | None, cleanup: ExitStack) -> None:
-        self.counts: Counter[Verdict] = Counter()
+        self.counts: Counter[GradeVerdict] = Counter()
         self._settings = settings
         self._reward_model = reward_model
         self._cleanup = cleanup

@@ -9,10 +9,12 @@ from nudgeflow.rewards.arithmetic import compare_plainly, undecorate
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.pool import Pool
 
-Comparison = tuple[str, str]  # gold, answer
+AnswerPair = tuple[str, str]  # gold, answer
 
 
 class MathGrader:
+    """The `math` grader: a response is correct when its final answer equals the gold."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._pool = Pool("nudgeflow.rewards.algebra:grade_algebra", settings.model_copy(update={"wait_seconds": None}))
 
@@ -31,7 +33,7 @@ def _blame_timeout(grade: Grade) -> Grade:
     return Grade.of("timeout") if grade.verdict == "timeout" else grade
 
 
-def _grade_plainly(problem: Problem, response: str) -> Grade | Comparison:
+def _grade_plainly(problem: Problem, response: str) -> Grade | AnswerPair:
     gold = undecorate(problem.answer or "")
     if not gold:
         return Grade.excuse("unusable", "no gold answer")

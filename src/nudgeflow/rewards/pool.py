@@ -67,6 +67,8 @@ class Pool:
 
 
 class Worker:
+    """The pool's handle on one grading process, which runs worker.py."""
+
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:

@@ -47,6 +47,8 @@ class Outcome:
 
 
 class Sandbox:
+    """Runs untrusted Python under limits on time, memory and output. Making one checks that it works here."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._isolated = settings.code.sandbox != "none"
@@ -64,20 +66,24 @@ class Sandbox:
             raise InputError(f"The code sandbox does not start: {error}. {REMEDY}") from error
 
     @contextmanager
-    def start(self, job: dict[str, Any], stdin: str = "") -> Iterator["Job"]:
+    def start(self, job: dict[str, Any], stdin: str = "") -> Iterator["SandboxProcess"]:
         """Start a job for `guest.launch`. Its `link`, if any, is a descriptor that it inherits."""
         with ExitStack() as stack:
-            orders, feed, output, errors, ready = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))
-            _fill(orders, marshal.dumps(job | self._limits()))
-            _fill(feed, stdin.encode(errors="replace"))
-            command = [str(PYTHON), "-SBPs", "-c", BOOT, str(orders.fileno()), str(ready.fileno())]
-            inherited = [orders.fileno(), ready.fileno(), *([job["link"]] if "link" in job else [])]
-            options = {"stdin": feed, "stdout": output, "stderr": errors, "start_new_session": True}
+            job_file, stdin_file, output, errors, ready = (
+                stack.enter_context(tempfile.TemporaryFile()) for _ in range(5)
+            )
+            _fill(job_file, marshal.dumps(job | self._limits()))
+            _fill(stdin_file, stdin.encode(errors="replace"))
+            command = [str(PYTHON), "-SBPs", "-c", BOOT, str(job_file.fileno()), str(ready.fileno())]
+            inherited = [job_file.fileno(), ready.fileno(), *([job["link"]] if "link" in job else [])]
+            options = {"stdin": stdin_file, "stdout": output, "stderr": errors, "start_new_session": True}
             if self._isolated:
                 process = self._spawn_isolated(command, inherited, options)
             else:
                 process = self._spawn_bare(command, inherited, options, stack)
-            running = Job(process, output, errors, ready, self._settings.seconds * CLOCK_FACTOR + START_SECONDS)
+            running = SandboxProcess(
+                process, output, errors, ready, self._settings.seconds * CLOCK_FACTOR + START_SECONDS
+            )
             stack.callback(running.kill)
             yield running
 
@@ -138,7 +144,9 @@ class Sandbox:
 
 
 @dataclass(frozen=True)
-class Job:
+class SandboxProcess:
+    """A program that is running in the sandbox."""
+
     process: subprocess.Popen
     output: IO[bytes]
     errors: IO[bytes]
@@ -166,7 +174,7 @@ def _kill_group(process: subprocess.Popen) -> None:
 
 
 def _map_users(process: subprocess.Popen, info: bytes) -> None:
-    if not info:  # bubblewrap failed, and `Job.wait` will say why
+    if not info:  # bubblewrap failed, and `SandboxProcess.wait` will say why
         return
     try:
         for name in ("uid_map", "gid_map"):

@@ -12,6 +12,8 @@ from nudgeflow.problem import Problem
 
 @dataclass(frozen=True)
 class Layout:
+    """A known set of columns, such as GSM8K's, and the function that makes a problem of such a row."""
+
     name: LayoutName
     columns: Sequence[Sequence[str]]  # a row has one column of each group
     parse: Callable[[Record], Problem]

@@ -29,8 +29,8 @@ def parse_problem_answer(record: Record) -> Problem:
     answer = _answer_cell(record)
     marked = marked_answer(answer)
     if marked is not None:
-        is_worked = not answer.lstrip("$ ").startswith(("####", "\\boxed"))
-        answer, solution = marked, solution or (answer if is_worked else "")
+        has_steps = not answer.lstrip("$ ").startswith(("####", "\\boxed"))
+        answer, solution = marked, solution or (answer if has_steps else "")
     return _math_problem(record, prompt, answer or marked_answer(solution) or "", solution)
 
 

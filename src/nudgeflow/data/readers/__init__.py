@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nudgeflow.config.data import Source
-from nudgeflow.data.readers.folders import APPS_FILES, NOT_DATA, SUFFIXES, find_files, is_data_file, suffix
+from nudgeflow.data.readers.folders import APPS_FILES, suffix
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
 from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
 from nudgeflow.system.errors import InputError
-
-__all__ = ["APPS_FILES", "NOT_DATA", "SUFFIXES", "find_files", "is_data_file", "read_file"]
 
 
 def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:

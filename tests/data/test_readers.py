@@ -116,6 +116,24 @@ def test_another_script_is_not_guessed(tmp_path):
     assert pairs(tmp_path / "a.csv", encoding="cp1251") == [("Сколько?", "4")]
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_rows_appended_in_windows_1252_leave_the_utf_8_ones_alone(tmp_path, mark):
+    (tmp_path / "a.csv").write_bytes(f"{mark}question,answer\nZoë has 5 €?,5\n".encode() + b"A caf\xe9?,1\n")
+    assert pairs(tmp_path / "a.csv") == [("Zoë has 5 €?", "5"), ("A café?", "1")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_come_late_in_a_file(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("question,answer\n" + f"{'Q' * 1000}?,1\n" * 300 + "£5?,5\n", encoding)
+    assert pairs(tmp_path / "a.csv")[-1] == ("£5?", "5")
+
+
+def test_one_row_of_another_script_among_english_ones_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\n" + "How many?,1\n" * 100 + "还剩几个苹果,2\n", "gbk")
+    with pytest.raises(InputError, match="`encoding`"):
+        pairs(tmp_path / "a.csv")
+
+
 def test_json_numbers_become_exact_text(jsonl):
     path = jsonl([{"question": "Q?", "answer": answer} for answer in (0, 27.0, 1e-7, 10**30)])
     assert [answer for _, answer in pairs(path)] == ["0", "27.0", "0.0000001", str(10**30)]

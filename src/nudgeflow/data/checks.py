@@ -1,7 +1,7 @@
 """What is expected of a dataset, and the tables that it is checked on. validation.py runs the checks."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,8 @@ import pandas as pd
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.duplicates import CONFLICT, DUPLICATE
 from nudgeflow.data.identity import DECIMAL_COMMA
-from nudgeflow.data.ingest import read_entries, read_unusable
+from nudgeflow.data.ingest import IngestedRow, read_entries, read_unusable
 from nudgeflow.data.profile import QUANTILES, TRAITS, Profile
-from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 
 COLUMNS = ("id", "place", "kind", "prompt", "answer", "solution", "prompt_length", "fault", "detail", "duplicate")
@@ -53,10 +52,8 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
     ]
     rows: list[tuple[Any, ...]] = []
     short_columns: list[dict[str, str]] = []
-    sample = _SolutionSample(settings.solutions_checked if trained_on else 0)
     for problem, _, place, reason, detail in read_entries(ingested, name):
         if not reason:
-            sample.offer(len(rows), problem)
             if own:
                 short_columns.append(problem.meta)
             if name in settings.train_names:
@@ -67,7 +64,8 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
     for reject in read_unusable(ingested, name):
         rows.append((None, reject["place"], *[None] * 5, reject["reason"], reject["detail"], False))
     frame = pd.DataFrame(rows, columns=COLUMNS, dtype=object).astype({"prompt_length": float, "duplicate": bool})
-    frame["solution_verdict"] = pd.Series(sample.verdicts(grader), dtype=object)
+    verdicts = _solution_verdicts(read_entries(ingested, name), settings.solutions_checked if trained_on else 0, grader)
+    frame["solution_verdict"] = pd.Series(verdicts, dtype=object)
     tables = [Table(name, frame, _built_in_checks(settings))]
     if own:
         tables.append(Table(f"{name} (your expectations)", _kept_rows(frame, short_columns), own))
@@ -164,21 +162,12 @@ def _kept_rows(frame: pd.DataFrame, short_columns: list[dict[str, str]]) -> pd.D
     return kept
 
 
-class _SolutionSample:
-    """The solutions with the highest ids: a random sample that is the same in every run and row order."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._heap: list[tuple[str, int, Problem]] = []
-
-    def offer(self, row: int, problem: Problem) -> None:
-        if problem.solution and problem.kind != "dialogue":
-            add = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-            add(self._heap, (problem.id, row, problem))
-
-    def verdicts(self, grader: Grader) -> dict[int, str]:
-        """By row. A grader's own failure says nothing about the solution, and is left out."""
-        problems = [problem for _, _, problem in self._heap]
-        grades = grader.grade(problems, [problem.solution or "" for problem in problems]) if problems else []
-        pairs = zip(self._heap, grades, strict=True)
-        return {row: grade.verdict for (_, row, _), grade in pairs if grade.verdict != "error" and not grade.is_outage}
+def _solution_verdicts(entries: Iterable[IngestedRow], size: int, grader: Grader) -> dict[int, str]:
+    """By row, for the solutions with the highest ids: a random sample that is the same in every run and row order."""
+    kept = ((row, entry.problem) for row, entry in enumerate(entries) if not entry.reason)
+    solved = ((problem.id, row, problem) for row, problem in kept if problem.solution and problem.kind != "dialogue")
+    sample = {row: problem for _, row, problem in heapq.nlargest(size, solved)}
+    grades = grader.grade(list(sample.values()), [each.solution or "" for each in sample.values()]) if sample else []
+    pairs = zip(sample, grades, strict=True)
+    # A grader's own failure says nothing about the solution.
+    return {row: grade.verdict for row, grade in pairs if grade.verdict != "error" and not grade.is_outage}

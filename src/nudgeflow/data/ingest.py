@@ -60,7 +60,7 @@ def ingest_files(
                 if row.problem:
                     duplicates.add(row.problem, row.place)
                     traits.append((row.problem.kind, row.problem.solution is not None))
-                    problems.write(_line(replace(row.problem, dataset=name)))
+                    problems.write(json_line(replace(row.problem, dataset=name)))
                 elif row.fault:
                     dropped[row.fault.reason] += 1
                     rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
@@ -70,10 +70,10 @@ def ingest_files(
         for number, place in enumerate(duplicates.places):
             if fault := None if keep_duplicates else duplicates.fault(number):
                 dropped[fault.reason] += 1
-                index.write(_line([duplicates.problem_id(number), place, fault.reason, fault.detail]))
+                index.write(json_line([duplicates.problem_id(number), place, fault.reason, fault.detail]))
             else:
                 kept[traits[number]] += 1
-                index.write(_line([duplicates.problem_id(number), place, None, None]))
+                index.write(json_line([duplicates.problem_id(number), place, None, None]))
     unread = [name for path in paths for name in unread_names(path)]
     return {
         "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
@@ -118,7 +118,7 @@ def reject_line(dataset: str, place: str, reason: str, detail: str, row: str) ->
     return json.dumps(reject, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
-def _line(value: object) -> bytes:
+def json_line(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
 
 

@@ -8,12 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import orjson
-
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.duplicates import DUPLICATE
-from nudgeflow.data.ingest import IngestedRow, entry_reject_line, read_entries, read_unusable, reject_line
+from nudgeflow.data.ingest import IngestedRow, entry_reject_line, json_line, read_entries, read_unusable, reject_line
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.questions import KeptSplits
 from nudgeflow.data.removals import Removals
@@ -77,9 +75,8 @@ def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path
                 sft.write(entry.line)
                 sizes["sft"] += 1
         if settings.sft and settings.sft not in settings.train_names:
-            for entry in row_filter.clean(
-                entry for entry in row_filter.entries([settings.sft]) if entry.problem.solution
-            ):
+            solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.solution)
+            for entry in row_filter.clean(solved):
                 sft.write(entry.line)
                 sizes["sft"] += 1
     return sizes
@@ -194,7 +191,7 @@ class _RowFilter:
         if not (aliases := self._corpora[entry.problem.dataset].aliases(entry.problem)):
             return entry
         problem = replace(entry.problem, aliases=aliases)
-        return entry._replace(problem=problem, line=orjson.dumps(problem, option=orjson.OPT_APPEND_NEWLINE))
+        return entry._replace(problem=problem, line=json_line(problem))
 
     def _fits(self, problem: Problem) -> bool:
         return isinstance(problem.prompt, str) and len(problem.prompt) <= self._surely_fits and problem.prompt.isascii()

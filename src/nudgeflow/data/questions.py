@@ -70,15 +70,11 @@ class Questions:
 
 
 def system_text(problem: Problem) -> str:
-    if isinstance(problem.prompt, str):
-        return ""
-    return "".join(message["content"] + "\n" for message in problem.prompt if message["role"] == "system")
+    return "".join(message["content"] + "\n" for message in problem.messages if message["role"] == "system")
 
 
 def without_system(problem: Problem) -> str:
-    if isinstance(problem.prompt, str):
-        return problem.prompt
-    return prompt_text([message for message in problem.prompt if message["role"] != "system"])
+    return prompt_text([message for message in problem.messages if message["role"] != "system"])
 
 
 def bare_id(problem: Problem) -> str:

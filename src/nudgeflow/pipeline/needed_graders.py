@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.store import Manifest
-from nudgeflow.rewards.graders import GRADER_OF_KIND
+from nudgeflow.rewards.base import GRADER_OF_KIND
 from nudgeflow.system.errors import InputError
 
 

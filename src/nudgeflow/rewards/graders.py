@@ -9,7 +9,6 @@ from pathlib import Path
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import GRADER_OF_KIND as GRADER_OF_KIND
 from nudgeflow.rewards.base import Grade, Grader, GradeVerdict, grader_name
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.outages import GraderOutageError
@@ -18,20 +17,12 @@ from nudgeflow.system.errors import FatalError, InputError
 
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
 
-Tally = dict[str, Counter[str]]  # by grader, the responses that were `graded` and those on which it `failed`
 
-
-class PluginGrader:
+class PluginGrader(Pool):
     """A user's function of (problem, response), run in the pool."""
 
-    def __init__(self, import_path: str, settings: RewardSettings) -> None:
-        self._pool = Pool(import_path, settings)
-
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        return self._pool.map(list(zip(problems, responses, strict=True)))
-
-    def close(self) -> None:
-        self._pool.close()
+        return self.map(list(zip(problems, responses, strict=True)))
 
 
 class Router:
@@ -43,16 +34,10 @@ class Router:
         self._reward_model = reward_model
         self._cleanup = cleanup
         self._graders: dict[str, Grader] = {}
-        self._tally: Tally = defaultdict(Counter)
+        self._tallies: dict[str, Counter[str]] = defaultdict(Counter)  # by grader: responses `graded`, and `failed`
 
-    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        return self._route(problems, responses, self._tally, "responses")
-
-    def grade_batch(self, problems: Sequence[Problem], responses: Sequence[str], subject: str) -> list[Grade]:
-        """The error limit holds for these responses alone, so that other models and sets cannot dilute them."""
-        return self._route(problems, responses, defaultdict(Counter), subject)
-
-    def _route(self, problems: Sequence[Problem], responses: Sequence[str], tally: Tally, subject: str) -> list[Grade]:
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str], subject: str | None = None) -> list[Grade]:
+        """A batch named by `subject` meets the error limit alone, so that other models and sets cannot dilute it."""
         rows_of = defaultdict(list)
         for row, (problem, _) in enumerate(zip(problems, responses, strict=True)):
             rows_of[grader_name(self._settings, problem)].append(row)
@@ -62,7 +47,7 @@ class Router:
                 self._graders[name] = self._start(name)
             batch = self._with_retries(name, [problems[row] for row in rows], [responses[row] for row in rows])
             self.counts.update(grade.verdict for grade in batch)
-            self._check_failures(name, batch, tally[name], subject)
+            self._check_failures(name, batch, Counter() if subject else self._tallies[name], subject or "responses")
             grades.update(zip(rows, batch, strict=True))
         return [grades[row] for row in range(len(problems))]
 
@@ -114,7 +99,7 @@ class PerBatchGrader:
     subject: str
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        return self.router.grade_batch(problems, responses, self.subject)
+        return self.router.grade(problems, responses, self.subject)
 
 
 @contextmanager

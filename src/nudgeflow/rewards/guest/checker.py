@@ -17,6 +17,11 @@ TOLERANCE = 1e-6
 PRELUDE = prelude()
 
 
+def _forwarded(operation: str) -> Any:
+    """A method that has the program apply one of `library.OPERATIONS` to the real object."""
+    return lambda remote, *arguments: remote._ask(operation, *arguments)
+
+
 class Remote:
     """An object that lives in the program. It equals only itself, whatever the program says."""
 
@@ -29,29 +34,14 @@ class Remote:
             copy_changes(ours, theirs)
         return result
 
-    def __getattr__(self, name: str) -> Any:
-        return self._ask("getattr", name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._ask("setattr", name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._ask("getitem", key)
-
-    def __bool__(self) -> bool:
-        return self._ask("bool")
-
-    def __len__(self) -> int:
-        return self._ask("len")
-
-    def __str__(self) -> str:
-        return self._ask("str")
-
-    def __iter__(self) -> Any:
-        return self._ask("iter")
-
-    def __next__(self) -> Any:
-        return self._ask("next")
+    __getattr__ = _forwarded("getattr")
+    __setattr__ = _forwarded("setattr")
+    __getitem__ = _forwarded("getitem")
+    __bool__ = _forwarded("bool")
+    __len__ = _forwarded("len")
+    __str__ = _forwarded("str")
+    __iter__ = _forwarded("iter")
+    __next__ = _forwarded("next")
 
 
 def copy_changes(ours: Any, theirs: Any) -> None:

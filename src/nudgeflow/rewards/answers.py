@@ -34,7 +34,7 @@ QUANTITY = re.compile(
 )
 
 
-class Candidate(NamedTuple):
+class AnswerSpan(NamedTuple):
     """A possible final answer, and where it stands in the response."""
 
     start: int
@@ -52,7 +52,7 @@ def extract_answer(response: str) -> str | None:
     elif marked and marked[-1].start >= offers[-1].end and _is_bare_number(reply[marked[-1].start : marked[-1].end]):
         offers.append(marked[-1])  # announced after the last box, it is the response's last word
     elif alternative := ALTERNATIVE.match(reply, offers[-1].end):
-        offers.append(Candidate(alternative.start(1), alternative.end(), alternative[1]))
+        offers.append(AnswerSpan(alternative.start(1), alternative.end(), alternative[1]))
     answer = _last_offer(reply, offers) if offers else _unmarked(reply[-TAIL_CHARS:].strip())
     return answer if 0 < len(answer) <= MAX_ANSWER_CHARS else None
 
@@ -61,26 +61,26 @@ def _is_bare_number(announcement: str) -> bool:
     return bool(re.fullmatch(rf"[\s*$]*-?(?:{NUMBER})[\s*$.]*", MARKER.sub("", announcement)))
 
 
-def _boxes(reply: str) -> list[Candidate]:
-    boxes: list[Candidate] = []
+def _boxes(reply: str) -> list[AnswerSpan]:
+    boxes: list[AnswerSpan] = []
     opening, depth = None, 0
     for token in BOX_OR_BRACE.finditer(reply):
         if opening is None:
             if token[1]:
                 opening, depth = token, 1
             elif token[2]:
-                boxes.append(Candidate(token.start(), token.end(), token[2].rstrip(".")))
+                boxes.append(AnswerSpan(token.start(), token.end(), token[2].rstrip(".")))
             continue
         depth += (token[0] == "{" or bool(token[1])) - (token[0] == "}")
         if depth == 0:
-            boxes.append(Candidate(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
+            boxes.append(AnswerSpan(opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
             opening = None
     if opening is not None:  # cut off inside its last box, the response has no answer, or a malformed one
-        boxes.append(Candidate(opening.start(), len(reply), reply[opening.end() :].rpartition("}")[0]))
+        boxes.append(AnswerSpan(opening.start(), len(reply), reply[opening.end() :].rpartition("}")[0]))
     return boxes
 
 
-def _marked(reply: str) -> list[Candidate]:
+def _marked(reply: str) -> list[AnswerSpan]:
     """The last few announced answers. Those with something to compare outrank remarks like "the answer is right"."""
     candidates = []
     for marker in list(MARKER.finditer(reply))[-20:]:
@@ -92,7 +92,7 @@ def _marked(reply: str) -> list[Candidate]:
         statement = display[0] if display else STATEMENT_END.split(body, maxsplit=1)[0]
         end = marker.end() + len(following) - len(body) + len(statement)
         if statement.strip():
-            candidates.append(Candidate(marker.start(), end, _stated(statement)))
+            candidates.append(AnswerSpan(marker.start(), end, _stated(statement)))
     values = [candidate for candidate in candidates if not _is_prose(candidate.text)]
     return values or [candidate for candidate in candidates if len(candidate.text.split()) <= MAX_ANSWER_WORDS]
 
@@ -130,13 +130,13 @@ def _is_prose(text: str) -> bool:
     return bool(PROSE_WORD.search(LATEX_WORDS.sub(" ", text)))
 
 
-def _quantities(text: str) -> list[Candidate]:
+def _quantities(text: str) -> list[AnswerSpan]:
     return [
-        Candidate(found.start(), found.end(), found[found.lastgroup or 0].strip()) for found in QUANTITY.finditer(text)
+        AnswerSpan(found.start(), found.end(), found[found.lastgroup or 0].strip()) for found in QUANTITY.finditer(text)
     ]
 
 
-def _last_offer(text: str, candidates: list[Candidate]) -> str:
+def _last_offer(text: str, candidates: list[AnswerSpan]) -> str:
     """The last candidate, joined with those offered together with it. Empty if it is denied: `not 3`."""
     first = len(candidates) - 1
     while first > 0 and _offered_together(text, candidates[first - 1], candidates[first]):
@@ -147,7 +147,7 @@ def _last_offer(text: str, candidates: list[Candidate]) -> str:
     return ", ".join(dict.fromkeys(candidate.text for candidate in candidates[first:]))
 
 
-def _offered_together(text: str, left: Candidate, right: Candidate) -> bool:
+def _offered_together(text: str, left: AnswerSpan, right: AnswerSpan) -> bool:
     """Whether two answers are alternatives or items of a list, as against a step and a result, or a correction."""
     gap = text[left.end : right.start].lower()
     if len(gap) > MAX_GAP_CHARS:

@@ -12,14 +12,14 @@ from prefect.runtime import flow_run
 
 from nudgeflow.config.safeguards import cautions
 from nudgeflow.pipeline.leases import leasing
-from nudgeflow.pipeline.overrides import Override, reveal
+from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.pipeline.summary import Outcome, cached_summary, summarise_run
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import run_stage
-from nudgeflow.tracking.notify import notify_verdict, notifying_failure
+from nudgeflow.tracking.notify import notify_verdict
 from nudgeflow.workspace.datasets import provide_datasets
 
 VERDICT = ("evaluate", "gate", "register")
@@ -29,8 +29,7 @@ MAX_REMATCHES = 3
 @flow(persist_result=False)
 def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """Retrain in the current workspace, and promote the model if it is measurably better than the champion."""
-    with notifying_failure(reveal(overrides)):
-        pipeline = Pipeline.load(reveal(overrides))
+    with resolve_run(overrides) as pipeline:
         provide_datasets(pipeline.workspace, pipeline.settings)
         pipeline.check_sources()
         if summary := cached_summary(pipeline):

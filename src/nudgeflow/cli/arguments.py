@@ -80,30 +80,25 @@ COMPLETION_EXAMPLES = """examples:
 
 
 def add_init(commands: Any) -> None:
-    parser = commands.add_parser(
-        "init", help="make a workspace with a recipe's settings and sample data", epilog=INIT_EXAMPLES
-    )
+    summary = "make a workspace with a recipe's settings and sample data"
+    parser = _command(commands, "init", "workspace:init", summary, INIT_EXAMPLES)
     parser.add_argument("directory", metavar="DIR", type=Path)
     parser.add_argument("--recipe", metavar="NAME", default="demo", help="demo (the default), smoke, or another")
-    parser.set_defaults(handler=_handler("workspace:init"))
 
 
 def add_data_add(commands: Any) -> None:
-    parser = commands.add_parser(
-        "add", help="version files in DVC as a dataset, replacing what it held", epilog=ADD_EXAMPLES
-    )
+    summary = "version files in DVC as a dataset, replacing what it held"
+    parser = _command(commands, "add", "workspace:add", summary, ADD_EXAMPLES)
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files, or folders of them")
-    parser.set_defaults(handler=_handler("workspace:add"))
 
 
 def add_run(commands: Any) -> None:
     summary = "retrain, evaluate, and promote the model if it is better"
-    parser = commands.add_parser("run", help=summary, epilog=RUN_EXAMPLES)
+    parser = _command(commands, "run", "run:run", summary, RUN_EXAMPLES)
     add_set_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="show which stages would run, and why")
     parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_handler("run:run"))
 
 
 def add_set_option(parser: Any) -> None:
@@ -119,7 +114,7 @@ def add_set_option(parser: Any) -> None:
 
 def add_compare(commands: Any) -> None:
     summary = "train several methods with several seeds, and show which helps"
-    parser = commands.add_parser("compare", help=summary, epilog=COMPARE_EXAMPLES)
+    parser = _command(commands, "compare", "compare:compare", summary, COMPARE_EXAMPLES)
     parser.add_argument("methods", metavar="METHOD", nargs="+", help=METHOD_HELP)
     parser.add_argument("--seeds", metavar="N", type=int, default=3, help="runs of each method (default: 3)")
     parser.add_argument("--first-seed", metavar="N", type=int, default=0, help="where the seeds start (default: 0)")
@@ -128,113 +123,95 @@ def add_compare(commands: Any) -> None:
     parser.add_argument("--cpu-time", action="store_true", help="compare by CPU time, which other load distorts less")
     add_set_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_handler("compare:compare"))
 
 
 def add_stage(commands: Any) -> None:
     summary = "run one stage unless it is cached, and print its folder"
-    parser = commands.add_parser("stage", help=summary, description=summary, epilog=STAGE_EXAMPLES)
+    parser = _command(commands, "stage", "stage:update_stage", summary, STAGE_EXAMPLES)
+    parser.description = summary
     parser.add_argument("name", metavar="NAME", help="such as prepare, sft or rl:guided")
     mode = parser.add_mutually_exclusive_group()
     add_set_option(mode)
     mode.add_argument("--dvc", action="store_true", help="as dvc.yaml calls it: leave a receipt for DVC to track")
     mode.add_argument("--request", metavar="FILE", type=Path, help="as the flow calls it: settings and inputs to use")
-    parser.set_defaults(handler=_handler("stage:update_stage"))
 
 
 def add_grade(subparsers: Any) -> None:
-    parser = subparsers.add_parser("grade", help="grade the `response` of each row of a file", epilog=GRADE_EXAMPLES)
+    parser = _command(subparsers, "grade", "grade:grade", "grade the `response` of each row of a file", GRADE_EXAMPLES)
     parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
     parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")
-    parser.set_defaults(handler=_handler("grade:grade"))
 
 
 def add_methods(commands: Any) -> None:
-    parser = commands.add_parser("methods", help="list the RL presets and their four parts", epilog=METHODS_EXAMPLES)
+    summary = "list the RL presets and their four parts"
+    parser = _command(commands, "methods", "reference:methods", summary, METHODS_EXAMPLES)
     parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_handler("reference:methods"))
 
 
 def add_lineage_and_rollback(commands: Any) -> None:
-    lineage = commands.add_parser(
-        "lineage", help="show where a registered model came from, and how to reproduce it", epilog=LINEAGE_EXAMPLES
-    )
+    summary = "show where a registered model came from, and how to reproduce it"
+    lineage = _command(commands, "lineage", "registry:show_lineage", summary, LINEAGE_EXAMPLES)
     lineage.add_argument(
         "model", metavar="MODEL@ALIAS", nargs="?", default="", help="or MODEL@VERSION; by default, the champion"
     )
     lineage.add_argument("--dataset", metavar="NAME", help="list the models that were trained on this dataset")
     lineage.add_argument("--json", action="store_true", help="print one JSON value")
-    lineage.set_defaults(handler=_handler("registry:show_lineage"))
-    rollback = commands.add_parser(
-        "rollback", help="give the champion alias back to the version that had it before", epilog=ROLLBACK_EXAMPLES
-    )
+    summary = "give the champion alias back to the version that had it before"
+    rollback = _command(commands, "rollback", "registry:rollback", summary, ROLLBACK_EXAMPLES)
     rollback.add_argument("model", metavar="MODEL", nargs="?", default="", help="by default, tracking.model_name")
-    rollback.set_defaults(handler=_handler("registry:rollback"))
 
 
 def add_approve(commands: Any) -> None:
-    parser = commands.add_parser(
-        "approve", help="promote or decline a version that awaits approval", epilog=APPROVE_EXAMPLES
-    )
+    summary = "promote or decline a version that awaits approval"
+    parser = _command(commands, "approve", "registry:review", summary, APPROVE_EXAMPLES)
     parser.add_argument("version", metavar="VERSION", nargs="?", help="needed only if several are waiting")
     parser.add_argument("--decline", metavar="REASON", help="keep the champion, and record why")
     parser.add_argument("--by", metavar="NAME", help="who decides; by default git's user.email, or your login")
     add_set_option(parser)
-    parser.set_defaults(handler=_handler("registry:review"))
 
 
 def add_ui(commands: Any) -> None:
-    parser = commands.add_parser(
-        "ui", help="serve the MLflow and Prefect UIs on loopback, until Ctrl-C", epilog=UI_EXAMPLES
-    )
+    summary = "serve the MLflow and Prefect UIs on loopback, until Ctrl-C"
+    parser = _command(commands, "ui", "ui:ui", summary, UI_EXAMPLES)
     parser.add_argument("--mlflow-port", type=int, metavar="PORT", help="by default 5000, or any free port")
     parser.add_argument("--prefect-port", type=int, metavar="PORT", help="by default 4200, or any free port")
     parser.add_argument("--no-browser", action="store_true", help="only print the addresses")
-    parser.set_defaults(handler=_handler("ui:ui"))
 
 
 def add_deploy(commands: Any) -> None:
-    parser = commands.add_parser(
-        "deploy", help="create the work pools, and retrain on a schedule", epilog=DEPLOY_EXAMPLES
-    )
+    summary = "create the work pools, and retrain on a schedule"
+    parser = _command(commands, "deploy", "deploy:deploy", summary, DEPLOY_EXAMPLES)
     parser.add_argument("--cron", help="when to run. It replaces the schedule before; without it, there is none")
     parser.add_argument("--timezone", default="UTC", help="the schedule's time zone (default: UTC)")
     parser.add_argument("--serve", action="store_true", help="stay, and run the schedule here until Ctrl-C")
     add_set_option(parser)
-    parser.set_defaults(handler=_handler("deploy:deploy"))
 
 
 def add_doctor(commands: Any) -> None:
     summary = "check the GPU, engine, sandbox, servers, remotes and disk"
-    parser = commands.add_parser("doctor", help=summary, epilog=DOCTOR_EXAMPLES)
+    parser = _command(commands, "doctor", "doctor:doctor", summary, DOCTOR_EXAMPLES)
     add_set_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_handler("doctor:doctor"))
 
 
 def add_gc(commands: Any) -> None:
-    parser = commands.add_parser("gc", help="remove the stage outputs that nothing needs", epilog=GC_EXAMPLES)
+    parser = _command(commands, "gc", "gc:gc", "remove the stage outputs that nothing needs", GC_EXAMPLES)
     add_set_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="only list them")
     parser.add_argument("--json", action="store_true", help="print one JSON value")
-    parser.set_defaults(handler=_handler("gc:gc"))
 
 
 def add_data_inspection(subparsers: Any) -> None:
-    check = subparsers.add_parser(
-        "check", help="report the layout, row counts and faults of files", epilog=CHECK_EXAMPLES
-    )
+    summary = "report the layout, row counts and faults of files"
+    check = _command(subparsers, "check", "data:check", summary, CHECK_EXAMPLES)
     check.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
     check.add_argument("--rejects", type=Path, metavar="NEW_FILE", help="write every dropped row here")
-    check.set_defaults(handler=_handler("data:check"))
-    show = subparsers.add_parser("show", help="print the kept rows, normalised, as JSON Lines", epilog=SHOW_EXAMPLES)
+    show = _command(subparsers, "show", "data:show", "print the kept rows, normalised, as JSON Lines", SHOW_EXAMPLES)
     show.add_argument("files", nargs="+", type=Path, metavar="FILE", help="files or folders, read as one dataset")
-    show.set_defaults(handler=_handler("data:show"))
-    diff = subparsers.add_parser("diff", help="show what swapping dataset A for B changes", epilog=DIFF_EXAMPLES)
+    diff = _command(subparsers, "diff", "data:show_diff", "show what swapping dataset A for B changes", DIFF_EXAMPLES)
     diff.add_argument("old", metavar="A", help="a file, a folder, or a dataset of this workspace")
     diff.add_argument("new", metavar="B", help="the same")
-    diff.set_defaults(handler=_handler("data:show_diff"))
     for parser in (check, diff):
         parser.add_argument("--json", action="store_true", help="print one JSON value")
     for parser in (check, show, diff):
@@ -252,16 +229,18 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_schema_and_completion(commands: Any, root: argparse.ArgumentParser) -> None:
-    schema = commands.add_parser("schema", help="print the JSON Schema of params.yaml", epilog=SCHEMA_EXAMPLES)
-    schema.set_defaults(handler=_handler("reference:schema"))
-    completion = commands.add_parser("completion", help="print a shell's completion script", epilog=COMPLETION_EXAMPLES)
+    _command(commands, "schema", "reference:schema", "print the JSON Schema of params.yaml", SCHEMA_EXAMPLES)
+    summary = "print a shell's completion script"
+    completion = _command(commands, "completion", "reference:completion", summary, COMPLETION_EXAMPLES)
     completion.add_argument("shell", choices=["bash", "zsh", "fish"])
-    completion.set_defaults(handler=_handler("reference:completion"), root=root)
+    completion.set_defaults(root=root)
 
 
-def _handler(name: str) -> Callable[[argparse.Namespace], int | None]:
-    """`name` is MODULE:FUNCTION in this folder."""
-    return lambda arguments: resolve_name(f"nudgeflow.cli.{name}")(arguments)
+def _command(commands: Any, name: str, handler: str, summary: str, examples: str) -> argparse.ArgumentParser:
+    """`handler` is MODULE:FUNCTION in this folder."""
+    parser = commands.add_parser(name, help=summary, epilog=examples)
+    parser.set_defaults(handler=lambda arguments: resolve_name(f"nudgeflow.cli.{handler}")(arguments))
+    return parser
 
 
 # In the order of `nudgeflow --help`.

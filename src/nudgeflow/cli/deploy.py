@@ -33,7 +33,8 @@ def deploy(arguments: argparse.Namespace) -> None:
             workers.append(f"prefect worker start --pool {pool}    # on this machine")
         if workers:
             print("Keep these workers running:", *workers, sep="\n  ")
-        print(f"To run it now: {_address()} prefect deployment run {name}", flush=True)
+        address = without_credentials(os.environ["PREFECT_API_URL"])
+        print(f"To run it now: PREFECT_API_URL={address} prefect deployment run {name}", flush=True)
         if arguments.serve:
             print("Serving. Ctrl-C stops it.", flush=True)
             deployments.serve_schedule(pipeline.settings)
@@ -60,7 +61,3 @@ def _check_data(pipeline: Pipeline) -> None:
         resolve_revision(pipeline.workspace, revision)
     except ConnectionError as error:
         raise FatalError(str(error)) from error
-
-
-def _address() -> str:
-    return f"PREFECT_API_URL={without_credentials(os.environ['PREFECT_API_URL'])}"

@@ -7,11 +7,10 @@ from contextlib import redirect_stdout
 
 from nudgeflow.cli.services import flow_services
 from nudgeflow.cli.tables import print_summary, print_table
-from nudgeflow.pipeline.overrides import conceal
+from nudgeflow.pipeline.overrides import conceal, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.plan import plan_run
 from nudgeflow.pipeline.summary import cached_summary
-from nudgeflow.tracking.notify import notifying_failure
 from nudgeflow.workspace.datasets import provide_datasets
 
 
@@ -20,7 +19,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _load(overrides: list[str]) -> Pipeline:
-    pipeline = Pipeline.load(overrides)
+    return _ready(Pipeline.load(overrides))
+
+
+def _ready(pipeline: Pipeline) -> Pipeline:
     provide_datasets(pipeline.workspace, pipeline.settings)
     pipeline.check_sources()
     return pipeline
@@ -36,9 +38,8 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    with redirect_stdout(sys.stderr), notifying_failure(arguments.overrides):
-        pipeline = _load(arguments.overrides)
-        summary = cached_summary(pipeline)  # as the flow would find, but with no server to wait for
+    with redirect_stdout(sys.stderr), resolve_run(arguments.overrides) as pipeline:
+        summary = cached_summary(_ready(pipeline))  # as the flow would find, but with no server to wait for
         if summary is None:
             with flow_services(pipeline):
                 from nudgeflow.flows.retrain import retrain

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from statistics import fmean, stdev
 from typing import Any, TypedDict
 
@@ -40,7 +41,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 def summarise(runs: Sequence[Run], clock: str) -> dict[str, Any]:
     """Every method must have run with the same seeds. The first is the baseline."""
     names = list(dict.fromkeys(run["method"] for run in runs))
-    grouped = {name: sorted((run for run in runs if run["method"] == name), key=_seed) for name in names}
+    grouped = {name: sorted((run for run in runs if run["method"] == name), key=itemgetter("seed")) for name in names}
     equal_seconds = min(run["curve"][clock][-1] for run in runs)  # as far as every run got
     scores = {name: _scores(own, clock, equal_seconds) for name, own in grouped.items()}
     curves = {name: _mean_curve(own, clock) for name, own in grouped.items()}
@@ -62,10 +63,6 @@ def summarise(runs: Sequence[Run], clock: str) -> dict[str, Any]:
 
 def _paired(ours: dict[str, list[float]], theirs: dict[str, list[float]]) -> dict[str, Estimate]:
     return {measure: estimate(np.subtract(values, theirs[measure]).tolist()) for measure, values in ours.items()}
-
-
-def _seed(run: Run) -> int:
-    return run["seed"]
 
 
 def _scores(runs: Sequence[Run], clock: str, seconds: float) -> dict[str, list[float]]:

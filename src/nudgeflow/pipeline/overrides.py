@@ -1,12 +1,40 @@
-"""`--set` values as flow parameters. Prefect stores and shows those, so one that holds a secret is masked."""
+"""Where a run's `--set` values become a pipeline, and how they cross Prefect, which stores and shows parameters."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from pydantic import SecretStr
 
+from nudgeflow.config.loading import read_params
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import InputError
 from nudgeflow.system.redaction import holds_secret
+from nudgeflow.tracking.notify import report_error
+from nudgeflow.workspace.repository import Workspace
 
 Override = str | SecretStr
+
+
+@contextmanager
+def resolve_run(overrides: Sequence[Override], folder: str = ".") -> Iterator[Pipeline]:
+    """The pipeline of the workspace that the folder is in. The webhook hears if this or the block fails."""
+    params: dict[str, Any] = {}
+    try:
+        os.chdir(folder)
+        workspace = Workspace.enter()
+        params = read_params(workspace.params, reveal(overrides))
+        yield Pipeline(workspace, params)
+    except Exception as error:
+        report_error(params, error)
+        raise
+
+
+def params_if_readable(overrides: Sequence[str]) -> dict[str, Any]:
+    with suppress(InputError):
+        return read_params(Workspace.enter().params, overrides)
+    return {}
 
 
 def conceal(overrides: Sequence[str]) -> list[Override]:

@@ -2,15 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from nudgeflow.config.loading import read_params
 from nudgeflow.config.notify import Event, NotifySettings
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.redaction import without_credentials
-from nudgeflow.workspace.repository import Workspace
 
 ATTEMPTS = 3
 TIMEOUT_SECONDS = 10
@@ -42,20 +39,15 @@ def notify_verdict(settings: NotifySettings, summary: Mapping[str, Any]) -> None
     notify(settings, event, text, {"model": model, "gate": gate})
 
 
-def notify_failure(overrides: list[str], cause: str) -> None:
+def report_failure(params: Mapping[str, Any], cause: str) -> None:
     settings = NotifySettings()
-    with suppress(InputError, ValueError):  # the settings may be what failed, so only this section has to be sound
-        settings = NotifySettings.model_validate(read_params(Workspace.enter().params, overrides).get("notify", {}))
+    with suppress(ValueError):  # the settings may be what failed, so only this section has to be sound
+        settings = NotifySettings.model_validate(params.get("notify", {}))
     notify(settings, "failed", f"Retraining failed. {cause}", {})
 
 
-@contextmanager
-def notifying_failure(overrides: list[str]) -> Iterator[None]:
-    """Uses may be nested: each failure is told once."""
-    try:
-        yield
-    except Exception as error:
-        if not vars(error).get("notified"):
-            vars(error)["notified"] = True
-            notify_failure(overrides, str(error) or type(error).__name__)
-        raise
+def report_error(params: Mapping[str, Any], error: Exception) -> None:
+    """Once, however many nested flows the error ends."""
+    if not vars(error).get("notified"):
+        vars(error)["notified"] = True
+        report_failure(params, str(error) or type(error).__name__)

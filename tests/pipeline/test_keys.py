@@ -127,6 +127,22 @@ def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
         assert [each for each, key in keys().items() if key != before[each]] == [stage]
 
 
+def test_a_stage_is_handed_only_the_inputs_that_its_key_covers(tmp_path):
+    from nudgeflow.stages.context import Context  # as released: it is built from the pipeline
+
+    pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke")))
+    for name in ("ingest", "validate", "prepare", "sft", "export"):
+        pipeline.finished[name] = finish(CacheEntry(pipeline.workspace, name, "k"), rows=name)
+    context = Context(pipeline, pipeline.stage("rl:guided"), None, {}, tmp_path, None, None)
+    assert list(context.earlier) == ["ingest", "validate", "prepare", "sft"]
+    assert {name: (each.folder / "rows").read_text() for name, each in context.inputs.items()} == {
+        "prepare": "prepare",
+        "sft": "sft",
+    }
+    assert (context.trained("sft"), context.trained("export")) == (pipeline.folder("sft"), None)
+    assert (context.pipeline, context.settings) == (pipeline, pipeline.settings)
+
+
 def test_only_a_whole_output_counts_as_finished(tmp_path):
     entry = CacheEntry(Workspace(tmp_path), "rl:x", "key")
     (entry.begin() / "half").write_text("…")

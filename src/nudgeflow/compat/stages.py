@@ -32,9 +32,7 @@ class Context(context.Context):
         progress: Progress,
         notes: list[str] | None = None,
     ) -> None:
-        # A stage of the caller's own making is not in the graph, and may read any that has finished.
-        earlier = pipeline.outputs_before(stage if stage in pipeline.stages else pipeline.stage("register"))
-        parts = pipeline.workspace, pipeline.params, pipeline.settings, earlier
+        parts = pipeline.workspace, pipeline.params, pipeline.settings, pipeline.outputs_before(stage)
         super().__init__(*parts, stage, entry, ingredients, output, run, progress, [] if notes is None else notes)
         self.pipeline = pipeline
 
@@ -43,8 +41,8 @@ class Context(context.Context):
 
 
 def trace(pipeline: Pipeline, run: StageRun, key: str) -> dict[str, Any]:
-    earlier = pipeline.outputs_before(pipeline.stage("register"))
-    return provenance.trace(pipeline.workspace, pipeline.params, pipeline.settings, earlier, run, key)
+    stage, entry = pipeline.stage("register"), CacheEntry(pipeline.workspace, "register", key)
+    return provenance.trace(Context(pipeline, stage, entry, {}, entry.output, run, Progress(stage.name)))
 
 
 def run_notes(pipeline: Pipeline) -> list[str]:

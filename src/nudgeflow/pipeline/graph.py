@@ -1,4 +1,7 @@
-"""The one definition of the pipeline. The flow, dvc.yaml and the cache keys all derive from it."""
+"""The one definition of the pipeline. The flow, dvc.yaml and the cache keys all derive from it.
+
+A function named after each stage declares what its key reads. They are not beside `run()`, as that imports torch.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +12,7 @@ from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.config.training import Phase
 from nudgeflow.pipeline.libraries import GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 
 Inputs = Mapping[str, tuple[str, ...]]
@@ -16,6 +20,9 @@ Model = tuple[str, str | None]  # a hub name or folder, and its revision
 # What the settings do not tell, and keys.py looks up in the workspace.
 State = Literal["datasets", "graders", "kept_splits", "training", "registry", "standing"]
 EVERYTHING: tuple[str, ...] = ()
+# The data settings that only `validate` reads, and those that only `prepare` does.
+CHECKING = ("solutions_checked", "expectations", "on_drift")
+SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold")
 
 
 @dataclass(frozen=True)
@@ -51,16 +58,148 @@ def slug(name: str) -> str:
 
 def build_graph(settings: Settings) -> list[Stage]:
     """The stages in the order that they run."""
-    before = [*_data_stages(settings), *_start_stages(settings), *_reward_model_stages(settings)]
-    training = _training_stages(settings)
-    return [*before, *training, *_release_stages(settings, training)]
+    data = [_ingest(settings), _validate(settings), _prepare(settings)]
+    training = _training(settings)
+    release = [
+        _export(settings, training),
+        _evaluate(settings, training),
+        _gate(settings),
+        _register(settings, training),
+    ]
+    return [*data, *filter(None, [_start(settings), _reward_model(settings)]), *training, *release]
+
+
+def _training(settings: Settings) -> list[Stage]:
+    stages = [sft] if (sft := _sft(settings)) else []
+    for phase in settings.rl.phases:
+        stages.append(_rl(settings, phase, stages))
+    return stages
+
+
+def _ingest(settings: Settings) -> Stage:
+    read = _data(settings, *CHECKING, *SPLITTING, "max_prompt_tokens")
+    limits = {f"data.sources.{name}.max_row_mb": settings.data.source(name).max_row_mb for name in settings.data.names}
+    return Stage("ingest", {}, read, libraries=READING, limits=limits, state=["datasets"])
+
+
+def _validate(settings: Settings) -> Stage:
+    data = settings.data
+    rewards = _for_datasets(settings.rewards, [name for name in data.names if name not in data.benchmarks])
+    return Stage(
+        "validate",
+        {"ingest": EVERYTHING},
+        _data(settings, *SPLITTING) | {"rewards": keyed(rewards, "reward_model")},
+        plugins=rewards.plugins,
+        libraries=[*VALIDATING, *_graders_libraries(rewards)],
+        limits={"data.max_rejected_share": data.max_rejected_share, "rewards.max_error_rate": rewards.max_error_rate},
+        state=["graders"],
+    )
+
+
+def _prepare(settings: Settings) -> Stage:
+    return Stage(
+        "prepare",
+        {"ingest": EVERYTHING},
+        _data(settings, *CHECKING) | {"model": _model(settings, "lora")},
+        _base(settings),
+        libraries=[*MATCHING, *TOKENIZING],
+        limits={"data.max_rejected_share": settings.data.max_rejected_share},
+        state=["kept_splits"],
+    )
+
+
+def _start(settings: Settings) -> Stage | None:
+    if settings.model.start_from == "base":
+        return None
+    read = {"model": {"start_from": settings.model.start_from}, **section(settings, "tracking")}
+    inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}
+    # Not the champion itself, or each promotion would call for another run. It is looked up anew only when there is
+    # something new to train.
+    return Stage("start", inputs, read, _base(settings), libraries=TOKENIZING, state=["training", "registry"])
+
+
+def _reward_model(settings: Settings) -> Stage | None:
+    model = settings.rewards.reward_model
+    if model is None or model.train is None:
+        return None
+    read = {"seed": settings.seed, "rewards": {"reward_model": keyed(model, "device")}}  # it trains in float32 on any
+    inputs = {"prepare": ("train.jsonl", "validation.jsonl")}
+    return Stage("reward-model", inputs, read, _graders_models(settings.rewards), libraries=MODELLING)
+
+
+def _sft(settings: Settings) -> Stage | None:
+    if not settings.sft:
+        return None
+    read = _trainer(settings) | {"sft": keyed(settings.sft), "compute": keyed(settings.compute, "engine")}
+    inputs = {"prepare": ("sft.jsonl",), **_from_start(settings, "model")}
+    return Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *_adapters(settings)])
+
+
+def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
+    rewards = _for_datasets(settings.rewards, settings.data.train_names)
+    read = _trainer(settings) | {
+        "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
+        "compute": _rollout_compute(settings),
+        "rl": {"start": settings.rl.start, **keyed(phase)},
+        "rewards": keyed(rewards),
+    }
+    splits = {"train": True, "sft": phase.guidance.kind == "databc", "validation": phase.validate_every}
+    prepared = tuple(f"{split}.jsonl" for split, is_read in splits.items() if is_read)
+    # The SFT model is the reference. Each phase but the first starts from the one before.
+    earlier = {stage.name: EVERYTHING for stage in before if stage.name == "sft" or stage is before[-1]}
+    inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_grading(settings)}
+    models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
+    libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
+    stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], libraries)
+    return _scoring(stage, settings, settings.data.train_names, "max_new_tokens") if phase.validate_every else stage
+
+
+def _export(settings: Settings, training: list[Stage]) -> Stage:
+    candidates = training if settings.export.ship == "best" else training[-1:]
+    inputs = {stage.name: ("model",) for stage in candidates}
+    read: dict[str, Any] = {**section(settings, "export"), "model": _model(settings, "lora")}
+    if len(candidates) == 1:
+        return Stage("export", inputs, read, libraries=MODELLING)
+    read |= {"compute": keyed(settings.compute, "precision"), "problems": settings.evaluation.cap("validation")}
+    stage = Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read, libraries=_generating(settings))
+    return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
+
+
+def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
+    scored = [stage for stage in training if stage.name == "sft" or settings.evaluation.phases != "none"]
+    inputs = {
+        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+        **{stage.name: ("model",) for stage in scored},
+        "export": EVERYTHING,
+    }
+    read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": keyed(settings.compute, "precision")}
+    read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
+    stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings), state=["standing"])
+    keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
+    return _scoring(stage, settings, [*settings.data.train_names, *settings.data.benchmarks], *keys)
+
+
+def _gate(settings: Settings) -> Stage:
+    sets = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
+    inputs = {"prepare": sets, **_from_start(settings, "trained_on.json"), "export": EVERYTHING, "evaluate": EVERYTHING}
+    return Stage("gate", inputs, section(settings, "gate"), libraries=["numpy"])
+
+
+def _register(settings: Settings, training: list[Stage]) -> Stage:
+    inputs = {
+        "validate": ("profile.json",),
+        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+        **{stage.name: ("rollouts.jsonl",) for stage in training if stage.kind == "rl"},
+        **dict.fromkeys(("evaluate", "export", "gate"), EVERYTHING),
+    }
+    return Stage("register", inputs, section(settings, "tracking"), state=["registry"])
 
 
 def score_stage(settings: Settings) -> Stage:
     """What `nudgeflow compare` runs in place of the stages from export on."""
-    last = _training_stages(settings)[-1].name
+    last = _training(settings)[-1].name
     inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model")}
-    read = {"model": _model(settings, "lora"), "compute": _compute(settings)}
+    read = {"model": _model(settings, "lora"), "compute": keyed(settings.compute)}
     stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings))
     return _scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems")
 
@@ -76,7 +215,7 @@ def _scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluat
         stage,
         inputs={**stage.inputs, **({} if settings.evaluation.reward_model else _grading(settings))},
         settings={**stage.settings, **read},
-        models=list(dict.fromkeys([*stage.models, *_reward_model(rewards)])),
+        models=list(dict.fromkeys([*stage.models, *_graders_models(rewards)])),
         plugins=list(dict.fromkeys([*stage.plugins, *rewards.plugins])),
         libraries=[*stage.libraries, *_graders_libraries(rewards)],
         # Lowering a limit repeats scoring, whose answers are kept. It never repeats training.
@@ -84,157 +223,36 @@ def _scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluat
     )
 
 
-def _data_stages(settings: Settings) -> list[Stage]:
-    def data(*unread: str) -> dict[str, Any]:
-        sources = {name: keyed(settings.data.source(name), "max_row_mb") for name in settings.data.names}
-        return {"data": keyed(settings.data, *unread) | {"sources": sources}}
-
-    checking = ("solutions_checked", "expectations", "on_drift")
-    splitting = ("validation_share", "holdout_share", "near_duplicate_threshold")
-    rewards = _for_datasets(settings.rewards, [n for n in settings.data.names if n not in settings.data.benchmarks])
-    row_sizes = {f"data.sources.{n}.max_row_mb": settings.data.source(n).max_row_mb for n in settings.data.names}
-    rejects = {"data.max_rejected_share": settings.data.max_rejected_share}
-    return [
-        Stage(
-            "ingest",
-            {},
-            data(*checking, *splitting, "max_prompt_tokens"),
-            libraries=READING,
-            limits=row_sizes,
-            state=["datasets"],
-        ),
-        Stage(
-            "validate",
-            {"ingest": EVERYTHING},
-            data(*splitting) | {"rewards": keyed(rewards, "reward_model")},
-            plugins=rewards.plugins,
-            libraries=[*VALIDATING, *_graders_libraries(rewards)],
-            limits=rejects | {"rewards.max_error_rate": rewards.max_error_rate},
-            state=["graders"],
-        ),
-        Stage(
-            "prepare",
-            {"ingest": EVERYTHING},
-            data(*checking) | {"model": _model(settings, "lora")},
-            _base(settings),
-            libraries=[*MATCHING, *TOKENIZING],
-            limits=rejects,
-            state=["kept_splits"],
-        ),
-    ]
-
-
-def _start_stages(settings: Settings) -> list[Stage]:
-    if settings.model.start_from == "base":
-        return []
-    read = {"model": {"start_from": settings.model.start_from}, "tracking": settings.tracking.model_dump(mode="json")}
-    inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}
-    # Not the champion itself, or each promotion would call for another run. It is looked up anew only when there is
-    # something new to train.
-    return [Stage("start", inputs, read, _base(settings), libraries=TOKENIZING, state=["training", "registry"])]
+def section(settings: Settings, name: str) -> dict[str, Any]:
+    return settings.model_dump(mode="json", include={name})
 
 
 def _from_start(settings: Settings, part: str) -> Inputs:
-    return {stage.name: (part,) for stage in _start_stages(settings)}
-
-
-def _reward_model_stages(settings: Settings) -> list[Stage]:
-    model = settings.rewards.reward_model
-    if model is None or model.train is None:
-        return []
-    read = {"seed": settings.seed, "rewards": {"reward_model": keyed(model, "device")}}  # it trains in float32 on any
-    inputs = {"prepare": ("train.jsonl", "validation.jsonl")}
-    return [Stage("reward-model", inputs, read, _reward_model(settings.rewards), libraries=MODELLING)]
+    return {"start": (part,)} if _start(settings) else {}
 
 
 def _grading(settings: Settings) -> Inputs:
-    return {stage.name: EVERYTHING for stage in _reward_model_stages(settings)}
+    return {"reward-model": EVERYTHING} if _reward_model(settings) else {}
 
 
-def _training_stages(settings: Settings) -> list[Stage]:
-    shared = {"seed": settings.seed, "model": _model(settings), "data": {"weights": settings.data.weights}}
-    adapters = ["peft"] if settings.model.lora else []
-    start, stages = _from_start(settings, "model"), []
-    if settings.sft:
-        read = shared | {"sft": keyed(settings.sft), "compute": _compute(settings, "engine")}
-        inputs = {"prepare": ("sft.jsonl",), **start}
-        stages.append(Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *adapters]))
-    rewards = _for_datasets(settings.rewards, settings.data.train_names)
-    libraries = [*_generating(settings), *adapters, *_graders_libraries(rewards)]
-    for phase in settings.rl.phases:
-        # The SFT model is the reference. Each phase but the first starts from the one before.
-        earlier = {stage.name: EVERYTHING for stage in stages if stage.name == "sft" or stage is stages[-1]}
-        read = shared | {
-            "seed": settings.seed if settings.rl.seed is None else settings.rl.seed,
-            "compute": _rollout_compute(settings),
-            "rl": {"start": settings.rl.start, **keyed(phase)},
-            "rewards": keyed(rewards),
-        }
-        splits = {"train": True, "sft": phase.guidance.kind == "databc", "validation": phase.validate_every}
-        prepared = tuple(f"{split}.jsonl" for split, is_read in splits.items() if is_read)
-        inputs = {"prepare": prepared, **start, **earlier, **_grading(settings)}
-        models = [*_base(settings), *_reward_model(rewards), *((name, None) for name in phase.other_models)]
-        stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], libraries)
-        if phase.validate_every:
-            stage = _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
-        stages.append(stage)
-    return stages
+def _data(settings: Settings, *unread: str) -> dict[str, Any]:
+    sources = {name: keyed(settings.data.source(name), "max_row_mb") for name in settings.data.names}
+    return {"data": keyed(settings.data, *unread) | {"sources": sources}}
 
 
-def _export_stage(settings: Settings, training: list[Stage]) -> Stage:
-    candidates = training if settings.export.ship == "best" else training[-1:]
-    inputs = {stage.name: ("model",) for stage in candidates}
-    read: dict[str, Any] = {"export": settings.export.model_dump(mode="json"), "model": _model(settings, "lora")}
-    if len(candidates) == 1:
-        return Stage("export", inputs, read, libraries=MODELLING)
-    read |= {"compute": _compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
-    stage = Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read, libraries=_generating(settings))
-    return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
+def _trainer(settings: Settings) -> dict[str, Any]:
+    return {"seed": settings.seed, "model": _model(settings), "data": {"weights": settings.data.weights}}
 
 
-def _evaluate_stage(settings: Settings, training: list[Stage]) -> Stage:
-    scored = [stage for stage in training if stage.name == "sft" or settings.evaluation.phases != "none"]
-    inputs = {
-        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
-        **{stage.name: ("model",) for stage in scored},
-        "export": EVERYTHING,
-    }
-    read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _compute(settings, "precision")}
-    read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
-    stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings), state=["standing"])
-    keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
-    return _scoring(stage, settings, [*settings.data.train_names, *settings.data.benchmarks], *keys)
-
-
-def _release_stages(settings: Settings, training: list[Stage]) -> list[Stage]:
-    def section(name: str) -> dict[str, Any]:
-        return settings.model_dump(mode="json", include={name})
-
-    sets = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
-    trained_on = {"prepare": sets, **_from_start(settings, "trained_on.json")}
-    reported = {
-        "validate": ("profile.json",),
-        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
-        **{stage.name: ("rollouts.jsonl",) for stage in training if stage.kind == "rl"},
-        "evaluate": EVERYTHING,
-    }
-    return [
-        _export_stage(settings, training),
-        _evaluate_stage(settings, training),
-        Stage(
-            "gate", {**trained_on, "export": EVERYTHING, "evaluate": EVERYTHING}, section("gate"), libraries=["numpy"]
-        ),
-        Stage(
-            "register", {**reported, "export": EVERYTHING, "gate": EVERYTHING}, section("tracking"), state=["registry"]
-        ),
-    ]
+def _adapters(settings: Settings) -> list[str]:
+    return ["peft"] if settings.model.lora else []
 
 
 def _base(settings: Settings) -> list[Model]:
     return [(settings.model.name, settings.model.revision)]
 
 
-def _reward_model(rewards: RewardSettings) -> list[Model]:
+def _graders_models(rewards: RewardSettings) -> list[Model]:
     model = rewards.reward_model
     return [(model.name, model.revision)] if model else []
 
@@ -244,13 +262,9 @@ def _model(settings: Settings, *unread: str) -> dict[str, Any]:
     return keyed(settings.model, "name", "revision", "start_from", *unread)
 
 
-def _compute(settings: Settings, *unread: str) -> dict[str, Any]:
-    return keyed(settings.compute, *unread)
-
-
 def _rollout_compute(settings: Settings) -> dict[str, Any]:
     """Where a server is does not matter, but that there is one chooses the engine."""
-    compute = _compute(settings)
+    compute = keyed(settings.compute)
     return compute | {"engine": compute["engine"] | {"kind": "vllm"}} if settings.compute.engine.url else compute
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from nudgeflow.config.settings import Settings
 from nudgeflow.models.source import fingerprint
 from nudgeflow.pipeline.code import code_digest
-from nudgeflow.pipeline.graph import Model, Stage
+from nudgeflow.pipeline.graph import Model, Stage, section
 from nudgeflow.pipeline.kept_splits import read_kept_splits
 from nudgeflow.pipeline.libraries import Versions, installed_versions
 from nudgeflow.pipeline.needed_graders import ingested_kinds, needed_graders
@@ -119,8 +119,12 @@ def champion_pin(workspace: Workspace, settings: Settings, candidate: Mapping[st
     verdict is registered. So a candidate is judged once: neither its own promotion nor a rollback reopens it.
     """
     candidate = {part: value for part, value in candidate.items() if part not in CIRCUMSTANCES}
-    judging = [settings.model_dump(mode="json", include={section}) for section in ("gate", "tracking")]
-    trial = [candidate | {"standing": None}, workspace.registry_id(), *judging]
+    trial = [
+        candidate | {"standing": None},
+        workspace.registry_id(),
+        section(settings, "gate"),
+        section(settings, "tracking"),
+    ]
     return workspace.state("pins") / f"{key_of(trial)}.json"
 
 

@@ -1,7 +1,8 @@
-"""A workspace's pipeline under one set of settings: what each stage's key is, and which are finished."""
+"""A workspace's pipeline under one set of settings: its stages, and which of them are finished."""
 
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ class Pipeline:
         return CacheEntry(self.workspace, name, self.finished[name].key).folder
 
     def outputs_before(self, stage: Stage) -> dict[str, StageOutput]:
-        done = [each for each in self.before(stage) if each.name in self.finished]
+        before = takewhile(lambda each: each.name != stage.name, self.stages)
+        done = [each for each in before if each.name in self.finished]
         return {each.name: StageOutput(each, self.folder(each.name), self.finished[each.name]) for each in done}
 
     def check_sources(self) -> None:

@@ -5,24 +5,17 @@ from importlib.metadata import version as installed_version
 from typing import Any
 
 from nudgeflow.config.data import DataSettings
-from nudgeflow.config.settings import Settings
-from nudgeflow.pipeline.stage_run import StageRun
-from nudgeflow.pipeline.store import Manifest, StageOutput
+from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.store import Manifest
 from nudgeflow.system.redaction import public
 from nudgeflow.tracking.reproduction import reproduction
 from nudgeflow.tracking.tracker import PARENT_TAG, PREFECT_TAG
 from nudgeflow.workspace.repository import Workspace
 
 
-def trace(
-    workspace: Workspace,
-    params: dict[str, Any],
-    settings: Settings,
-    earlier: Mapping[str, StageOutput],
-    run: StageRun,
-    key: str,
-) -> dict[str, Any]:
-    """`run` and `key` are those of the register stage, which has no manifest yet."""
+def trace(context: Context) -> dict[str, Any]:
+    """The context is that of the register stage, which has no manifest yet."""
+    workspace, settings, earlier, run = context.workspace, context.settings, context.earlier, context.run
     finished = {name: each.manifest for name, each in earlier.items()}
     manifests = finished.values()
     models = {
@@ -30,7 +23,7 @@ def trace(
         for each in earlier.values()
         for (name, _), fingerprint in zip(each.stage.models, each.manifest.ingredients["models"], strict=True)
     }
-    register = {"name": "register", "key": key, "mlflow_run_id": run.id, "cached": False}
+    register = {"name": "register", "key": context.entry.key, "mlflow_run_id": run.id, "cached": False}
     register |= {"mlflow_experiment_id": run.tracker.experiment_id, "image": run.tags.get("nudgeflow.image")}
     datasets = finished["ingest"].result["datasets"]
     start = finished["start"].result if "start" in finished else None
@@ -51,7 +44,7 @@ def trace(
         "mlflow_run_id": run.tags.get(PARENT_TAG),
         "prefect_flow_run_id": run.tags.get(PREFECT_TAG),
         "prefect_flow_run_url": run.tags.get("prefect.flow_run_url"),
-        "params": params,
+        "params": context.params,
         "settings": settings.model_dump(mode="json"),
     }
     lineage = public(lineage)

@@ -56,8 +56,8 @@ def _is_settled(context: Context, version: ModelVersion) -> bool:
 
 
 def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
-    workspace, settings, inputs = context.workspace, context.settings, context.inputs
-    lineage = trace(workspace, context.params, settings, context.earlier, context.run, context.entry.key)
+    settings, inputs = context.settings, context.inputs
+    lineage = trace(context)
     write_json(context.output / LINEAGE, lineage)
     write_text(context.output / REPRODUCTION, lineage["reproduce"])
     # With these, later runs need nothing but the registry to check for drift and to judge fairly.
@@ -65,7 +65,7 @@ def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
     for path in (context.output / LINEAGE, context.output / REPRODUCTION, profile, trained_on):
         context.run.attach(path)
     export, champion = inputs["export"], gate["standing"]["champion"]
-    pin = champion_pin(workspace, settings, inputs["evaluate"].manifest.ingredients)
+    pin = champion_pin(context.workspace, settings, inputs["evaluate"].manifest.ingredients)
     tags = {
         "decision": gate["decision"],
         "reason": gate["reason"],

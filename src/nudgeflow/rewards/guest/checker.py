@@ -34,7 +34,9 @@ class Remote:
             copy_changes(ours, theirs)
         return result
 
-    __getattr__ = _forwarded("getattr")
+    def __getattr__(self, name: str) -> Any:
+        return self._ask("getattr", name)
+
     __setattr__ = _forwarded("setattr")
     __getitem__ = _forwarded("getitem")
     __bool__ = _forwarded("bool")

@@ -3,11 +3,14 @@
 import functools
 import importlib.util
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from nudgeflow.compat import PARAMETERS
 
 LINES = [line.split() for path in Path(__file__).parent.glob("names-*.txt") for line in path.read_text().splitlines()]
 # Importing the first takes over the process, and the second needs vLLM.
@@ -25,6 +28,12 @@ def check_call(function, listed):
         signature.bind(**dict.fromkeys(args + kwargs))
 
 
+def under_todays_names(found, listed):
+    function = found.__init__ if inspect.isclass(found) else found
+    entry = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}".removeprefix("nudgeflow.")
+    return re.sub(r"\w+", lambda name: PARAMETERS.get(entry, {}).get(name[0], name[0]), listed)
+
+
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line[0])
 def test_a_released_module_has_its_names_and_their_parameters(line):
     path, *definitions = line
@@ -38,7 +47,9 @@ def test_a_released_module_has_its_names_and_their_parameters(line):
         owner = functools.reduce(getattr, owners, module)
         found = getattr(owner, leaf)
         if is_callable:
-            takes_self = owners and inspect.isfunction(inspect.getattr_static(owner, leaf))
+            takes_self = owners and inspect.isfunction(found)
+            takes_self = takes_self and not isinstance(inspect.getattr_static(owner, leaf), staticmethod)
+            listed = under_todays_names(found, listed)
             check_call(functools.partial(found, None) if takes_self else getattr(found, "fn", found), listed)
 
 

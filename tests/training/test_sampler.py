@@ -7,7 +7,7 @@ import torch
 from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.loading import load_model, located
+from nudgeflow.models.loading import load_model, model_at
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.sampling import Request, open_engine, respond
 from nudgeflow.sampling.builtin import choice
@@ -22,7 +22,7 @@ def test_tokens_are_drawn_in_proportion_to_their_probability():
 
 
 def test_a_completion_does_not_depend_on_its_batch_or_on_the_memory(sft, problems):
-    model = located(sums.TINY, sft / "model")
+    model = model_at(sums.TINY, sft / "model")
     chat = Chat(model)
     prompts = chat.prompts([problem.messages for problem in problems[:6]])
     requests = [Request(prompt, 28, 10 * row + seed) for row, prompt in enumerate(prompts) for seed in range(4)]
@@ -37,7 +37,7 @@ def test_a_completion_does_not_depend_on_its_batch_or_on_the_memory(sft, problem
 
 def test_greedy_answers_are_those_of_generate(sft, problems):
     ours = respond(sums.TINY, sums.EXACT, sft / "model", problems[:5], max_new_tokens=28)
-    settings = located(sums.TINY, sft / "model")
+    settings = model_at(sums.TINY, sft / "model")
     model, chat = load_model(settings, torch.float32), Chat(settings)
     for problem, [response] in zip(problems, ours, strict=False):
         [prompt] = chat.prompts([problem.messages])

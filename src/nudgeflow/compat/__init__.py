@@ -6,7 +6,7 @@ The TOML files list what has moved. The modules beside them rebuild, on today's 
 import sys
 import tomllib
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce, wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -16,8 +16,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 _TABLES = [tomllib.loads(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.toml")]
-MOVED: dict[str, str] = {old: new for table in _TABLES for old, new in table["modules"].items()}
-RENAMED: dict[str, str] = {old: new for table in _TABLES for old, new in table["names"].items()}
+MOVED, RENAMED, ATTRIBUTES, PARAMETERS = (
+    {old: new for table in _TABLES for old, new in table.get(section, {}).items()}
+    for section in ("modules", "names", "attributes", "parameters")
+)
 
 
 def serve_old_paths() -> None:
@@ -31,7 +33,7 @@ class _Finder(MetaPathFinder):
             return None
         if module in MOVED:
             return ModuleSpec(name, _Alias(f"nudgeflow.{MOVED[module]}"))
-        if any(old.startswith(f"{module}:") for old in RENAMED):
+        if any(old.startswith(f"{module}:") for old in (*RENAMED, *ATTRIBUTES, *PARAMETERS)):
             spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
             spec.loader = _WithOldNames(name, spec.origin or "")
             return spec
@@ -61,6 +63,29 @@ class _WithOldNames(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = partial(_find_name, module.__name__)
         super().exec_module(module)
+        for entry in (*ATTRIBUTES, *PARAMETERS):
+            where, _, path = entry.partition(":")
+            if module.__name__ == f"nudgeflow.{where}":
+                *outer, name = path.split(".")
+                owner = reduce(getattr, outer, module)
+                lender = ATTRIBUTES.get(entry)
+                setattr(
+                    owner, name, _Lent(lender) if lender else _with_old_keywords(vars(owner)[name], PARAMETERS[entry])
+                )
+
+
+class _Lent:
+    """A property or method of another class, which is imported when it is first wanted."""
+
+    def __init__(self, lender: str) -> None:
+        self.lender = lender
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return resolve_name(f"nudgeflow.{self.lender}").__get__(instance, owner)
+
+
+def _with_old_keywords(function: Any, names: dict[str, str]) -> Any:
+    return wraps(function)(lambda *args, **kwargs: function(*args, **{names.get(k, k): v for k, v in kwargs.items()}))
 
 
 def _find_name(module: str, name: str) -> Any:

@@ -183,7 +183,7 @@ class NoAdvantage(Section):
 
 
 Advantage = Annotated[
-    GroupAdvantage | ControlAdvantage | GaeAdvantage | TeacherAdvantage | MentorAdvantage | NoAdvantage,
+    GroupAdvantage | ControlAdvantage | GaeAdvantage | TeacherAdvantage | MentorAdvantage | NoAdvantage | Plugin,
     Field(discriminator="kind"),
 ]
 

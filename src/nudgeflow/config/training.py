@@ -118,7 +118,6 @@ class Phase(LoopSettings):
     @model_validator(mode="after")
     def _refuse_unsound(self) -> Self:
         explore, advantage, loss = self.explore.kind, self.advantage.kind, self.loss.kind
-        whole_responses = loss in ("regression", "gspo") or getattr(self.loss, "ratio", None) == "trajectory"
         assisted = self.explore if isinstance(self.explore, parts.AssistedExplore) else None
         rules = [
             (
@@ -127,7 +126,7 @@ class Phase(LoopSettings):
                 "use loss: regression",
             ),
             (
-                whole_responses and advantage in ("gae", "teacher"),
+                self.needs_one_advantage_a_response and advantage in ("gae", "teacher"),
                 f"the {loss} loss needs one advantage a response, but {advantage} gives one a token; "
                 "use advantage: group",
             ),
@@ -170,12 +169,38 @@ class Phase(LoopSettings):
 
     @property
     def plugins(self) -> list[str]:
-        return [part.path for part in (self.loss, self.judge) if isinstance(part, parts.Plugin)]
+        return [part.path for part in (self.advantage, self.loss, self.judge) if isinstance(part, parts.Plugin)]
+
+    @property
+    def needs_one_advantage_a_response(self) -> bool:
+        return self.loss.kind in ("regression", "gspo") or getattr(self.loss, "ratio", None) == "trajectory"
+
+    @property
+    def distils(self) -> bool:
+        """Whether a teacher scores the policy's tokens."""
+        return self.advantage.kind == "teacher" or self.loss.kind == "distill"
+
+    @property
+    def shows_solution(self) -> bool:
+        return isinstance(self.loss, parts.DistillLoss) and self.loss.show_solution
 
     @property
     def needs_teacher(self) -> bool:
         judge_is_teacher = isinstance(self.judge, parts.LlmJudgeSettings) and self.judge.model is None
-        return judge_is_teacher or self.advantage.kind in ("teacher", "mentor") or self.loss.kind == "distill"
+        return judge_is_teacher or self.distils or self.explore.kind == "mentor"
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.guidance.kind in ("refkl", "kl-penalty")
+
+    @property
+    def needs_demonstrations(self) -> bool:
+        return self.guidance.kind == "databc"
+
+    @property
+    def discounts(self) -> parts.GaeAdvantage:
+        """Those of the critic's targets."""
+        return self.advantage if isinstance(self.advantage, parts.GaeAdvantage) else parts.GaeAdvantage()
 
     @property
     def needs_critic(self) -> bool:

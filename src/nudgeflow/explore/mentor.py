@@ -1,42 +1,49 @@
-"""MENTOR's rollouts: part of each group is sampled from a mixture of policy and teacher."""
+"""MENTOR's episodes: part of each group is sampled from a mixture of policy and teacher."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nudgeflow.config.parts import MentorExplore
 from nudgeflow.config.training import Phase
+from nudgeflow.explore.collector import Attempt, Continue
+from nudgeflow.explore.episode import Group, Turn, graded
+from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.metrics import rescue_metrics
-from nudgeflow.explore.plain import Explorer
-from nudgeflow.explore.rollout import Group, Source
-from nudgeflow.models.chat import Chat
+from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
-from nudgeflow.sampling.base import Completion, Engine, Request
+from nudgeflow.sampling.base import Completion, Request
+from nudgeflow.system.batching import Batched
 
 Mixer = Callable[[Sequence[Request], float, float], tuple[list[Completion], list[float]]]
 
 
-class MentorExplorer(Explorer):
-    def __init__(self, phase: Phase, engine: Engine, chat: Chat, settings: MentorExplore, mix: Mixer) -> None:
+class Mentor(Exploration):
+    def __init__(self, phase: Phase, settings: MentorExplore, mix: Mixer) -> None:
         """`mix` is `MixtureEngine.generate_mixed`."""
-        super().__init__(phase, engine, chat)
+        super().__init__(phase)
         self.settings, self.mix = settings, mix
         self.state = {"threshold": 999.0}  # no entropy has been seen, so the teacher is all but silent
-        self.entropies: list[float] = []
+        self._sample_mixed = Batched(self._sample_all, order=2)
 
-    def roll_out(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[Group]:
-        groups = self.new_groups(problems, step, self.settings.mixed_count(self.phase.group_size))
-        self.sample([rollout for group in groups for rollout in group if not rollout.assisted], rng)
-        mixed = [rollout for group in groups for rollout in group if rollout.assisted]
-        requests = [rollout.request(int(rng.integers(2**62))) for rollout in mixed]
-        completions, self.entropies = self.mix(requests, self.phase.temperature, self.state["threshold"])
-        for rollout, completion in zip(mixed, completions, strict=True):
-            rollout.extend(completion, Source.MIXTURE)
-        return groups
+    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
+        mixed = self.settings.mixed_count(self.phase.group_size)
+        controls = self.phase.group_size - mixed
+        return [[Attempt(each)] * controls + [Attempt(each, self._act_mixed, True)] * mixed for each in problems]
 
-    def observe(self, groups: Sequence[Group], step: int, rng: np.random.Generator) -> dict[str, float]:
-        metrics = rescue_metrics(groups) | {"entropy_threshold": self.state["threshold"]}
-        if self.entropies:
-            quantile = float(np.quantile(self.entropies, self.settings.entropy_quantile))
+    async def _act_mixed(self, turn: Turn, write: Continue) -> Turn:
+        completion, entropies = await self._sample_mixed(turn.request())
+        return replace(turn.extend(completion, Author.MIXTURE), entropies=entropies)
+
+    def _sample_all(self, requests: list[Request]) -> list[tuple[Completion, list[float]]]:
+        completions, entropies = self.mix(requests, self.phase.temperature, self.state["threshold"])
+        # Only the quantile over a step is used, so the first turn carries the entropies of its whole batch.
+        return [(completion, [] if index else entropies) for index, completion in enumerate(completions)]
+
+    def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
+        metrics = rescue_metrics(graded(groups)) | {"entropy_threshold": self.state["threshold"]}
+        if entropies := [entropy for group in groups for each in group for entropy in each.turns[0].entropies]:
+            quantile = float(np.quantile(entropies, self.settings.entropy_quantile))
             self.state["threshold"] = max(quantile, self.settings.entropy_floor)
         return metrics

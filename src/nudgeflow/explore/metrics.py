@@ -1,9 +1,12 @@
-"""What is logged about a step's rollouts."""
+"""What is logged about a step's episodes."""
 
 from collections.abc import Sequence
 from statistics import fmean
 
-from nudgeflow.explore.rollout import Group, Source, graded, rewards_differ
+import torch
+
+from nudgeflow.explore.episode import Group, graded, rewards_differ
+from nudgeflow.models.sample import Author
 
 
 def means(**values: Sequence[float]) -> dict[str, float]:
@@ -12,29 +15,35 @@ def means(**values: Sequence[float]) -> dict[str, float]:
 
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    rollouts, usable = [rollout for group in groups for rollout in group], graded(groups)
-    lengths = [len(rollout.tokens) - rollout.replayed for rollout in rollouts]
+    episodes, usable = [episode for group in groups for episode in group], graded(groups)
+    lengths = [episode.length for episode in episodes]
     metrics = means(
-        # Unaided rollouts only, so that phases can be compared.
+        # Unaided episodes only, so that phases can be compared.
         reward=[each.reward for group in usable for each in group if not each.assisted and not each.replayed],
         varied_group_share=[rewards_differ(group) for group in usable],
-        truncated_share=[not rollout.finished for rollout in rollouts],
+        truncated_share=[any(turn.truncated or not turn.finished for turn in each.turns) for each in episodes],
         response_length=lengths,
     )
     metrics["tokens"] = sum(lengths)
-    metrics["rollouts"] = len(rollouts)
-    metrics["ungraded_rollouts"] = len(rollouts) - sum(map(len, usable))
-    if revised := [rollout for rollout in rollouts if rollout.cuts]:
-        metrics["corrected_tokens"] = sum(rollout.sources.count(Source.CORRECTOR) for rollout in revised)
-        metrics["cut_tokens"] = sum(len(removed) for rollout in revised for _, removed in rollout.cuts)
+    metrics["rollouts"] = len(episodes)
+    metrics["ungraded_rollouts"] = len(episodes) - sum(map(len, usable))
+    if revised := [turn for episode in episodes for turn in episode.turns if turn.cuts]:
+        metrics["corrected_tokens"] = sum(turn.authors.count(Author.CORRECTOR) for turn in revised)
+        metrics["cut_tokens"] = sum(len(removed) for turn in revised for _, removed in turn.cuts)
     return metrics
+
+
+def entropy_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """The mean negative log-probability of the policy's own samples estimates its entropy, with no forward pass."""
+    unaided = [sample.sampled_T for group in groups for each in group if not each.assisted for sample in each.samples]
+    return {"entropy": -torch.cat(unaided).nanmean().item()} if unaided else {}
 
 
 def rescue_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Whether help solves what the policy alone cannot."""
-    hopeless = [group for group in groups if not any(rollout.correct and not rollout.assisted for rollout in group)]
-    rollouts = [rollout for group in groups for rollout in group]
+    hopeless = [group for group in groups if not any(episode.correct and not episode.assisted for episode in group)]
+    episodes = [episode for group in groups for episode in group]
     return means(
-        rescue_rate=[any(rollout.correct for rollout in group) for group in hopeless],
-        mixed_accuracy=[rollout.correct for rollout in rollouts if rollout.assisted],
+        rescue_rate=[any(episode.correct for episode in group) for group in hopeless],
+        mixed_accuracy=[episode.correct for episode in episodes if episode.assisted],
     )

@@ -6,13 +6,13 @@ from typing import TypedDict
 import numpy as np
 
 
-class Entry(TypedDict):
+class StoredPrefix(TypedDict):
     tokens: list[int]
     tries: int
 
 
 class ReplayBuffer:
-    def __init__(self, entries: dict[str, list[Entry]], size: int) -> None:
+    def __init__(self, entries: dict[str, list[StoredPrefix]], size: int) -> None:
         self.entries = entries  # by problem id, oldest first
         self.size = size
 

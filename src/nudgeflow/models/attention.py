@@ -19,14 +19,21 @@ IMPLEMENTATION = "nudgeflow_tree"
 BLOCK = 128
 
 
-class Plan(Protocol):
+class AttentionPlan(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """From [H, N, D] queries and [K, N, D] keys and values, the [N, H, D] output."""
         ...
 
 
 def planned_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, *, plan: Plan, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    plan: AttentionPlan,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a bias, a cap or sinks")
@@ -122,8 +129,8 @@ class FlexPlan:
         earliest, latest = ends.view(-1, BLOCK).aminmax(dim=1)
         starts = torch.arange(len(latest), device=ends.device) * BLOCK
         touched = (starts <= starts[:, None]) & (latest > starts[:, None])
-        whole = (starts < starts[:, None]) & (earliest >= starts[:, None] + BLOCK) & (window is None)
-        return BlockMask.from_kv_blocks(*listed(touched & ~whole), *listed(whole), BLOCK, is_ancestor)
+        full = (starts < starts[:, None]) & (earliest >= starts[:, None] + BLOCK) & (window is None)
+        return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), BLOCK, is_ancestor)
 
 
 @cache

@@ -12,7 +12,7 @@ from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.system.errors import InputError
 
 
-def located(model: ModelSettings, place: Path | str | None) -> ModelSettings:
+def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
     """The model at another place, which brings its own chat template. With no place, the model itself."""
     return model if place is None else ModelSettings(name=str(place), trust_remote_code=model.trust_remote_code)
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from nudgeflow.models import windows
-from nudgeflow.models.attention import IMPLEMENTATION, BlockedPlan, FlexPlan, Plan
-from nudgeflow.models.packing import Span, build_tree
+from nudgeflow.models.attention import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan
+from nudgeflow.models.packing import build_tree
 from nudgeflow.models.positions import length_threshold, reset_dynamic_rope
+from nudgeflow.models.sample import Sample
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +60,25 @@ class Network(nn.Module):
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
 
-    def run_nodes(self, tokens_N: Tensor, positions_N: Tensor, plan: Plan) -> Tensor:
+    def run_nodes(self, tokens_N: Tensor, positions_N: Tensor, plan: AttentionPlan) -> Tensor:
         return self.trunk(tokens_N[None], position_ids=positions_N[None], plan=plan)[0]
 
-    def features(self, spans: Sequence[Span]) -> tuple[Tensor, np.ndarray]:
-        """The features of all nodes, and for each scored token in turn the node that predicts it."""
-        short = [index for index, span in enumerate(spans) if len(span.tokens) <= self.length_threshold]
-        passes = [{index: spans[index].tokens[:-1] for index in short}] if short else []
+    def features(self, samples: Sequence[Sample]) -> tuple[Tensor, np.ndarray]:
+        """The features of all nodes, and for each trained token in turn the node that predicts it."""
+        short = [index for index, sample in enumerate(samples) if len(sample.tokens) <= self.length_threshold]
+        passes = [{index: samples[index].tokens[:-1] for index in short}] if short else []
         # A long sequence goes alone, and whole: its length sets the rotation of all its positions.
-        passes += [{index: span.tokens} for index, span in enumerate(spans) if len(span.tokens) > self.length_threshold]
+        passes += [
+            {index: sample.tokens} for index, sample in enumerate(samples) if len(sample.tokens) > self.length_threshold
+        ]
         parts: list[Tensor] = []
         nodes = {}
         for inputs in passes:
             features, paths = self._run(list(inputs.values()))
             for index, path in zip(inputs, paths, strict=True):
-                nodes[index] = sum(map(len, parts)) + path[spans[index].start - 1 : len(spans[index].tokens) - 1]
+                nodes[index] = sum(map(len, parts)) + path[np.asarray(samples[index].trained, dtype=np.int64) - 1]
             parts.append(features)
-        in_order = np.concatenate([nodes[index] for index in range(len(spans))])
+        in_order = np.concatenate([nodes[index] for index in range(len(samples))])
         return parts[0] if len(parts) == 1 else torch.cat(parts), in_order
 
     @contextmanager
@@ -151,6 +154,11 @@ class Network(nn.Module):
     def _matches(self, features: Tensor, expected: Tensor) -> bool:
         logits = self.head(features)
         return logits.shape == expected.shape and bool((logits - expected).norm() <= 1e-3 * expected.norm())
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Log-probabilities; for greedy decoding, those at temperature 1."""
+    return torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
 
 
 @contextmanager

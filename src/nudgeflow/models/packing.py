@@ -1,4 +1,15 @@
-"""Packs sequences as a prefix tree, so that tokens they share (system prompt, problem, opening) run once."""
+"""Packs sequences as a prefix tree, so that tokens they share (system prompt, problem, opening) run once.
+
+The sequences `A B C`, `A B D` and `A E` have eight tokens, and their tree five nodes:
+
+    A ─ B ─ C        node       0  1  2  3  4
+    │   └── D        token      A  B  C  D  E
+    └── E            position   0  1  2  2  1        paths: [0 1 2], [0 1 3], [0 4]
+                     end        5  4  3  4  5
+
+The model runs on the nodes as one sequence. Each attends to its ancestors only, and keeps its own position. So D sees
+A and B but not C, whose subtree ends before node 3, and gets the features that it would have in `A B D` alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,16 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Span:
-    """A sequence, of which the tokens from `start` on are scored."""
-
-    tokens: Sequence[int]
-    start: int
-
-    def __len__(self) -> int:
-        return len(self.tokens) - self.start
+from nudgeflow.models.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,16 @@ def build_tree(sequences: Sequence[Sequence[int]]) -> Tree:
 
 
 def split_by_budget(
-    spans: Sequence[Span], budget: int, *, shared: bool, alone_above: float = math.inf
+    samples: Sequence[Sample], budget: int, *, shared: bool, alone_above: float = math.inf
 ) -> list[list[int]]:
-    """The spans' indices, in micro-batches of at most `budget` tokens. One above that or `alone_above` goes alone."""
+    """The samples' indices, in micro-batches of at most `budget` tokens. One above that or `alone_above` goes alone."""
     batches: list[list[int]] = []
     previous: Sequence[int] = ()
     used = 0
-    for index in sorted(range(len(spans)), key=lambda i: tuple(spans[i].tokens) if shared else -len(spans[i].tokens)):
-        tokens = spans[index].tokens
+    for index in sorted(
+        range(len(samples)), key=lambda i: tuple(samples[i].tokens) if shared else -len(samples[i].tokens)
+    ):
+        tokens = samples[index].tokens
         if len(tokens) > alone_above:
             continue
         if not batches:
@@ -70,11 +74,11 @@ def split_by_budget(
         elif shared:
             cost = len(tokens) - shared_length(previous, tokens)
         else:
-            cost = len(spans[batches[-1][0]].tokens)  # padded to the longest
+            cost = len(samples[batches[-1][0]].tokens)  # padded to the longest
         if used + cost > budget:
             batches.append([])
             used, cost = 0, len(tokens)
         batches[-1].append(index)
         used += cost
         previous = tokens
-    return batches + [[index] for index, span in enumerate(spans) if len(span.tokens) > alone_above]
+    return batches + [[index] for index, sample in enumerate(samples) if len(sample.tokens) > alone_above]

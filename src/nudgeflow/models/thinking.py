@@ -26,10 +26,10 @@ def ends_in_thinking(chat: Chat, prompt: Sequence[int], response: Sequence[int])
     if (awaited := awaited_tag(chat, prompt)) and awaited not in text:
         return True
     for opening, closing in TAGS:
-        _, closed, rest = text.rpartition(closing)
+        _, closed, after = text.rpartition(closing)
         # Within a line, a tag that is no token of the model's is only spoken of.
         place = "" if opening in _added_tokens(chat) else r"^[ \t]*"
-        if re.search(place + re.escape(opening), rest, re.MULTILINE) or (closed and not rest.strip()):
+        if re.search(place + re.escape(opening), after, re.MULTILINE) or (closed and not after.strip()):
             return True
     return False
 

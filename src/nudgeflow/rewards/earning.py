@@ -25,7 +25,7 @@ def earned_grades(
     grader: Grader, problems: Sequence[Problem], responses: Sequence[Generated], truncated: Truncation
 ) -> list[Grade]:
     """The grader sees only the responses that can earn something, so that a cut one cannot break it."""
-    grades = [_forfeit(response, truncated) for response in responses]
+    grades = [forfeit(response, truncated) for response in responses]
     rows = [row for row, grade in enumerate(grades) if grade is None]
     given = iter(grader.grade([problems[row] for row in rows], [responses[row].text for row in rows]) if rows else ())
     return [grade or settle(next(given)) for grade in grades]
@@ -36,7 +36,8 @@ def settle(grade: Grade) -> Grade:
     return replace(grade, reward=0.0) if grade.reward is None and not grade.excused else grade
 
 
-def _forfeit(response: Generated, truncated: Truncation) -> Grade | None:
+def forfeit(response: Generated, truncated: Truncation) -> Grade | None:
+    """The grade of a response that can earn nothing. Its grader never sees it, so that a cut one cannot break it."""
     if response.truncated and truncated == "mask":
         return Grade.excuse("unusable", "truncated")
     if response.truncated and truncated == "zero":

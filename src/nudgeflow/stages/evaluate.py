@@ -9,6 +9,8 @@ from typing import Any
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.records import column_name
+from nudgeflow.evaluation.contest import Contest
+from nudgeflow.evaluation.examiner import Contestant
 from nudgeflow.evaluation.gate import HOLDOUT
 from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
@@ -16,10 +18,7 @@ from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
-from nudgeflow.stages.answers import Contestant
-from nudgeflow.stages.contest import Contest, trained_models
-from nudgeflow.stages.evaluation_grader import evaluation_grader
-from nudgeflow.stages.scored_problems import scored_problems
+from nudgeflow.stages.export import open_examiner, trained_models
 from nudgeflow.system.files import write_json, write_json_lines
 
 NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
@@ -28,10 +27,10 @@ NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
 def run(context: Context) -> dict[str, Any]:
     settings, summary, slices = context.settings.evaluation, {}, {}
     with ExitStack() as stack:
-        grader = stack.enter_context(evaluation_grader(context)())
+        examiner = stack.enter_context(open_examiner(context))
         models = list(_contestants(context, stack))
         for set_name in (*SPLITS, *context.settings.data.benchmarks):
-            contest = Contest(context, grader, set_name, scored_problems(context, set_name))
+            contest = Contest(examiner, set_name, context.evaluation_set(set_name))
             with_phases = set_name == "validation" or settings.phases == "all"
             results = _score_set(contest, [each for each in models if with_phases or not each.name.startswith("rl:")])
             for name, rows in results.items():
@@ -43,7 +42,7 @@ def run(context: Context) -> dict[str, Any]:
                 **compare_models(results),
             }
             slices[set_name] = compare_slices(results)
-            context.notes += contest.outage_notes
+            context.notes += contest.notes
             if set_name == HOLDOUT:
                 context.notes += _holdout_notes(context, summary[set_name], contest.problems)
     for column in settings.slice_by or ():
@@ -72,7 +71,7 @@ def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
 def _score_set(contest: Contest, models: Sequence[Contestant]) -> dict[str, list[Result]]:
     incumbent = "champion" if models[-1].name == "champion" else "base"
     results = contest.score(models, incumbent)
-    if contest.context.settings.evaluation.sampling:
+    if contest.settings.sampling:
         for model in models:
             sampled = contest.score_samples(model, results[incumbent])
             for result, (scores, truncated) in zip(results[model.name], sampled, strict=True):

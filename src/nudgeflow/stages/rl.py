@@ -14,7 +14,6 @@ from nudgeflow.models.world import World
 from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
-from nudgeflow.stages.evaluation_grader import evaluation_grader
 from nudgeflow.stages.sft import training_job
 from nudgeflow.training import Job, PhaseInputs, train_rl
 from nudgeflow.training.ranks import on_ranks
@@ -27,7 +26,7 @@ def run(context: Context) -> dict[str, Any]:
         _train,
         rewards=settings.rewards,
         reward_model=context.trained("reward-model"),
-        open_evaluation_grader=evaluation_grader(context),
+        open_evaluation_grader=partial(open_grader, settings.evaluation_rewards, context.evaluation_reward_model),
         phase=phase,
         problems=context.problems("train"),
         inputs=_inputs(context, phase),
@@ -52,7 +51,7 @@ def _inputs(context: Context, phase: Phase) -> PhaseInputs:
     return PhaseInputs(
         start=start,
         reference=reference,
-        demonstrations=context.problems("sft") if phase.guidance.kind == "databc" else [],
+        demonstrations=context.problems("sft") if phase.needs_demonstrations else [],
         validation=context.problems("validation") if phase.validate_every else [],
         weights=context.settings.data.weights,
         metric=Metric.of(context.settings.evaluation, context.settings.evaluation_rewards),

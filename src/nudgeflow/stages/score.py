@@ -2,44 +2,33 @@
 
 from typing import Any
 
+from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.pipeline.context import Context
-from nudgeflow.rewards.earning import earned_grades
-from nudgeflow.rewards.graders import PerBatchGrader, Router
-from nudgeflow.rewards.metric import Metric
+from nudgeflow.rewards.graders import open_grader
 from nudgeflow.rewards.outages import GraderOutageError
-from nudgeflow.sampling import respond
-from nudgeflow.stages.evaluation_grader import evaluation_grader
-from nudgeflow.stages.scored_problems import scored_problems
-from nudgeflow.stages.starting_model import starting_model
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.validation import mean_score
 
 
 def run(context: Context) -> dict[str, Any]:
-    with evaluation_grader(context)() as grader:
-        return {name: _score(context, grader, name) for name in context.settings.data.benchmarks}
+    with open_grader(context.settings.evaluation_rewards, context.evaluation_reward_model) as grader:
+        examiner = Examiner(context.settings, grader, context.progress.update, as_served=False)
+        return {name: _score(context, examiner, name) for name in context.settings.data.benchmarks}
 
 
-def _score(context: Context, grader: Router, name: str) -> float:
-    settings, problems = context.settings, scored_problems(context, name)
-    trained = context.trained(next(each for each in context.stage.inputs if each.partition(":")[0] in ("sft", "rl")))
-    responses = respond(
-        starting_model(context),
-        settings.compute,
-        trained and trained / "model",
-        problems,
-        max_new_tokens=settings.evaluation.max_new_tokens,
-        progress=lambda done, total: context.progress.update(done, total, {}, name),
-    )
-    metric = Metric.of(settings.evaluation, settings.evaluation_rewards)
-    answers = [greedy for [greedy] in responses]
-    grades = earned_grades(PerBatchGrader(grader, f"answers on {name}"), problems, answers, metric.truncated)
-    if outage := next((grade for grade in grades if grade.is_outage), None):
-        # The other runs of the comparison are scored apart, so the problem cannot be left out for all.
-        raise GraderOutageError(f"An answer on {name} could not be graded: {outage.detail}")
-    rows = zip(problems, grades, answers, strict=True)
-    write_json_lines(
-        context.output / f"{name}.jsonl",
-        ({"id": problem.id, "reward": grade.reward, "text": answer.text} for problem, grade, answer in rows),
-    )
-    return mean_score([metric.score(grade.reward) for grade in grades])
+def _score(context: Context, examiner: Examiner, name: str) -> float:
+    last = next(each for each in context.stage.inputs if each.partition(":")[0] in ("sft", "rl"))
+    trained = context.trained(last)
+    model = Contestant(last, "", lambda: trained / "model" if trained else context.start_model)
+    problems, notes = distinct_problems(context.evaluation_set(name), name, context.settings.evaluation.cap(name))
+    context.notes += notes
+    rows: list[dict[str, Any]] = []
+    for [episode] in examiner.run(model, name, problems):
+        grade, response = episode.grade, episode.turns[-1].response
+        assert grade and response
+        if grade.is_outage:  # the other runs of the comparison are scored apart, so it cannot be left out for all
+            raise GraderOutageError(f"An answer on {name} could not be graded: {grade.detail}")
+        rows.append({"id": episode.problem.id, "reward": grade.reward, "text": response.text})
+    write_json_lines(context.output / f"{name}.jsonl", rows)
+    return mean_score([examiner.metric.score(row["reward"]) for row in rows])

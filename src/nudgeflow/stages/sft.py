@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.loading import model_at
 from nudgeflow.pipeline.context import Context
-from nudgeflow.stages.starting_model import starting_model
 from nudgeflow.system.errors import InputError
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.ranks import on_ranks
@@ -20,6 +21,11 @@ def run(context: Context) -> dict[str, Any]:
         raise InputError("No row has a worked solution and rl.phases is empty. Set data.sft, or add a phase.")
     context.notes.append("SFT was skipped, as no row has a worked solution. data.sft can name a dataset that has them.")
     return {"skipped": True}
+
+
+def starting_model(context: Context) -> ModelSettings:
+    model = context.settings.model
+    return model_at(model, context.start_model).model_copy(update={"lora": model.lora})
 
 
 def training_job(context: Context) -> Job:

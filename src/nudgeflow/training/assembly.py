@@ -1,4 +1,4 @@
-"""Builds the models, engines, judge, explorer and demonstrations that a phase's settings call for."""
+"""Builds the models, engines, judge, exploration, environment and demonstrations that a phase's settings call for."""
 
 import logging
 from collections.abc import Sequence
@@ -6,37 +6,39 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from nudgeflow.algorithms.critic import Critic
 from nudgeflow.config import parts
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.intervention import InterventionExplorer
+from nudgeflow.envs import EnvFactory, graded_answers
+from nudgeflow.explore.exploration import Exploration
+from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Judge
 from nudgeflow.explore.judges.chat_models import EndpointChat, LocalChat
 from nudgeflow.explore.judges.language_model import LanguageModelJudge
 from nudgeflow.explore.judges.reference import ReferenceJudge
-from nudgeflow.explore.mentor import MentorExplorer
-from nudgeflow.explore.plain import Explorer
-from nudgeflow.explore.replay import Appraiser, ReplayExplorer
+from nudgeflow.explore.mentor import Mentor
+from nudgeflow.explore.replay import Replay
+from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.loading import load_tokenizer, located
+from nudgeflow.models.loading import load_tokenizer, model_at
+from nudgeflow.models.scorer import Scorer
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
-from nudgeflow.sampling import Completion, Request, open_engine
+from nudgeflow.sampling import Engine, open_engine
 from nudgeflow.sampling.builtin.mixture import MixtureEngine
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.plugins import load_plugin
-from nudgeflow.training.critic import Critic
 from nudgeflow.training.job import Job
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.scorer import Scorer
-from nudgeflow.training.shared import SharedEngine, SharedJudge
-from nudgeflow.training.stream import Stream
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Assembly:
+    """Opens the parts of one phase that hold a model or a connection."""
+
     job: Job
     phase: Phase
     policy: Policy
@@ -53,36 +55,39 @@ class Assembly:
         return critic
 
     def frozen_reference(self) -> Scorer | None:
-        if self.phase.guidance.kind not in ("refkl", "kl-penalty"):
+        if not self.phase.needs_reference:
             return None
         return Scorer.frozen(self.job.model_of(self.reference), self.policy.hardware)
 
     def frozen_teacher(self) -> Scorer | None:
-        if self.phase.advantage.kind != "teacher" and self.phase.loss.kind != "distill":
+        if not self.phase.distils:
             return None
-        if self.phase.advantage.kind == "teacher" and self._teacher() == self.job.model_of(self.start):
+        if not self.phase.shows_solution and self._teacher() == self.job.model_of(self.start):
             log.warning("The policy starts as its own teacher, and has nothing to learn from it. Set `teacher`.")
         return Scorer.frozen(self._token_teacher(), self.policy.hardware)
 
-    def explorer(self, problems: Sequence[Problem], grader: Grader, appraise: Appraiser) -> Explorer:
-        settings, chat, world = self.phase.explore, self.policy.chat, self.policy.world
+    def exploration(self, problems: Sequence[Problem], grader: Grader | None) -> tuple[Engine, Exploration]:
+        """How episodes are made, and the engine that samples them."""
+        settings, chat, compute = self.phase.explore, self.policy.chat, self.job.compute
+        model = self.job.model_of(self.start)
         if isinstance(settings, parts.MentorExplore):
-            return self._mentor(settings)
-        own_engine = open_engine(self.job.model_of(self.start), self.job.compute, chat.stop_ids)
-        engine = self.resources.enter_context(closing(SharedEngine(own_engine, world)))
+            if compute.engine.kind == "vllm":
+                log.warning("mentor uses the built-in sampler, as vLLM cannot mix two models at every token.")
+            mixture = MixtureEngine(model, self._token_teacher(), compute, chat.stop_ids)
+            return self.resources.enter_context(closing(mixture)), Mentor(self.phase, settings, mixture.generate_mixed)
+        engine = self.resources.enter_context(closing(open_engine(model, compute, chat.stop_ids)))
         if isinstance(settings, parts.InterventionExplore):
-            judge = SharedJudge(self._judge(settings, problems, grader), world)
-            return InterventionExplorer(self.phase, engine, chat, settings, judge)
+            assert grader is not None
+            return engine, Intervention(self.phase, chat, settings, self._judge(settings, problems, grader))
         if isinstance(settings, parts.ReplayExplore):
-            by_value = appraise if settings.select == "value" else None
-            explorer = ReplayExplorer(self.phase, engine, chat, settings, problems, by_value)
+            replay = Replay(self.phase, chat, settings, problems)
             if self.start:
-                explorer.take_over(self.start)
-            return explorer
-        return Explorer(self.phase, engine, chat)
+                replay.take_over(self.start)
+            return engine, replay
+        return engine, Exploration(self.phase)
 
     def _teacher(self) -> ModelSettings:
-        return located(self.job.model, self.phase.teacher) if self.phase.teacher else self.job.model_of(self.reference)
+        return model_at(self.job.model, self.phase.teacher) if self.phase.teacher else self.job.model_of(self.reference)
 
     def _token_teacher(self) -> ModelSettings:
         """The teacher, for methods that compare it with the policy token by token."""
@@ -93,21 +98,6 @@ class Assembly:
                 "another. Choose a model of the same family, or use it as the llm judge of mintrl."
             )
         return teacher
-
-    def _mentor(self, settings: parts.MentorExplore) -> MentorExplorer:
-        compute, chat, world = self.job.compute, self.policy.chat, self.policy.world
-        if compute.engine.kind == "vllm":
-            log.warning("mentor mixes two models at every token, which vLLM cannot do; it uses the built-in sampler.")
-        engine = MixtureEngine(self.job.model_of(self.start), self._token_teacher(), compute, chat.stop_ids)
-        self.resources.callback(engine.close)
-
-        def mix(
-            requests: Sequence[Request], temperature: float, threshold: float
-        ) -> tuple[list[Completion], list[float]]:
-            results = world.gather(engine.generate_mixed(world.portion(requests), temperature, threshold))
-            return [each for done, _ in results for each in done], [each for _, seen in results for each in seen]
-
-        return MentorExplorer(self.phase, SharedEngine(engine, world), chat, settings, mix)
 
     def _judge(self, settings: parts.InterventionExplore, problems: Sequence[Problem], grader: Grader) -> Judge:
         judge = settings.judge
@@ -125,7 +115,7 @@ class Assembly:
         elif judge.url:
             model = EndpointChat(judge)
         else:
-            model = self._local_chat(located(self.job.model, judge.model) if judge.model else self._teacher())
+            model = self._local_chat(model_at(self.job.model, judge.model) if judge.model else self._teacher())
         self.resources.callback(model.close)
         return LanguageModelJudge(
             model, judge.verdict_tokens, settings.correction_tokens, with_plan=judge.kind == "self"
@@ -136,12 +126,25 @@ class Assembly:
         return LocalChat(open_engine(model, self.job.compute.without_server(), chat.stop_ids), chat)
 
 
+def environment(phase: Phase, grader: Grader | None, env: EnvFactory | None) -> EnvFactory:
+    if env is None and grader is not None:
+        return graded_answers(grader)
+    if env is None or grader is not None:
+        raise InputError(f"Phase {phase.name!r} needs one source of rewards. Give it either a grader or `inputs.env`.")
+    if phase.explore.kind != "plain" or phase.shows_solution:
+        raise InputError(
+            f"Phase {phase.name!r} helps the policy with a problem's answer, so it cannot act in an environment. "
+            "Use `explore: plain`, and no `show_solution`."
+        )
+    return env
+
+
 def demonstration_stream(phase: Phase, demonstrations: Sequence[Problem], seed: int) -> Stream | None:
-    if phase.guidance.kind != "databc":
+    if not phase.needs_demonstrations:
         return None
-    if not (worked := [problem for problem in demonstrations if problem.solution]):
+    if not (solved := [problem for problem in demonstrations if problem.solution]):
         raise InputError(f"Phase {phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
-    return Stream(worked, seed)
+    return Stream(solved, seed)
 
 
 def _users_judge(settings: parts.Plugin) -> Judge:

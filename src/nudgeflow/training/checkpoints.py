@@ -47,7 +47,7 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
         return ""
     outputs = [inputs.start, inputs.reference]
     models = {output: digest_files(output / MODEL_FOLDER) for output in set(outputs) if output}
-    rest = [dict(inputs.weights or {}), *(output and models[output] for output in outputs)]
+    sources = [dict(inputs.weights or {}), *(output and models[output] for output in outputs)]
     model = _chosen(job.model, lambda _: {"name", "revision", "start_from"})
     with suppress(InputError):  # a phase that continues an earlier output does not need the base model
         model["fingerprint"] = fingerprint(job.model.name, job.model.revision)
@@ -57,14 +57,18 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
     )
     wins = any(map(inputs.metric.counts_wins, inputs.validation))
     present = hashlib.sha256(digest_value(public([job.seed, model, _chosen(settings, unkeyed), metric, wins])).encode())
-    present.update(digest_value(rest).encode())
-    former = hashlib.sha256(digest_value([job.seed, _chosen(job.model), _chosen(settings), *rest]).encode())
+    present.update(digest_value(sources).encode())
+    if inputs.env:
+        present.update(getattr(inputs.env, "__qualname__", type(inputs.env).__name__).encode())
+    former = hashlib.sha256(digest_value([job.seed, _chosen(job.model), _chosen(settings), *sources]).encode())
     for problem in [*problems, *inputs.demonstrations, *inputs.validation]:
         row = json.dumps(problem.to_dict()).encode()
         present.update(row)
         former.update(row)
     identity = Identity(present.hexdigest())
-    if not (inputs.validation and inputs.metric.pass_mark) and not wins:  # that release scored by mean reward
+    if (
+        not (inputs.validation and inputs.metric.pass_mark) and not wins and not inputs.env
+    ):  # that release scored by mean reward
         identity.former = former.hexdigest()
     return identity
 
@@ -123,13 +127,13 @@ class Checkpoints:
         with ExitStack() as stack:
             files = [stack.enter_context(safe_open(checkpoint / _file_of(rank), "pt")) for rank in range(ranks)]
             for name, tensor in tensors.items():
-                whole = files[0].get_tensor(name)
-                if whole.shape != tensor.shape:  # otherwise each rank had all of it, as of the value head
-                    whole = torch.cat([file.get_tensor(name) for file in files]).view(tensor.shape)
+                full = files[0].get_tensor(name)
+                if full.shape != tensor.shape:  # otherwise each rank had all of it, as of the value head
+                    full = torch.cat([file.get_tensor(name) for file in files]).view(tensor.shape)
                 if (own := _shard(tensor)).shape == tensor.shape:
-                    own.copy_(whole)
+                    own.copy_(full)
                 elif own.numel():
-                    own.copy_(whole.chunk(self.world.size)[self.world.rank])
+                    own.copy_(full.chunk(self.world.size)[self.world.rank])
 
     def _publish(self, draft: Path, step: int, state: dict[str, Any], checksums: dict[str, int]) -> None:
         (draft / STATE).write_text(json.dumps(state))

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.loading import load_model, located
+from nudgeflow.models.loading import load_model, model_at
 
 
 def save_model(model: Any, weights: dict[str, Tensor], chat: Chat, folder: Path) -> None:
@@ -27,6 +27,6 @@ def export_model(
     model: ModelSettings, source: Path | None, output: Path, dtype: Literal["float32", "bfloat16"]
 ) -> None:
     """Copy the model in the folder `source`, or else the base model, in the given precision."""
-    settings = located(model, source)
+    settings = model_at(model, source)
     loaded = load_model(settings, getattr(torch, dtype))
     save_model(loaded, loaded.state_dict(), Chat(settings), output)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
-from nudgeflow.models.loading import located
+from nudgeflow.envs import EnvFactory
+from nudgeflow.models.loading import model_at
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
@@ -16,6 +17,8 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Which model is trained, on what hardware, and where its output, checkpoints and reports go."""
+
     model: ModelSettings  # the base model
     output: Path  # receives the trained model, in `model/`
     compute: ComputeSettings = field(default_factory=ComputeSettings)
@@ -25,7 +28,7 @@ class Job:
 
     def model_of(self, earlier_output: Path | None) -> ModelSettings:
         """The model that an earlier job wrote; with none, the base model."""
-        return located(self.model, earlier_output and earlier_output / MODEL_FOLDER)
+        return model_at(self.model, earlier_output and earlier_output / MODEL_FOLDER)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +41,5 @@ class PhaseInputs:
     validation: Sequence[Problem] = ()  # what `validate_every` scores
     weights: Mapping[str, float] | None = None  # each dataset's share of the draws
     metric: Metric = MEAN_REWARD  # what `validate_every` measures
-    validation_grader: Grader | None = None  # by default, the one that rewards the rollouts
+    validation_grader: Grader | None = None  # by default, the one that rewards the episodes
+    env: EnvFactory | None = None  # what the policy acts in, in place of answering once to a grader

@@ -1,4 +1,4 @@
-"""The one loop: step, report, checkpoint. SFT and every RL phase run on it."""
+"""The one loop: step, report, checkpoint. SFT, every RL phase and the reward model run on it."""
 
 import signal
 import threading
@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from nudgeflow.models.world import World
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.job import MODEL_FOLDER, Job, Metrics
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.validation import Validator
+from nudgeflow.training.validation import Validation
 
 # Metrics that are also summed over the run.
 COUNTS = (
@@ -32,8 +33,6 @@ COUNTS = (
 
 
 class Trainer(Protocol):
-    policy: Policy
-
     def step(self, step: int) -> Metrics: ...
 
     def tensors(self) -> dict[str, Tensor]:
@@ -45,11 +44,24 @@ class Trainer(Protocol):
         ...
 
 
+class PolicyTrainer(Trainer, Protocol):
+    policy: Policy
+
+
 def run_loop(
-    job: Job, trainer: Trainer, steps: int, identity: str, validator: Validator | None = None
+    job: Job, trainer: PolicyTrainer, steps: int, identity: str, validator: Validation | None = None
 ) -> dict[str, Any]:
-    """Train for all the steps, from the last checkpoint if there is one. Writes the model, and returns the counts."""
-    world = trainer.policy.world
+    """Take the steps, write the model, and return the counts."""
+    totals = take_steps(job, trainer, trainer.policy.world, steps, identity, validator)
+    validation = {"validation": validator.conclude()} if validator else {}
+    trainer.policy.save(job.output / MODEL_FOLDER)
+    return {**totals, **validation}
+
+
+def take_steps(
+    job: Job, trainer: Trainer, world: World, steps: int, identity: str, validator: Validation | None = None
+) -> Counter[str]:
+    """Train for all the steps, from the last checkpoint if there is one."""
     checkpoints = Checkpoints(job.checkpoints, identity, world) if job.checkpoints else None
     totals: Counter[str] = Counter()
 
@@ -80,9 +92,7 @@ def run_loop(
                 last_saved = time.monotonic()
             if stop:
                 raise SystemExit(128 + signal.SIGTERM)
-    validation = {"validation": validator.conclude()} if validator else {}
-    trainer.policy.save(job.output / MODEL_FOLDER)
-    return {**totals, **validation}
+    return totals
 
 
 def _timed_step(trainer: Trainer, step: int) -> Metrics:

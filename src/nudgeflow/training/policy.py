@@ -14,19 +14,17 @@ from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
+from nudgeflow.models.optimiser import unsharded
+from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.world import World
 from nudgeflow.system.errors import InputError
 from nudgeflow.training.export import save_model
 from nudgeflow.training.job import Job
-from nudgeflow.training.scorer import Scorer
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """A tensor that FSDP may have sharded, gathered from all ranks."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 class Policy(Scorer):
+    """The scorer whose weights are trained. Engines and exports get them from here, as a plain model's."""
+
     def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World) -> None:
         super().__init__(Network(load_model(start, torch.float32).to(hardware.device)), hardware)
         self.chat, self.world = Chat(start), world
@@ -49,9 +47,9 @@ class Policy(Scorer):
         for name, tensor in self.network.model.state_dict().items():
             layer, adapted, leaf = name.partition(".base_layer.")
             if adapted and leaf == "weight":
-                yield f"{layer}.{leaf}", whole(tensor) + _delta(self.adapted[layer])
+                yield f"{layer}.{leaf}", unsharded(tensor) + _delta(self.adapted[layer])
             elif adapted or ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), whole(tensor)
+                yield name.replace(".base_layer.", "."), unsharded(tensor)
 
     def save(self, folder: Path, for_sampling: bool = False) -> None:
         dtype = self.hardware.dtype if for_sampling else torch.float32
@@ -99,6 +97,6 @@ def _add_adapters(model: Any, lora: LoraSettings, seed: int) -> dict[str, Any]:
 
 
 def _delta(layer: Any) -> Tensor:
-    down, up = (whole(matrices["default"].weight.detach()) for matrices in (layer.lora_A, layer.lora_B))
+    down, up = (unsharded(matrices["default"].weight.detach()) for matrices in (layer.lora_A, layer.lora_B))
     delta = layer.scaling["default"] * up @ down
     return delta.T if layer.fan_in_fan_out else delta

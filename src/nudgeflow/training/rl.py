@@ -1,4 +1,4 @@
-"""An RL phase. `RlTrainer.step` is the whole algorithm; a method only chooses its parts."""
+"""An RL phase. `RlTrainer.step` is the same for every method, which only chooses its parts."""
 
 import logging
 import math
@@ -6,35 +6,41 @@ import time
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from nudgeflow.algorithms import Batch
+from nudgeflow.algorithms.credit import make_algorithm
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.metrics import rollout_metrics
-from nudgeflow.explore.rollout import Group, graded, rewards_differ
+from nudgeflow.envs import graded_answers
+from nudgeflow.explore.collector import Collector
+from nudgeflow.explore.episode import Group, graded, rewards_differ
+from nudgeflow.explore.intervention import Intervention
+from nudgeflow.explore.mentor import Mentor
+from nudgeflow.explore.metrics import entropy_metrics, rollout_metrics
+from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
-from nudgeflow.rewards.earning import earned_grades
-from nudgeflow.sampling import Response
+from nudgeflow.sampling.sampler import BatchSampler
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
-from nudgeflow.training.assembly import Assembly, demonstration_stream
+from nudgeflow.training.assembly import Assembly, demonstration_stream, environment
 from nudgeflow.training.checkpoints import run_identity
-from nudgeflow.training.credit import Credit, Example
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.objective import Objective
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.shared import SharedGrader
-from nudgeflow.training.stream import Stream
+from nudgeflow.training.shared import SeededInOrder, SharedGrader, SharedJudge
 from nudgeflow.training.updates import Updater
-from nudgeflow.training.validation import Validator
+from nudgeflow.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +49,12 @@ FROM_BASE = PhaseInputs()
 
 
 def train_rl(
-    job: Job, phase: Phase, problems: Sequence[Problem], grader: Grader, inputs: PhaseInputs = FROM_BASE
+    job: Job, phase: Phase, problems: Sequence[Problem], grader: Grader | None, inputs: PhaseInputs = FROM_BASE
 ) -> dict[str, Any]:
-    """Run one phase. Returns its counts and, with `validate_every`, its learning curve under `validation`."""
+    """Run one phase. Returns its counts and, with `validate_every`, its learning curve under `validation`.
+
+    `grader` rewards the answers. It is None if `inputs.env` gives the rewards.
+    """
     identity = run_identity(job, phase, problems, inputs)
     with ExitStack() as resources:
         trainer = RlTrainer(job, phase, problems, grader, resources, inputs)
@@ -62,89 +71,116 @@ def train_rl(
 
 
 class RlTrainer:
+    """Takes one phase's steps: problems → episodes → samples → update → weights."""
+
     def __init__(
         self,
         job: Job,
         phase: Phase,
         problems: Sequence[Problem],
-        grader: Grader,
+        grader: Grader | None,
         resources: ExitStack,
         inputs: PhaseInputs = FROM_BASE,
     ) -> None:
         if not problems:
             raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
-        self.phase, self.seed = phase, zlib.crc32(f"{job.seed} {phase.name}".encode())
+        self.phase, self.inputs, self.seed = phase, inputs, zlib.crc32(f"{job.seed} {phase.name}".encode())
         self.stream = Stream(problems, self.seed, inputs.weights)
-        self.worked = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
+        self.solved = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
         hardware = pick_hardware(job.compute)
         self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
+        world = self.policy.world
+        env = environment(phase, grader and SharedGrader(grader, world), inputs.env)
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
-        assembly = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources)
+        assembly, chat = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources), self.policy.chat
         self.critic, teacher = assembly.critic(self.seed), assembly.frozen_teacher()
-        self.credit = Credit(phase, self.learner, self.critic, teacher)
-        self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.worked)
-        self.explorer = assembly.explorer(problems, grader, self.credit.appraise)
-        self.updater = Updater(phase, self.learner, self.objective, self.explorer.engine.exact)
-        self.grader = SharedGrader(grader, self.policy.world)
-        self.validation_grader = SharedGrader(inputs.validation_grader or grader, self.policy.world)
-        self.metric = inputs.metric
-        self.samples: dict[str, Any] = {}
+        self.algorithm = make_algorithm(
+            phase, chat, lambda samples: self.learner.logprobs(teacher, samples, phase.temperature)
+        )
+        self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.solved)
+        engine, self.exploration = assembly.exploration(problems, grader)
+        self.updater = Updater(phase, self.learner, self.objective, engine.exact)
+        self.engine = SeededInOrder(engine, world)
+        self.engine.exploration = self.exploration
+        if isinstance(self.exploration, Mentor):
+            self.exploration.mix = partial(self._mix, self.exploration.mix)
+        if isinstance(self.exploration, Intervention):
+            self.exploration.judge = SharedJudge(self.exploration.judge, world)
+        self.sampler = BatchSampler(self.engine)
+        self.collector = Collector(self.sampler, env, chat, phase.max_new_tokens, phase.temperature, phase.truncated)
+        self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
     def step(self, step: int) -> Metrics:
-        """Sample and grade a batch with the current weights, turn its rewards into advantages, and train on it."""
         rng, started = np.random.default_rng([self.seed, step]), time.monotonic()
-        self.explorer.engine.load_weights(self.policy)
+        self.sampler.update(self.policy, step)
         sampled, kept = self.collect(step, rng)
-        self.explorer.engine.rest()
-        metrics = rollout_metrics(sampled) | {"rollout_seconds": time.monotonic() - started}
+        self.sampler.sleep()
+        metrics = rollout_metrics(sampled) | entropy_metrics(kept) | {"rollout_seconds": time.monotonic() - started}
         if not (usable := graded(sampled)):
             return metrics | {"updates": 0}
 
-        examples, critic_metrics = self.credit.assign(kept, step)
-        metrics |= critic_metrics | self.explorer.observe(usable, step, rng)
-        self._keep_sample(usable, step)
-        return metrics | self.updater.optimise(examples, step, probe=Example.of(usable[0][0]))
+        batch = Batch(kept, step, self.phase.overlong_share)
+        if self.critic and kept:
+            batch = replace(batch, estimates=self.learner.estimate(self.critic, batch.episodes, self.phase.temperature))
+            metrics |= self.critic.fit(batch, self.phase.discounts)
+        samples = self.algorithm.samples(batch)
+        metrics |= self.exploration.observe(sampled, step) | self._store_prefixes(sampled, batch, rng)
+        self._keep_to_show(usable, step)
+        return metrics | self.updater.optimise(samples, step, probe=usable[0][0].samples[0])
 
     def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
         """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
-        phase, sampled, kept = self.phase, [], []
+        phase, sampled, kept = self.phase, list[Group](), list[Group]()
+        self.engine.rng = rng
         for _ in range(phase.sampling_rounds):
-            groups = self.explorer.roll_out(self.stream.take(phase.prompts_per_step), step, rng)
-            rollouts = [rollout for group in groups for rollout in group]
-            responses = [Response.of(self.policy.chat, each.prompt, each.tokens, each.finished) for each in rollouts]
-            grades = earned_grades(self.grader, [each.problem for each in rollouts], responses, phase.truncated)
-            for rollout, grade in zip(rollouts, grades, strict=True):
-                rollout.grade = grade
-            sampled += groups
+            planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
+            sampled += (groups := self.collector.collect(planned))
             kept += [group for group in graded(groups) if phase.sampling_rounds == 1 or rewards_differ(group)]
             if len(kept) >= phase.prompts_per_step:
                 break
         return sampled, kept[: phase.prompts_per_step]
 
-    def _keep_sample(self, groups: list[Group], step: int) -> None:
-        if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:
-            helped = [group for group in groups if any(each.cuts or each.replayed for each in group)]
-            shown = max(helped or groups, key=rewards_differ)
-            self.samples[str(step)] = [rollout.describe(self.policy.chat) for rollout in shown]
+    def _mix(self, mix: Any, requests: Any, temperature: float, threshold: float) -> Any:
+        world = self.policy.world
+        results = world.gather(mix(world.portion(self.engine.seeded(requests)), temperature, threshold))
+        return [each for done, _ in results for each in done], [each for _, seen in results for each in seen]
 
-    def validator(self, problems: Sequence[Problem]) -> Validator | None:
+    def _store_prefixes(self, sampled: list[Group], batch: Batch, rng: np.random.Generator) -> Metrics:
+        candidates, estimates = self.exploration.candidates(sampled, batch.step), dict(batch.estimates)
+        if self.critic and self.exploration.needs_values:
+            unvalued = [episode for group in candidates for episode in group if episode not in estimates]
+            estimates |= self.learner.estimate(self.critic, unvalued, self.phase.temperature)
+        return self.exploration.store(candidates, {each: found.values_T for each, found in estimates.items()}, rng)
+
+    def _keep_to_show(self, groups: list[Group], step: int) -> None:
+        if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:
+            helped = [group for group in groups if any(each.turns[0].cuts or each.replayed for each in group)]
+            shown = max(helped or groups, key=rewards_differ)
+            self.shown[str(step)] = [episode.describe(self.policy.chat) for episode in shown]
+
+    def validator(self, problems: Sequence[Problem]) -> Validation | None:
         if not self.phase.validate_every:
             return None
         # The value head goes back with the policy whose features it reads.
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
-        engine = self.explorer.engine
-        return Validator(self.phase, problems, self.policy, engine, self.validation_grader, weights, self.metric)
+        grader = self.inputs.validation_grader
+        collector = (
+            replace(self.collector, env=graded_answers(SharedGrader(grader, self.policy.world)))
+            if grader
+            else self.collector
+        )
+        return Validation(self.phase, problems, self.policy, collector, weights, self.inputs.metric)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})
 
     def state(self) -> dict[str, dict[str, Any]]:
-        state = {"position": self.stream.taken, "explorer": self.explorer.state, "samples": self.samples}
-        return state | ({"demonstrations": self.worked.taken} if self.worked else {})
+        state = {"position": self.stream.taken, "explorer": self.exploration.state, "samples": self.shown}
+        return state | ({"demonstrations": self.solved.taken} if self.solved else {})
 
     def hand_over(self, output: Path) -> None:
-        self.explorer.hand_over(output)
+        self.exploration.hand_over(output)
         if self.critic:
             self.critic.hand_over(output)
-        write_json_lines(output / "rollouts.jsonl", [rollout for group in self.samples.values() for rollout in group])
+        write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])

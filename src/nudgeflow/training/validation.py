@@ -2,26 +2,19 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
+from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, Grader
-from nudgeflow.rewards.earning import earned_grades, settle
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
-from nudgeflow.sampling import Response
-from nudgeflow.sampling.base import Engine, Request
 from nudgeflow.system.errors import InputError
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.policy import Policy
-
-
-def mean_reward(grades: Sequence[Grade]) -> float:
-    """The accuracy, under a pass-or-fail grader."""
-    return mean_score([MEAN_REWARD.score(settle(grade).reward) for grade in grades])
 
 
 def mean_score(scores: Sequence[float | None]) -> float:
@@ -30,28 +23,28 @@ def mean_score(scores: Sequence[float | None]) -> float:
     return fmean(known)
 
 
-class Validator:
-    """Its answers are greedy, so it draws no random number, and training is the same without it."""
+class Validation:
+    """Keeps a learning curve and the best weights.
+
+    Its answers are greedy, so it draws no random number, and training is the same without it.
+    """
 
     def __init__(
         self,
         phase: Phase,
         problems: Sequence[Problem],
         policy: Policy,
-        engine: Engine,
-        grader: Grader,
+        collector: Collector,
         weights: Mapping[str, Tensor],
         metric: Metric = MEAN_REWARD,
     ) -> None:
         """`weights` are the live tensors, detached, that `keep: best` puts back."""
         if not problems:
             raise InputError(f"Phase {phase.name!r} sets validate_every, and has no validation problems. Give it some.")
-        self.phase, self.policy, self.engine, self.grader, self.weights = phase, policy, engine, grader, weights
+        self.phase, self.policy, self.weights = phase, policy, weights
         self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
-        self.requests = [
-            Request(prompt, policy.chat.room(len(prompt), metric.max_new_tokens or phase.max_new_tokens), seed=0)
-            for prompt in policy.chat.prompts([problem.messages for problem in self.problems])
-        ]
+        limit = metric.max_new_tokens or phase.max_new_tokens
+        self.collector = replace(collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated)
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
         self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, "score")}
@@ -69,11 +62,10 @@ class Validator:
         return self.validate(step) if step % self.phase.validate_every == 0 or step == self.phase.steps else {}
 
     def validate(self, step: int) -> Metrics:
-        self.engine.load_weights(self.policy)
-        answers = zip(self.requests, self.engine.generate(self.requests, 0.0), strict=True)
-        responses = [Response.of(self.policy.chat, asked.prompt, done.tokens, done.finished) for asked, done in answers]
-        self.engine.rest()
-        rewards = [each.reward for each in earned_grades(self.grader, self.problems, responses, self.metric.truncated)]
+        self.collector.sampler.update(self.policy, step)
+        groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
+        self.collector.sampler.sleep()
+        rewards = [episode.grade and episode.grade.reward for [episode] in groups]
         score = mean_score([self.metric.score(reward) for reward in rewards])
         for name, value in {"step": step, **self.spent, "score": score}.items():
             self.curve[name].append(value)

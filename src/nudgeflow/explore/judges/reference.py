@@ -37,14 +37,14 @@ def _review_math(case: Case, solved: bool) -> Verdict:
 
 def _first_bad_step(case: Case, solved: bool) -> int | None:
     solution, given = case.problem.solution or "", numbers(case.problem.text)
-    worked = calculations(solution)
-    goals = {each.result for each in worked} | (numbers(solution) - given) | numbers(case.problem.answer or "")
+    in_solution = calculations(solution)
+    goals = {each.result for each in in_solution} | (numbers(solution) - given) | numbers(case.problem.answer or "")
     useful = _useful_results(case.steps, goals)
     known = implied_numbers(case.problem.text) | given | numbers(solution) | {Fraction(0), Fraction(1)}
     for index, step in enumerate(case.steps):
         done = calculations(step)
         last = index == len(case.steps) - 1
-        if not all(each.true or each in worked for each in done):  # the solution may round, or change units
+        if not all(each.true or each in in_solution for each in done):  # the solution may round, or change units
             bad = True
         elif solved:
             bad = False

@@ -18,11 +18,6 @@ def draw_uniforms(request: Request) -> np.ndarray:
     return np.random.default_rng(request.seed).random(request.max_tokens, dtype=np.float32)
 
 
-def tempered(logits: Tensor, temperature: float) -> Tensor:
-    """Log-probabilities; for greedy decoding, those at temperature 1."""
-    return torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
-
-
 def pick(logprobs_NV: Tensor, nodes: Sequence[int], uniforms: Sequence[float] | None) -> Tensor:
     """A token for each row, from the distribution of its node: the likeliest if there are no uniforms."""
     if uniforms is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
-from nudgeflow.models.network import Network
+from nudgeflow.models.network import Network, tempered
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.cache import round_up
@@ -86,7 +86,7 @@ class BuiltinEngine:
     def _choose(
         self, logits: Tensor, nodes: list[int], draws: list[float] | None, temperature: float
     ) -> tuple[list[int], list[float]]:
-        logprobs = choice.tempered(logits, temperature)
+        logprobs = tempered(logits, temperature)
         return choice.read_back(logprobs, nodes, choice.pick(logprobs, nodes, draws))
 
     def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.models.network import tempered
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
@@ -66,10 +67,10 @@ class MixtureEngine(BuiltinEngine):
         if self.threshold is None:
             return super()._choose(logits, nodes, draws, temperature)
         teacher_logits, teacher_nodes = self.advice
-        own_RV = choice.tempered(logits, temperature)[nodes]
+        own_RV = tempered(logits, temperature)[nodes]
         # One tokenizer may come with output layers padded to different sizes.
         shared = min(logits.shape[1], teacher_logits.shape[1])
-        advised_RV = choice.tempered(teacher_logits[:, :shared], temperature)[teacher_nodes]
+        advised_RV = tempered(teacher_logits[:, :shared], temperature)[teacher_nodes]
         entropy_R = torch.special.entr(own_RV.exp()).sum(-1)
         self.entropies += entropy_R.tolist()
         weight = (entropy_R / self.threshold).clamp(max=1)[:, None]

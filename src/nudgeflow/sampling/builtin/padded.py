@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from nudgeflow.models.network import tempered
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin import choice
 
@@ -37,7 +38,7 @@ def generate_padded(
         ]
         chosen = torch.full((len(requests), 1), stop, device=logits.device)
         if live:
-            logprobs = choice.tempered(logits.float(), temperature)
+            logprobs = tempered(logits.float(), temperature)
             draws = [uniforms[row][len(completions[row].tokens)] for row in live] if temperature else None
             chosen[live, 0] = choice.pick(logprobs, live, draws)
             for row, token, logprob in zip(live, *choice.read_back(logprobs, live, chosen[live, 0]), strict=True):

@@ -1,24 +1,22 @@
-"""Which problems of a split or benchmark are scored, the same for `evaluate` and for `score`."""
+"""Which problems of a split or benchmark are scored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.questions import question_id
-from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import digest_value
 
 
-def scored_problems(context: Context, set_name: str) -> list[Problem]:
-    rows = context.evaluation_set(set_name)
+def distinct_problems(rows: Sequence[Problem], set_name: str, cap: int | None) -> tuple[list[Problem], list[str]]:
+    """At most `cap` of them, and a note if some were repeats."""
     distinct = {problem.id: problem for problem in rows}  # a repeat is no further evidence
     if set_name in SPLITS:  # nor is a question under another system prompt, as it is questions that are split
         distinct = {each.id: each for each in _one_for_each_question(distinct.values())}
-    if repeats := len(rows) - len(distinct):
-        context.notes.append(f"{set_name} repeats a problem in {repeats} of its rows. Each problem is scored once.")
+    repeats = len(rows) - len(distinct)
+    notes = [f"{set_name} repeats a problem in {repeats} of its rows. Each problem is scored once."] if repeats else []
     # An order that depends on neither the file's order nor the hash that chose the split.
-    problems = sorted(distinct.values(), key=lambda problem: digest_value(problem.id))
-    return problems[: context.settings.evaluation.cap(set_name)]
+    return sorted(distinct.values(), key=lambda problem: digest_value(problem.id))[:cap], notes
 
 
 def _one_for_each_question(problems: Iterable[Problem]) -> Iterable[Problem]:

@@ -1,4 +1,4 @@
-"""Scores the response tokens of sequences, applying the head only there, a chunk at a time."""
+"""Scores the trained tokens of samples, applying the head only there, a chunk at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,21 +11,20 @@ from torch.utils.checkpoint import checkpoint
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
-from nudgeflow.models.network import Network
-from nudgeflow.models.packing import Span
-from nudgeflow.sampling.builtin.choice import tempered
+from nudgeflow.models.network import Network, tempered
+from nudgeflow.models.sample import Sample
 
 
-class Comparison(NamedTuple):
+class Divergence(NamedTuple):
     """Asks for a divergence between whole distributions: those of a frozen model, and our own."""
 
     other: "Scorer"
-    spans: Sequence[Span]  # the same responses, after the prompts that the other model sees
-    divergence: Callable[[Tensor, Tensor], Tensor]  # of the other's log-probabilities and ours
+    samples: Sequence[Sample]  # the same actions, after the prompts that the other model sees
+    measure: Callable[[Tensor, Tensor], Tensor]  # of the other's log-probabilities and ours
 
 
 class Scores(NamedTuple):
-    """One row for each scored token (S), span after span."""
+    """One row for each trained token (S), sample after sample."""
 
     logprobs_S: Tensor
     divergences: list[Tensor]
@@ -33,6 +32,8 @@ class Scores(NamedTuple):
 
 
 class Scorer(nn.Module):
+    """A model that gives log-probabilities: the policy, or a frozen reference or teacher."""
+
     def __init__(self, network: Network, hardware: Hardware) -> None:
         super().__init__()
         self.network, self.hardware = network, hardware
@@ -43,14 +44,18 @@ class Scorer(nn.Module):
         return Scorer(Network(load_model(model, hardware.dtype).to(hardware.device).requires_grad_(False)), hardware)
 
     def forward(
-        self, spans: Sequence[Span], temperature: float, comparisons: Sequence[Comparison] = (), features: bool = False
+        self,
+        samples: Sequence[Sample],
+        temperature: float,
+        divergences: Sequence[Divergence] = (),
+        features: bool = False,
     ) -> Scores:
         index = self.network.tensor
         with self.hardware.autocast():
             with torch.no_grad():
-                theirs = [each.other.network.features(each.spans) for each in comparisons]
-            features_NH, node_S = self.network.features(spans)
-            token_S = np.concatenate([span.tokens[span.start :] for span in spans])
+                theirs = [other.network.features(views) for other, views, _ in divergences]
+            features_NH, node_S = self.network.features(samples)
+            token_S = np.array([sample.tokens[position] for sample in samples for position in sample.trained])
             # Responses that begin alike share nodes, and the head runs once for each.
             nodes, first_use, rank_S = np.unique(node_S, return_index=True, return_inverse=True)
             chunks = features_NH.index_select(0, index(nodes)).split(self.chunk)
@@ -58,7 +63,7 @@ class Scorer(nn.Module):
             for start, chunk_CH in zip(range(0, len(nodes), self.chunk), chunks, strict=True):
                 wanted = np.flatnonzero((rank_S >= start) & (rank_S < start + self.chunk))
                 uses = first_use[start : start + self.chunk]
-                others = [(each, rows[index(at[uses])]) for each, (rows, at) in zip(comparisons, theirs, strict=True)]
+                others = [(each, rows[index(at[uses])]) for each, (rows, at) in zip(divergences, theirs, strict=True)]
                 arguments = chunk_CH, index(rank_S[wanted] - start), index(token_S[wanted]), temperature, others
                 # The backward pass starts with the last chunk, and recomputes the others: one is alive at a time.
                 keep = chunk_CH is chunks[-1] or not torch.is_grad_enabled()
@@ -67,8 +72,8 @@ class Scorer(nn.Module):
                 )
                 order.append(wanted)
         in_order = index(np.argsort(np.concatenate(order)))
-        logprobs_S, *divergences = (column.index_select(0, in_order) for column in torch.cat(columns).unbind(1))
-        return Scores(logprobs_S, divergences, features_NH[index(node_S)].detach() if features else None)
+        logprobs_S, *measured = (column.index_select(0, in_order) for column in torch.cat(columns).unbind(1))
+        return Scores(logprobs_S, measured, features_NH[index(node_S)].detach() if features else None)
 
     def _head(
         self,
@@ -76,12 +81,12 @@ class Scorer(nn.Module):
         rows: Tensor,
         tokens: Tensor,
         temperature: float,
-        others: list[tuple[Comparison, Tensor]],
+        others: list[tuple[Divergence, Tensor]],
     ) -> Tensor:
         own_CV = tempered(self.network.head(features_CH), temperature)
         columns = [own_CV.flatten().index_select(0, rows * own_CV.shape[1] + tokens)]
-        for comparison, their_features_CH in others:
+        for (other, _, measure), their_features_CH in others:
             # One tokenizer may come with output layers padded to different sizes.
-            their_CV = tempered(comparison.other.network.head(their_features_CH)[:, : own_CV.shape[1]], temperature)
-            columns.append(comparison.divergence(their_CV, own_CV[:, : their_CV.shape[1]]).index_select(0, rows))
+            their_CV = tempered(other.network.head(their_features_CH)[:, : own_CV.shape[1]], temperature)
+            columns.append(measure(their_CV, own_CV[:, : their_CV.shape[1]]).index_select(0, rows))
         return torch.stack(columns, dim=1)

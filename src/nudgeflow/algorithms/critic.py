@@ -6,17 +6,28 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from nudgeflow.algorithms.base import Batch
+from nudgeflow.config.parts import GaeAdvantage
 from nudgeflow.config.training import CriticSettings
-from nudgeflow.objectives.advantages import value_loss
-from nudgeflow.training.job import Metrics
-from nudgeflow.training.learner import adam_state
+from nudgeflow.models.optimiser import adam_state
+from nudgeflow.objectives.advantages import gae, value_loss
 
 FILE = "critic.safetensors"
 WIDTH = 128
 
 
+def gae_of(batch: Batch, discounts: GaeAdvantage) -> tuple[Tensor, Tensor, Tensor]:
+    """The advantages and value targets of the batch's episodes, and their mask. An episode is rewarded at its end."""
+    values = [batch.estimates[episode].values_T for episode in batch.episodes]
+    mask_BT = pad_sequence([torch.ones(len(each), dtype=torch.bool) for each in values], batch_first=True)
+    return *gae(pad_sequence(values, batch_first=True), batch.rewards(batch.episodes), mask_BT, discounts), mask_BT
+
+
 class Critic:
+    """Predicts, before each token, the reward that the episode will earn."""
+
     def __init__(self, feature_size: int, settings: CriticSettings, seed: int, device: torch.device) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -31,7 +42,12 @@ class Critic:
     def values(self, features: Sequence[Tensor]) -> list[Tensor]:
         return [self.head(rows.to(self.device, torch.float32)).squeeze(1).cpu() for rows in features]
 
-    def learn(self, features: Sequence[Tensor], old_values_S: Tensor, targets_S: Tensor) -> Metrics:
+    def fit(self, batch: Batch, discounts: GaeAdvantage) -> dict[str, float]:
+        _, targets_BT, mask_BT = gae_of(batch, discounts)
+        _, features, values = zip(*(batch.estimates[episode] for episode in batch.episodes), strict=True)
+        return self.learn(features, torch.cat(values), targets_BT[mask_BT])
+
+    def learn(self, features: Sequence[Tensor], old_values_S: Tensor, targets_S: Tensor) -> dict[str, float]:
         features_SH, old_S, targets_S = (
             tensor.to(self.device, torch.float32) for tensor in (torch.cat(list(features)), old_values_S, targets_S)
         )

@@ -1,0 +1,66 @@
+"""Runs episodes with saved models, by the same route as training."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nudgeflow.config.settings import Settings
+from nudgeflow.envs import graded_answers
+from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.explore.episode import Group
+from nudgeflow.models.chat import Chat
+from nudgeflow.models.loading import model_at
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.graders import PerBatchGrader, Router
+from nudgeflow.rewards.metric import Metric
+from nudgeflow.sampling.offline import OfflineEngine
+from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.system.files import digest_value, read_json
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    digest: str  # of its files
+    folder: Callable[[], Path | None]  # a function, so that the champion is downloaded only when its turn comes
+    exported: bool = False  # it is served in the precision of its files; any other would be, in export.dtype
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Puts problems to a model under the evaluation settings. With a `store`, no model answers them twice."""
+
+    settings: Settings
+    grader: Router
+    progress: Callable[[int, int, dict[str, float], str], None]
+    store: Path | None = None
+    identity: object = None  # the settings, code and libraries that shape an answer
+    as_served: bool = True  # in the precision that the model would ship in, and not that of training
+
+    @property
+    def metric(self) -> Metric:
+        return Metric.of(self.settings.evaluation, self.settings.evaluation_rewards)
+
+    def run(self, model: Contestant, set_name: str, problems: Sequence[Problem], sampled: bool = False) -> list[Group]:
+        """For each problem, its greedy episode or its sampled ones."""
+        settings, folder, label = self.settings, model.folder(), f"{model.name} on {set_name}"
+        sampling = settings.evaluation.sampling if sampled else None
+        size, temperature = (sampling.k, sampling.temperature) if sampling else (1, 0.0)
+        served = read_json(folder / "config.json")["dtype"] if folder and model.exported else settings.export.dtype
+        precision = served if self.as_served else settings.compute.precision
+        source = model_at(settings.model, folder)
+        chat = Chat(source, as_served=True)
+        engine = OfflineEngine(
+            source,
+            settings.compute.model_copy(update={"precision": precision, "processes": 1}),
+            chat.stop_ids,
+            lambda done, total: self.progress(done, total, {}, label),
+            self.store,
+            digest_value([model.digest, precision, self.identity]),
+        )
+        env, limit = (
+            graded_answers(PerBatchGrader(self.grader, f"answers of {label}")),
+            settings.evaluation.max_new_tokens,
+        )
+        collector = Collector(BatchSampler(engine), env, chat, limit, temperature, self.metric.truncated)
+        return collector.collect([[Attempt.keyed(each, settings.seed, n) for n in range(size)] for each in problems])

@@ -1,0 +1,87 @@
+"""The one route from a problem to a graded episode. Training, validation, evaluation and `compare` all take it."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from nudgeflow.envs import Action, EnvFactory, Step
+from nudgeflow.explore.episode import Episode, Group, Turn
+from nudgeflow.models.chat import Chat
+from nudgeflow.models.world import World
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.earning import Truncation, forfeit, settle
+from nudgeflow.sampling.responses import Response, problem_seed
+from nudgeflow.sampling.sampler import Sampler
+from nudgeflow.system.batching import run_together
+
+# Lets the policy continue a turn's action: by at most so many tokens, or to its end.
+Continue = Callable[[Turn, int | None], Awaitable[Turn]]
+# Writes a turn's whole action. This is where a judge, a stored prefix or a mentor takes part.
+Actor = Callable[[Turn, Continue], Awaitable[Turn]]
+
+
+async def act_alone(turn: Turn, write: Continue) -> Turn:
+    return await write(turn, None)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An episode that is yet to run."""
+
+    problem: Problem
+    act: Actor = act_alone
+    assisted: bool = False
+    seed: int = 0  # of its sampling
+    env_seed: int = 0
+
+    @classmethod
+    def keyed(cls, problem: Problem, seed: int = 0, member: int = 0) -> "Attempt":
+        """For scoring a model: seeded by its problem alone."""
+        return cls(problem, seed=problem_seed(problem, seed, member), env_seed=zlib.crc32(problem.id.encode()))
+
+
+@dataclass(frozen=True)
+class Collector:
+    """Runs each episode as a coroutine between a sampler and an environment."""
+
+    sampler: Sampler
+    env: EnvFactory
+    chat: Chat
+    max_new_tokens: int  # of one action
+    temperature: float
+    truncated: Truncation
+    world: World = field(default_factory=World)
+
+    def collect(self, groups: Sequence[Sequence[Attempt]]) -> list[Group]:
+        """Each rank runs its portion of the episodes, and gets them all."""
+        attempts = [attempt for group in groups for attempt in group]
+        turns = iter(self.world.share(lambda own: run_together([self._run(each) for each in own]), attempts))
+        return [[Episode(each.problem, next(turns), each.assisted) for each in group] for group in groups]
+
+    async def _run(self, attempt: Attempt) -> tuple[Turn, ...]:
+        env, turns = self.env(self.chat), []
+        prompt = tuple(await env.reset(attempt.problem, attempt.env_seed))
+        for index in itertools.count():
+            limit = self.chat.room(len(prompt), self.max_new_tokens)
+            blank = Turn(prompt, limit, self.sampler.version, seed=attempt.seed + (index << 32))
+            turn = await attempt.act(blank, self._write)
+            response = Response.of(self.chat, prompt, turn.tokens, turn.finished)
+            if lost := forfeit(response, self.truncated):
+                step = Step(lost, truncated=response.truncated)
+            else:
+                step = await env.step(Action(turn.tokens, response.text))
+            prompt = tuple(step.observation or ())
+            truncated = step.truncated or len(prompt) >= (self.chat.context_length or math.inf)
+            turns.append(replace(turn, response=response, grade=settle(step.grade), truncated=truncated))
+            if truncated or not prompt or step.grade.excused:
+                break
+        return tuple(turns)
+
+    async def _write(self, turn: Turn, at_most: int | None) -> Turn:
+        while turn.room:
+            turn = turn.extend(await self.sampler.sample(turn.request(at_most), self.temperature))
+            if at_most:
+                break
+        return turn

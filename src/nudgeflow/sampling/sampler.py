@@ -1,0 +1,38 @@
+"""What an episode asks for its tokens."""
+
+from functools import cache
+from typing import Protocol
+
+from nudgeflow.sampling.base import Completion, Engine, Request, Weights
+from nudgeflow.system.batching import Batched
+
+
+class Sampler(Protocol):
+    """Serves one request at a time, so that each episode can advance at its own pace."""
+
+    version: int  # the number of training steps behind its weights
+
+    async def sample(self, request: Request, temperature: float) -> Completion: ...
+
+    def update(self, weights: Weights, version: int) -> None: ...
+
+    def sleep(self) -> None:
+        """It may give its memory back until it is next used."""
+
+
+class BatchSampler:
+    """A `Sampler` on an `Engine`, which gets the requests of all waiting episodes as one batch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.version = engine, 0
+        self._batched = cache(lambda temperature: Batched(lambda batch: engine.generate(batch, temperature), order=1))
+
+    async def sample(self, request: Request, temperature: float) -> Completion:
+        return await self._batched(temperature)(request)
+
+    def update(self, weights: Weights, version: int) -> None:
+        self.engine.load_weights(weights)
+        self.version = version
+
+    def sleep(self) -> None:
+        self.engine.rest()

@@ -80,8 +80,4 @@ class Collector:
         return tuple(turns)
 
     async def _write(self, turn: Turn, at_most: int | None) -> Turn:
-        while turn.room:
-            turn = turn.extend(await self.sampler.sample(turn.request(at_most), self.temperature))
-            if at_most:
-                break
-        return turn
+        return turn.extend(await self.sampler.sample(turn.request(at_most), self.temperature)) if turn.room else turn

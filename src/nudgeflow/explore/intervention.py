@@ -12,7 +12,7 @@ import numpy as np
 
 from nudgeflow.config.parts import InterventionExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt, Continue, act_alone
+from nudgeflow.explore.collector import Attempt, Continue
 from nudgeflow.explore.episode import Group, Review, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.judges import Case, Judge, Verdict
@@ -32,13 +32,12 @@ class Intervention(Exploration):
         super().__init__(phase)
         self.chat, self.settings, self.judge = chat, settings, judge
         self.state = {"review_rate": 1.0, "accepted": {}}
-        self.watching = 0
         self._review = Batched(self._review_all, key=lambda case: case.key)  # the episodes of a group often agree
 
     def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
         def attempt(problem: Problem, assisted: bool) -> Attempt:
             watched = assisted and rng.random() < self.state["review_rate"]
-            return Attempt(problem, partial(self._act_watched, problem) if watched else act_alone, assisted)
+            return Attempt(problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted)
 
         size = self.phase.group_size
         controls = size - self.settings.mixed_count(size)
@@ -46,7 +45,6 @@ class Intervention(Exploration):
 
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         settled, reviews = 0, list[Review]()  # `settled` tokens were accepted, or written by the judge
-        self.watching += 1
         for chunk in itertools.count(1):
             if not turn.room or len(reviews) == self.settings.reviews:
                 break
@@ -63,8 +61,13 @@ class Intervention(Exploration):
             else:
                 reviews.append(Review(chunk, accepted=turn.tokens[: bounds[verdict.bad_step]]))
                 turn, settled = self._correct(turn.cut(bounds[verdict.bad_step]), verdict.correction)
-        self.watching -= 1
         return replace(await write(turn, None), reviews=tuple(reviews))
+
+    async def _act_unwatched(self, turn: Turn, write: Continue) -> Turn:
+        """In chunks at first, so that it shares its batches with the watched episodes and does not hold them up."""
+        for _ in range(self.settings.reviews):
+            turn = await write(turn, self.settings.chunk_tokens)
+        return await write(turn, None)
 
     def _correct(self, turn: Turn, text: str) -> tuple[Turn, int]:
         """The turn with the correction, and how many of its tokens are then settled."""

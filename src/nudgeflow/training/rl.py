@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,8 @@ from nudgeflow.algorithms import Batch
 from nudgeflow.algorithms.credit import make_algorithm
 from nudgeflow.config.training import Phase
 from nudgeflow.envs import graded_answers
-from nudgeflow.explore.collector import Collector
+from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.explore.episode import Group, graded, rewards_differ
-from nudgeflow.explore.intervention import Intervention
-from nudgeflow.explore.mentor import Mentor
 from nudgeflow.explore.metrics import entropy_metrics, rollout_metrics
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
@@ -38,7 +35,6 @@ from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.objective import Objective
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.shared import SeededInOrder, SharedGrader, SharedJudge
 from nudgeflow.training.updates import Updater
 from nudgeflow.training.validation import Validation
 
@@ -85,12 +81,11 @@ class RlTrainer:
         if not problems:
             raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
         self.phase, self.inputs, self.seed = phase, inputs, zlib.crc32(f"{job.seed} {phase.name}".encode())
+        env = environment(phase, grader, inputs.env)
         self.stream = Stream(problems, self.seed, inputs.weights)
         self.solved = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
         hardware = pick_hardware(job.compute)
         self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
-        world = self.policy.world
-        env = environment(phase, grader and SharedGrader(grader, world), inputs.env)
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
         assembly, chat = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources), self.policy.chat
         self.critic, teacher = assembly.critic(self.seed), assembly.frozen_teacher()
@@ -100,14 +95,10 @@ class RlTrainer:
         self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.solved)
         engine, self.exploration = assembly.exploration(problems, grader)
         self.updater = Updater(phase, self.learner, self.objective, engine.exact)
-        self.engine = SeededInOrder(engine, world)
-        self.engine.exploration = self.exploration
-        if isinstance(self.exploration, Mentor):
-            self.exploration.mix = partial(self._mix, self.exploration.mix)
-        if isinstance(self.exploration, Intervention):
-            self.exploration.judge = SharedJudge(self.exploration.judge, world)
-        self.sampler = BatchSampler(self.engine)
-        self.collector = Collector(self.sampler, env, chat, phase.max_new_tokens, phase.temperature, phase.truncated)
+        self.sampler = BatchSampler(engine)
+        self.collector = Collector(
+            self.sampler, env, chat, phase.max_new_tokens, phase.temperature, phase.truncated, self.policy.world
+        )
         self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
     def step(self, step: int) -> Metrics:
@@ -131,19 +122,14 @@ class RlTrainer:
     def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
         """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
         phase, sampled, kept = self.phase, list[Group](), list[Group]()
-        self.engine.rng = rng
         for _ in range(phase.sampling_rounds):
             planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
-            sampled += (groups := self.collector.collect(planned))
+            seeded = [_seeded(group, self.seed, step, place) for place, group in enumerate(planned, len(sampled))]
+            sampled += (groups := self.collector.collect(seeded))
             kept += [group for group in graded(groups) if phase.sampling_rounds == 1 or rewards_differ(group)]
             if len(kept) >= phase.prompts_per_step:
                 break
         return sampled, kept[: phase.prompts_per_step]
-
-    def _mix(self, mix: Any, requests: Any, temperature: float, threshold: float) -> Any:
-        world = self.policy.world
-        results = world.gather(mix(world.portion(self.engine.seeded(requests)), temperature, threshold))
-        return [each for done, _ in results for each in done], [each for _, seen in results for each in seen]
 
     def _store_prefixes(self, sampled: list[Group], batch: Batch, rng: np.random.Generator) -> Metrics:
         candidates, estimates = self.exploration.candidates(sampled, batch.step), dict(batch.estimates)
@@ -165,11 +151,7 @@ class RlTrainer:
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
         grader = self.inputs.validation_grader
-        collector = (
-            replace(self.collector, env=graded_answers(SharedGrader(grader, self.policy.world)))
-            if grader
-            else self.collector
-        )
+        collector = replace(self.collector, env=graded_answers(grader)) if grader else self.collector
         return Validation(self.phase, problems, self.policy, collector, weights, self.inputs.metric)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -184,3 +166,9 @@ class RlTrainer:
         if self.critic:
             self.critic.hand_over(output)
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
+
+
+def _seeded(group: list[Attempt], seed: int, step: int, place: int) -> list[Attempt]:
+    """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn."""
+    env_seed, *seeds = np.random.SeedSequence([seed, step, place]).generate_state(1 + len(group)).tolist()
+    return [replace(attempt, seed=own, env_seed=env_seed) for attempt, own in zip(group, seeds, strict=True)]

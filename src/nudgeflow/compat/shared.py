@@ -1,8 +1,7 @@
 """An engine, a grader and a judge whose work is divided among the ranks. Explorers need not know."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from nudgeflow.explore.judges import Case, Judge, Verdict
 from nudgeflow.models.world import World
@@ -47,19 +46,3 @@ class SharedJudge:
 
     def review(self, cases: Sequence[Case]) -> list[Verdict]:
         return self.world.share(self.judge.review, cases)
-
-
-class SeededInOrder(SharedEngine):
-    """Draws each request's seed from the step's generator, and keeps all episodes in step while one is watched."""
-
-    rng: Any
-    exploration: Any
-
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        return super().generate(self.seeded(requests) if temperature else requests, temperature)
-
-    def seeded(self, requests: Sequence[Request]) -> list[Request]:
-        cap = self.exploration.settings.chunk_tokens if getattr(self.exploration, "watching", 0) else 2**31
-        return [
-            replace(each, seed=int(self.rng.integers(2**62)), max_tokens=min(cap, each.max_tokens)) for each in requests
-        ]

@@ -9,18 +9,20 @@ import sums
 import torch
 
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.explore.rollout import Rollout, Source
+from nudgeflow.explore.episode import Episode, Turn
+from nudgeflow.models.sample import Author
+from nudgeflow.algorithms import Batch
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion
 from nudgeflow.training import PhaseInputs
-from nudgeflow.training.credit import Example
 from nudgeflow.training.learner import imitation
 from nudgeflow.training.rl import RlTrainer
-from nudgeflow.training.sft import demonstrations
-from nudgeflow.training.stream import Stream
+from nudgeflow.algorithms.imitation import demonstrations
+from nudgeflow.explore.stream import Stream
 
+NOT_SAMPLED = [float("nan")] * 2
 WORKED = [Problem(str(number), f"{number}+1", solution=f"#### {number + 1}") for number in range(8)]
 
 
@@ -38,11 +40,17 @@ def make_trainer(problems, sft, tmp_path):
         yield make
 
 
-def examples_of(trainer):
-    _, groups = trainer.collect(0, np.random.default_rng(0))
-    examples = [example for group in trainer.credit.assign(groups, 0)[0] for example in group]
+def groups_of(trainer):
+    batch = Batch(trainer.collect(0, np.random.default_rng(0))[1], 0, trainer.phase.overlong_share)
+    if trainer.critic:
+        batch = replace(batch, estimates=trainer.learner.estimate(trainer.critic, batch.episodes, 1.0))
+    return trainer.algorithm.samples(batch)
+
+
+def samples_of(trainer):
+    samples = [sample for group in groups_of(trainer) for sample in group]
     trainer.objective.begin(0)
-    return examples
+    return samples
 
 
 def gradient(trainer, terms, budget=10_000):
@@ -61,31 +69,31 @@ def assert_same(first, second):
 )
 def test_the_gradient_does_not_depend_on_the_micro_batch_split(make_trainer, method):
     trainer = make_trainer(method)
-    examples = examples_of(trainer)
-    terms = trainer.objective.terms(examples, examples)
+    samples = samples_of(trainer)
+    terms = trainer.objective.terms(samples, samples)
     assert_same(gradient(trainer, terms), gradient(trainer, terms, budget=40))
 
 
 @pytest.mark.parametrize("method", ["grpo", "nfpo", "mintrl"])
 def test_skipping_rollouts_without_gradient_changes_nothing(make_trainer, method):
     trainer = make_trainer(method)
-    examples = examples_of(trainer)
-    useful = [example for example in examples if trainer.objective.gives_gradient(example, first_update=True)]
-    assert 0 < len(useful) < len(examples)
+    samples = samples_of(trainer)
+    useful = [sample for sample in samples if trainer.objective.gives_gradient(sample, first_update=True)]
+    assert 0 < len(useful) < len(samples)
     terms = trainer.objective.terms
-    assert_same(gradient(trainer, terms(examples, examples)), gradient(trainer, terms(examples, useful)))
+    assert_same(gradient(trainer, terms(samples, samples)), gradient(trainer, terms(samples, useful)))
 
 
-def guidance_strength(trainer, examples, limit):
+def guidance_strength(trainer, samples, limit):
     """The length of the gradient that guidance adds, over that of the policy loss's."""
     objective = trainer.objective
     objective.phase = objective.phase.model_copy(update={"max_new_tokens": limit})
-    if objective.worked:
-        objective.worked = Stream(WORKED, seed=0)
-    objective.coefficient = 0.0
-    _, alone = gradient(trainer, objective.terms(examples, examples))
-    objective.coefficient = 1.0
-    _, guided = gradient(trainer, objective.terms(examples, examples))
+    if objective.guidance.solved:
+        objective.guidance.solved = Stream(WORKED, seed=0)
+    objective.guidance.coefficient = 0.0
+    _, alone = gradient(trainer, objective.terms(samples, samples))
+    objective.guidance.coefficient = 1.0
+    _, guided = gradient(trainer, objective.terms(samples, samples))
     return ((guided - alone).norm() / alone.norm()).item()
 
 
@@ -101,31 +109,31 @@ def guidance_strength(trainer, examples, limit):
 )
 def test_the_strength_of_guidance_does_not_depend_on_the_length_limit(make_trainer, method, guidance, loss):
     trainer = make_trainer(method, guidance=guidance, loss=loss)
-    examples = examples_of(trainer)
-    strength = guidance_strength(trainer, examples, 28)
+    samples = samples_of(trainer)
+    strength = guidance_strength(trainer, samples, 28)
     assert strength > 0
-    assert guidance_strength(trainer, examples, 4096) == pytest.approx(strength, rel=1e-3)
+    assert guidance_strength(trainer, samples, 4096) == pytest.approx(strength, rel=1e-3)
 
 
 @pytest.mark.parametrize("guidance", ["refkl", "databc"])
 def test_guidance_is_as_strong_under_max_length_as_under_the_token_mean(make_trainer, guidance):
     trainers = [make_trainer("nfpo", guidance=guidance, loss={"reduction": each}) for each in ("token", "max-length")]
-    by_token, by_limit = (guidance_strength(trainer, examples_of(trainer), 100) for trainer in trainers)
+    by_token, by_limit = (guidance_strength(trainer, samples_of(trainer), 100) for trainer in trainers)
     assert by_limit == pytest.approx(by_token, rel=1e-3)
 
 
 @pytest.mark.parametrize("guidance", ["refkl", "databc"])
 def test_guidance_sums_over_a_responses_tokens_where_the_loss_does(make_trainer, guidance):
     trainer = make_trainer("mintrl", guidance=guidance)
-    examples = examples_of(trainer)
-    summed = guidance_strength(trainer, examples, 100)
+    samples = samples_of(trainer)
+    summed = guidance_strength(trainer, samples, 100)
     trainer.objective.reduction = "token"
-    mean_length = sum(len(each.span) for each in examples) / len(examples)
-    assert summed == pytest.approx(mean_length * guidance_strength(trainer, examples, 100), rel=1e-3)
+    mean_length = sum(len(each) for each in samples) / len(samples)
+    assert summed == pytest.approx(mean_length * guidance_strength(trainer, samples, 100), rel=1e-3)
 
 
-def logprobs_now(trainer, examples):
-    return [logprobs for logprobs, _ in trainer.learner.score(trainer.policy, [each.span for each in examples], 1.0)]
+def logprobs_now(trainer, samples):
+    return trainer.learner.logprobs(None, samples, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -134,13 +142,13 @@ def logprobs_now(trainer, examples):
 def test_later_updates_compare_with_the_weights_that_sampled(make_trainer, method, exact_sampler):
     trainer = make_trainer(method, updates_per_step=3, learning_rate=1e-3, skip_zero_advantage=False)
     trainer.updater.exact_sampler = exact_sampler
-    groups, _ = trainer.credit.assign(trainer.collect(0, np.random.default_rng(0))[1], 0)
-    examples = [example for group in groups for example in group]
-    at_sampling = torch.cat(logprobs_now(trainer, examples))
-    batches, loss = [], trainer.objective.policy_loss
-    trainer.objective.policy_loss = lambda batch: batches.append(batch) or loss(batch)
+    groups = groups_of(trainer)
+    samples = [sample for group in groups for sample in group]
+    at_sampling = torch.cat(logprobs_now(trainer, samples))
+    batches, loss = [], trainer.objective.loss.function
+    trainer.objective.loss.function = lambda batch: batches.append(batch) or loss(batch)
     trainer.learner.budget = 10_000  # one batch an update
-    metrics = trainer.updater.optimise(groups, 0, examples[0])
+    metrics = trainer.updater.optimise(groups, 0, samples[0])
 
     old = torch.cat([batch.old_logprobs_BT[batch.mask_BT] for batch in batches])
     torch.testing.assert_close(old.sort().values, at_sampling.sort().values, atol=1e-4, rtol=0)
@@ -156,10 +164,11 @@ def test_the_logged_entropy_estimates_the_policys_even_in_a_step_without_updates
             return [Grade("wrong", 0.0)] * len(responses)
 
     trainer = make_trainer("grpo", AllWrong(), group_size=16, temperature=1.5)
-    groups, _ = trainer.credit.assign(trainer.collect(0, np.random.default_rng(0))[1], 0)
-    metrics = trainer.updater.optimise(groups, 0, groups[0][0])
+    collect, groups = trainer.collect, []
+    trainer.collect = lambda *arguments: (groups.extend(collect(*arguments)[1]) or groups, groups)
+    metrics = trainer.step(0)
     with torch.no_grad():
-        features, nodes = trainer.policy.network.features([example.span for group in groups for example in group])
+        features, nodes = trainer.policy.network.features([each.samples[0] for group in groups for each in group])
         policy = torch.distributions.Categorical(logits=trainer.policy.network.head(features[nodes]) / 1.5)
     variances = (policy.probs * policy.logits**2).sum(1) - policy.entropy() ** 2
     standard_error = variances.sum().sqrt().item() / len(nodes)
@@ -168,38 +177,47 @@ def test_the_logged_entropy_estimates_the_policys_even_in_a_step_without_updates
     assert 5 * standard_error < metrics["entropy"] / 3
 
 
-def loss_on_last_tokens(trainer, tokens, count):
+def loss_at(trainer, tokens, positions):
     """The gradient of their mean negative log-likelihood, from the model's own forward pass."""
     model = tiny_model()
     model.load_state_dict(dict(trainer.policy.weights()))
     logprobs = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-    (-logprobs[range(len(tokens) - 1), tokens[1:]][-count:].mean()).backward()
+    (-logprobs[range(len(tokens) - 1), tokens[1:]][[position - 1 for position in positions]].mean()).backward()
     return torch.cat([each.grad.flatten() for each in model.parameters()])
 
 
 def test_prompts_and_replayed_prefixes_get_no_loss(make_trainer, problems):
     trainer = make_trainer("ppo")
-    rollout = Rollout(problems[0], (5, 6, 7, 1), limit=28, policy_version=0)
-    rollout.insert([20, 21, 22], Source.REPLAY)
-    rollout.extend(Completion([30, 31], [float("nan")] * 2))
-    example = replace(Example.of(rollout), advantages_T=torch.ones(2))
-    _, ours = gradient(trainer, trainer.objective.terms([example], [example]))
-    assert_same((0, ours), (0, loss_on_last_tokens(trainer, [5, 6, 7, 1, 20, 21, 22, 30, 31], 2)))
+    turn = Turn((5, 6, 7, 1), limit=28).insert([20, 21, 22], Author.REPLAY).extend(Completion([30, 31], NOT_SAMPLED))
+    sample = replace(Episode(problems[0], (turn,)).samples[0], advantages_T=torch.ones(2))
+    _, ours = gradient(trainer, trainer.objective.terms([sample], [sample]))
+    assert_same((0, ours), (0, loss_at(trainer, [5, 6, 7, 1, 20, 21, 22, 30, 31], [7, 8])))
+
+
+def test_turns_that_continue_each_other_are_one_sample_and_observations_get_no_loss(make_trainer, problems):
+    trainer = make_trainer("grpo")
+    prompts = [(5, 6), (5, 6, 30, 31, 8, 9), (5, 7)]
+    turns = [Turn(prompt, limit=28).extend(Completion([30, 31], NOT_SAMPLED)) for prompt in prompts]
+    merged, apart = Episode(problems[0], tuple(turns)).samples
+    assert (apart.tokens, apart.trained) == ((5, 7, 30, 31), [2, 3])
+    merged = replace(merged, advantages_T=torch.ones(4))
+    _, ours = gradient(trainer, trainer.objective.terms([merged], [merged]))
+    assert_same((0, ours), (0, loss_at(trainer, [5, 6, 30, 31, 8, 9, 30, 31], [2, 3, 6, 7])))
 
 
 def test_sft_trains_on_the_answer_and_its_end_of_turn_only(make_trainer):
     trainer = make_trainer("grpo")
     chat = trainer.policy.chat
-    [span] = demonstrations([Problem("a", "1+1", solution="#### 2")], chat)
-    assert span.tokens[-1] == chat.end_of_turn
-    _, ours = gradient(trainer, [imitation(trainer.policy, [span])])
-    assert_same((0, ours), (0, loss_on_last_tokens(trainer, list(span.tokens), len("#### 2") + 1)))
+    [sample] = demonstrations([Problem("a", "1+1", solution="#### 2")], chat)
+    assert sample.tokens[-1] == chat.end_of_turn
+    _, ours = gradient(trainer, [imitation(trainer.policy, [sample])])
+    assert_same((0, ours), (0, loss_at(trainer, list(sample.tokens), range(len(sample.tokens))[-len("#### 2") - 1 :])))
 
 
 def test_running_out_of_memory_halves_the_budget_and_gives_the_same_gradient(make_trainer):
     trainer = make_trainer("grpo")
-    examples = examples_of(trainer)
-    terms = trainer.objective.terms(examples, examples)
+    samples = samples_of(trainer)
+    terms = trainer.objective.terms(samples, samples)
     expected, room = gradient(trainer, terms), {"tokens": 100}
 
     def allocate(module, inputs):
@@ -226,7 +244,7 @@ def test_the_update_norm_is_the_distance_that_the_weights_moved(make_trainer):
 def test_a_sampler_with_stale_weights_stops_the_phase(make_trainer):
     trainer = make_trainer("grpo", learning_rate=1e-2)
     assert trainer.step(0)["sampler_gap"] < 1e-4
-    trainer.explorer.engine.load_weights = lambda policy: None
+    trainer.sampler.engine.load_weights = lambda policy: None
     with pytest.raises(FatalError, match="stale"):
         trainer.step(1)
 
@@ -246,7 +264,7 @@ def test_the_reference_is_released_when_its_coefficient_reaches_zero(make_traine
     metrics = trainer.step(6)
     assert metrics["guidance_coefficient"] == 0
     assert "reference_kl" not in metrics
-    assert trainer.objective.reference is None
+    assert trainer.objective.guidance.reference is None
 
 
 def test_dynamic_sampling_refills_the_batch_within_its_bound(make_trainer):

@@ -66,9 +66,8 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
         present.update(row)
         former.update(row)
     identity = Identity(present.hexdigest())
-    if (
-        not (inputs.validation and inputs.metric.pass_mark) and not wins and not inputs.env
-    ):  # that release scored by mean reward
+    # That release had no environments, and scored by mean reward.
+    if not (inputs.env or wins or (inputs.validation and inputs.metric.pass_mark)):
         identity.former = former.hexdigest()
     return identity
 

@@ -25,13 +25,13 @@ from workloads import now, spread
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.packing import build_tree
 from nudgeflow.problem import Problem
 from nudgeflow.system.environment import quieten_dependencies
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
-from nudgeflow.training.stream import Stream
 
 PROMPTS, SAMPLES, LEARNING_RATE = 8, 8, 1e-6
 COMPUTE = ComputeSettings.model_validate({"engine": {"kind": "builtin"}})
@@ -63,9 +63,9 @@ class CountingTrainer(RlTrainer):
         trunk = model.num_parameters(exclude_embeddings=True)
         total = 0
         for group in self.groups:
-            nodes = len(build_tree([rollout.span.tokens[:-1] for rollout in group]).tokens_N)
-            trained = len({rollout.reward for rollout in group}) > 1 or not self.phase.skip_zero_advantage
-            total += (8 if trained else 2) * (trunk * nodes + head * (nodes - len(group[0].prompt) + 1))
+            nodes = len(build_tree([episode.samples[0].tokens[:-1] for episode in group]).tokens_N)
+            trained = len({episode.reward for episode in group}) > 1 or not self.phase.skip_zero_advantage
+            total += (8 if trained else 2) * (trunk * nodes + head * (nodes - len(group[0].turns[0].prompt) + 1))
         return total
 
 

@@ -24,6 +24,7 @@ from workloads import now, spread
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
@@ -88,14 +89,14 @@ def engines(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Co
 def explorer(model: Path, problems: list[Problem], resources: ExitStack, **settings: Any) -> Contender:
     job = Job(model=ModelSettings(name=str(model)), compute=BUILTIN, output=Path())
     phase = Phase.model_validate({"steps": 1} | settings)
-    explore = RlTrainer(job, phase, problems, workloads.QuickGrader(), resources).explorer
+    trainer = RlTrainer(job, phase, problems, workloads.QuickGrader(), resources)
 
     def roll_out(round_: int) -> int:
-        rng = np.random.default_rng(round_)
-        groups = explore.roll_out(problems[8 * round_ : 8 * round_ + 8], round_, rng)
-        explore.engine.rest()
-        explore.observe(groups, round_, rng)
-        return sum(len(rollout.tokens) for group in groups for rollout in group)
+        trainer.stream = Stream(problems[8 * round_ : 8 * round_ + 8], seed=0)
+        groups, _ = trainer.collect(round_, np.random.default_rng(round_))
+        trainer.sampler.sleep()
+        trainer.exploration.observe(groups, round_)
+        return sum(episode.length for group in groups for episode in group)
 
     return roll_out
 

@@ -13,7 +13,7 @@ SMALL |= {"eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 0}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96, "head_dim": 16}
 
 
-def naive_logprobs(model, span, temperature):
-    tokens = torch.tensor(span.tokens)
-    logits = model(tokens[None], use_cache=False).logits[0, span.start - 1 : -1]
-    return (logits / temperature).log_softmax(-1).gather(1, tokens[span.start :, None])[:, 0]
+def naive_logprobs(model, sample, temperature):
+    tokens = torch.tensor(sample.tokens)
+    logits = model(tokens[None], use_cache=False).logits[0, sample.trained[0] - 1 : -1]
+    return (logits / temperature).log_softmax(-1).gather(1, tokens[sample.trained[0] :, None])[:, 0]

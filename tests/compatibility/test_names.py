@@ -29,9 +29,9 @@ def check_call(function, listed):
 
 
 def under_todays_names(found, listed):
-    function = found.__init__ if inspect.isclass(found) else found
-    entry = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}".removeprefix("nudgeflow.")
-    return re.sub(r"\w+", lambda name: PARAMETERS.get(entry, {}).get(name[0], name[0]), listed)
+    entry = f"{getattr(found, '__module__', '')}:{getattr(found, '__qualname__', '')}".removeprefix("nudgeflow.")
+    renamed = next(filter(None, (PARAMETERS.get(entry + end) for end in ("", ".__init__", ".__new__"))), {})
+    return re.sub(r"\w+", lambda name: renamed.get(name[0], name[0]), listed)
 
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line[0])

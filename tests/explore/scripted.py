@@ -3,10 +3,13 @@
 import itertools
 
 from nudgeflow.config.training import Phase
+from nudgeflow.envs import graded_answers
+from nudgeflow.explore.collector import Collector
 from nudgeflow.explore.judges import Verdict
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion
+from nudgeflow.sampling.sampler import BatchSampler
 
 SUM = Problem("sum", "What is 2 + 3 + 4?", answer="9", solution="2+3=5\n5+4=9\n#### 9")
 WRONG = "2+3=5\n5+4=8\n#### 8"
@@ -53,13 +56,19 @@ class ScriptedModel:
         return [self.verdict if "KEEP" in question.text else self.correction for question in questions]
 
 
-def grade(groups, *correct):
-    """Gives the verdicts to the rollouts in turn, and again from the start."""
-    for rollout, right in zip(itertools.chain(*groups), itertools.cycle(correct)):
-        rollout.grade = Grade.of("correct" if right else "wrong")
-    return groups
+def play(exploration, engine, problems, step, rng, correct=(False,)):
+    """One step's groups. The episodes get the verdicts in turn, and again from the start."""
+    verdicts = itertools.cycle(correct)
+
+    class Grader:
+        def grade(self, problems, responses):
+            return [Grade.of("correct" if next(verdicts) else "wrong") for _ in responses]
+
+    sampler, limit = BatchSampler(engine), exploration.phase.max_new_tokens
+    sampler.version = step
+    collector = Collector(sampler, graded_answers(Grader()), engine.chat, limit, 1.0, "grade")
+    return collector.collect(exploration.plan(problems, step, rng))
 
 
-def segments(rollout, chat):
-    [[rollout]] = grade([[rollout]], False)
-    return [(segment["source"], segment["text"]) for segment in rollout.describe(chat)["segments"]]
+def segments(episode, chat):
+    return [(segment["source"], segment["text"]) for segment in episode.describe(chat)["segments"]]

@@ -4,27 +4,29 @@ import math
 
 import numpy as np
 import pytest
-from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedJudge, ScriptedModel, grade, phase, segments
+from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedJudge, ScriptedModel, phase, play, segments
 
 from nudgeflow.errors import InputError
-from nudgeflow.explore.intervention import ACCEPTED_PREFIXES, InterventionExplorer
+from nudgeflow.explore.intervention import ACCEPTED_PREFIXES, Intervention
 from nudgeflow.explore.judges import Verdict
 from nudgeflow.explore.judges.language_model import LanguageModelJudge
 from nudgeflow.explore.judges.reference import ReferenceJudge
-from nudgeflow.explore.mentor import MentorExplorer
-from nudgeflow.explore.rollout import Source
+from nudgeflow.explore.mentor import Mentor
 from nudgeflow.explore.steps import step_ends
+from nudgeflow.models.sample import Author
 
 
 def make(chat, judge, scripts=(WRONG, SUM.solution), group_size=2, **explore):
     settings = phase("mintrl", explore=explore, group_size=group_size)
-    return InterventionExplorer(settings, ScriptedEngine(chat, *scripts), chat, settings.explore, judge)
+    explorer = Intervention(settings, chat, settings.explore, judge)
+    explorer.engine = ScriptedEngine(chat, *scripts)
+    return explorer
 
 
 def run(explorer, problems=(SUM,), correct=(False,), seed=0):
     rng = np.random.default_rng(seed)
-    groups = grade(explorer.roll_out(problems, 7, rng), *correct)
-    return groups[0], explorer.observe(groups, 7, rng)
+    groups = play(explorer, explorer.engine, problems, 7, rng, correct)
+    return groups[0], explorer.observe(groups, 7)
 
 
 def test_a_mixed_rollout_is_cut_corrected_and_resumed_and_the_control_is_not(chat, grader, tmp_path):
@@ -37,8 +39,10 @@ def test_a_mixed_rollout_is_cut_corrected_and_resumed_and_the_control_is_not(cha
         ("corrector", "5+4=9\n"),
         ("policy", "#### 9"),
     ]
-    assert [math.isnan(each) for each in mixed.logprobs] == [each is Source.CORRECTOR for each in mixed.sources]
-    assert (mixed.policy_version, mixed.finished) == (7, True)
+    assert [math.isnan(each) for each in mixed.turns[0].logprobs] == [
+        each is Author.CORRECTOR for each in mixed.turns[0].authors
+    ]
+    assert (mixed.turns[0].policy_version, mixed.turns[0].finished) == (7, True)
     assert metrics == {
         "reviews": 2,
         "interventions": 1,
@@ -66,7 +70,7 @@ def test_a_keep_spends_a_review_and_then_the_policy_finishes_unaided(chat):
         (("a1\n", "b2\n"), 1, False),
     ]
     assert [batch[-1].max_tokens for batch in explorer.engine.batches] == [4, 4, 52]
-    assert (chat.text(mixed.tokens), metrics["reviews"]) == ("a1\nb2\nc3\nd4\ne5\nf6", 2)
+    assert (chat.text(mixed.turns[0].tokens), metrics["reviews"]) == ("a1\nb2\nc3\nd4\ne5\nf6", 2)
 
 
 def test_a_chunk_without_a_whole_step_costs_no_review(chat):
@@ -87,19 +91,19 @@ def test_a_correction_is_cut_to_length_and_its_line_is_reviewed_whole(chat, grad
     judge = ScriptedJudge(lambda case: ReferenceJudge(grader).review([case])[0])
     (_, mixed), _ = run(make(chat, judge, correction_tokens=3))
     assert [case.steps[case.first_new] for [case] in judge.batches] == ["2+3=5\n"] + ["5+4=8\n"] * 3
-    assert (chat.text(mixed.tokens), mixed.sources.count(Source.CORRECTOR)) == (WRONG, 3)
+    assert (chat.text(mixed.turns[0].tokens), mixed.turns[0].authors.count(Author.CORRECTOR)) == (WRONG, 3)
 
 
 def test_a_correction_counts_towards_the_length_limit_and_stays_text(chat):
     (_, mixed), _ = run(make(chat, ScriptedJudge(lambda case: Verdict(1, "<|end|>" * 9 + "\n"))))
-    assert len(mixed.tokens) == len(mixed.sources) == len(mixed.logprobs) == 60
-    assert chat.end_of_turn not in mixed.tokens
+    assert len(mixed.turns[0].tokens) == len(mixed.turns[0].authors) == len(mixed.turns[0].logprobs) == 60
+    assert chat.end_of_turn not in mixed.turns[0].tokens
 
 
 @pytest.mark.parametrize("verdict", [Verdict(parsed=False), Verdict(99, "x\n"), Verdict(-1, "x\n")])
 def test_an_unusable_verdict_is_keep_and_is_counted(chat, verdict):
     (_, mixed), metrics = run(make(chat, ScriptedJudge(lambda case: verdict)))
-    assert (chat.text(mixed.tokens), metrics["unparsable_verdicts"], metrics["interventions"]) == (WRONG, 1, 0)
+    assert (chat.text(mixed.turns[0].tokens), metrics["unparsable_verdicts"], metrics["interventions"]) == (WRONG, 1, 0)
 
 
 def test_a_judge_that_returns_no_verdicts_is_refused(chat):
@@ -134,9 +138,9 @@ def test_the_private_plan_reaches_the_judge_and_no_rollout(chat, reply, inserted
     plan = next(block for block in model.questions[0].split("\n\n") if "SECRET" in block)
     model.correction = reply if isinstance(reply, str) else "\n".join(plan.splitlines()[reply])
     (control, mixed), _ = run(explorer, [problem])
-    assert mixed.prompt == control.prompt and chat.text(mixed.prompt) == problem.text
+    assert mixed.turns[0].prompt == control.turns[0].prompt and chat.text(mixed.turns[0].prompt) == problem.text
     assert "".join(text for source, text in segments(mixed, chat) if source == "corrector") == inserted
-    assert "SECRET" not in chat.text(mixed.span.tokens)
+    assert "SECRET" not in chat.text(mixed.samples[0].tokens)
 
 
 @pytest.mark.parametrize(
@@ -160,8 +164,9 @@ def test_mentors_threshold_comes_from_the_mixed_rollouts_of_the_step_before(chat
         used.append(threshold)
         return engine.generate(requests, temperature), entropies
 
-    explorer = MentorExplorer(settings, engine, chat, settings.explore, mix)
+    explorer = Mentor(settings, settings.explore, mix)
+    explorer.engine = engine
     run(explorer)
     group, _ = run(explorer)
     assert used == [999, threshold]
-    assert [set(rollout.sources) for rollout in group] == [{Source.POLICY}, {Source.MIXTURE}]
+    assert [set(rollout.turns[0].authors) for rollout in group] == [{Author.POLICY}, {Author.MIXTURE}]

@@ -7,12 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedModel, phase, segments
+from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedModel, phase, play, segments
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.errors import InputError
-from nudgeflow.explore.intervention import InterventionExplorer
+from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.judges.chat_models import EndpointChat, JudgeUnavailableError, LocalChat
 from nudgeflow.explore.judges.language_model import LanguageModelJudge, Question, read_correction, read_verdict
@@ -77,10 +77,10 @@ def test_a_judge_with_another_tokenizer(chat, tmp_path):
 
     judge = LanguageModelJudge(LocalChat(JudgesEngine(theirs), theirs), 8, 8, with_plan=False)
     settings = phase("mintrl", explore={"reviews": 1})
-    explorer = InterventionExplorer(settings, ScriptedEngine(chat, WRONG, SUM.solution), chat, settings.explore, judge)
-    [[_, mixed]] = explorer.roll_out([SUM], 0, np.random.default_rng(0))
+    explorer = Intervention(settings, chat, settings.explore, judge)
+    [[_, mixed]] = play(explorer, ScriptedEngine(chat, WRONG, SUM.solution), [SUM], 0, np.random.default_rng(0))
     assert ("corrector", "5+4=9\n") in segments(mixed, chat)
-    assert tuple(mixed.tokens) == chat.response(SUM.solution) != theirs.response(SUM.solution)
+    assert mixed.turns[0].tokens == chat.response(SUM.solution) != theirs.response(SUM.solution)
 
 
 def test_a_local_model_answers_a_batch_as_it_would_each_question(chat):

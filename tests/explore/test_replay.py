@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from explore.scripted import SUM, WRONG, ScriptedEngine, grade, phase, segments
+from explore.scripted import SUM, WRONG, ScriptedEngine, phase, play, segments
 
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
-from nudgeflow.explore.replay import ReplayExplorer
+from nudgeflow.explore.replay import Replay
 from nudgeflow.explore.replay_buffer import ReplayBuffer
 
 OTHER = dataclasses.replace(SUM, id="other")
@@ -50,20 +50,19 @@ def test_a_full_buffer_evicts_the_most_tried_and_then_the_oldest():
     assert (list(tries(buffer)), len(buffer)) == ([2, 3, 4], 4)
 
 
-def peak_at(position):
-    """A critic whose value is highest before the token at this position, or as near as it can get."""
-    return lambda spans: [-(torch.arange(len(span)) - position).abs().float() for span in spans]
-
-
 def make(chat, method="rrl", position=11, problems=(SUM, OTHER), script=WRONG, **explore):
+    """Its critic's value is highest before the token at `position`, or as near as it can get."""
     settings = phase(method, explore={"probability": 1, "ramp_steps": 0, "warmup_steps": 0} | explore)
-    appraise = peak_at(position) if settings.explore.select == "value" else None
-    return ReplayExplorer(settings, ScriptedEngine(chat, script), chat, settings.explore, problems, appraise)
+    explorer = Replay(settings, chat, settings.explore, problems)
+    explorer.engine, explorer.peak = ScriptedEngine(chat, script), position
+    return explorer
 
 
 def step(explorer, rng, *correct, number=0, problem=SUM):
-    groups = grade(explorer.roll_out([problem], number, rng), *correct)
-    return groups[0], explorer.observe(groups, number, rng)
+    groups = play(explorer, explorer.engine, [problem], number, rng, correct)
+    metrics, candidates = explorer.observe(groups, number), explorer.candidates(groups, number)
+    values = {each: -(torch.arange(each.length) - explorer.peak).abs() for group in candidates for each in group}
+    return groups[0], metrics | explorer.store(candidates, values, rng)
 
 
 def stored(explorer):
@@ -131,7 +130,7 @@ def test_a_group_shares_a_prefix_which_leaves_once_any_rollout_solves_it(chat, r
     group, metrics = step(explorer, rng, False)
     for rollout in group:
         assert segments(rollout, chat) == [("replay", "2+3=5\n"), ("policy", "5+4=8\n#### 8")]
-        assert rollout.span.start == len(rollout.prompt) + 6
+        assert rollout.samples[0].trained[0] == len(rollout.turns[0].prompt) + 6
     assert explorer.engine.batches[0][0].max_tokens == 60 - 6
     assert (metrics["replay_accuracy"], "scratch_accuracy" in metrics) == (0, False)
     assert [entry["tries"] for entry in explorer.state[SUM.id]] == [1]  # and the failure stored nothing new
@@ -148,14 +147,14 @@ def test_the_chance_of_a_replay_rises_over_the_first_epoch(chat, rng):
     explorer = make(chat, problems=problems, probability=0.4, ramp_steps=None)
     assert [explorer.probability(number) for number in (0, 1, 4, 99)] == pytest.approx([0, 0.1, 0.4, 0.4])
     explorer.buffer.add(SUM.id, chat.continuation("2"))
-    assert 60 < sum(group[0].replayed for group in explorer.roll_out([SUM] * 400, 2, rng)) < 100
+    assert 60 < sum(group[0].replayed for group in play(explorer, explorer.engine, [SUM] * 400, 2, rng)) < 100
 
 
 @pytest.mark.parametrize(("revisit", "expected"), [(False, ("other", 0)), (True, ("sum", 1))])
 def test_revisit_swaps_in_a_problem_that_has_a_prefix(chat, rng, revisit, expected):
     explorer = make(chat, revisit=revisit)
     explorer.buffer.add(SUM.id, chat.continuation("2"))
-    [[rollout, _]] = explorer.roll_out([OTHER], 0, rng)
+    [[rollout, _]] = play(explorer, explorer.engine, [OTHER], 0, rng)
     assert (rollout.problem.id, rollout.replayed) == expected
 
 

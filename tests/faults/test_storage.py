@@ -4,11 +4,12 @@ import errno
 import json
 import os
 import signal
-from functools import partial
+from dataclasses import replace
 
 import pytest
 import torch
 
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.world import World
@@ -16,9 +17,9 @@ from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply
 from nudgeflow.pipeline.runner import execute_stage
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.reward_model import train_reward_model
-from nudgeflow.stages.reward_model import resumable_steps
+from nudgeflow.training import Job
 from nudgeflow.training.checkpoints import Checkpoints
+from nudgeflow.training.reward_model import fit_reward_model
 
 
 @pytest.fixture
@@ -84,17 +85,19 @@ def test_a_stage_whose_run_was_stopped_as_it_started_leaves_nothing(shell):
 def test_the_reward_model_resumes_to_the_same_weights(tmp_path):
     settings = RewardSettings(reward_model={"name": "builtin:tiny", "train": {"batch_size": 2}})
     pairs = [Problem(str(n), f"Help {n}?", "dialogue", solution="Yes.", rejected="No!") for n in range(8)]
-    steps, reported = partial(resumable_steps, Checkpoints(tmp_path / "checkpoints", "same", World()), 300), []
+    reported = []
 
     def report(step, total, metrics):
         reported.append(step)
         if step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    train_reward_model(settings, pairs, [], tmp_path / "whole", 0, lambda *_: None)
+    job = Job(model=ModelSettings(name="builtin:tiny"), output=tmp_path / "whole")
+    fit_reward_model(job, settings, pairs, [])
+    job = replace(job, output=tmp_path / "broken", checkpoints=tmp_path / "checkpoints", report=report)
     with pytest.raises(SystemExit, match="143"):
-        train_reward_model(settings, pairs, [], tmp_path / "broken", 0, report, steps)
+        fit_reward_model(job, settings, pairs, [])
     assert not (tmp_path / "broken").exists()
-    train_reward_model(settings, pairs, [], tmp_path / "broken", 0, report, steps)
+    fit_reward_model(job, settings, pairs, [])
     assert reported == [1, 2, 3, 4]
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1

@@ -1,13 +1,13 @@
 import pytest
 from sums import TINY
 
+from nudgeflow.algorithms.imitation import demonstrations
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.earning import earned_grades
 from nudgeflow.rewards.worker import as_grade
 from nudgeflow.sampling import Response
-from nudgeflow.training.sft import demonstrations
 
 PROBLEM = Problem("", "")
 
@@ -73,12 +73,12 @@ def test_sft_closes_the_thinking_that_the_template_opens(opening):
     chat = Chat(TINY.model_copy(update={"chat_template": template}))
     solutions = ["#### 4", "so 4</think>#### 4"]
     spans = demonstrations([Problem("", "2+2", solution=each) for each in solutions], chat)
-    taught = [Response.of(chat, span.tokens[: span.start], span.tokens[span.start :], True) for span in spans]
+    taught = [Response.of(chat, span.tokens[: span.trained[0]], span.tokens[span.trained[0] :], True) for span in spans]
     assert [(each.text, each.unfinished_thinking) for each in taught] == [
         ("</think>\n\n#### 4", False),
         (solutions[1], False),
     ]
-    assert Response.of(chat, spans[0].tokens[: spans[0].start], chat.response("#### 4"), True).unfinished_thinking
+    assert Response.of(chat, spans[0].tokens[: spans[0].trained[0]], chat.response("#### 4"), True).unfinished_thinking
 
 
 def test_the_models_own_token_opens_thinking_anywhere():

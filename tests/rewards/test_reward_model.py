@@ -2,19 +2,23 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertForSequenceClassification
 
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import open_grader
-from nudgeflow.rewards.reward_model import train_reward_model
+from nudgeflow.training import Job
+from nudgeflow.training.reward_model import fit_reward_model
 
 TINY = RewardSettings(reward_model={"name": "builtin:tiny", "train": {"batch_size": 4, "learning_rate": 1e-3}})
 PAIRS = [Problem(str(n), f"Help {n}?", "dialogue", solution=f"Yes, {n}.", rejected=f"No! {n}.") for n in range(80)]
 
 
 def train(output, pairs=PAIRS[:64], report=lambda *_: None):
-    return train_reward_model(TINY, pairs, PAIRS[64:], output, 0, report)
+    return fit_reward_model(
+        Job(model=ModelSettings(name="builtin:tiny"), output=output, report=report), TINY, pairs, PAIRS[64:]
+    )
 
 
 def rewards(settings, responses, folder=None):

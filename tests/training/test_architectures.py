@@ -12,7 +12,8 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
-from nudgeflow.models.packing import Span, build_tree, split_by_budget
+from nudgeflow.models.packing import build_tree, split_by_budget
+from nudgeflow.models.sample import Sample
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.models.world import World
 from nudgeflow.sampling import Request, open_engine
@@ -48,19 +49,19 @@ def architecture(request, tmp_path_factory):
     return model, ModelSettings(name=str(folder)), takes_trees
 
 
-def groups_of_spans():
+def groups_of_samples():
     """Three prompts with one system prompt; responses that share openings, repeat, or contain one another."""
     rng = random.Random(0)
 
     def tokens(count):
         return tuple(rng.randrange(2, 258) for _ in range(count))
 
-    system, spans = tokens(5), []
+    system, samples = tokens(5), []
     for length in (1, 30, 140):
         prompt, opening = system + tokens(length), tokens(6)
         for response in (opening + tokens(40), opening + tokens(9), opening, opening, tokens(1)):
-            spans.append(Span(prompt + response, len(prompt)))
-    return spans
+            samples.append(Sample.of(prompt, response))
+    return samples
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -72,9 +73,9 @@ def test_packed_logprobs_and_gradients_equal_the_naive_ones(architecture, recomp
     assert policy.network.takes_trees == takes_trees
     assert ("padded batches" in caplog.text) != takes_trees
 
-    spans = groups_of_spans()
-    packed = policy(spans, 0.7).logprobs_S.cpu()
-    naive = torch.cat([naive_logprobs(model, span, 0.7) for span in spans])
+    samples = groups_of_samples()
+    packed = policy(samples, 0.7).logprobs_S.cpu()
+    naive = torch.cat([naive_logprobs(model, sample, 0.7) for sample in samples])
     torch.testing.assert_close(packed, naive, atol=2e-4, rtol=0)
 
     weights = torch.randn(len(naive), generator=torch.Generator().manual_seed(0))
@@ -101,7 +102,7 @@ def test_sampler_logprobs_equal_the_models(architecture):
     ]
     for request, done in zip(requests + resumed, first + engine.generate(resumed, 0.8), strict=True):
         context = request.prompt + request.prefix
-        expected = naive_logprobs(model, Span((*context, *done.tokens), len(context)), 0.8)
+        expected = naive_logprobs(model, Sample.of(context, done.tokens), 0.8)
         torch.testing.assert_close(torch.tensor(done.logprobs), expected, atol=3e-4, rtol=0)
         assert done.finished == (done.tokens[-1] < 8)
         assert done.finished or len(done.tokens) == request.max_tokens
@@ -118,18 +119,18 @@ def test_the_probe_decides_alike_in_bfloat16_and_leaves_the_weights_as_they_were
 
 
 def test_a_tree_holds_each_distinct_prefix_once():
-    sequences = [span.tokens for span in groups_of_spans()]
+    sequences = [sample.tokens for sample in groups_of_samples()]
     tree = build_tree(sequences)
     assert len(tree.tokens_N) == len({each[:end] for each in sequences for end in range(1, len(each) + 1)})
     assert [tuple(tree.tokens_N[path]) for path in tree.paths] == sequences
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_micro_batches_cover_every_span_within_the_budget(shared):
-    spans = groups_of_spans()
-    batches = split_by_budget(spans, 160, shared=shared)
-    assert sorted(index for batch in batches for index in batch) == list(range(len(spans)))
+def test_micro_batches_cover_every_sample_within_the_budget(shared):
+    samples = groups_of_samples()
+    batches = split_by_budget(samples, 160, shared=shared)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
     for batch in batches:
-        sequences = [spans[index].tokens for index in batch]
+        sequences = [samples[index].tokens for index in batch]
         size = len(build_tree(sequences).tokens_N) if shared else len(batch) * max(map(len, sequences))
         assert size <= 160 or len(batch) == 1

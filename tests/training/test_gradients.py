@@ -8,10 +8,12 @@ import pytest
 import sums
 import torch
 
+from nudgeflow.algorithms import Batch
+from nudgeflow.algorithms.imitation import demonstrations
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.explore.episode import Episode, Turn
+from nudgeflow.explore.stream import Stream
 from nudgeflow.models.sample import Author
-from nudgeflow.algorithms import Batch
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
@@ -19,8 +21,6 @@ from nudgeflow.sampling import Completion
 from nudgeflow.training import PhaseInputs
 from nudgeflow.training.learner import imitation
 from nudgeflow.training.rl import RlTrainer
-from nudgeflow.algorithms.imitation import demonstrations
-from nudgeflow.explore.stream import Stream
 
 NOT_SAMPLED = [float("nan")] * 2
 WORKED = [Problem(str(number), f"{number}+1", solution=f"#### {number + 1}") for number in range(8)]

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from nudgeflow.config.methods import PRESETS
 from nudgeflow.config.model import LoraSettings, ModelSettings
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.explore.stream import Stream
 from nudgeflow.sampling import respond
 from nudgeflow.training import export_model
-from nudgeflow.training.stream import Stream
 
 
 def weights(output):

@@ -12,11 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.packing import Span, split_by_budget
+from nudgeflow.models.packing import split_by_budget
+from nudgeflow.models.sample import Sample
+from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.sampling.builtin.mixture import MixtureEngine
-from nudgeflow.training.scorer import Scorer
 
 THRESHOLD = 24
 ORIGINAL = {"original_max_position_embeddings": THRESHOLD}
@@ -53,15 +54,15 @@ def tokens(count):
     return tuple(random.Random(0).choices(range(8, 258), k=count))
 
 
-SPANS = [Span(tokens(length), 5) for length in (70, 12, 40, THRESHOLD + 1, THRESHOLD, THRESHOLD - 1)]
+SAMPLES = [Sample(tokens(length), range(5, length)) for length in (70, 12, 40, THRESHOLD + 1, THRESHOLD, THRESHOLD - 1)]
 
 
 @torch.no_grad()
 def test_the_trainer_scores_each_row_as_transformers_does_alone(model):
     fresh, settings = model
     scorer = Scorer.frozen(settings, pick_hardware(sums.EXACT))
-    expected = torch.cat([naive_logprobs(fresh(), span, 1.0) for span in SPANS])
-    torch.testing.assert_close(scorer(SPANS, 1.0).logprobs_S.cpu(), expected, atol=2e-4, rtol=0)
+    expected = torch.cat([naive_logprobs(fresh(), sample, 1.0) for sample in SAMPLES])
+    torch.testing.assert_close(scorer(SAMPLES, 1.0).logprobs_S.cpu(), expected, atol=2e-4, rtol=0)
 
 
 @torch.no_grad()
@@ -78,8 +79,8 @@ def test_the_sampler_gives_each_row_what_generate_does_alone(model):
         torch.testing.assert_close(torch.tensor(done.logprobs), expected.values, atol=3e-4, rtol=0)
 
 
-def test_a_long_span_gets_a_micro_batch_of_its_own():
-    batches = split_by_budget(SPANS, 1000, shared=True, alone_above=THRESHOLD)
+def test_a_long_sample_gets_a_micro_batch_of_its_own():
+    batches = split_by_budget(SAMPLES, 1000, shared=True, alone_above=THRESHOLD)
     assert sorted(map(sorted, batches)) == [[0], [1, 4, 5], [2], [3]]
 
 

@@ -70,7 +70,9 @@ class _WithOldNames(SourceFileLoader):
                 owner = reduce(getattr, outer, module)
                 lender = ATTRIBUTES.get(entry)
                 setattr(
-                    owner, name, _Lent(lender) if lender else _with_old_keywords(vars(owner)[name], PARAMETERS[entry])
+                    owner,
+                    name,
+                    _Lent(lender) if lender else _with_old_keywords(getattr(owner, name), PARAMETERS[entry]),
                 )
 
 

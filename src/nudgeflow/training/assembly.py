@@ -72,9 +72,7 @@ class Assembly:
         model = self.job.model_of(self.start)
         if isinstance(settings, parts.MentorExplore):
             if compute.engine.kind == "vllm":
-                log.warning(
-                    "mentor uses the built-in sampler, as vLLM cannot mix two models at every token."
-                )
+                log.warning("mentor uses the built-in sampler, as vLLM cannot mix two models at every token.")
             mixture = MixtureEngine(model, self._token_teacher(), compute, chat.stop_ids)
             return self.resources.enter_context(closing(mixture)), Mentor(self.phase, settings, mixture.generate_mixed)
         engine = self.resources.enter_context(closing(open_engine(model, compute, chat.stop_ids)))

@@ -1,6 +1,6 @@
-"""Keeps the import paths and names of earlier releases working. Nothing else in the package imports from here.
+"""Keeps the import paths and names of earlier releases working.
 
-The TOML files list what has moved. The modules beside them rebuild, on today's code, what has been replaced.
+moves.toml lists what has moved. The modules beside it rebuild, on today's code, what has been replaced.
 """
 
 import sys
@@ -15,11 +15,14 @@ from pkgutil import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
 
-_TABLES = [tomllib.loads(path.read_text(encoding="utf-8")) for path in Path(__file__).parent.glob("*.toml")]
-MOVED, RENAMED, ATTRIBUTES, PARAMETERS = (
-    {old: new for table in _TABLES for old, new in table.get(section, {}).items()}
-    for section in ("modules", "names", "attributes", "parameters")
-)
+_TABLES = tomllib.loads(Path(__file__).with_name("moves.toml").read_text(encoding="utf-8"))
+MOVED, RENAMED, ATTRIBUTES, PARAMETERS = (_TABLES[name] for name in ("modules", "names", "attributes", "parameters"))
+
+
+def todays_modules(module: str) -> set[str]:
+    """Where the code is that a module's path stands for, or once did."""
+    new = MOVED.get(module, module)
+    return {new, *(place.partition(":")[0] for old, place in RENAMED.items() if old.startswith(f"{new}:"))}
 
 
 def serve_old_paths() -> None:

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.pipeline.code import code_digest, imported_names
+from nudgeflow.compat import todays_modules
+from nudgeflow.pipeline.code import code_digest, imported_names, source_files
 from nudgeflow.pipeline.libraries import Versions, module_version
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value
@@ -74,7 +75,10 @@ def read_plugin(import_path: str) -> PluginCode:
         seen.add(name)
         package = name.partition(".")[0]
         if package == "nudgeflow":
-            code.own[name] = code_digest(name)
+            module_path = name.removeprefix("nudgeflow.")
+            # A path that has moved has no file, and would hash as nothing.
+            places = [module_path] if source_files(name) else todays_modules(module_path)
+            code.own |= {f"nudgeflow.{place}": code_digest(place) for place in places}
             continue
         if package in sys.stdlib_module_names and package != main.package:
             continue

@@ -114,5 +114,5 @@ def test_a_plugin_that_cannot_load_is_refused_unrun(root, source, expected):
 
 
 def test_a_plugins_import_by_a_released_path_is_keyed_by_the_code_that_it_gets(root):
-    (root / "mine.py").write_text("from nudgeflow.files import read_json\n\ndef grade(p, r):\n    return 1\n")
+    (root / "workspace/mine.py").write_text("from nudgeflow.files import read_json\n\ndef grade(p, r):\n    return 1\n")
     assert read_plugin("mine:grade").own["nudgeflow.system.files"] == code_digest("nudgeflow.system.files")

@@ -15,6 +15,7 @@ from nudgeflow.algorithms import Algorithm
 from nudgeflow.config.training import SftSettings
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling.sampler import BatchSampler
 from nudgeflow.training import PhaseInputs, train_rl, train_sft
 
@@ -69,7 +70,9 @@ def guesser(tmp_path_factory):
 def test_a_policy_learns_in_an_environment_of_two_turns(tmp_path, guesser, method):
     settings = {"max_new_tokens": 1, "truncated": "grade", "prompts_per_step": 16, "learning_rate": 1e-3}
     phase, log = sums.phase(method, 70, updates_per_step=1, validate_every=70, **settings), []
-    inputs = PhaseInputs(start=guesser, env=Echo, validation=[Problem(str(n), "Hi") for n in range(16)])
+    inputs = PhaseInputs(
+        start=guesser, env=Echo, metric=Metric(truncated="grade"), validation=[Problem(str(n), "Hi") for n in range(16)]
+    )
     result = train_rl(sums.job(tmp_path, log), phase, GREETINGS, None, inputs)
     steps = [step for step in log if "reward" in step]
     assert {step["response_length"] for step in steps} == {2}  # the observation between the actions is not trained

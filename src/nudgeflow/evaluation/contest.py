@@ -48,7 +48,7 @@ class Contest:
         """For each problem, the scores of its sampled answers and the share of them that was cut."""
         groups = self._run(model, sampled=True)
         episodes = [episode for group in groups for episode in group]
-        rewards = {model.name: [each.grade and each.grade.reward for each in episodes]}
+        rewards = {model.name: [each.earned for each in episodes]}
         to_beat = [result["reward"] for result, group in zip(incumbent, groups, strict=True) for _ in group]
         scores = iter(self.metric.scores([each.problem for each in episodes], rewards, to_beat)[model.name])
         for group in groups:

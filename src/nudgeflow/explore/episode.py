@@ -91,9 +91,14 @@ class Episode:
         return replace(last, reward=sum(turn.grade.reward or 0.0 for turn in self.turns if turn.grade))
 
     @property
+    def earned(self) -> float | None:
+        """The reward; None if the episode is masked or excused."""
+        return self.grade.reward if self.grade else None
+
+    @property
     def reward(self) -> float:
-        assert self.grade is not None and self.grade.reward is not None
-        return self.grade.reward
+        assert self.earned is not None
+        return self.earned
 
     @property
     def correct(self) -> bool:

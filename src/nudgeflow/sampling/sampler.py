@@ -1,5 +1,6 @@
 """What an episode asks for its tokens."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Protocol
 
@@ -25,7 +26,9 @@ class BatchSampler:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.version = engine, 0
-        self._batched = cache(lambda temperature: Batched(lambda batch: engine.generate(batch, temperature), order=1))
+        self._batched: Callable[[float], Batched[Request, Completion]] = cache(
+            lambda temperature: Batched(lambda batch: engine.generate(batch, temperature), order=1)
+        )
 
     async def sample(self, request: Request, temperature: float) -> Completion:
         return await self._batched(temperature)(request)

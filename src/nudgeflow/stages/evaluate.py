@@ -16,9 +16,9 @@ from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
 from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.examining import open_examiner, trained_models
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
-from nudgeflow.stages.export import open_examiner, trained_models
 from nudgeflow.system.files import write_json, write_json_lines
 
 NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form

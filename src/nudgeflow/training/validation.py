@@ -65,7 +65,7 @@ class Validation:
         self.collector.sampler.update(self.policy, step)
         groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
         self.collector.sampler.sleep()
-        rewards = [episode.grade and episode.grade.reward for [episode] in groups]
+        rewards = [episode.earned for [episode] in groups]
         score = mean_score([self.metric.score(reward) for reward in rewards])
         for name, value in {"step": step, **self.spent, "score": score}.items():
             self.curve[name].append(value)

@@ -4,14 +4,19 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, Literal, NotRequired, Required, TypedDict
 
-Kind = Literal["math", "code", "dialogue"]
+Kind = Literal["math", "code", "dialogue", "general"]
 
 
 class Message(TypedDict):
     role: str
-    content: str
+    content: str  # empty where a turn only calls tools
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]  # in OpenAI's shape, but with `arguments` parsed
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    weight: NotRequired[float]  # 0 keeps an assistant's turn out of SFT
 
 
 class CodeTests(TypedDict, total=False):
@@ -29,13 +34,30 @@ class Problem:
     id: str  # a hash of the normalised prompt
     prompt: str | list[Message]
     kind: Kind = "math"
-    answer: str | None = None
+    answer: Any = None  # the gold: text for math, any JSON value for a general task
     tests: CodeTests | None = None
     solution: str | None = None  # a whole response to imitate; for math, its last line gives the answer
     rejected: str | None = None  # for dialogue, the reply that lost to `solution`
     dataset: str = ""
     meta: dict[str, str] = field(default_factory=dict)  # other short columns, to slice results by
     aliases: list[str] = field(default_factory=list)  # once prepared: its ids under other system prompts, or none
+    columns: dict[str, Any] = field(default_factory=dict)  # other cells of any type, for graders and the template
+    grader: str = ""  # the built-in one that fits its gold, where the settings name none
+    choices: list[str] = field(default_factory=list)  # its options, lettered from A, or else its dataset's labels
+    lettered: bool = False  # the prompt lists the choices by letter, and the gold is a letter
+    tools: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    reply: Message | None = None  # the turn to imitate, where it has more than the text in `solution`
+
+    @property
+    def gold_text(self) -> str:
+        if self.answer is None or isinstance(self.answer, str):
+            return self.answer or ""
+        return json.dumps(self.answer, ensure_ascii=False)
+
+    @property
+    def has_target(self) -> bool:
+        """Whether SFT has something to learn from it."""
+        return bool(self.solution or self.reply)
 
     @property
     def messages(self) -> list[Message]:
@@ -47,7 +69,11 @@ class Problem:
         return "\n\n".join(message["content"] for message in self.messages)
 
     def to_dict(self) -> dict[str, Any]:
-        return {entry.name: value for entry in fields(self) if (value := getattr(self, entry.name))}
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        # 0, false and {} are golds.
+        return {
+            name: value for name, value in values.items() if value or (name == "answer" and value not in (None, ""))
+        }
 
 
 def read_problems(path: Path) -> Iterator[Problem]:

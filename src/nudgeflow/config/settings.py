@@ -19,6 +19,7 @@ from nudgeflow.config.pipeline import (
 )
 from nudgeflow.config.pool import ScheduleSettings
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.task import TaskSettings
 from nudgeflow.config.training import RlSettings, SftSettings
 
 
@@ -33,6 +34,8 @@ class Settings(Section):
     """How to generate the dataset `sample`, if at all."""
     data: DataSettings
     """The datasets, their checks and their splits."""
+    task: TaskSettings = Field(default_factory=TaskSettings)
+    """The prompt template and the system prompt."""
     rewards: RewardSettings = Field(default_factory=RewardSettings)
     """How answers are graded."""
     sft: SftSettings | None = Field(default_factory=SftSettings)

@@ -1,6 +1,6 @@
 """What a grader is, as training and evaluation see it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -8,7 +8,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
 
 GradeVerdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
-GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model"}
+GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model", "general": "exact"}
 
 # Limits count CPU time, so that a busy machine changes no verdict. This many times more may pass on the clock.
 CLOCK_FACTOR = 4
@@ -24,6 +24,8 @@ class Grade:
     reward: float | None  # None where the grader gave none. That counts as 0, unless the response is excused
     detail: str = field(default="", compare=False)  # why, in a few words for a person
     excused: bool = field(default=False, compare=False)  # the failure is not the response's doing, so it is left out
+    parts: Mapping[str, float] = field(default_factory=dict, compare=False)  # named scores: of fields, or of graders
+    label: str | None = field(default=None, compare=False)  # the one of the problem's choices that the response gave
 
     @classmethod
     def of(cls, verdict: GradeVerdict, detail: str = "") -> "Grade":
@@ -50,4 +52,4 @@ class Grader(Protocol):
 
 
 def grader_name(settings: RewardSettings, problem: Problem) -> str:
-    return settings.graders.get(problem.dataset, GRADER_OF_KIND[problem.kind])
+    return settings.graders.get(problem.dataset, problem.grader or GRADER_OF_KIND[problem.kind])

@@ -25,6 +25,8 @@ class Result(TypedDict):
     truncated: bool
     unfinished_thinking: NotRequired[bool]
     detail: NotRequired[str]  # what the grader said
+    label: NotRequired[str]  # the one of the problem's choices that the answer gave
+    parts: NotRequired[dict[str, float]]  # the grader's named scores: of fields, or of the graders in a list
     own_score: NotRequired[float | None]  # only where an outage left the problem out; None if it hit this answer
     slices: dict[str, str]  # the problem's value in each column that results are broken down by
     sample_scores: NotRequired[list[float]]
@@ -58,6 +60,8 @@ def score_models(
         model: [
             {"id": problem.id, "score": shared[model][row], "verdict": grade.verdict, "reward": grade.reward}
             | {"detail": grade.detail}
+            | ({"label": grade.label} if grade.label is not None else {})
+            | ({"parts": dict(grade.parts)} if grade.parts else {})
             | ({"own_score": own[model][row]} if row in outages else {})
             for row, (problem, grade) in enumerate(zip(problems, given, strict=True))
         ]

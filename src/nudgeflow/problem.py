@@ -50,14 +50,25 @@ class Problem:
 
     @property
     def gold_text(self) -> str:
+        """Equal for equal golds, whatever the order of their keys."""
         if self.answer is None or isinstance(self.answer, str):
             return self.answer or ""
-        return json.dumps(self.answer, ensure_ascii=False)
+        return json.dumps(self.answer, ensure_ascii=False, sort_keys=True)
 
     @property
     def has_target(self) -> bool:
         """Whether SFT has something to learn from it."""
-        return bool(self.solution or self.reply)
+        return bool(self.solution or self.reply) or any(message.get("weight") for message in self.messages)
+
+    @property
+    def task(self) -> str:
+        """Its kind and any grader that fits it, as in `math` or `general:json`."""
+        return f"{self.kind}:{self.grader}" if self.grader else self.kind
+
+    @property
+    def reference(self) -> Any:
+        """What a response is compared with: the gold or, where there is none, the reply to imitate."""
+        return self.solution if self.answer is None else self.answer
 
     @property
     def messages(self) -> list[Message]:
@@ -77,6 +88,9 @@ class Problem:
 
 
 def read_problems(path: Path) -> Iterator[Problem]:
+    labels: list[str] = []
     with path.open(encoding="utf-8") as lines:
-        for line in lines:
-            yield Problem(**json.loads(line))
+        for row in map(json.loads, lines):
+            if row.get("choices"):  # the rows of a dataset share one list, which may be far larger than each
+                labels = row["choices"] = labels if row["choices"] == labels else row["choices"]
+            yield Problem(**row)

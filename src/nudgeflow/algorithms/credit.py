@@ -15,6 +15,7 @@ from nudgeflow.explore.episode import Episode, Group
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
 from nudgeflow.objectives import advantages
+from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.plugins import load_plugin
 
@@ -35,6 +36,8 @@ def make_algorithm(phase: Phase, chat: Chat, teacher: Logprobs) -> Algorithm:
             return CriticBaseline(settings)
         case parts.TeacherAdvantage():
             return TeacherBaseline(settings, teacher)
+        case parts.RejectionAdvantage():
+            return RejectionSampling(settings)
         case parts.NoAdvantage():
             return Distillation(chat, phase.shows_solution)
         case parts.Plugin():
@@ -99,6 +102,25 @@ class TeacherBaseline(Algorithm):
 
 
 @dataclass
+class RejectionSampling(Algorithm):
+    """Keeps each problem's good episodes, each wording once, and forgets the others."""
+
+    settings: parts.RejectionAdvantage
+
+    def samples(self, batch: Batch) -> list[list[Sample]]:
+        return [
+            [sample for each in self._kept(group) for sample in self.samples_of(each, torch.tensor(1.0), None)]
+            for group in batch.groups
+        ]
+
+    def _kept(self, group: Group) -> Group:
+        least = self.settings.min_reward
+        good = [each for each in group if (each.correct if least is None else each.reward >= least - ROUNDING)]
+        distinct = {tuple(turn.tokens for turn in each.turns): each for each in good}
+        return sorted(distinct.values(), key=lambda each: -each.reward)[: self.settings.keep]
+
+
+@dataclass
 class Distillation(Algorithm):
     """OPSD: no advantage, as the loss follows a teacher, which may be shown the solution."""
 
@@ -115,10 +137,10 @@ class Distillation(Algorithm):
     def _with_solution(self, episode: Episode) -> Sample | None:
         """None where there is nothing to show, or no room for it."""
         [turn], (*earlier, last) = episode.turns, episode.problem.messages
-        if not (known := episode.problem.solution or episode.problem.answer):
+        if not (known := episode.problem.solution or episode.problem.gold_text):
             return None
         hint = _HINT.format(prompt=last["content"], reference=known)
-        [prompt] = self.chat.prompts([[*earlier, {"role": last["role"], "content": hint}]])
+        [prompt] = self.chat.prompts([[*earlier, {"role": last["role"], "content": hint}]], [episode.problem.tools])
         view = Sample.of(prompt + turn.tokens[: turn.replayed], turn.tokens[turn.replayed :])
         return view if len(view.tokens) <= (self.chat.context_length or math.inf) else None
 

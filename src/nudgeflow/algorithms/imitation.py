@@ -1,25 +1,48 @@
-"""Turns worked solutions into samples, for SFT and for DataBC."""
+"""Turns worked solutions and conversations into samples, for SFT, DataBC and DPO."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
-from nudgeflow.models.thinking import awaited_tag
-from nudgeflow.problem import Problem
+from nudgeflow.models.targets import target
+from nudgeflow.problem import Message, Problem
 
 
 def demonstrations(problems: Sequence[Problem], chat: Chat) -> list[Sample]:
-    """Each solution after its prompt. Those that outgrow the model's context are left out, never cut."""
-    prompts = chat.prompts([problem.messages for problem in problems])
-    samples = [
-        Sample.of(prompt, chat.response(_past_thinking(problem.solution or "", chat, prompt)))
-        for problem, prompt in zip(problems, prompts, strict=True)
-    ]
-    return [sample for sample in samples if len(sample.tokens) <= (chat.context_length or math.inf)]
+    return [sample for problem in problems for sample in demonstrations_of(problem, chat)]
 
 
-def _past_thinking(solution: str, chat: Chat, prompt: Sequence[int]) -> str:
-    """A plain solution must close the thinking that the template opens, or it would teach answers that earn nothing."""
-    closing = awaited_tag(chat, prompt)
-    return f"{closing}\n\n{solution}" if closing and closing not in solution else solution
+def demonstrations_of(problem: Problem, chat: Chat) -> list[Sample]:
+    """Each assistant's turn after what the model would see before it. A row that outgrows the context gives none.
+
+    Turns share a sample where the next prompt continues the last turn. It does not where a template drops the thinking
+    of earlier turns.
+    """
+    samples: list[Sample] = []
+    for history, turn in _trained_turns(problem):
+        sample = reply_sample(chat, history, turn, problem)
+        if samples and sample.tokens[: len(samples[-1].tokens)] == samples[-1].tokens:
+            sample = Sample(sample.tokens, [*samples.pop().trained, *sample.trained])
+        samples.append(sample)
+    return samples if all(fits(sample, chat) for sample in samples) else []
+
+
+def reply_sample(chat: Chat, history: list[Message], turn: Message, problem: Problem) -> Sample:
+    [prompt] = chat.prompts([history], [problem.tools])
+    return Sample.of(prompt, target(chat, history, prompt, turn, problem.tools))
+
+
+def fits(sample: Sample, chat: Chat) -> bool:
+    return len(sample.tokens) <= (chat.context_length or math.inf)
+
+
+def _trained_turns(problem: Problem) -> Iterator[tuple[list[Message], Message]]:
+    messages = problem.messages
+    # A preference says nothing for the turns before it, and a greeting before the user speaks answers nothing.
+    for index, message in enumerate([] if problem.rejected else messages):
+        is_asked = any(earlier["role"] == "user" for earlier in messages[:index])
+        if message["role"] == "assistant" and message.get("weight", 1) and is_asked:
+            yield messages[:index], message
+    if problem.reply or problem.solution:
+        yield messages, problem.reply or {"role": "assistant", "content": problem.solution or ""}

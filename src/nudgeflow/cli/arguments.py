@@ -28,7 +28,10 @@ STAGE_EXAMPLES = """examples:
   nudgeflow stage rl:guided --set rl.phases.0.steps=50"""
 GRADE_EXAMPLES = """examples:
   nudgeflow grade answers.jsonl
+  nudgeflow grade queries.csv --grader sql --set rewards.database=shop.sqlite
   nudgeflow grade programs.jsonl --set rewards.seconds=10"""
+GRADER_HELP = """exact, choice, json, regex, sql, rubric, math, code, reward-model, package.module:function, or a
+weighted list in YAML (default: by the golds)"""
 METHODS_EXAMPLES = """examples:
   nudgeflow methods
   nudgeflow run --set 'rl.phases=[{method: nfpo, steps: 60}]'"""
@@ -139,8 +142,9 @@ def add_stage(commands: Any) -> None:
 def add_grade(subparsers: Any) -> None:
     parser = _command(subparsers, "grade", "grade:grade", "grade the `response` of each row of a file", GRADE_EXAMPLES)
     parser.add_argument("file", type=Path, metavar="FILE", help="problems in any known layout, with a `response`")
-    parser.add_argument("--grader", help="math, code, reward-model or package.module:function (default: by layout)")
+    parser.add_argument("--grader", help=GRADER_HELP)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=YAML", help="such as rewards.seconds=10")
+    _add_source_options(parser)
 
 
 def add_methods(commands: Any) -> None:
@@ -216,6 +220,7 @@ def add_data_inspection(subparsers: Any) -> None:
         parser.add_argument("--json", action="store_true", help="print one JSON value")
     for parser in (check, show, diff):
         _add_source_options(parser)
+        parser.add_argument("--template", metavar="TEXT", help="as model.prompt_template, such as '{subject}\\n{body}'")
 
 
 def _add_source_options(parser: argparse.ArgumentParser) -> None:

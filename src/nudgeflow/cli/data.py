@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
+from nudgeflow.cli.sources import source_of, template_of
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.config.prompt_template import PromptTemplate
 from nudgeflow.data.diff import describe, diff
 from nudgeflow.data.duplicates import DUPLICATE
 from nudgeflow.data.identity import DECIMAL_COMMA
@@ -25,27 +25,19 @@ from nudgeflow.workspace.repository import Workspace
 
 NAME = "files"  # of the dataset that the arguments make up
 FAULTS_SHOWN = 5
-
-
-def _source(arguments: argparse.Namespace) -> Source:
-    options = {key: getattr(arguments, key) for key in ("layout", "encoding", "delimiter", "sheet", "max_row_mb")}
-    options["columns"] = dict(pair.partition("=")[::2] for pair in arguments.column)
-    try:
-        return Source(**{key: value for key, value in options.items() if value is not None})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        option = str(fault["loc"][0]).replace("_", "-").removesuffix("s")
-        raise InputError(f"--{option} {fault['input']}: {fault['msg']}.") from None
+JUDGES = "Set rewards.reward_model.name, or rewards.rubric."
 
 
 @contextmanager
-def _ingested(paths: list[Path], source: Source) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _ingested(
+    paths: list[Path], source: Source, template: PromptTemplate | None
+) -> Iterator[tuple[Path, dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch))
+        yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch), template=template)
 
 
 def check(arguments: argparse.Namespace) -> None:
-    with _ingested(arguments.files, _source(arguments)) as (folder, counts):
+    with _ingested(arguments.files, source_of(arguments), template_of(arguments)) as (folder, counts):
         if arguments.rejects:
             _write_new(arguments.rejects, read_rejects(folder, NAME))
         faults, warnings = _first_faults(folder), list(_warnings(folder, counts))
@@ -56,6 +48,8 @@ def check(arguments: argparse.Namespace) -> None:
         return
     kinds = " and ".join(counts["kinds"])
     print(f"layout     {counts['layout']} ({kinds})\nrows       {counts['rows']:,}\nkept       {counts['kept']:,}")
+    if graders := _graders(counts):
+        print(f"grader     {graders}" + (f", with {counts['labels']:,} labels" if "labels" in counts else ""))
     print(f"solutions  {counts['solutions']:,}" + ("" if counts["solutions"] else " (these rows serve RL, not SFT)"))
     for reason, count in counts["dropped"].items():
         print(f"dropped    {count:,} {reason}")
@@ -63,6 +57,10 @@ def check(arguments: argparse.Namespace) -> None:
         print(f"  {_describe(fault)}")
     for warning in warnings:
         print(f"warning: {warning}")
+
+
+def _graders(counts: dict[str, Any]) -> str:
+    return ", ".join(sorted({task.partition(":")[2] for task in counts.get("tasks", ())} - {""}))
 
 
 def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
@@ -75,16 +73,21 @@ def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
     )
     if faulty > DataSettings().max_rejected_share:
         yield f"{faulty:.0%} of the rows are faulty, which stops a run unless `data.max_rejected_share` is raised."
-    if counts["layout"] == "chat":
-        yield "No answers were found, so a reward model must grade these. If there are some: --column answer=COLUMN"
+    yield from counts.get("warnings", ())
+    tasks = counts.get("tasks", counts["kinds"])
+    if "dialogue" in tasks:
+        remedy = " If there are some: --column answer=COLUMN" if counts["layout"] == "chat" else ""
+        yield f"No answers were found, so a reward model or a chat model must grade these. {JUDGES}{remedy}"
+    if any(task.endswith(":sql") for task in tasks):
+        yield "Set rewards.database to a SQLite file to grade queries by result. Until then their text must match."
     for entry in read_entries(folder, NAME):
-        if DECIMAL_COMMA.match(entry.problem.answer or ""):
+        if entry.problem.kind == "math" and DECIMAL_COMMA.match(entry.problem.gold_text):
             yield f"{entry.place}: {entry.problem.answer} is graded as a list. If it is a decimal, write a point."
             return
 
 
 def show(arguments: argparse.Namespace) -> None:
-    with _ingested(arguments.files, _source(arguments)) as (folder, counts):
+    with _ingested(arguments.files, source_of(arguments), template_of(arguments)) as (folder, counts):
         if not counts["kept"]:
             raise _nothing_kept(arguments.files, counts, _first_faults(folder))
         warnings = list(_warnings(folder, counts))
@@ -100,11 +103,14 @@ def show(arguments: argparse.Namespace) -> None:
 
 
 def show_diff(arguments: argparse.Namespace) -> None:
+    template, workspace = template_of(arguments), Workspace.find()
+    if template is None and workspace and not (Path(arguments.old).exists() and Path(arguments.new).exists()):
+        template = parse_settings(read_params(workspace.params)).model.prompt
 
     def problems(name: str) -> Iterator[Any]:
         with (
-            _dataset_at(name, _source(arguments)) as (path, source),
-            _ingested([path], source) as (folder, counts),
+            _dataset_at(name, source_of(arguments)) as (path, source),
+            _ingested([path], source, template) as (folder, counts),
         ):
             if not counts["kept"]:
                 raise _nothing_kept([path], counts, _first_faults(folder))

@@ -5,45 +5,53 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from nudgeflow.config.loading import apply_override, parse_settings
+from nudgeflow.cli.sources import source_of
+from nudgeflow.config.loading import apply_override, parse_settings, parse_yaml
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.data.rows import Row, read_rows
+from nudgeflow.config.settings import Settings
+from nudgeflow.data.rows import Dataset, Row
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.system.errors import InputError
 
 BATCH_ROWS = 256
+NAME = "rows"  # of the dataset that the file makes up
 
 
 def grade(arguments: argparse.Namespace) -> None:
-    rows = read_rows(arguments.file)
     counts: Counter[str] = Counter()
-    settings = _settings(arguments)
+    whole = _settings(arguments)
+    settings, source = whole.rewards, source_of(arguments)
+    rows = Dataset([arguments.file], source, is_maths=whole.is_maths.get(NAME)).rows()
     with open_grader(settings) as grader:
         while batch := list(islice(rows, BATCH_ROWS)):
             if not counts:
                 _check_columns(batch)
             for result in _grade_rows(batch, grader, settings):
                 counts[result.verdict] += 1
-                print(json.dumps({"verdict": result.verdict, "reward": result.reward, "detail": result.detail}))
+                line = {"verdict": result.verdict, "reward": result.reward, "detail": result.detail}
+                print(json.dumps(line | ({"parts": result.parts} if result.parts else {})))
             sys.stdout.flush()
     if not counts:
         raise InputError(f"{arguments.file} has no rows. Give it one problem a row, each with a `response`.")
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()), file=sys.stderr)
 
 
-def _settings(arguments: argparse.Namespace) -> RewardSettings:
+def _settings(arguments: argparse.Namespace) -> Settings:
+    grader = arguments.grader
+    grader = parse_yaml(grader, "--grader") if grader and grader.startswith("[") else grader
     # Every row gets its line here, so failures are printed and stop nothing.
-    rewards: dict[str, Any] = {"max_error_rate": 1, "graders": {"": arguments.grader} if arguments.grader else {}}
-    params = {"data": {"train": "rows"}, "rewards": rewards}
+    rewards: dict[str, Any] = {"max_error_rate": 1, "graders": {NAME: grader} if grader else {}}
+    params = {"data": {"train": NAME}, "rewards": rewards}
     for override in arguments.set:
         if "=" not in override or not override.startswith("rewards."):
             raise InputError(f"--set {override}: write rewards.KEY=VALUE. Grading reads no other settings.")
         apply_override(params, override)
-    return parse_settings(params).rewards
+    return parse_settings(params)
 
 
 def _check_columns(rows: Sequence[Row]) -> None:
@@ -57,7 +65,9 @@ def _check_columns(rows: Sequence[Row]) -> None:
 def _grade_rows(rows: Sequence[Row], grader: Grader, settings: RewardSettings) -> list[Grade]:
     faults = [_fault(row, settings) for row in rows]
     usable = [
-        (row.problem, _response(row)) for row, fault in zip(rows, faults, strict=True) if row.problem and not fault
+        (replace(row.problem, dataset=NAME), _response(row))
+        for row, fault in zip(rows, faults, strict=True)
+        if row.problem and not fault
     ]
     grades = iter(grader.grade([problem for problem, _ in usable], [response for _, response in usable]))
     return [Grade.of("unusable", fault) if fault else next(grades) for fault in faults]
@@ -66,17 +76,23 @@ def _grade_rows(rows: Sequence[Row], grader: Grader, settings: RewardSettings) -
 def _fault(row: Row, settings: RewardSettings) -> str | None:
     if row.fault:
         return f"{row.place}: {row.fault.reason}: {row.fault.detail}"
-    if row.problem and row.problem.kind == "dialogue" and not (settings.reward_model or settings.graders):
+    if (
+        row.problem
+        and row.problem.task == "dialogue"
+        and not (settings.reward_model or settings.rubric or settings.graders)
+    ):
         return f"{row.place}: no gold: add an answer or tests, or --set rewards.reward_model.name=NAME"
     return None
 
 
 def _response(row: Row) -> str:
     cell = row.record.get("response")
-    if isinstance(cell, list) and cell and isinstance(cell[-1], dict):  # a conversation
-        cell = cell[-1]
-    if isinstance(cell, dict):
-        cell = cell.get("content", cell)
+    last = cell[-1] if isinstance(cell, list) and cell else cell  # of a conversation
+    is_json = row.problem is not None and isinstance(row.problem.answer, dict | list)
+    if isinstance(last, dict) and "content" in last and ("role" in last or not is_json):
+        cell = last["content"]
+    if is_json and not isinstance(cell, str | None):
+        return json.dumps(cell, default=str)
     if isinstance(cell, list | dict):
         raise InputError(f"{row.place}: `response` must be text. Give each response a row of its own.")
     return "" if cell is None else str(cell)

@@ -17,12 +17,17 @@ LayoutName = Literal[
     "deepcoder",
     "hh-rlhf",
     "preference",
+    "multiple-choice",
     "gsm8k",
     "problem-answer",
+    "general",
     "math",
+    "alpaca",
     "chat",
 ]
-ColumnRole = Literal["prompt", "system", "answer", "solution", "tests", "starter_code", "fn_name", "chosen", "rejected"]
+ColumnRole = Literal[
+    "prompt", "system", "answer", "solution", "choices", "tests", "starter_code", "fn_name", "chosen", "rejected"
+]
 ChainLength = Annotated[int, Field(ge=1, le=14)]
 
 

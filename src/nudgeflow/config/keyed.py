@@ -6,8 +6,8 @@ from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.model import ComputeSettings, EngineSettings
 from nudgeflow.config.parts import LlmJudgeSettings
-from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.config.training import Phase
+from nudgeflow.config.rewards import RewardSettings, RubricSettings
+from nudgeflow.config.training import Phase, SftSettings
 
 # They decide how fast a stage is, what it needs, what it logs and when it gives up. Any other setting is keyed.
 UNKEYED: dict[type[Section], set[str]] = {
@@ -15,6 +15,7 @@ UNKEYED: dict[type[Section], set[str]] = {
     EngineSettings: {"memory_share", "url", "weights_folder", "python", "timeout_seconds"},
     DataSettings: {"max_rejected_share"},
     RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
+    RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "cache"},
     Phase: {"max_sampler_gap", "log_update_norm"},
     LlmJudgeSettings: {"api_key_variable", "concurrency", "timeout_seconds", "attempts"},
 }
@@ -22,6 +23,8 @@ UNKEYED: dict[type[Section], set[str]] = {
 
 def unkeyed(section: Section) -> set[str]:
     names = UNKEYED.get(type(section), set())
+    if isinstance(section, SftSettings) and not section.validate_every:
+        return {"validation_problems", "select_by", "keep"}
     if not isinstance(section, Phase):
         return names
     # `rl` hands these to every phase, whether or not its method uses them.

@@ -18,6 +18,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tic-grpo": _GRPO | {"loss": "tic", "log_update_norm": True},
     "refkl": _PPO | {"guidance": "refkl"},
     "databc": _PPO | {"guidance": "databc"},
+    # Supervised phases
+    "rft": _GRPO | {"advantage": "rejection", "loss": "imitation"},
+    "dpo": _GRPO | {"advantage": "none", "loss": "dpo"},
     # Ablations
     "mintrl-unassisted": _MINTRL | {"explore": "plain"},
     "rrl-canonical": _PPO | {"explore": {"kind": "replay", "states": "canonical", "seed_from_judge": False}},

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from nudgeflow.config.base import Section
+from nudgeflow.config.prompt_template import PromptTemplate
 
 
 class LoraSettings(Section):
@@ -25,12 +26,27 @@ class ModelSettings(Section):
     """Where training starts: the base model, the champion (the base while there is none), or a version's number."""
     lora: LoraSettings | None = None
     """Train adapters instead of all weights. Each stage merges its adapters into the model it writes."""
+    prompt_template: str | None = None
+    """The user's message, with `{prompt}` or `{COLUMN}` for the row's cells. The trained model keeps it when served."""
+    system_prompt: str | None = None
+    """The system message of each conversation that has none. The trained model keeps this too."""
     chat_template: str | None = None
     """The text of a Jinja chat template, not a path, to use and to export in place of the model's own."""
     template_options: dict[str, bool | int | str] = {}
     """Variables fixed in the chat template, such as `enable_thinking: false`."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
+
+    @property
+    def prompt(self) -> PromptTemplate | None:
+        return None if self.prompt_template is None else PromptTemplate.parse(self.prompt_template)
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_placeholder(cls, text: str | None) -> str | None:
+        if text is not None:
+            PromptTemplate.parse(text)
+        return text
 
 
 class EngineSettings(Section):

@@ -178,12 +178,27 @@ class MentorAdvantage(Section):
     """The highest possible reward less the lowest."""
 
 
+class RejectionAdvantage(Section):
+    kind: Literal["rejection"] = "rejection"
+    min_reward: Share | None = None
+    """The reward from which a rollout is kept. By default, those that the grader calls correct."""
+    keep: PositiveInt | None = None
+    """Keep at most this many of a problem's rollouts, the best first. Equal ones count once."""
+
+
 class NoAdvantage(Section):
     kind: Literal["none"] = "none"
 
 
 Advantage = Annotated[
-    GroupAdvantage | ControlAdvantage | GaeAdvantage | TeacherAdvantage | MentorAdvantage | NoAdvantage | Plugin,
+    GroupAdvantage
+    | ControlAdvantage
+    | GaeAdvantage
+    | TeacherAdvantage
+    | MentorAdvantage
+    | RejectionAdvantage
+    | NoAdvantage
+    | Plugin,
     Field(discriminator="kind"),
 ]
 
@@ -290,13 +305,33 @@ class DistillLoss(Section):
     """The teacher, but not the policy, sees the worked solution or the answer."""
 
 
+class ImitationLoss(Section):
+    kind: Literal["imitation"] = "imitation"
+
+
+class DpoLoss(Section):
+    kind: Literal["dpo"] = "dpo"
+    beta: PositiveFloat = 0.1
+    """The scale of the log-ratios. The higher, the closer the model stays to where the phase started."""
+
+
 class CustomLoss(Plugin):
     scales_with_advantage: bool = False
     """Promise that a zero advantage gives a zero gradient, so that such rollouts are skipped."""
 
 
 Loss = Annotated[
-    ClipLoss | GspoLoss | DppoLoss | NfpoLoss | TicLoss | FipoLoss | RegressionLoss | DistillLoss | CustomLoss,
+    ClipLoss
+    | GspoLoss
+    | DppoLoss
+    | NfpoLoss
+    | TicLoss
+    | FipoLoss
+    | RegressionLoss
+    | DistillLoss
+    | ImitationLoss
+    | DpoLoss
+    | CustomLoss,
     Field(discriminator="kind"),
 ]
 

@@ -1,25 +1,118 @@
 """The `rewards:` block: which grader scores which dataset, and under what limits."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from nudgeflow.config.base import Section
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
-BUILT_IN_GRADERS = ("math", "code", "reward-model")
+GENERAL_GRADERS = ("exact", "choice", "json", "regex", "sql", "rubric")
+BUILT_IN_GRADERS = ("math", "code", "reward-model", *GENERAL_GRADERS)
 
 
-def _known_graders(graders: dict[str, str]) -> dict[str, str]:
-    for dataset, name in graders.items():
-        if name not in BUILT_IN_GRADERS and not re.match(IMPORT_PATH_PATTERN, name):
-            choices = ", ".join(BUILT_IN_GRADERS)
-            raise ValueError(f"{dataset}: {name!r} is no grader. Use {choices} or package.module:function.")
+class RubricSettings(Section):
+    url: str = Field(pattern=r"^https?://[^@]+$")
+    """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
+    model: str
+    """The endpoint's name for the judging model."""
+    criteria: str = "The response does what the user asked, is correct, and agrees with the reference if there is one."
+    """What a response must do to get full marks."""
+    max_tokens: PositiveInt = 512
+    """The longest judgement. Raise it for a model that thinks aloud."""
+    api_key_variable: str | None = None
+    """The environment variable that holds the endpoint's key."""
+    concurrency: PositiveInt = 16
+    """Requests in flight at once."""
+    timeout_seconds: PositiveFloat = 60
+    """The longest wait for one judgement."""
+    cache: str | None = ".nudgeflow/rubric"
+    """The folder that keeps each judgement, so that none is paid for twice. Delete it if the judge changes."""
+
+
+class GraderOptions(Section):
+    """What `rewards` sets for all graders, and each entry of a list may set for itself."""
+
+    ignore_case: bool = False
+    """`exact`, `json` and `regex` take upper and lower case for the same."""
+    json_schema: dict[str, Any] | None = None
+    """A JSON Schema. `json` gives nothing to a response that breaks it."""
+    ordered_lists: bool = True
+    """`json` compares lists position by position. Turn it off for sets, such as tags."""
+    pattern: str | None = None
+    """What `regex` looks for. If it has a group, the group must equal the gold. By default the gold is the pattern."""
+    database: str | None = None
+    """The SQLite file that `sql` runs queries on. `{COLUMN}` is the row's cell, as in `databases/{db_name}.sqlite`."""
+    rubric: RubricSettings | None = None
+    """The chat endpoint that `rubric` asks."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"this is no regular expression ({error})") from None
+        return pattern
+
+    @field_validator("json_schema")
+    @classmethod
+    def _is_a_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        if schema is not None:
+            import jsonschema
+
+            try:
+                jsonschema.validators.validator_for(schema).check_schema(schema)
+            except jsonschema.SchemaError as error:
+                raise ValueError(f"this is no JSON Schema: at {error.json_path}, {error.message}") from None
+        return schema
+
+
+class WeightedGrader(GraderOptions):
+    grader: str
+    """A built-in grader, or `package.module:function`."""
+    weight: PositiveFloat = 1.0
+    """Its share of the reward, relative to the other weights."""
+    name: str | None = Field(default=None, pattern=r"^\w[\w-]*$")
+    """The name of its curve. By default, the grader's."""
+
+    @property
+    def title(self) -> str:
+        return self.name or self.grader.rpartition(":")[2]
+
+
+def _as_entry(given: Any) -> Any:
+    return {"grader": given} if isinstance(given, str) else given
+
+
+GraderList = Annotated[list[Annotated[WeightedGrader, BeforeValidator(_as_entry)]], Field(min_length=1)]
+
+
+def entries_of(chosen: str | list[WeightedGrader]) -> list[WeightedGrader]:
+    return [WeightedGrader(grader=chosen)] if isinstance(chosen, str) else chosen
+
+
+def _known_graders(graders: dict[str, str | list[WeightedGrader]]) -> dict[str, str | list[WeightedGrader]]:
+    for dataset, entries in zip(graders, map(entries_of, graders.values()), strict=True):
+        for name in (entry.grader for entry in entries):
+            if name not in BUILT_IN_GRADERS and not re.match(IMPORT_PATH_PATTERN, name):
+                choices = ", ".join(BUILT_IN_GRADERS)
+                raise ValueError(f"{dataset}: {name!r} is no grader. Use {choices} or package.module:function.")
+        if len({entry.title for entry in entries}) < len(entries):
+            raise ValueError(f"{dataset}: two graders of the list have one name. Give each its own `name`.")
     return graders
 
 
-GradersByDataset = Annotated[dict[str, str], AfterValidator(_known_graders)]
+GradersByDataset = Annotated[dict[str, GraderList | str], AfterValidator(_known_graders)]
 
 
 class CodeSettings(Section):
@@ -57,9 +150,9 @@ class RewardModelSettings(Section):
     """Set this, even to `{}`, to train the reward model on the data's preference pairs first."""
 
 
-class RewardSettings(Section):
+class RewardSettings(GraderOptions):
     graders: GradersByDataset = Field(default_factory=dict)
-    """Dataset name to `math`, `code`, `reward-model` or `package.module:function`. Others go by their kind."""
+    """By dataset, a built-in grader, `package.module:function`, or a weighted list. Others go by their golds."""
     seconds: float = Field(default=5.0, gt=0)
     """CPU time for one answer, one stdin test, or all of a program's calls. Four times that may pass on the clock."""
     wait_seconds: float | None = Field(default=None, gt=0)
@@ -81,11 +174,35 @@ class RewardSettings(Section):
 
     @model_validator(mode="after")
     def _reward_model_is_named(self) -> Self:
-        if "reward-model" in self.graders.values() and self.reward_model is None:
+        if "reward-model" in self.named and self.reward_model is None:
             raise ValueError("The reward-model grader needs a model. Set rewards.reward_model.name.")
+        self.check_options()
         return self
+
+    def check_options(self) -> None:
+        if any(entry.grader == "rubric" and not self.of(entry).rubric for entry in self.entries):
+            raise ValueError("The rubric grader needs an endpoint. Set rewards.rubric.url and rewards.rubric.model.")
+        if any(entry.grader == "sql" and not self.of(entry).database for entry in self.entries):
+            raise ValueError("The sql grader needs a database. Set rewards.database to a SQLite file.")
+
+    def of(self, entry: WeightedGrader) -> Self:
+        """With the options that the entry sets for itself."""
+        own = entry.model_fields_set.intersection(GraderOptions.model_fields)
+        return self.model_copy(update={option: getattr(entry, option) for option in own})
+
+    @property
+    def entries(self) -> list[WeightedGrader]:
+        return [entry for chosen in self.graders.values() for entry in entries_of(chosen)]
+
+    @property
+    def named(self) -> set[str]:
+        return {entry.grader for entry in self.entries}
+
+    @property
+    def databases(self) -> list[str]:
+        return sorted({path for options in (self, *self.entries) if (path := options.database)})
 
     @property
     def plugins(self) -> list[str]:
         """The import paths of the user's own graders."""
-        return sorted(set(self.graders.values()) - set(BUILT_IN_GRADERS))
+        return sorted(self.named - set(BUILT_IN_GRADERS))

@@ -53,6 +53,8 @@ def _cautions(settings: Settings) -> Iterator[str]:
         yield f"Warning: {key} is 1, which is 100%, so it never stops a run. 0.01 is 1%."
     if sft and sft.max_rows and sft.warmup_steps > (steps := math.ceil(sft.max_rows * sft.epochs / sft.batch_size)):
         yield f"Warning: SFT ends within {steps} steps, before sft.warmup_steps lets it reach its learning rate."
+    if sft and not sft.validate_every and (idle := sft.model_fields_set & {"keep", "select_by", "validation_problems"}):
+        yield f"Warning: sft.{min(idle)} has no effect without sft.validate_every."
     if any(phase.teacher for phase in settings.rl.phases) and not any(p.needs_teacher for p in settings.rl.phases):
         yield "Warning: `teacher` is set, but no phase has a method or a judge that uses one."
     if gate.confidence < LOW_CONFIDENCE:
@@ -84,7 +86,7 @@ def _unknown_datasets(settings: Settings, stored: Set[str]) -> Iterator[str]:
 
 
 def _grading(settings: Settings) -> Iterator[str]:
-    if "reward-model" in settings.evaluation.graders.values() and not settings.evaluation_rewards.reward_model:
+    if "reward-model" in settings.evaluation_rewards.named and not settings.evaluation_rewards.reward_model:
         yield "evaluation.graders: the reward-model grader needs a model. Set evaluation.reward_model.name."
     data = settings.data
     if data.sft in settings.evaluation.graders and data.sft not in data.train_names:

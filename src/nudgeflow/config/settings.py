@@ -18,8 +18,7 @@ from nudgeflow.config.pipeline import (
     TrackingSettings,
 )
 from nudgeflow.config.pool import ScheduleSettings
-from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.config.task import TaskSettings
+from nudgeflow.config.rewards import GENERAL_GRADERS, RewardSettings, entries_of
 from nudgeflow.config.training import RlSettings, SftSettings
 
 
@@ -34,14 +33,12 @@ class Settings(Section):
     """How to generate the dataset `sample`, if at all."""
     data: DataSettings
     """The datasets, their checks and their splits."""
-    task: TaskSettings = Field(default_factory=TaskSettings)
-    """The prompt template and the system prompt."""
     rewards: RewardSettings = Field(default_factory=RewardSettings)
     """How answers are graded."""
     sft: SftSettings | None = Field(default_factory=SftSettings)
     """Supervised fine-tuning on the worked solutions, or `off`."""
     rl: RlSettings = Field(default_factory=RlSettings)
-    """The schedule of RL phases."""
+    """The schedule of RL phases, or `off`."""
     export: ExportSettings = Field(default_factory=ExportSettings)
     """The final model's format."""
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
@@ -64,6 +61,20 @@ class Settings(Section):
         reward_model = self.evaluation.reward_model or self.rewards.reward_model
         return self.rewards.model_copy(update={"graders": graders, "reward_model": reward_model})
 
+    @property
+    def is_maths(self) -> dict[str, bool]:
+        """For the datasets whose grader tells it, whatever their golds look like."""
+        graders = self.evaluation.graders | self.rewards.graders
+        named = {
+            name: {entry.grader for entry in entries_of(graders[name])} for name in self.data.names if name in graders
+        }
+        return {name: "math" in each for name, each in named.items() if "math" in each or each <= {*GENERAL_GRADERS}}
+
+    @field_validator("rl", mode="before")
+    @classmethod
+    def _read_rl_off(cls, value: Any) -> Any:
+        return {"phases": []} if value is False or value == "off" else value
+
     @field_validator("sft", mode="before")
     @classmethod
     def _read_off(cls, value: Any) -> Any:
@@ -77,6 +88,7 @@ class Settings(Section):
         for key, names in named.items():
             if unknown := set(names) - set(self.data.benchmarks):
                 raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to data.benchmarks")
+        self.evaluation_rewards.check_options()
         self.executor.check_phases([phase.name for phase in self.rl.phases])
         sets = [*SPLITS, *self.data.benchmarks]
         if isinstance(caps := self.evaluation.max_problems, dict) and (unknown := set(caps) - set(sets)):

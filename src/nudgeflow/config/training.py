@@ -35,6 +35,26 @@ class SftSettings(OptimiserSettings):
     """Rows in one optimiser step."""
     max_rows: PositiveInt | None = None
     """Train on a seeded sample of this many rows."""
+    validate_every: PositiveInt | None = None
+    """Measure loss and score on validation before the first step, after every this many, and after the last."""
+    validation_problems: PositiveInt | None = None
+    """Measure them on at most this many problems, always the same ones."""
+    select_by: Literal["score", "loss"] = "score"
+    """What makes one checkpoint better than another. With `loss`, no answer is generated or graded."""
+    keep: Literal["last", "best"] = "best"
+    """With `validate_every`, which weights SFT hands on: those that did best on validation, or its last."""
+    patience: PositiveInt | None = None
+    """Stop early after this many validations in a row that do no better than the best so far."""
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.validate_every) and self.select_by == "score"
+
+    @model_validator(mode="after")
+    def _choosing_needs_validation(self) -> Self:
+        if self.patience and not self.validate_every:
+            raise ValueError("`patience` counts validations, but there are none; set validate_every")
+        return self
 
 
 class CriticSettings(Section):
@@ -136,8 +156,17 @@ class Phase(LoopSettings):
                 "set both explore and advantage to mentor, or neither",
             ),
             (
-                (loss == "distill") != (advantage == "none") and loss != "custom",
-                "the distill loss is the only one that reads no advantage; use it together with advantage: none",
+                (loss in ("distill", "dpo")) != (advantage == "none") and loss != "custom",
+                "the distill loss and dpo are the only ones that read no advantage; use them with advantage: none",
+            ),
+            (
+                (loss == "imitation") != (advantage == "rejection") and "custom" not in (loss, advantage),
+                "the imitation loss learns whatever it is given, and only the rejection advantage keeps bad rollouts "
+                "from it; set both, or neither",
+            ),
+            (
+                loss == "dpo" and (explore, self.guidance.kind) != ("plain", "none"),
+                "dpo learns from stored pairs, and samples nothing to explore or guide; remove explore and guidance",
             ),
             (
                 advantage in ("group", "control", "mentor") and self.group_size < 2,
@@ -174,6 +203,10 @@ class Phase(LoopSettings):
     @property
     def needs_one_advantage_a_response(self) -> bool:
         return self.loss.kind in ("regression", "gspo") or getattr(self.loss, "ratio", None) == "trajectory"
+
+    @property
+    def learns_from_pairs(self) -> bool:
+        return self.loss.kind == "dpo"
 
     @property
     def distils(self) -> bool:

@@ -59,7 +59,7 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
             if name in settings.train_names:
                 profile.add(problem)
         text, fault = problem.text, reason if reason != DUPLICATE else None
-        content = (problem.id, place, problem.kind, text, problem.answer, problem.solution, len(text))
+        content = (problem.id, place, problem.kind, text, problem.gold_text or None, problem.solution, len(text))
         rows.append((*content, fault, detail, reason == DUPLICATE))
     for reject in read_unusable(ingested, name):
         rows.append((None, reject["place"], *[None] * 5, reject["reason"], reject["detail"], False))

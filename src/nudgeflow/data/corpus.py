@@ -68,7 +68,7 @@ class Corpus:
         for problem in sample:
             for sentence in set(self._sentences(problem)):
                 self._counts[sentence] += 1
-                golds[sentence].add(gold_key(problem.answer or "") or problem.id)
+                golds[sentence].add(gold_key(problem.gold_text) or problem.id)
         # An instruction says nothing of the answer, whereas the stock phrase of one class of tickets does.
         self._template = {
             sentence
@@ -122,7 +122,7 @@ class Corpus:
 
     def _counting_golds(self) -> Iterator[Problem]:
         for problem in self._read():
-            self.golds[gold_key(problem.answer or "")] += 1
+            self.golds[gold_key(problem.gold_text)] += 1
             yield problem
 
     def _sentences(self, problem: Problem) -> list[str]:

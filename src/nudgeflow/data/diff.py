@@ -65,9 +65,9 @@ def _by_prompt(problems: Iterable[Problem]) -> tuple[dict[str, _Digest], Profile
     profile = Profile()
     for problem in problems:
         profile.add(problem)
-        gold = hash((gold_key(problem.answer or ""), json.dumps(problem.tests, sort_keys=True)))
-        solutions = hash((problem.solution, problem.rejected))
+        gold = hash((gold_key(problem.gold_text), json.dumps(problem.tests, sort_keys=True)))
+        solutions = hash((problem.solution, problem.rejected, repr(problem.reply)))
         if problem.id in digests:  # several preference pairs, in any order
             solutions ^= digests[problem.id].solutions
-        digests[problem.id] = _Digest(" ".join(problem.text[:100].split()), problem.answer, gold, solutions)
+        digests[problem.id] = _Digest(" ".join(problem.text[:100].split()), problem.gold_text or None, gold, solutions)
     return digests, profile

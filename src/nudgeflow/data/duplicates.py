@@ -20,13 +20,13 @@ class DuplicateIndex:
         self._conflicts: dict[str, int] = {}
 
     def add(self, problem: Problem, place: str) -> None:
-        index, key, gold = len(self.places), _key(problem), gold_key(problem.answer or "")
+        index, key, gold = len(self.places), _key(problem), gold_key(problem.gold_text)
         self.places.append(place)
         self._keys.append(key)
         self._golds.append(gold)
         if gold != self._golds[self._kept.setdefault(key, index)]:
             self._conflicts.setdefault(key, index)
-        elif problem.solution and key not in self._solved:  # of equal rows, keep one that SFT can use
+        elif problem.has_target and key not in self._solved:  # of equal rows, keep one that SFT can use
             self._kept[key] = index
             self._solved.add(key)
 
@@ -44,7 +44,8 @@ class DuplicateIndex:
 
 
 def _key(problem: Problem) -> str:
-    """One prompt may carry several preference pairs."""
-    return (
-        " ".join([problem.id, digest(repr((problem.solution, problem.rejected)))]) if problem.rejected else problem.id
-    )
+    """One prompt may carry several preference pairs, and be asked with several sets of tools or calls."""
+    pair = (problem.solution, problem.rejected) if problem.rejected else ()
+    calls = [message["tool_calls"] for message in problem.messages if "tool_calls" in message]
+    besides = (pair, problem.tools, calls)
+    return f"{problem.id} {digest(repr(besides))}" if any(besides) else problem.id

@@ -10,15 +10,18 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
 from nudgeflow.config.data import DataSettings, Source
-from nudgeflow.data.duplicates import DuplicateIndex
+from nudgeflow.config.prompt_template import PromptTemplate
+from nudgeflow.data.advice import SAMPLE_ROWS, Advice
+from nudgeflow.data.duplicates import CONFLICT, DuplicateIndex
 from nudgeflow.data.readers.folders import unread_names
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.rows import Dataset
 from nudgeflow.problem import Problem
 
 
@@ -32,38 +35,62 @@ class IngestedRow(NamedTuple):
     detail: str | None
 
 
-def ingest(settings: DataSettings, locations: Mapping[str, Path], output: Path) -> dict[str, Any]:
+def ingest(
+    settings: DataSettings,
+    locations: Mapping[str, Path],
+    output: Path,
+    template: PromptTemplate | None = None,
+    is_maths: Mapping[str, bool] | None = None,
+) -> dict[str, Any]:
     """Returns {"datasets": {name: {"layout", "rows", "kept", "dropped": {reason: count}, "solutions", "kinds"}}}.
 
-    A dataset with files that were not read also has their names, as "unread".
+    Where it has any, a dataset also has its "tasks" (see `Problem.task`), its number of "labels", "warnings", and
+    the names of "unread" files.
     """
     counts = {
-        name: ingest_files(name, [locations[name]], settings.source(name), output, name in settings.benchmarks)
+        name: ingest_files(
+            name,
+            [locations[name]],
+            settings.source(name),
+            output,
+            name in settings.benchmarks,
+            template,
+            (is_maths or {}).get(name),
+        )
         for name in settings.names
     }
     return {"datasets": counts}
 
 
 def ingest_files(
-    name: str, paths: list[Path], source: Source, output: Path, keep_duplicates: bool = False
+    name: str,
+    paths: list[Path],
+    source: Source,
+    output: Path,
+    keep_duplicates: bool = False,
+    template: PromptTemplate | None = None,
+    is_maths: bool | None = None,
 ) -> dict[str, Any]:
     """Write one dataset and return its counts. A benchmark keeps its duplicates, so that its size stays."""
     for folder in ("index", "rejects"):
         (output / folder).mkdir(parents=True, exist_ok=True)
     duplicates, dropped, layouts = DuplicateIndex(), Counter[str](), Counter[str]()
     traits: list[tuple[str, bool]] = []
+    advice, tasks, labels = Advice(), set[str](), 0
     with (output / f"{name}.jsonl").open("wb") as problems, _rejects_file(output, name).open("wb") as rejects:
-        for path in paths:
-            for row in read_rows(path, source):
-                if row.layout:
-                    layouts[row.layout] += 1
-                if row.problem:
-                    duplicates.add(row.problem, row.place)
-                    traits.append((row.problem.kind, row.problem.solution is not None))
-                    problems.write(json_line(replace(row.problem, dataset=name)))
-                elif row.fault:
-                    dropped[row.fault.reason] += 1
-                    rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
+        for row in Dataset(paths, source, template, is_maths).rows():
+            advice.see(row)
+            if row.layout:
+                layouts[row.layout] += 1
+            if problem := row.problem:
+                duplicates.add(problem, row.place)
+                traits.append((problem.kind, problem.has_target))
+                tasks.add(problem.task)
+                labels = max(labels, 0 if problem.lettered else len(problem.choices))
+                problems.write(json_line(replace(problem, dataset=name)))
+            elif row.fault:
+                dropped[row.fault.reason] += 1
+                rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
     rows = len(traits) + dropped.total()
     kept = Counter[tuple[str, bool]]()
     with (output / "index" / f"{name}.jsonl").open("wb") as index:
@@ -74,7 +101,14 @@ def ingest_files(
             else:
                 kept[traits[number]] += 1
                 index.write(json_line([duplicates.problem_id(number), place, None, None]))
-    unread = [name for path in paths for name in unread_names(path)]
+    entries = read_entries(output, name) if dropped[CONFLICT] else ()
+    conflicting = islice((entry.problem for entry in entries if entry.reason == CONFLICT), 10 * SAMPLE_ROWS)
+    found = {
+        "tasks": sorted(tasks) if any(":" in task for task in tasks) else [],
+        "labels": labels,
+        "warnings": list(advice.warnings(conflicting)),
+        "unread": [name for path in paths for name in unread_names(path)],
+    }
     return {
         "layout": "+".join(layout for layout, _ in layouts.most_common()) or "unknown",
         "rows": rows,
@@ -82,7 +116,7 @@ def ingest_files(
         "dropped": dict(dropped),
         "solutions": sum(count for (_, solved), count in kept.items() if solved),
         "kinds": {kind: kept[kind, True] + kept[kind, False] for kind, _ in kept},
-        **({"unread": unread} if unread else {}),
+        **{key: value for key, value in found.items() if value},
     }
 
 

@@ -71,11 +71,11 @@ def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path
         for entry in rows_of("train"):
             train.write(entry.line)
             sizes["train"] += 1
-            if entry.problem.solution and settings.sft in (None, entry.problem.dataset):
+            if entry.problem.has_target and settings.sft in (None, entry.problem.dataset):
                 sft.write(entry.line)
                 sizes["sft"] += 1
         if settings.sft and settings.sft not in settings.train_names:
-            solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.solution)
+            solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.has_target)
             for entry in row_filter.clean(solved):
                 sft.write(entry.line)
                 sizes["sft"] += 1
@@ -180,7 +180,7 @@ class _RowFilter:
         seen: set[str] = set()
         for problem, _, _, reason, _ in read_entries(self._ingested, name):
             if not reason and problem.id not in seen:
-                if problem.rejected or name in self._settings.benchmarks:
+                if problem.rejected or problem.tools or name in self._settings.benchmarks:
                     seen.add(problem.id)
                 yield problem
 
@@ -194,7 +194,8 @@ class _RowFilter:
         return entry._replace(problem=problem, line=json_line(problem))
 
     def _fits(self, problem: Problem) -> bool:
-        return isinstance(problem.prompt, str) and len(problem.prompt) <= self._surely_fits and problem.prompt.isascii()
+        prompt = problem.prompt
+        return isinstance(prompt, str) and not problem.tools and len(prompt) <= self._surely_fits and prompt.isascii()
 
     def _drop(self, entry: IngestedRow, reason: str, detail: str) -> None:
         self.dropped[entry.problem.dataset][reason] += 1

@@ -14,13 +14,16 @@ class Profile:
     def __init__(self) -> None:
         self.lengths: list[int] = []  # of the prompts, in characters
         self.traits: list[tuple[bool, ...]] = []
+        self.labels = Counter[str]()
 
     def add(self, problem: Problem) -> None:
-        answer = problem.answer or ""
+        answer = problem.gold_text
         numeric = answer.isdigit() or plain_number(answer) is not None
         kind = problem.kind
         self.lengths.append(len(problem.text))
-        self.traits.append((kind == "math", kind == "code", kind == "dialogue", bool(problem.solution), numeric))
+        self.traits.append((kind == "math", kind == "code", kind == "dialogue", problem.has_target, numeric))
+        if problem.choices and answer:
+            self.labels[answer] += 1
 
     def summary(self) -> dict[str, Any]:
         rows, lengths, counts = len(self.lengths), sorted(self.lengths) or [0], Counter(self.traits)
@@ -31,4 +34,5 @@ class Profile:
                 trait: sum(count for traits, count in counts.items() if traits[index]) / max(rows, 1)
                 for index, trait in enumerate(TRAITS)
             },
+            **({"labels": dict(sorted(self.labels.items()))} if self.labels else {}),
         }

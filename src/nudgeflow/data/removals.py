@@ -62,7 +62,7 @@ class Removals:
         return sorted(found, key=lambda entry: (not entry["uneven"], -entry["removed"]))
 
     def _cells(self, problem: Problem) -> Iterator[tuple[str, str]]:
-        for column, value in ((LABEL, problem.answer), *problem.meta.items()):
+        for column, value in ((LABEL, problem.gold_text), *problem.meta.items()):
             if value and len(self._rows[problem.dataset, column]) <= MAX_VALUES:
                 yield column, value
 

@@ -3,15 +3,17 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.data import Source
+from nudgeflow.config.prompt_template import PromptTemplate
 from nudgeflow.data.layouts import KNOWN_COLUMNS, Layout, detect, layout_named
 from nudgeflow.data.layouts.cells import unpack
+from nudgeflow.data.prompts import check_template, with_prompt
 from nudgeflow.data.readers import read_file
 from nudgeflow.data.readers.folders import find_files
 from nudgeflow.data.records import RawRow, Record, UnusableRowError, column_name
@@ -30,6 +32,7 @@ class Row:
     layout: str | None
     problem: Problem | None  # None when the row is unusable
     fault: UnusableRowError | None
+    warning: str | None = None  # what was odd about its line
 
     @property
     def quoted(self) -> str:
@@ -38,49 +41,91 @@ class Row:
         return cells if isinstance(cells, str) else json.dumps(cells, ensure_ascii=False, default=str)
 
 
-def read_rows(path: Path, source: Source | None = None) -> Iterator[Row]:
+def read_rows(path: Path, source: Source | None = None, template: PromptTemplate | None = None) -> Iterator[Row]:
     """Every row of a file or folder. A fault of a whole file raises InputError."""
-    source = source or Source()
-    known = KNOWN_COLUMNS | {column_name(column).split(".")[0] for column in source.columns.values()}
-    for file in find_files(path):
-        raw_rows = read_file(file, source, lambda names: len(known.intersection(names)))
-        head = list(islice(raw_rows, DETECTION_ROWS))
-        layout = _layout_of(file, [row.record for row in head if not row.fault], source)
-        name = os.fsencode(file.name if file == path else file.relative_to(path)).decode(errors="replace")
-        for raw in chain(head, raw_rows):
-            yield _apply_layout(f"{name}, {raw.position}", raw, layout, source)
+    yield from Dataset([path], source or Source(), template).rows()
 
 
-def _layout_of(file: Path, records: list[Record], source: Source) -> Layout | None:
-    """The layout of most rows, so that a row with a cell missing is reported and not taken for another kind."""
-    for role, column in source.columns.items():
-        if records and all(_mapped_cell(record, column) is None for record in records):
-            raise InputError(
-                f"{file} has no filled column {column!r} for the {role}. "
-                f"Set the source's `columns` to some of: {', '.join(records[0])}."
-            )
-    if source.layout:
-        return layout_named(source.layout)
-    votes = Counter(layout.name for record in records if (layout := detect(_mapped(record, source))))
-    if len(votes) > 1 and votes["chat"] < 0.8 * votes.total():  # a prompt alone is what is left without the gold
-        del votes["chat"]
-    return layout_named(votes.most_common(1)[0][0]) if votes else None
+@dataclass
+class Dataset:
+    """Files and folders that are read as one, and so share their labels."""
 
+    paths: list[Path]
+    source: Source
+    template: PromptTemplate | None = None
+    is_maths: bool | None = None  # by default, the golds tell
+    _parsers: dict[str, Callable[[Record], Problem]] = field(default_factory=dict)
 
-def _apply_layout(place: str, raw: RawRow, layout: Layout | None, source: Source) -> Row:
-    if raw.fault:
-        return Row(place, raw.record, None, None, raw.fault)
-    record = _mapped(raw.record, source)
-    if not source.layout and (layout is None or layout.name == "chat" or not layout.fits(record)):
+    def rows(self) -> Iterator[Row]:
+        for name, layout, raw_rows in self._files():
+            for raw in raw_rows:
+                row = self._row(f"{name}, {raw.position}", raw, layout)
+                row.warning = raw.warning
+                yield row
+
+    def _files(self) -> Iterator[tuple[str, Layout | None, Iterator[RawRow]]]:
+        named = [*self.source.columns.values(), *(self.template.columns if self.template else ())]
+        known = KNOWN_COLUMNS | {column_name(column).split(".")[0] for column in named}
+        for path in self.paths:
+            for file in find_files(path):
+                raw_rows = read_file(file, self.source, lambda names: len(known.intersection(names)))
+                head = list(islice(raw_rows, DETECTION_ROWS))
+                name = os.fsencode(file.name if file == path else file.relative_to(path)).decode(errors="replace")
+                yield name, self._layout_of(file, [row.record for row in head if not row.fault]), chain(head, raw_rows)
+
+    def _layout_of(self, file: Path, records: list[Record]) -> Layout | None:
+        """The layout of most rows, so that a row with a cell missing is reported and not taken for another kind."""
+        for role, column in self.source.columns.items():
+            if records and all(_mapped_cell(record, column) is None for record in records):
+                raise InputError(
+                    f"{file} has no filled column {column!r} for the {role}. "
+                    f"Set the source's `columns` to some of: {', '.join(records[0])}."
+                )
+        if self.template and records:
+            check_template(self.template, file, records, self.source)
+        if self.source.layout:
+            return layout_named(self.source.layout)
+        votes = Counter(layout.name for record in records if (layout := detect(self._arranged(record))))
+        if len(votes) > 1 and votes["chat"] < 0.8 * votes.total():  # a prompt alone is what is left without the gold
+            del votes["chat"]
+        if not votes:
+            return None
+        [(name, _)] = votes.most_common(1)
+        has_answers = all(map(layout_named("problem-answer").fits, map(self._arranged, records)))
+        if self.is_maths is not None and name in ("problem-answer", "general") and has_answers:
+            name = "problem-answer" if self.is_maths else "general"
+        return layout_named(name)
+
+    def _row(self, place: str, raw: RawRow, layout: Layout | None) -> Row:
+        if raw.fault:
+            return Row(place, raw.record, None, None, raw.fault)
+        record = self._arranged(raw.record)
+        if (layout := self._own_layout(record, layout)) is None:
+            return Row(place, raw.record, None, None, _unknown_layout(raw.record))
+        if layout.name not in self._parsers:
+            self._parsers[layout.name] = layout.parser_for(self._records(layout)) if layout.parser_for else layout.parse
+        try:
+            return Row(place, raw.record, layout.name, self._parsers[layout.name](record), None)
+        except UnusableRowError as fault:
+            return Row(place, raw.record, layout.name, None, fault.with_traceback(None))
+
+    def _own_layout(self, record: Record, usual: Layout | None) -> Layout | None:
+        """A row keeps its file's layout, unless it plainly has another."""
+        if self.source.layout or not (usual is None or usual.name == "chat" or not usual.fits(record)):
+            return usual
         own = detect(record)
-        if own and (layout is None or (own.name != "chat" and not (own.name == "math" and layout.name == "chat"))):
-            layout = own
-    if layout is None:
-        return Row(place, raw.record, None, None, _unknown_layout(record))
-    try:
-        return Row(place, raw.record, layout.name, layout.parse(record), None)
-    except UnusableRowError as fault:
-        return Row(place, raw.record, layout.name, None, fault.with_traceback(None))
+        if own and (usual is None or (own.name != "chat" and not (own.name == "math" and usual.name == "chat"))):
+            return own
+        return usual
+
+    def _records(self, layout: Layout) -> Iterator[Record]:
+        """All that have the layout, read anew."""
+        for _, usual, raw_rows in self._files():
+            records = (self._arranged(raw.record) for raw in raw_rows if not raw.fault)
+            yield from (record for record in records if self._own_layout(record, usual) is layout)
+
+    def _arranged(self, record: Record) -> Record:
+        return with_prompt(_mapped(record, self.source), record, self.template)
 
 
 def _mapped(record: Record, source: Source) -> Record:

@@ -76,7 +76,7 @@ def is_near_copy(row: Wording, evaluated: Wording, shared_pairs: np.ndarray) -> 
 
 
 def compare_golds(first: Wording, second: Wording) -> GoldMatch:
-    one, other = first.problem.answer, second.problem.answer
+    one, other = first.problem.gold_text, second.problem.gold_text
     if not one or not other:
         return GoldMatch.UNKNOWN
     keys = gold_key(one), gold_key(other)
@@ -118,7 +118,7 @@ def _is_choice(row: Wording) -> bool:
 def _gold_settles_it(golds: GoldMatch, row: Wording, evaluated: Wording) -> bool:
     if golds is not GoldMatch.SAME:
         return False
-    gold = gold_key(row.problem.answer or "")
+    gold = gold_key(row.problem.gold_text)
     rows = row.corpus.golds[gold]
     # Sums share their results by chance, which does not make those labels.
     computed = plain_number(gold) is not None and sum(bool(DIGIT.match(word)) for word in row.words) > 1

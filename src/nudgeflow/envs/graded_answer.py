@@ -31,7 +31,7 @@ def graded_answers(grader: Grader) -> EnvFactory:
 
     @cache
     def prompt(chat: Chat) -> Batched[Problem, Tokens]:
-        return Batched(lambda problems: chat.prompts([each.messages for each in problems]), key=id)
+        return Batched(chat.prompts_of, key=id)
 
     grade = Batched(grade_all, order=3)
     return lambda chat: GradedAnswer(prompt(chat), grade)

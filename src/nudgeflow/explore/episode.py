@@ -142,7 +142,7 @@ class Episode:
             "policy_version": self.turns[0].policy_version,
             "problem": self.problem.id,
             "prompt": self.problem.text,
-            "answer": self.problem.answer,
+            "answer": self.problem.gold_text or None,
             "segments": segments,
             "reward": self.reward,
             "correct": self.correct,

@@ -1,5 +1,6 @@
 """What is logged about a step's episodes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -7,6 +8,8 @@ import torch
 
 from nudgeflow.explore.episode import Group, graded, rewards_differ
 from nudgeflow.models.sample import Author
+
+MAX_PART_CURVES = 32  # the commonest, as the keys of a JSON gold may be data
 
 
 def means(**values: Sequence[float]) -> dict[str, float]:
@@ -24,6 +27,11 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         truncated_share=[any(turn.truncated or not turn.finished for turn in each.turns) for each in episodes],
         response_length=lengths,
     )
+    parts = defaultdict(list)
+    for grade in (each.grade for group in usable for each in group if not each.assisted and not each.replayed):
+        for name, score in grade.parts.items() if grade else ():
+            parts[f"reward/{name}"].append(score)
+    metrics |= means(**dict(sorted(parts.items(), key=lambda part: -len(part[1]))[:MAX_PART_CURVES]))
     metrics["tokens"] = sum(lengths)
     metrics["rollouts"] = len(episodes)
     metrics["ungraded_rollouts"] = len(episodes) - sum(map(len, usable))

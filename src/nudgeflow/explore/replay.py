@@ -20,6 +20,7 @@ from nudgeflow.explore.replay_buffer import ReplayBuffer
 from nudgeflow.explore.steps import answer_start, states_answer
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.sample import Author
+from nudgeflow.models.targets import target
 from nudgeflow.problem import Problem
 
 
@@ -92,8 +93,10 @@ class Replay(Exploration):
         return {"stored_prefixes": len(self.buffer)}
 
     def _canonical(self, like: Episode) -> Episode:
-        blank, solution = Turn(like.turns[0].prompt, like.turns[0].limit), like.problem.solution or ""
-        return Episode(like.problem, (blank.insert(self.chat.response(solution), Author.CORRECTOR),))
+        problem, blank = like.problem, Turn(like.turns[0].prompt, like.turns[0].limit)
+        turn = problem.reply or {"role": "assistant", "content": problem.solution or ""}
+        solution = target(self.chat, problem.messages, blank.prompt, turn, problem.tools)
+        return Episode(problem, (blank.insert(solution, Author.CORRECTOR),))
 
     def _best_prefix(
         self, episode: Episode, values: Mapping[Episode, Tensor], rng: np.random.Generator

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import jinja2
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.baked_prompt import with_prompt, without_prompt
 from nudgeflow.models.control_tokens import any_of, control_tokens, role_markers
-from nudgeflow.models.loading import load_tokenizer
+from nudgeflow.models.loading import load_config, load_tokenizer, under_adapters
 from nudgeflow.models.source import BUILTIN
+from nudgeflow.models.tool_turns import Tools, ToolTurns
 from nudgeflow.problem import Message, Problem
 from nudgeflow.system.errors import InputError
 
@@ -28,8 +31,11 @@ Tokens = tuple[int, ...]
 
 
 class Chat:
-    def __init__(self, model: ModelSettings, *, as_served: bool = False) -> None:
-        """`as_served` accepts a template that drops the message, so that a champion with one can be scored and lose."""
+    def __init__(self, model: ModelSettings, *, as_served: bool = False, for_task: bool = True) -> None:
+        """`as_served` accepts a template that drops the message, so that a champion with one can be scored and lose.
+
+        Without `for_task`, as for a judge, the model's prompt template and system prompt are left out.
+        """
         self.name, self._as_served = model.name, as_served
         if model.chat_template and not re.search(r"{[{%]", model.chat_template):
             raise InputError(
@@ -37,35 +43,53 @@ class Chat:
                 "template's text, not a path or a name: paste the text into params.yaml, under `chat_template: |-`."
             )
         self.tokenizer = load_tokenizer(model)
-        own = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEMPLATE
+        template = model.chat_template or _own_template(self.tokenizer)
         # Written into the template, so that whoever serves the export builds the prompt that training saw.
         fixed = "".join(f"{{% set {key} = {json.dumps(value)} %}}" for key, value in model.template_options.items())
-        self.tokenizer.chat_template = fixed + (model.chat_template or own)
+        self.tokenizer.chat_template = fixed + (with_prompt(template, model) if for_task else without_prompt(template))
+        if model.prompt_template:  # saved with the tokenizer, for whoever fills it from columns
+            self.tokenizer.init_kwargs["prompt_template"] = model.prompt_template
+        self._tool_turns = ToolTurns(lambda messages, tools: self._render(messages, tools=tools), model.name)
+        declared_stops, self.context_length, self._vocabulary_size = _declared_limits(model)
         self._checked_roles: set[tuple[str, ...]] = set()
         self.check_roles(("user",))
-        self.end_of_turn = self._find_end_of_turn()
+        if for_task and model.system_prompt:
+            self._check_system_prompt(model.system_prompt)
+        [self.end_of_turn] = self._known([self._find_end_of_turn()])
         self._can_sanitize = hasattr(self.tokenizer, "sanitize_control_tokens")
         # These two are saved with the tokenizer as well.
         self.tokenizer.chat_control_tokens, self.tokenizer.sanitize_control_tokens = role_markers(self.tokenizer), True
-        self._control, self._markers = control_tokens(self.tokenizer), any_of(self.tokenizer.chat_control_tokens)
-        declared_stops, self.context_length = _declared_limits(model)
+        self.control, self._markers = control_tokens(self.tokenizer), any_of(self.tokenizer.chat_control_tokens)
         self.stop_ids = frozenset({self.end_of_turn, self.tokenizer.eos_token_id, *declared_stops} - {None})
         self.piece: Callable[[int], str] = cache(lambda token: self.text([token]))
 
-    def prompts(self, conversations: Sequence[list[Message]]) -> list[Tokens]:
-        """Only the template writes control tokens: any in a message stay text."""
+    def prompts_of(self, problems: Sequence[Problem]) -> list[Tokens]:
+        return self.prompts([each.messages for each in problems], [each.tools for each in problems])
+
+    def prompts(self, conversations: Sequence[list[Message]], tools: Sequence[Tools] = ()) -> list[Tokens]:
+        """Only the template writes control tokens: any in a message stay text. `tools` has each conversation's."""
         if not conversations:
             return []
-        texts = [self._render(messages, quote=True, add_generation_prompt=True) for messages in conversations]
+        rows = list(zip(conversations, tools or [[]] * len(conversations), strict=True))
+        texts = [self.render(*row, add_generation_prompt=True) for row in rows]
         for messages in conversations:
-            self.check_roles(tuple(message["role"] for message in messages))
+            if all(message["role"] != "tool" and "tool_calls" not in message for message in messages):
+                self.check_roles(tuple(message["role"] for message in messages))
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [
-            self._sanitized(messages, add_generation_prompt=True)
-            if self._control.search(_strings(messages))
-            else tuple(ids)
-            for messages, ids in zip(conversations, encoded, strict=True)
+            self._sanitized(self._tool_turns.fitted(messages, own), tools=own or None, add_generation_prompt=True)
+            if self.control.search(_strings(messages) + str(own))
+            else self._known(ids)
+            for (messages, own), ids in zip(rows, encoded, strict=True)
         ]
+
+    def render(self, messages: list[Message], tools: Tools | None = None, add_generation_prompt: bool = False) -> str:
+        fitted = self._tool_turns.fitted(messages, tools or [])
+        return self._render(fitted, quote=True, tools=tools or None, add_generation_prompt=add_generation_prompt)
+
+    def encode_rendered(self, text: str) -> Tokens:
+        """Text that the template wrote, whose control tokens are meant."""
+        return self._known(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def continuation(self, text: str) -> Tokens:
         """Text that follows a line break. It stays text: nothing in it becomes a special token."""
@@ -104,30 +128,52 @@ class Chat:
             )
         self._checked_roles.add(roles)
 
+    def _check_system_prompt(self, text: str) -> None:
+        if text.strip() not in self._render([{"role": "user", "content": "?"}], add_generation_prompt=True):
+            raise InputError(
+                f"The chat template of {self.name} drops system messages. Put the text in model.prompt_template."
+            )
+
+    def _known(self, tokens: Sequence[int]) -> Tokens:
+        """A tokenizer may have more tokens than its model, so long as none of those is used."""
+        if tokens and (highest := max(tokens)) >= self._vocabulary_size:
+            raise InputError(
+                f"The tokenizer of {self.name} does not fit its model: {self.tokenizer.decode([highest])!r} is token "
+                f"{highest}, but the model knows only {self._vocabulary_size}. Use the tokenizer that it was trained "
+                "with. If you added tokens, call resize_token_embeddings before you save the model."
+            )
+        return tuple(tokens)
+
     def _sanitized(self, messages: list[Message], **options: Any) -> Tokens:
-        problem = f"The text {messages[-1]['content'][:60]!r} or an earlier turn spells a control token of {self.name}"
+        problem = (
+            f"The text {str(messages[-1]['content'])[:60]!r} or an earlier turn spells a control token of {self.name}"
+        )
         if not self._can_sanitize:
             raise InputError(f"{problem}. Install transformers 5.25 or later, which keeps it as text, or remove it.")
         try:
             options |= {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-            return tuple(self.tokenizer.apply_chat_template(messages, **options))
+            return self._known(self.tokenizer.apply_chat_template(messages, **options))
         except ValueError as error:
             raise InputError(f"{problem}. {error}. Remove it from the row.") from error
 
     def _encode(self, text: str) -> Tokens:
         if self._markers.search(text):
             return self._sanitized([{"role": "user", "content": text}], chat_template="{{ messages[0].content }}")
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+        return self._known(
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        )
 
     def _render(self, messages: list[Message], quote: bool = False, **options: Any) -> str:
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+            has_ours = "system" not in str(messages) and re.search(r'system="[^"]', self.tokenizer.chat_template)
+            remedy = "Put model.system_prompt into model.prompt_template" if has_ours else "Correct the row"
             roles = ", ".join(message["role"] for message in messages)
             row = f", such as {messages[0]['content'][:60]!r}" if quote else ""
             raise InputError(
                 f"The chat template of {self.name} fails on a conversation of [{roles}]{row}: {error}. "
-                "Correct the row, or set model.chat_template."
+                f"{remedy}, or set model.chat_template."
             ) from error
 
     def _find_end_of_turn(self) -> int:
@@ -148,16 +194,22 @@ def _strings(messages: list[Message]) -> str:
     return "\n".join(str(value) for message in messages for value in message.values())
 
 
-def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None]:
-    """The stop ids and the context length that a model's files declare."""
-    if model.name in BUILTIN:
-        return [], 8192
-    config = AutoConfig.from_pretrained(model.name, revision=model.revision, trust_remote_code=model.trust_remote_code)
-    stops = None
+def _own_template(tokenizer: Any) -> str:
+    """Some models have a second template for tools, which is joined to the first."""
+    if isinstance(named := tokenizer.chat_template, dict) and "tool_use" in named:
+        return "{% if tools %}" + named["tool_use"] + "{% else %}" + tokenizer.get_chat_template() + "{% endif %}"
+    return str(tokenizer.get_chat_template()) if named else PLAIN_TEMPLATE
+
+
+def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None, float]:
+    """The stop ids, the context length and the number of tokens that a model's files declare."""
+    if (model := under_adapters(model)).name in BUILTIN:
+        return [], 8192, math.inf
+    config, stops = load_config(model).get_text_config(), None
     with contextlib.suppress(OSError):  # the file is optional
         stops = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return [stops] if isinstance(stops, int) else list(stops or []), length
+    length = getattr(config, "max_position_embeddings", None)
+    return [stops] if isinstance(stops, int) else list(stops or []), length, getattr(config, "vocab_size", math.inf)
 
 
 def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) -> None:
@@ -167,4 +219,4 @@ def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) 
 
 def prompt_token_counter(model: ModelSettings) -> Callable[[Sequence[Problem]], list[int]]:
     chat = Chat(model)
-    return lambda problems: [len(prompt) for prompt in chat.prompts([problem.messages for problem in problems])]
+    return lambda problems: [len(prompt) for prompt in chat.prompts_of(problems)]

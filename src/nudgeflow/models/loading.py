@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.models.source import BUILTIN
+from nudgeflow.models.source import BUILTIN, adapter_base, model_file
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.system.errors import InputError
 
@@ -17,17 +17,51 @@ def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
     return model if place is None else ModelSettings(name=str(place), trust_remote_code=model.trust_remote_code)
 
 
+def under_adapters(model: ModelSettings) -> ModelSettings:
+    """The model that a PEFT adapter was trained on; any other model itself."""
+    base = adapter_base(model.name, model.revision)
+    return under_adapters(model.model_copy(update={"name": base[0], "revision": base[1]})) if base else model
+
+
+def load_config(model: ModelSettings) -> Any:
+    return _from_pretrained(AutoConfig, model)
+
+
 def load_tokenizer(model: ModelSettings) -> Any:
-    return tiny_tokenizer(model.name) if model.name in BUILTIN else _from_pretrained(AutoTokenizer, model)
+    if model.name in BUILTIN:
+        return tiny_tokenizer(model.name)
+    if (base := under_adapters(model)) != model and not model_file(model.name, model.revision, "tokenizer_config.json"):
+        return load_tokenizer(base)
+    tokenizer = _from_pretrained(AutoTokenizer, model)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 3:  # transformers makes an empty one where files lack
+        raise InputError(f"{model.name} has no tokenizer. Save the model's own there, with tokenizer.save_pretrained.")
+    return tokenizer
 
 
 def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
+    """A PEFT adapter is merged into its base."""
+    if base := adapter_base(model.name, model.revision):
+        return _merged(model, model.model_copy(update={"name": base[0], "revision": base[1]}), dtype)
     if model.name not in BUILTIN:
         return _from_pretrained(AutoModelForCausalLM, model, dtype=dtype).eval()
     tiny = tiny_model(model.name).eval()
     for parameter in tiny.parameters():  # `to` would round the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
     return tiny
+
+
+def _merged(adapter: ModelSettings, base: ModelSettings, dtype: torch.dtype) -> Any:
+    from peft import PeftModel
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            adapted = PeftModel.from_pretrained(load_model(base, dtype), adapter.name, revision=adapter.revision)
+        return adapted.merge_and_unload().requires_grad_(True).eval()
+    except (AttributeError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The adapter {adapter.name} cannot be merged into its base {base.name}: {str(error)[:300]} "
+            "Merge it with PEFT yourself, and name the folder that you save."
+        ) from error
 
 
 def _from_pretrained(auto_class: Any, model: ModelSettings, **options: Any) -> Any:

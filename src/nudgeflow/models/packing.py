@@ -30,7 +30,7 @@ class Tree:
     paths: list[np.ndarray]  # for each sequence, its nodes
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     for index, (left, right) in enumerate(zip(first, second, strict=False)):
         if left != right:
             return index

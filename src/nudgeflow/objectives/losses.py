@@ -13,6 +13,7 @@ from nudgeflow.objectives.clipped import clip_loss, fipo_loss, gspo_loss
 from nudgeflow.objectives.guidance import distill_loss
 from nudgeflow.objectives.nfpo import dppo_loss, nfpo_loss
 from nudgeflow.objectives.regression import regression_loss
+from nudgeflow.objectives.supervised import imitation_loss
 from nudgeflow.objectives.tic import tic_loss
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.plugins import load_plugin
@@ -28,6 +29,7 @@ LOSSES: dict[str, Callable[[LossInputs, Any], LossOutput]] = {
     "tic": tic_loss,
     "regression": regression_loss,
     "distill": distill_loss,
+    "imitation": imitation_loss,
 }
 
 

@@ -34,6 +34,7 @@ class Stage:
     settings: Mapping[str, Any] = field(default_factory=dict)
     models: Sequence[Model] = ()
     plugins: Sequence[str] = ()
+    databases: Sequence[str] = ()
     libraries: Sequence[str] = ()
     limits: Mapping[str, float] = field(default_factory=dict)  # an output that passed stricter ones serves too
     state: Sequence[State] = ()
@@ -78,6 +79,10 @@ def _training(settings: Settings) -> list[Stage]:
 
 def _ingest(settings: Settings) -> Stage:
     read = _data(settings, *CHECKING, *SPLITTING, "max_prompt_tokens")
+    if settings.is_maths:
+        read["is_maths"] = settings.is_maths
+    if prompt := settings.model.prompt:
+        read["model"] = {"prompt_template": prompt.body}
     limits = {f"data.sources.{name}.max_row_mb": settings.data.source(name).max_row_mb for name in settings.data.names}
     return Stage("ingest", {}, read, libraries=READING, limits=limits, state=["datasets"])
 
@@ -90,6 +95,7 @@ def _validate(settings: Settings) -> Stage:
         {"ingest": EVERYTHING},
         _data(settings, *SPLITTING) | {"rewards": keyed(rewards, "reward_model")},
         plugins=rewards.plugins,
+        databases=rewards.databases,
         libraries=[*VALIDATING, *_graders_libraries(rewards)],
         limits={"data.max_rejected_share": data.max_rejected_share, "rewards.max_error_rate": rewards.max_error_rate},
         state=["graders"],
@@ -131,8 +137,14 @@ def _sft(settings: Settings) -> Stage | None:
     if not settings.sft:
         return None
     read = _trainer(settings) | {"sft": keyed(settings.sft), "compute": keyed(settings.compute, "engine")}
-    inputs = {"prepare": ("sft.jsonl",), **_from_start(settings, "model")}
-    return Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *_adapters(settings)])
+    prepared = ("sft.jsonl", "validation.jsonl") if settings.sft.validate_every else ("sft.jsonl",)
+    inputs = {"prepare": prepared, **_from_start(settings, "model")}
+    stage = Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *_adapters(settings)])
+    if not settings.sft.is_scored:
+        return stage
+    read |= {"compute": _rollout_compute(settings)}
+    stage = replace(stage, settings=read, libraries=[*_generating(settings), *_adapters(settings)])
+    return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
 
 
 def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
@@ -150,7 +162,9 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_grading(settings)}
     models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
     libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
-    stage = Stage(f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], libraries)
+    stage = Stage(
+        f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], rewards.databases, libraries
+    )
     return _scoring(stage, settings, settings.data.train_names, "max_new_tokens") if phase.validate_every else stage
 
 
@@ -217,9 +231,10 @@ def _scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluat
         settings={**stage.settings, **read},
         models=list(dict.fromkeys([*stage.models, *_graders_models(rewards)])),
         plugins=list(dict.fromkeys([*stage.plugins, *rewards.plugins])),
+        databases=list(dict.fromkeys([*stage.databases, *rewards.databases])),
         libraries=[*stage.libraries, *_graders_libraries(rewards)],
         # Lowering a limit repeats scoring, whose answers are kept. It never repeats training.
-        limits={} if stage.kind == "rl" else {"rewards.max_error_rate": rewards.max_error_rate},
+        limits={} if stage.kind in ("sft", "rl") else {"rewards.max_error_rate": rewards.max_error_rate},
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nudgeflow.pipeline.libraries import Versions, installed_versions
 from nudgeflow.pipeline.needed_graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.plugin_code import PluginCode, read_plugin
 from nudgeflow.pipeline.store import FORMAT, CacheEntry, Manifest, limits_passed
+from nudgeflow.rewards.databases import digest_databases
 from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.system.redaction import public
 from nudgeflow.workspace.datasets import dataset_digests
@@ -37,6 +39,7 @@ class Keys:
         self.workspace, self.settings, self.stages = workspace, settings, stages
         self._fingerprints: dict[Model, str] = {}
         self._plugins: dict[str, PluginCode] = {}
+        self._digest_databases = cache(digest_databases)
 
     def ingredients(self, stage: Stage, finished: Finished, here: bool) -> dict[str, Any]:
         ingredients = self.declared(stage, finished)
@@ -88,6 +91,7 @@ class Keys:
             "code": code_digest(stage.module),
             "models": [self.fingerprint(*model) for model in stage.models],
             "plugins": {path: self.plugin(path).digest for path in stage.plugins},
+            **({"databases": list(map(self._digest_databases, stage.databases))} if stage.databases else {}),
         }
 
     def _with_limits(self, stage: Stage, ingredients: dict[str, Any]) -> dict[str, Any]:

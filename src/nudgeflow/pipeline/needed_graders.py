@@ -2,37 +2,40 @@
 
 from collections.abc import Iterable, Mapping
 
+from nudgeflow.config.rewards import entries_of
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.store import Manifest
-from nudgeflow.rewards.base import GRADER_OF_KIND
+from nudgeflow.rewards.base import usual_grader
 from nudgeflow.system.errors import InputError
 
 
 def ingested_kinds(finished: Mapping[str, Manifest]) -> dict[str, list[str]]:
-    """Each dataset's kinds of problem, once they are ingested."""
+    """Each dataset's kinds of problem, once they are ingested. `general:json` is one whose golds call for `json`."""
     counts = finished["ingest"].result.get("counts", {}) if "ingest" in finished else {}
-    return {name: list(count["kinds"]) for name, count in counts.items()}
+    return {name: count.get("tasks") or list(count["kinds"]) for name, count in counts.items()}
 
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:
     """`kinds` has each dataset's kinds of problem. Refuses a grader that is missing, or could grade none of them."""
     data, needed, scored_by = settings.data, set(), set()
     uses = [("evaluation", settings.evaluation_rewards, name) for name in (*data.train_names, *data.benchmarks)]
-    uses += [("rewards", settings.rewards, name) for name in data.train_names if settings.rl.phases]
+    if any(not phase.learns_from_pairs for phase in settings.rl.phases):
+        uses += [("rewards", settings.rewards, name) for name in data.train_names]
     for section, rewards, dataset in uses:
-        usual = {GRADER_OF_KIND[kind] for kind in kinds.get(dataset, ())}
-        chosen = rewards.graders.get(dataset)
-        if chosen in ("math", "code") and usual and chosen not in usual:
-            key = "evaluation" if section == "evaluation" and dataset in settings.evaluation.graders else "rewards"
-            raise InputError(
-                f"{key}.graders.{dataset} is {chosen}, but that dataset has no {chosen} problem, so nothing could be "
-                "graded. Remove the entry, or name a grader of your own."
-            )
-        graders = {chosen} if chosen else usual
+        tasks = [task.partition(":")[::2] for task in kinds.get(dataset, ())]
+        chosen = {entry.grader for entry in entries_of(rewards.graders.get(dataset, []))}
+        for name, fitting in (("math", {"math", "general"}), ("code", {"code"})):
+            if name in chosen and tasks and fitting.isdisjoint(kind for kind, _ in tasks):
+                key = "evaluation" if section == "evaluation" and dataset in settings.evaluation.graders else "rewards"
+                raise InputError(
+                    f"{key}.graders.{dataset} is {name}, but that dataset has no {name} problem, so nothing could be "
+                    "graded. Remove the entry, or name a grader of your own."
+                )
+        graders = chosen or {usual_grader(rewards, *task) for task in tasks}
         if "reward-model" in graders and rewards.reward_model is None:
             raise InputError(
-                f"The dataset {dataset!r} holds dialogue, which is graded by a reward model. "
-                f"Set rewards.reward_model.name, or name a grader of your own in rewards.graders.{dataset}."
+                f"The dataset {dataset!r} holds dialogue, which is graded by a reward model or by a chat model. Set "
+                f"rewards.reward_model.name or rewards.rubric, or name another grader in rewards.graders.{dataset}."
             )
         needed |= graders
         scored_by |= graders if section == "evaluation" else set()

@@ -36,9 +36,14 @@ def check_sources(keys: Keys) -> None:
         with suppress(OSError):
             _once(workspace, keys.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
     model = settings.model
-    is_ours = model.name in BUILTIN and not model.chat_template and not model.template_options
+    is_ours = model.name in BUILTIN and not (model.chat_template or model.template_options or model.system_prompt)
     if not is_ours and (runs_here or not model.trust_remote_code):
-        checked = [keys.fingerprint(model.name, model.revision), model.chat_template, model.template_options]
+        checked = [
+            keys.fingerprint(model.name, model.revision),
+            model.chat_template,
+            model.template_options,
+            model.system_prompt,
+        ]
         with suppress(OSError):  # a download that failed, which `prepare` retries before it checks the same
             _once(workspace, checked, partial(_check_template, model))
     for stage in keys.stages:
@@ -94,7 +99,7 @@ def _peek_at_kinds(workspace: Workspace, settings: Settings) -> dict[str, list[s
 
     kinds = {}
     for name in [] if settings.schedule.commit else local_names(settings):
-        rows: Any = read_rows(workspace.dataset(name), settings.data.source(name))
+        rows: Any = read_rows(workspace.dataset(name), settings.data.source(name), settings.model.prompt)
         with suppress(InputError), closing(rows):  # `ingest` reports what is wrong with the files
-            kinds[name] = [row.problem.kind for row in islice(rows, PEEKED_ROWS) if row.problem]
+            kinds[name] = [row.problem.task for row in islice(rows, PEEKED_ROWS) if row.problem]
     return kinds

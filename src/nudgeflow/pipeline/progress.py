@@ -10,7 +10,14 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bar
 
 PLAIN_LINE_SECONDS = 30
-SHOWN = {"reward": "reward {:.2f}", "loss": "loss {:.3f}", "tokens_per_second": "{:,.0f} tokens/s"}
+SHOWN = {
+    "reward": "reward {:.2f}",
+    "loss": "loss {:.3f}",
+    "preference_accuracy": "pairs right {:.0%}",
+    "validation_score": "validation {:.1%}",
+    "validation_loss": "validation loss {:.3f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
 
 
 class Progress:
@@ -18,12 +25,16 @@ class Progress:
         self._stage, self._beat = stage, beat
         self._bar: tuple[Bar, TaskID] | None = None
         self._printed = time.monotonic()
+        self._latest: dict[str, float] = {}
         self._first: tuple[str, int, float] | None = None  # a resumed stage does not begin at step 0
 
     def update(self, step: int, total: int, metrics: Mapping[str, float], part: str = "") -> None:
         self._beat()
         title = f"{self._stage} {part}".strip()
-        shown = [text.format(metrics[name]) for name, text in SHOWN.items() if name in metrics]
+        # A step may lack a figure, as between validations. An RL loss says nothing of progress.
+        self._latest |= {name: metrics[name] for name in SHOWN if name in metrics}
+        names = [name for name in SHOWN if name in self._latest and not (name == "loss" and "reward" in self._latest)]
+        shown = [SHOWN[name].format(self._latest[name]) for name in names]
         detail = "  ".join([f"{step}/{total}", *shown, *self._time_left(part, step, total)])
         if sys.stderr.isatty():
             bar, task = self._bar = self._bar or _start_bar()

@@ -1,1 +1,1 @@
-"""Graders for math, code and dialogue."""
+"""Graders, which turn a response into a reward."""

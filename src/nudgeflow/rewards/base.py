@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, Protocol
 
-from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.rewards import RewardSettings, WeightedGrader, entries_of
 from nudgeflow.problem import Problem
 
 GradeVerdict = Literal["correct", "wrong", "timeout", "error", "unusable"]
@@ -51,5 +52,23 @@ class Grader(Protocol):
         ...
 
 
+def graders_of(settings: RewardSettings, problem: Problem) -> list[WeightedGrader]:
+    if chosen := settings.graders.get(problem.dataset):
+        return _alone(chosen) if isinstance(chosen, str) else chosen
+    return _alone(usual_grader(settings, problem.kind, problem.grader))
+
+
 def grader_name(settings: RewardSettings, problem: Problem) -> str:
-    return settings.graders.get(problem.dataset, problem.grader or GRADER_OF_KIND[problem.kind])
+    return "+".join(entry.grader for entry in graders_of(settings, problem))
+
+
+def usual_grader(settings: RewardSettings, kind: str, fitting: str = "") -> str:
+    """Where the settings name none. `fitting` is the one that the problem's gold calls for."""
+    if kind == "dialogue" and settings.reward_model:
+        return "reward-model"
+    if kind == "dialogue" and settings.rubric and not fitting:
+        return "rubric"
+    return "exact" if fitting == "sql" and not settings.database else fitting or GRADER_OF_KIND[kind]
+
+
+_alone = cache(entries_of)

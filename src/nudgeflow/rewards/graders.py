@@ -2,17 +2,22 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.rewards import RewardSettings, WeightedGrader
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, Grader, GradeVerdict, grader_name
+from nudgeflow.rewards.base import Grade, Grader, GradeVerdict, graders_of
+from nudgeflow.rewards.labels import grade_choice
+from nudgeflow.rewards.matching import grade_exact
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
+from nudgeflow.rewards.sql_grader import SqlGrader
 from nudgeflow.system.errors import FatalError, InputError
 
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
@@ -23,6 +28,24 @@ class PluginGrader(Pool):
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         return self.map(list(zip(problems, responses, strict=True)))
+
+
+class RegexGrader(Pool):
+    def __init__(self, settings: RewardSettings) -> None:
+        super().__init__("nudgeflow.rewards.matching:grade_regex", settings)
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return self.map([(*pair, self._settings) for pair in zip(problems, responses, strict=True)])
+
+
+@dataclass(frozen=True)
+class InProcessGrader:
+    """For a function that is always quick."""
+
+    function: Callable[[Problem, str], Grade]
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return [self.function(*pair) for pair in zip(problems, responses, strict=True)]
 
 
 class Router:
@@ -38,44 +61,66 @@ class Router:
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str], subject: str | None = None) -> list[Grade]:
         """A batch named by `subject` meets the error limit alone, so that other models and sets cannot dilute it."""
+        lists = [graders_of(self._settings, problem) for problem, _ in zip(problems, responses, strict=True)]
+        entries = {id(entry): entry for each in lists for entry in each}
+        keys = {
+            place: entry.model_dump_json(exclude={"weight", "name"}, exclude_unset=True)
+            for place, entry in entries.items()
+        }
         rows_of = defaultdict(list)
-        for row, (problem, _) in enumerate(zip(problems, responses, strict=True)):
-            rows_of[grader_name(self._settings, problem)].append(row)
-        grades: dict[int, Grade] = {}
-        for name, rows in rows_of.items():
-            if name not in self._graders:
-                self._graders[name] = self._start(name)
-            batch = self._with_retries(name, [problems[row] for row in rows], [responses[row] for row in rows])
-            self.counts.update(grade.verdict for grade in batch)
-            self._check_failures(name, batch, Counter() if subject else self._tallies[name], subject or "responses")
-            grades.update(zip(rows, batch, strict=True))
-        return [grades[row] for row in range(len(problems))]
+        for row, each in enumerate(lists):
+            for key in dict.fromkeys(keys[id(entry)] for entry in each):
+                rows_of[key].append(row)
+        grades: dict[tuple[str, int], Grade] = {}
+        for key, entry in {keys[place]: entry for place, entry in entries.items()}.items():
+            if key not in self._graders:
+                self._graders[key] = self._start(entry.grader, self._settings.of(entry))
+            rows = rows_of[key]
+            batch = self._with_retries(key, [problems[row] for row in rows], [responses[row] for row in rows])
+            self._check_failures(
+                entry.grader, batch, Counter() if subject else self._tallies[key], subject or "responses"
+            )
+            grades.update(((key, row), grade) for row, grade in zip(rows, batch, strict=True))
+        combined = [_weighed(each, [grades[keys[id(entry)], row] for entry in each]) for row, each in enumerate(lists)]
+        self.counts.update(grade.verdict for grade in combined)
+        return combined
 
-    def _with_retries(self, name: str, problems: list[Problem], responses: list[str]) -> list[Grade]:
-        grades = self._graders[name].grade(problems, responses)
+    def _with_retries(self, key: str, problems: list[Problem], responses: list[str]) -> list[Grade]:
+        grades = self._graders[key].grade(problems, responses)
         for retry in range(self._settings.retries):
             if not (rows := [row for row, grade in enumerate(grades) if grade.is_outage]):
                 break
             time.sleep(self._settings.retry_delay_seconds * 2**retry)
-            again = self._graders[name].grade([problems[row] for row in rows], [responses[row] for row in rows])
+            again = self._graders[key].grade([problems[row] for row in rows], [responses[row] for row in rows])
             for row, grade in zip(rows, again, strict=True):
                 grades[row] = grade
         return grades
 
-    def _start(self, name: str) -> Grader:
-        if name == "math":
-            return self._cleanup.enter_context(closing(MathGrader(self._settings)))
+    def _start(self, name: str, settings: RewardSettings) -> Grader:
+        """Graders with slow imports are imported only here."""
+        if name in ("exact", "choice"):
+            return InProcessGrader(grade_choice if name == "choice" else partial(grade_exact, options=settings))
+        if name == "json":
+            from nudgeflow.rewards.json_grader import JsonGrader
+
+            return JsonGrader(settings)
         if name == "code":
             from nudgeflow.rewards.code_grader import CodeGrader
 
-            return self._cleanup.enter_context(closing(CodeGrader(self._settings)))
-        if name == "reward-model":
-            if self._settings.reward_model is None:
-                raise InputError("Dialogue is graded by a reward model. Set rewards.reward_model.name.")
-            from nudgeflow.rewards.reward_model import RewardModelGrader  # imports torch
+            return self._cleanup.enter_context(closing(CodeGrader(settings)))
+        if name == "rubric":
+            from nudgeflow.rewards.rubric import RubricGrader
 
-            return RewardModelGrader(self._settings.reward_model, self._reward_model)
-        return self._cleanup.enter_context(closing(PluginGrader(name, self._settings)))
+            assert settings.rubric  # the settings are refused without
+            return self._cleanup.enter_context(closing(RubricGrader(settings.rubric)))
+        if name == "reward-model":
+            if settings.reward_model is None:
+                raise InputError("Dialogue needs a judge. Set rewards.reward_model.name, or rewards.rubric.")
+            from nudgeflow.rewards.reward_model import RewardModelGrader
+
+            return RewardModelGrader(settings.reward_model, self._reward_model)
+        pooled: dict[str, Any] = {"math": MathGrader, "regex": RegexGrader, "sql": SqlGrader}
+        return self._cleanup.enter_context(closing(pooled.get(name, partial(PluginGrader, name))(settings)))
 
     def _check_failures(self, name: str, grades: list[Grade], counts: Counter[str], subject: str) -> None:
         """The rate is each grader's own, so that a healthy one cannot hide a broken one."""
@@ -89,6 +134,22 @@ class Router:
             if all(grade.is_outage for grade in failures):
                 raise GraderOutageError(message)
             raise FatalError(f"{message}. Have it return 0 for a response that it cannot read, or raise the limit.")
+
+
+def _weighed(entries: Sequence[WeightedGrader], grades: Sequence[Grade]) -> Grade:
+    """The weighted mean. A part that is excused excuses the whole, and one that failed counts as 0."""
+    if len(grades) == 1:
+        return grades[0]
+    if excused := [grade for grade in grades if grade.excused]:
+        return max(excused, key=lambda grade: grade.is_outage)
+    titled = list(zip((entry.title for entry in entries), grades, strict=True))
+    parts = {title: grade.reward or 0.0 for title, grade in titled}
+    reward = sum(entry.weight * parts[entry.title] for entry in entries) / sum(entry.weight for entry in entries)
+    parts |= {f"{title}/{name}": score for title, grade in titled for name, score in grade.parts.items()}
+    detail = "; ".join(f"{title}: {grade.detail or grade.verdict}" for title, grade in titled)
+    verdicts = {grade.verdict for grade in grades}
+    label = next((grade.label for grade in grades if grade.label is not None), None)
+    return Grade("correct" if verdicts == {"correct"} else "wrong", reward, detail, parts=parts, label=label)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,18 @@
 """A pool worker: loads one grading function, then answers requests in a child that a limit may kill."""
 
+import asyncio
+import inspect
+import math
 import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from nudgeflow.rewards.base import CLOCK_FACTOR, ROUNDING, Grade
@@ -47,6 +53,7 @@ def main(connection: Connection) -> None:
 
 
 def serve(connection: Connection, function: Callable[..., Any], seconds: float, wait_seconds: float = 0) -> None:
+    runner = asyncio.Runner()  # one loop for all calls, as an async client belongs to the loop that first used it
     while True:
         try:
             arguments = connection.recv()
@@ -56,15 +63,29 @@ def serve(connection: Connection, function: Callable[..., Any], seconds: float, 
         signal.setitimer(signal.ITIMER_PROF, seconds)
         signal.setitimer(signal.ITIMER_REAL, wait_seconds or seconds * CLOCK_FACTOR)
         try:
-            grade = as_grade(function(*arguments))
+            result = function(*arguments)
+            grade = as_grade(runner.run(result) if inspect.iscoroutine(result) else result)
         except Exception as error:
-            grade = (Grade.excuse if is_outage(error) else Grade.of)("error", f"{function.__module__}: {error!r}")
+            grade = (Grade.excuse if is_outage(error) else Grade.of)("error", f"{_place(error, function)}: {error!r}")
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_REAL, 0)
         connection.send(grade)
 
 
+def _place(error: Exception, function: Callable[..., Any]) -> str:
+    """The grader's module, and the last line of its file that the error passed through."""
+    file = getattr(sys.modules.get(function.__module__), "__file__", None)
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`" if own else function.__module__
+
+
 def as_grade(result: Any) -> Grade:
+    if isinstance(result, Mapping) and result:
+        parts = {str(name): float(score) for name, score in result.items() if name != "reward"}
+        if not all(map(math.isfinite, parts.values())):
+            raise ValueError(f"each part must be a finite number, unlike {parts!r}")
+        whole = result["reward"] if "reward" in result else fmean(as_grade(each).reward or 0 for each in parts.values())
+        return replace(as_grade(whole), parts=parts)
     if result is None:
         return Grade.of("unusable")
     reward = result.reward if isinstance(result, Grade) else result

@@ -43,7 +43,7 @@ def respond(
     """`samples` responses to each problem, from the model in `folder`, or from the base model."""
     model = model_at(model, folder)
     chat = Chat(model, as_served=True)
-    prompts = chat.prompts([problem.messages for problem in problems])
+    prompts = chat.prompts_of(problems)
     requests = [
         Request(prompt, chat.room(len(prompt), max_new_tokens), problem_seed(problem, seed, member))
         for problem, prompt in zip(problems, prompts, strict=True)

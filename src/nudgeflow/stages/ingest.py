@@ -28,10 +28,13 @@ def run(context: Context) -> dict[str, Any]:
             locations[name] = workspace.dataset(name)
             dvc_hash = track_dataset(workspace, name)
             datasets.append({"name": name, "dvc_hash": dvc_hash, "uri": f"data/{name}", "revision": None})
-    counts = ingest(settings.data, locations, context.output)
+    counts = ingest(settings.data, locations, context.output, settings.model.prompt, settings.is_maths)
     if dataset_digests(workspace, settings) != context.ingredients["datasets"]:
         raise RuntimeError("A dataset changed while it was being read.")
     for name, count in counts["datasets"].items():
         if "unread" in count:
             context.notes.append(describe_unread(f"the dataset {name}", count["unread"]))
+        context.notes += [
+            f"Warning: {name}: {each.replace('.NAME.', f'.{name}.')}" for each in count.get("warnings", ())
+        ]
     return {"datasets": datasets, "counts": counts["datasets"]}

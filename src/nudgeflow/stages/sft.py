@@ -1,26 +1,58 @@
 """Trains the reference model on the worked solutions."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.training import SftSettings
 from nudgeflow.models.loading import model_at
 from nudgeflow.pipeline.context import Context
+from nudgeflow.rewards.graders import PerBatchGrader, open_grader
+from nudgeflow.rewards.metric import MEAN_REWARD, Metric
 from nudgeflow.system.errors import InputError
-from nudgeflow.training import Job, train_sft
+from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.ranks import on_ranks
 
 
 def run(context: Context) -> dict[str, Any]:
     assert context.settings.sft  # otherwise the graph has no such stage
     if problems := context.problems("sft"):
-        weights = context.settings.data.weights
-        train = partial(train_sft, settings=context.settings.sft, problems=problems, weights=weights)
-        return on_ranks(train, training_job(context))
+        settings, sft = context.settings, context.settings.sft
+        train = partial(train_sft, settings=sft, problems=problems, weights=settings.data.weights)
+        if sft.validate_every:
+            metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
+            inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)
+            train = partial(_validated, train, inputs, settings.evaluation_rewards, context.evaluation_reward_model)
+        totals = on_ranks(train, training_job(context))
+        context.notes += _notes(totals, sft)
+        return totals
     if not context.settings.rl.phases:
         raise InputError("No row has a worked solution and rl.phases is empty. Set data.sft, or add a phase.")
     context.notes.append("SFT was skipped, as no row has a worked solution. data.sft can name a dataset that has them.")
     return {"skipped": True}
+
+
+def _validated(
+    train: Callable[..., dict[str, Any]],
+    inputs: PhaseInputs,
+    rewards: RewardSettings,
+    reward_model: Path | None,
+    job: Job,
+) -> dict[str, Any]:
+    """What each rank runs, with graders of its own."""
+    with open_grader(rewards, reward_model) as grader:
+        return train(job, inputs=replace(inputs, validation_grader=PerBatchGrader(grader, "answers on validation")))
+
+
+def _notes(totals: dict[str, Any], sft: SftSettings) -> Iterator[str]:
+    if overlong := totals.get("overlong_rows"):
+        yield f"SFT left out a row {overlong:,} times, as it is longer than the model's context."
+    if (kept := totals.get("validation", {}).get("kept_step", totals["steps"])) < totals["steps"]:
+        yield f"SFT kept the weights of step {kept} of {totals['steps']}, whose {sft.select_by} on validation was best."
 
 
 def starting_model(context: Context) -> ModelSettings:

@@ -122,7 +122,7 @@ class Assembly:
         )
 
     def _local_chat(self, model: ModelSettings) -> LocalChat:
-        chat = Chat(model)
+        chat = Chat(model, for_task=False)
         return LocalChat(open_engine(model, self.job.compute.without_server(), chat.stop_ids), chat)
 
 
@@ -142,7 +142,7 @@ def environment(phase: Phase, grader: Grader | None, env: EnvFactory | None) -> 
 def demonstration_stream(phase: Phase, demonstrations: Sequence[Problem], seed: int) -> Stream | None:
     if not phase.needs_demonstrations:
         return None
-    if not (solved := [problem for problem in demonstrations if problem.solution]):
+    if not (solved := [problem for problem in demonstrations if problem.has_target]):
         raise InputError(f"Phase {phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
     return Stream(solved, seed)
 

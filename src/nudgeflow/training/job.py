@@ -33,7 +33,7 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseInputs:
-    """What an RL phase may be given besides its problems."""
+    """What an RL phase, or SFT, may be given besides its problems."""
 
     start: Path | None = None  # the output of an earlier job; None is the base model
     reference: Path | None = None  # likewise
@@ -43,3 +43,6 @@ class PhaseInputs:
     metric: Metric = MEAN_REWARD  # what `validate_every` measures
     validation_grader: Grader | None = None  # by default, the one that rewards the episodes
     env: EnvFactory | None = None  # what the policy acts in, in place of answering once to a grader
+
+
+FROM_BASE = PhaseInputs()

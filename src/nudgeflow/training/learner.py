@@ -54,6 +54,10 @@ class Learner(ScheduledAdamW):
         self.policy, self.world = policy, policy.world
         self.budget = compute.token_budget or (16384 if policy.hardware.device.type == "cuda" else 1536)
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.parameters.items()}
+
     def update(self, terms: Sequence[Term], step: int, measure: bool = False) -> Metrics:
         metrics = self.accumulate(terms)
         return metrics | self.apply_gradient(step, metrics["loss"], measure)

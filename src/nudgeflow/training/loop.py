@@ -82,6 +82,8 @@ def take_steps(
     last_saved = time.monotonic()
     with noting_sigterm(enabled=checkpoints is not None) as terminated:
         for step in range(totals["steps"], steps):
+            if validator and validator.has_stalled:
+                break
             metrics = _timed_step(trainer, step)
             totals.update({name: int(metrics[name]) for name in COUNTS if name in metrics}, steps=1)
             report(step + 1, metrics | (validator.observe(step + 1, metrics) if validator else {}))

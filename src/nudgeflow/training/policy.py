@@ -27,7 +27,7 @@ class Policy(Scorer):
 
     def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World) -> None:
         super().__init__(Network(load_model(start, torch.float32).to(hardware.device)), hardware)
-        self.chat, self.world = Chat(start), world
+        self.start, self.chat, self.world = start, Chat(start), world
         model = self.network.model
         self.adapted = _add_adapters(model, job.model.lora, job.seed) if job.model.lora else {}
         blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]

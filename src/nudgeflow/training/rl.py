@@ -30,7 +30,8 @@ from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.assembly import Assembly, demonstration_stream, environment
 from nudgeflow.training.checkpoints import run_identity
-from nudgeflow.training.job import Job, Metrics, PhaseInputs
+from nudgeflow.training.dpo import train_dpo
+from nudgeflow.training.job import FROM_BASE, Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.objective import Objective
@@ -41,7 +42,6 @@ from nudgeflow.training.validation import Validation
 log = logging.getLogger(__name__)
 
 SAMPLED_STEPS = 20  # rollouts.jsonl shows one group from about this many steps
-FROM_BASE = PhaseInputs()
 
 
 def train_rl(
@@ -51,6 +51,8 @@ def train_rl(
 
     `grader` rewards the answers. It is None if `inputs.env` gives the rewards.
     """
+    if phase.learns_from_pairs:
+        return train_dpo(job, phase, problems, replace(inputs, validation_grader=inputs.validation_grader or grader))
     identity = run_identity(job, phase, problems, inputs)
     with ExitStack() as resources:
         trainer = RlTrainer(job, phase, problems, grader, resources, inputs)

@@ -1,13 +1,16 @@
-"""Supervised training on worked solutions."""
+"""Supervised training on solutions and conversations."""
 
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from nudgeflow.algorithms.imitation import demonstrations
+from nudgeflow.algorithms.imitation import demonstrations, demonstrations_of
 from nudgeflow.config.training import SftSettings
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
@@ -15,24 +18,51 @@ from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
 from nudgeflow.training.checkpoints import run_identity
-from nudgeflow.training.job import Job, Metrics, PhaseInputs
+from nudgeflow.training.job import FROM_BASE, Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner, imitation
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
+from nudgeflow.training.validation import Schedule, Validation, open_collector
 
 
 def train_sft(
-    job: Job, settings: SftSettings, problems: Sequence[Problem], weights: Mapping[str, float] | None = None
-) -> Metrics:
-    """Train the base model on the problems' solutions. `weights` gives each dataset's share of the draws."""
-    solved = [problem for problem in problems if problem.solution]
+    job: Job,
+    settings: SftSettings,
+    problems: Sequence[Problem],
+    weights: Mapping[str, float] | None = None,
+    inputs: PhaseInputs = FROM_BASE,
+) -> dict[str, Any]:
+    """Train the base model on the problems' solutions. `weights` gives each dataset's share of the draws.
+
+    With `validate_every`, `inputs` has the validation problems, their grader and the metric.
+    """
+    solved = [problem for problem in problems if problem.has_target]
     if not solved:
         raise InputError("No row has a worked solution to train on. Name a dataset that has some in data.sft.")
     if settings.max_rows:  # chosen by content, so that new rows change the sample little
         solved = sorted(solved, key=lambda each: zlib.crc32(f"{job.seed} {each.id}".encode()))[: settings.max_rows]
     steps = math.ceil(len(solved) * settings.epochs / settings.batch_size)
     trainer = SftTrainer(job, settings, Stream(solved, job.seed % 2**32, weights), steps)
-    return run_loop(job, trainer, steps, run_identity(job, settings, solved, PhaseInputs(weights=weights)))
+    with ExitStack() as resources:
+        validation = _validation(job, settings, trainer, inputs, resources) if settings.validate_every else None
+        identity = run_identity(job, settings, solved, replace(inputs, weights=weights))
+        return run_loop(job, trainer, steps, identity, validation)
+
+
+def _validation(
+    job: Job, settings: SftSettings, trainer: "SftTrainer", inputs: PhaseInputs, resources: ExitStack
+) -> Validation:
+    policy, learner, problems, collector = trainer.policy, trainer.learner, inputs.validation, None
+    if settings.select_by == "loss":
+        if not (problems := [problem for problem in problems if problem.has_target]):
+            raise InputError("sft.select_by is loss, but no row of validation has a solution. Set it to score.")
+    elif inputs.validation_grader is None:
+        raise InputError("SFT is to be scored on validation. Give it `inputs.validation_grader`, or select by loss.")
+    else:
+        collector = open_collector(job, policy, inputs.validation_grader, resources)
+    schedule = Schedule("sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep)
+    loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
+    return Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, settings.patience)
 
 
 class SftTrainer:
@@ -45,13 +75,18 @@ class SftTrainer:
         self.stream, self.batch_size = stream, settings.batch_size
 
     def step(self, step: int) -> Metrics:
-        samples = demonstrations(self.stream.take(self.batch_size), self.policy.chat)
+        rows = [demonstrations_of(problem, self.policy.chat) for problem in self.stream.take(self.batch_size)]
+        samples = [sample for row in rows for sample in row]
         metrics = self.learner.update([imitation(self.policy, samples)], step) if samples else {}
         metrics.pop("imitation_loss", None)  # it is the loss
-        return metrics | {
-            "tokens": sum(len(sample.tokens) for sample in samples),
-            "overlong_rows": self.batch_size - len(samples),
-        }
+        tokens = sum(len(sample.tokens) for sample in samples)
+        return metrics | {"tokens": tokens, "rows": len(rows), "overlong_rows": rows.count([])}
+
+    def loss_on(self, problems: Sequence[Problem]) -> float:
+        """The mean over the trained tokens, as in a step."""
+        if not (samples := demonstrations([each for each in problems if each.has_target], self.policy.chat)):
+            raise InputError("No solution on validation fits in the model's context. Raise sft.validation_problems.")
+        return -torch.cat(self.learner.logprobs(None, samples, 1.0)).mean().item()
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors()

@@ -1,26 +1,49 @@
-"""Scores a phase on validation as it trains: its learning curve, and its best weights."""
+"""Scores a model on validation as it trains: its learning curve, its best weights, and when to stop."""
 
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
+from nudgeflow.envs import graded_answers
 from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import ROUNDING, Grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
+from nudgeflow.sampling import open_engine
+from nudgeflow.sampling.sampler import BatchSampler
 from nudgeflow.system.errors import InputError
-from nudgeflow.training.job import Metrics
+from nudgeflow.training.job import Job, Metrics
 from nudgeflow.training.policy import Policy
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What validation needs to know of SFT. A phase has the same fields."""
+
+    name: str
+    steps: int
+    validate_every: int | None
+    validation_problems: int | None
+    keep: str
+    max_new_tokens: int = 256
 
 
 def mean_score(scores: Sequence[float | None]) -> float:
     if not (known := [score for score in scores if score is not None]):
         raise InputError("None of the answers could be graded. Check the problems with `nudgeflow grade`.")
     return fmean(known)
+
+
+def open_collector(job: Job, policy: Policy, grader: Grader, resources: ExitStack) -> Collector:
+    """For a trainer that samples only to validate."""
+    engine = resources.enter_context(closing(open_engine(policy.start, job.compute, policy.chat.stop_ids)))
+    return Collector(BatchSampler(engine), graded_answers(grader), policy.chat, 1, 0.0, "zero", policy.world)
 
 
 class Validation:
@@ -31,30 +54,41 @@ class Validation:
 
     def __init__(
         self,
-        phase: Phase,
+        phase: Phase | Schedule,
         problems: Sequence[Problem],
         policy: Policy,
-        collector: Collector,
+        collector: Collector | None,
         weights: Mapping[str, Tensor],
         metric: Metric = MEAN_REWARD,
+        loss: Callable[[Sequence[Problem]], float] | None = None,
+        patience: int | None = None,
     ) -> None:
-        """`weights` are the live tensors, detached, that `keep: best` puts back."""
+        """`weights` are the live tensors, detached, that `keep: best` puts back. With no collector, `loss` chooses."""
         if not problems:
             raise InputError(f"Phase {phase.name!r} sets validate_every, and has no validation problems. Give it some.")
-        self.phase, self.policy, self.weights = phase, policy, weights
+        self.phase, self.policy, self.weights, self.loss, self.patience = phase, policy, weights, loss, patience
         self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
         limit = metric.max_new_tokens or phase.max_new_tokens
-        self.collector = replace(collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated)
+        self.collector = collector and replace(
+            collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated
+        )
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
-        self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, "score")}
+        self.measures = [name for name, is_taken in (("score", collector), ("loss", loss)) if is_taken]
+        self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, *self.measures)}
         self.metric = metric
         # Each problem's reward at the `start` and at the `best` step, and that `step`.
         self.leader: dict[str, Any] = {}
 
+    @property
+    def has_stalled(self) -> bool:
+        merits = self._merits()
+        first_best = next(index for index, merit in enumerate(merits) if merit >= max(merits) - ROUNDING)
+        return self.patience is not None and len(merits) - 1 - first_best >= self.patience
+
     def observe(self, step: int, metrics: Metrics) -> Metrics:
         """Count what a step cost, and validate if that is due."""
-        self.spent["samples"] += metrics["rollouts"]
+        self.spent["samples"] += metrics["rollouts"] if "rollouts" in metrics else metrics["rows"]
         self.spent["tokens"] += metrics["tokens"] + metrics.get("cut_tokens", 0)
         for clock in ("seconds", "cpu_seconds"):
             self.spent[clock] += metrics[clock]
@@ -62,25 +96,24 @@ class Validation:
         return self.validate(step) if step % self.phase.validate_every == 0 or step == self.phase.steps else {}
 
     def validate(self, step: int) -> Metrics:
-        self.collector.sampler.update(self.policy, step)
-        groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
-        self.collector.sampler.sleep()
-        rewards = [episode.earned for [episode] in groups]
-        score = mean_score([self.metric.score(reward) for reward in rewards])
-        for name, value in {"step": step, **self.spent, "score": score}.items():
+        rewards = self._rewards(step)
+        measured = {"score": mean_score([self.metric.score(reward) for reward in rewards])} if self.collector else {}
+        measured |= {"loss": self.loss(self.problems)} if self.loss else {}
+        for name, value in {"step": step, **self.spent, **measured}.items():
             self.curve[name].append(value)
         if self.best and self._takes_the_lead(rewards):
             self.leader.update(start=self.leader.get("start", rewards), best=rewards, step=step)
             for name, best in self.best.items():
                 best.copy_(self.weights[name])
-        return {"validation_score": score}
+        return {f"validation_{name}": value for name, value in measured.items()}
 
     def conclude(self) -> dict[str, Any]:
         """Leave the policy with the weights that the phase hands on, and say which those are."""
         for name, best in self.best.items():
             self.weights[name].copy_(best)
         kept = self._kept()
-        return {"kept_step": self.curve["step"][kept], "score": self.curve["score"][kept], "curve": self.curve}
+        measured = {name: self.curve[name][kept] for name in self.measures}
+        return {"kept_step": self.curve["step"][kept], **measured, "curve": self.curve}
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"{name}:best": tensor for name, tensor in self.best.items()}
@@ -88,10 +121,21 @@ class Validation:
     def state(self) -> dict[str, dict[str, Any]]:
         return {"spent": self.spent, "curve": self.curve, "leader": self.leader}
 
+    def _rewards(self, step: int) -> list[float | None]:
+        if self.collector is None:
+            return []
+        self.collector.sampler.update(self.policy, step)
+        groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
+        self.collector.sampler.sleep()
+        return [episode.earned for [episode] in groups]
+
+    def _merits(self) -> list[float]:
+        return self.curve["score"] if self.collector else [-loss for loss in self.curve["loss"]]
+
     def _takes_the_lead(self, rewards: list[float | None]) -> bool:
         """By the gate's metric, on the problems that both steps have a score for. Of equal scores the later wins."""
-        if not self.leader:
-            return self.curve["score"][-1] == max(self.curve["score"])
+        if not self.leader or not self.collector:
+            return self._merits()[-1] == max(self._merits())
         contest = {"best": self.leader["best"], "new": rewards}
         return best_of(same_rows(self.metric.scores(self.problems, contest, self.leader["start"]))) == "new"
 
@@ -99,5 +143,5 @@ class Validation:
         """A position in the curve."""
         if self.leader:
             return self.curve["step"].index(self.leader["step"])
-        scores = self.curve["score"]
-        return max(reversed(range(len(scores))), key=scores.__getitem__) if self.best else len(scores) - 1
+        merits = self._merits()
+        return max(reversed(range(len(merits))), key=merits.__getitem__) if self.best else len(merits) - 1

@@ -1,11 +1,12 @@
 """The layouts that are detected, in order of precedence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from nudgeflow.config.data import LayoutName
-from nudgeflow.data.layouts import code, dialogue, maths
-from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, PROMPT_COLUMNS, first_cell, unpack
+from nudgeflow.data.layouts import choices, code, dialogue, general, maths
+from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, PROMPT_COLUMNS, TEXT_COLUMNS, first_cell, unpack
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 
@@ -18,6 +19,8 @@ class Layout:
     columns: Sequence[Sequence[str]]  # a row has one column of each group
     parse: Callable[[Record], Problem]
     recognises: Callable[[Record], bool] = lambda record: True  # tells apart layouts with the same columns
+    # From all of a dataset's rows, a `parse` that knows what one row cannot tell, such as the set of labels.
+    parser_for: Callable[[Iterable[Record]], Callable[[Record], Problem]] | None = None
 
     def fits(self, record: Record) -> bool:
         return all(not record.keys().isdisjoint(group) for group in self.columns)
@@ -47,6 +50,16 @@ def _has_worked_solution(record: Record) -> bool:
     return "solution" in record or maths.has_marked_reply(record)
 
 
+def _is_instruction(record: Record) -> bool:
+    return "instruction" in record and record.keys().isdisjoint(("messages", "conversations"))
+
+
+def _dialogue(
+    name: LayoutName, columns: Sequence[Sequence[str]], parse: dialogue.Parse, recognises: Callable[[Record], bool]
+) -> Layout:
+    return Layout(name, columns, parse, recognises, partial(dialogue.with_checkable_replies, parse))
+
+
 CHAT_COLUMNS = ("prompt", "messages", "conversations")
 LAYOUTS = (
     Layout("verl", [["prompt"], ["reward_model"]], _parse_verl),
@@ -57,12 +70,29 @@ LAYOUTS = (
     Layout("deepcoder", [PROMPT_COLUMNS, ["tests"]], code.parse_deepcoder),
     Layout("hh-rlhf", [["chosen"], ["rejected"]], dialogue.parse_hh_rlhf, dialogue.is_transcript),
     Layout("preference", [["chosen"], ["rejected"]], dialogue.parse_preference),
+    Layout(
+        "multiple-choice",
+        [PROMPT_COLUMNS, choices.GOLD_COLUMNS],
+        choices.parse_multiple_choice,
+        choices.recognises,
+        choices.parser_for,
+    ),
     Layout("gsm8k", [PROMPT_COLUMNS, ANSWER_COLUMNS], maths.parse_gsm8k, maths.has_final_line),
-    Layout("problem-answer", [PROMPT_COLUMNS, ANSWER_COLUMNS], maths.parse_problem_answer),
+    Layout("problem-answer", [PROMPT_COLUMNS, ANSWER_COLUMNS], maths.parse_problem_answer, maths.has_maths_gold),
+    Layout(
+        "general",
+        [PROMPT_COLUMNS, [*general.GOLD_COLUMNS, "solution"]],
+        general.parse_general,
+        general.recognises,
+        general.parser_for,
+    ),
     Layout("math", [PROMPT_COLUMNS, ["solution", "completion", "messages"]], maths.parse_math, _has_worked_solution),
-    Layout("chat", [CHAT_COLUMNS], dialogue.parse_chat),
+    _dialogue("alpaca", [PROMPT_COLUMNS, ["output", "response"]], dialogue.parse_alpaca, _is_instruction),
+    _dialogue("chat", [CHAT_COLUMNS], dialogue.parse_chat, lambda record: True),
 )
-KNOWN_COLUMNS = frozenset(column for layout in LAYOUTS for group in layout.columns for column in group)
+KNOWN_COLUMNS = frozenset(column for layout in LAYOUTS for group in layout.columns for column in group).union(
+    TEXT_COLUMNS
+)
 
 
 def detect(record: Record) -> Layout | None:

@@ -4,8 +4,10 @@ import re
 from typing import Any
 
 from nudgeflow.data.identity import prompt_text
-from nudgeflow.data.layouts.cells import as_text, make_problem, prompt_and_reply, unpack
+from nudgeflow.data.layouts.cells import as_text, unpack
 from nudgeflow.data.layouts.code_tests import decompress_tests, named_function, parse_tests, source_lines
+from nudgeflow.data.layouts.conversations import prompt_and_reply
+from nudgeflow.data.layouts.problems import make_problem
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import CodeTests, Problem
 

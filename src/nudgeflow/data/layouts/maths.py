@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
-from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell, make_problem, prompt_and_reply
+from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell
+from nudgeflow.data.layouts.conversations import is_more_than_text, prompt_and_reply, prompt_and_turn
+from nudgeflow.data.layouts.golds import shape_of
+from nudgeflow.data.layouts.problems import make_problem
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 
@@ -13,7 +16,8 @@ BRACE = re.compile(r"\\.|[{}]")
 STATED_ANSWER = re.compile(r"answer\W{0,4}(?:is|:)", re.IGNORECASE)
 THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{MONTH}|{MONTH}-\d\d|#(?:N/A|NAME\?|(?:VALUE|REF|NUM|DIV/0)!)")
+SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|(?:VALUE|REF|NUM|DIV/0)!)")
+SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{MONTH}|{MONTH}-\d\d|{SPREADSHEET_ERROR.pattern}")
 MAX_ANSWER_CHARACTERS = 1000
 
 
@@ -37,9 +41,18 @@ def parse_problem_answer(record: Record) -> Problem:
 def parse_math(record: Record) -> Problem:
     prompt, solution = prompt_and_reply(record)
     answer = marked_answer(solution)
-    if answer is None and _is_bare_answer(solution):  # TRL keeps a bare gold in `solution`
+    if answer is None and is_bare_answer(solution):  # TRL keeps a bare gold in `solution`
         answer = solution
     return _math_problem(record, prompt, answer or "", solution)
+
+
+def has_maths_gold(record: Record) -> bool:
+    """A row with no gold, or with one that a spreadsheet spoilt, counts as well: it is reported alike."""
+    cell = first_cell(record, ANSWER_COLUMNS)
+    if not isinstance(cell, str | bool | dict | list) or shape_of(cell) == "math":
+        return True
+    is_marked = isinstance(cell, str) and (SPREADSHEET_DAMAGE.fullmatch(cell) or "\\boxed" in cell)
+    return shape_of(cell) == "text" and bool(is_marked or has_marked_reply(record))
 
 
 def has_final_line(record: Record) -> bool:
@@ -85,7 +98,7 @@ def _last_box(text: str) -> str | None:
     return ""
 
 
-def _is_bare_answer(text: str) -> bool:
+def is_bare_answer(text: str) -> bool:
     return "\n" not in text and len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", text)) < 2 and text.count("=") < 2
 
 
@@ -103,7 +116,9 @@ def _math_problem(record: Record, prompt: Any, answer: str, solution: str) -> Pr
         remedy = f"a spreadsheet turned the answer into {answer}; format the column as Text and type it again"
         raise UnusableRowError("changed by a spreadsheet", remedy)
     response = _as_response(solution, answer) if solution not in ("", answer) else None
-    return make_problem(record, prompt, "math", answer=answer, solution=response)
+    turn = prompt_and_turn(record)[1] if response else None
+    reply = {**turn, "content": response} if turn and is_more_than_text(turn) else None
+    return make_problem(record, prompt, "math", answer=answer, solution=response, reply=reply)
 
 
 def _as_response(solution: str, answer: str) -> str:

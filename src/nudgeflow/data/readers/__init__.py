@@ -9,6 +9,7 @@ from nudgeflow.data.readers.folders import APPS_FILES, suffix
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
 from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
+from nudgeflow.data.readers.unsupported import refuse_other_bytes
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
 from nudgeflow.system.errors import InputError
 
@@ -28,7 +29,9 @@ def _reader(path: Path, source: Source, header_score: HeaderScore) -> Iterator[R
     if path.is_dir():
         return _read_apps_problem(path, source)
     with open_bytes(path) as file:
-        magic = file.read(4)
+        start = file.read(16)
+    refuse_other_bytes(path, start)
+    magic = start[:4]
     if magic == b"PAR1":
         return _read_parquet(path, source)
     if magic == b"PK\x03\x04":

@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.readers.quoting import Cells, split_rows
 from nudgeflow.data.readers.text import max_row_size, open_bytes, read_lines
+from nudgeflow.data.readers.unsupported import refuse_other_archive, refuse_other_text
 from nudgeflow.data.records import RawRow, UnusableRowError, column_name
 from nudgeflow.system.errors import InputError
 
 HeaderScore = Callable[[Sequence[str]], int]  # how many of these column names a layout knows
-NumberedCells = tuple[int, Sequence[Any]]
 
 DELIMITERS = ",;\t|"
 CODE_FENCE = ["```"]  # ends a table that was copied from a chat
 HEADER_WITHIN = 30  # rows
+SUMMARY = re.compile(
+    r"(?:(?:grand |sub-? ?)?totals?|sum|average|mean|count)(?: \w+)?:?[\s\d.,]*|[\d,]+ rows", re.IGNORECASE
+)
+FIGURE = re.compile(r"[-+$€£(]*\d[\d\s.,]*[%)]?|=[A-Z]+\(.*\)")
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
 
 
@@ -33,7 +38,11 @@ def read_csv(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]
         for delimiter in source.delimiter or DELIMITERS
     }
     delimiter = max(headers, key=lambda candidate: headers[candidate][1])
-    yield from _rows(path, "line", _csv_cells(path, source, delimiter, skip=headers[delimiter][0]))
+    skip, (known_names, _) = headers[delimiter]
+    if not known_names:
+        refuse_other_text(path, "".join(head))
+    lines = _trim_after_quotes(islice(read_lines(path, source), skip, None))
+    yield from _rows(path, "line", split_rows(lines, delimiter, skip + 1))
 
 
 def read_xlsx(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
@@ -45,27 +54,15 @@ def read_xlsx(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow
                 raise InputError(f"{path} unpacks to more than 1 GB. Save it as CSV or Parquet.")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheet, header = _choose_sheet(path, book, source, score)
-            yield from _rows(path, "row", islice(enumerate(_sheet_cells(sheet), 1), header, None))
+            numbered = (Cells(*row) for row in enumerate(_sheet_cells(sheet), 1))
+            yield from _rows(path, "row", islice(numbered, header, None))
         except (zipfile.BadZipFile, KeyError, ValueError, TypeError, IndexError, SyntaxError, RuntimeError) as error:
+            refuse_other_archive(path)
             raise InputError(f"{path} is not a readable xlsx workbook ({error}). Unzip or save it again.") from error
 
 
 def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
-
-
-def _csv_cells(path: Path, source: Source, delimiter: str, skip: int) -> Iterator[NumberedCells]:
-    lines = _trim_after_quotes(islice(read_lines(path, source), skip, None))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
-    number = skip + 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f'{path}, line {number}: broken quoting ({error}). Put the whole cell in "…" and double the quotes inside.'
-        ) from None
 
 
 def _trim_after_quotes(lines: Iterable[str]) -> Iterator[str]:
@@ -124,22 +121,30 @@ def _as_shown(cell: Any) -> Any:
     return float(f"{value:.15g}") if isinstance(value, float) else value
 
 
-def _rows(path: Path, unit: str, table: Iterator[NumberedCells]) -> Iterator[RawRow]:
-    number, header = next(table, (1, []))
+def _rows(path: Path, unit: str, table: Iterator[Cells]) -> Iterator[RawRow]:
+    number, header, *_ = next(table, Cells(1, []))
     names = [column_name("" if cell is None else str(cell)) for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, {unit} {number}: two columns are named {repeated[0]!r}. Rename or remove one.")
     while names and not names[-1]:
         names.pop()
-    for number, cells in table:
-        if not any(map(_filled, cells)) or cells in (header, CODE_FENCE):
+    for number, cells, warning, broken in table:
+        place, filled = f"{unit} {number}", [str(cell).strip() for cell in cells if _filled(cell)]
+        if not filled or cells in (header, CODE_FENCE):
             continue
-        if any(map(_filled, cells[len(names) :])):
+        if broken:
+            fault = UnusableRowError("broken quoting", 'put the whole cell in "…", and double the quotes inside')
+            yield RawRow(place, {"source": cells[0]}, fault, "the row is dropped for a stray quote")
+        elif SUMMARY.fullmatch(filled[0]) and all(map(FIGURE.fullmatch, filled[1:])):
+            fault = UnusableRowError("summary row", "remove it from the file")
+            yield RawRow(place, {"source": cells}, fault, f"{filled[0]!r} looks like a summary row, and is dropped")
+        elif any(map(_filled, cells[len(names) :])):
             remedy = f"the header has {len(names)} columns; quote cells that contain the delimiter, or name the column"
-            yield RawRow(f"{unit} {number}", {"source": cells}, UnusableRowError("too many cells", remedy))
+            yield RawRow(place, {"source": cells}, UnusableRowError("too many cells", remedy))
         else:
             padded = [*cells, *[""] * (len(names) - len(cells))]
-            yield RawRow(f"{unit} {number}", {name: cell for name, cell in zip(names, padded, strict=False) if name})
+            record = {name: cell for name, cell in zip(names, padded, strict=False) if name}
+            yield RawRow(place, record, warning=warning)
 
 
 def _filled(cell: Any) -> bool:

@@ -19,7 +19,7 @@ import torch
 from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import load_model
-from nudgeflow.models.source import BUILTIN
+from nudgeflow.models.source import BUILTIN, adapter_base
 from nudgeflow.sampling.vllm import guard
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
 from nudgeflow.system.errors import InputError
@@ -65,9 +65,9 @@ class VllmServer:
         self.resources.close()
 
     def _model_arguments(self, model: ModelSettings) -> list[str]:
-        if model.name in BUILTIN:
-            load_model(model, torch.float32).save_pretrained(self.scratch / "tiny")
-            return [f"--model={self.scratch / 'tiny'}"]
+        if model.name in BUILTIN or adapter_base(model.name, model.revision):
+            load_model(model, torch.float32).save_pretrained(self.scratch / "model")
+            return [f"--model={self.scratch / 'model'}"]
         revision = [f"--revision={model.revision}", f"--code-revision={model.revision}"] if model.revision else []
         return [f"--model={model.name}", *revision, *(["--trust-remote-code"] if model.trust_remote_code else [])]
 

@@ -1,0 +1,112 @@
+"""The tokens that SFT teaches for an assistant's turn: the turn as the model's own template renders it."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from nudgeflow.models.chat import Chat, Tokens
+from nudgeflow.models.packing import shared_length
+from nudgeflow.models.thinking import TAGS, awaited_tag
+from nudgeflow.models.tool_turns import Tools
+from nudgeflow.problem import Message
+
+# Put inside each control token that a user's text spells. The text is cut there, so the token cannot form.
+CUT = "\U000f0000"
+_PLACEHOLDER = "Zq7reply"
+
+
+def target(chat: Chat, history: list[Message], prompt: Tokens, turn: Message, tools: Tools) -> Tokens:
+    """What follows `prompt`, the tokens of `history`, up to and with the token that stops the model."""
+    turn, awaited = _guarded(turn, chat.control), awaited_tag(chat, prompt)
+    opening = chat.render(history, tools, add_generation_prompt=True)
+    text = _in_one_piece(chat, history, opening, turn, tools, awaited)
+    if text is None:
+        reasoning, answer = _apart(turn, awaited)
+        text = _thinking(reasoning, awaited, opening) + _answer(chat, history, answer, tools)
+    if text.rstrip() == turn["content"] + chat.tokenizer.decode([chat.end_of_turn]):
+        return chat.response(turn["content"].replace(CUT, ""))
+    tokens = _encode(chat, opening, prompt, text)
+    if stop := next((index + 1 for index, token in enumerate(tokens) if token in chat.stop_ids), 0):
+        return tokens[:stop]
+    return (*_encode(chat, opening, prompt, text.rstrip()), chat.end_of_turn)
+
+
+def _in_one_piece(
+    chat: Chat, history: list[Message], opening: str, turn: Message, tools: Tools, awaited: str | None
+) -> str | None:
+    """The rendered turn, if it continues the prompt and has lost nothing."""
+    reasoning, answer = _apart(turn, awaited)
+    in_field = bool(reasoning) and _renders_reasoning(chat)
+    given = _with_reasoning(answer, reasoning) if in_field else turn
+    whole = chat.render([*history, given], tools)
+    text = whole.removeprefix(opening)
+    if not whole.startswith(opening) or not _has_content(text, answer):
+        return None
+    if awaited and (awaited not in text or text.lstrip().startswith(tuple(tag for tag, _ in TAGS))):
+        return None
+    kept = in_field or not reasoning or ("reasoning_content" not in turn and _has_content(text, turn))
+    return text if kept and reasoning in text else None
+
+
+def _answer(chat: Chat, history: list[Message], answer: Message, tools: Tools) -> str:
+    """The turn from where its content begins, for templates that open a past turn unlike a new one."""
+    before = chat.render([*history, {"role": "assistant", "content": _PLACEHOLDER}], tools).partition(_PLACEHOLDER)[0]
+    whole = chat.render([*history, answer], tools)
+    text = whole[shared_length(before, whole) :]
+    return text if _has_content(text, answer) else answer["content"]
+
+
+def _thinking(reasoning: str, awaited: str | None, opening: str) -> str:
+    if awaited:  # without its closing tag, the answer would earn nothing
+        return f"{reasoning}\n{awaited}\n\n" if reasoning else f"{awaited}\n\n"
+    is_off = opening.rstrip().endswith(tuple(closing for _, closing in TAGS))
+    return f"<think>\n{reasoning}\n</think>\n\n" if reasoning and not is_off else ""
+
+
+def _apart(turn: Message, awaited: str | None) -> tuple[str, Message]:
+    """The reasoning, from its own field or from between tags, and the turn without it."""
+    answer: Any = {key: value for key, value in turn.items() if key != "reasoning_content"}
+    for opening, closing in TAGS:
+        thought, closed, rest = turn["content"].partition(closing)
+        if closed and (thought.lstrip().startswith(opening) or closing == awaited):
+            return thought.lstrip().removeprefix(opening).strip(), answer | {"content": rest.lstrip()}
+    return turn.get("reasoning_content", ""), answer
+
+
+def _with_reasoning(answer: Message, reasoning: str) -> Any:
+    return {**answer, **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)}
+
+
+@lru_cache(maxsize=4)
+def _renders_reasoning(chat: Chat) -> bool:
+    turn = _with_reasoning({"role": "assistant", "content": "!"}, _PLACEHOLDER)
+    return _PLACEHOLDER in chat.render([{"role": "user", "content": "?"}, turn])
+
+
+def _has_content(text: str, turn: Message) -> bool:
+    """Beside a call, some templates have no place for text."""
+    return "tool_calls" in turn or turn["content"].strip() in text
+
+
+def _guarded(value: Any, control: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {_guarded(key, control): _guarded(item, control) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_guarded(item, control) for item in value]
+    if not isinstance(value, str):
+        return value
+    tags = {tag for pair in TAGS for tag in pair}
+    return control.sub(lambda token: token[0] if token[0] in tags else token[0][0] + CUT + token[0][1:], value)
+
+
+def _encode(chat: Chat, opening: str, prompt: Tokens, text: str) -> Tokens:
+    first, *others = text.split(CUT)
+    joined = chat.encode_rendered(opening + first)
+    tokens = joined[len(prompt) :] if joined[: len(prompt)] == prompt else _after_line_break(chat, first)
+    return (*tokens, *(token for piece in others for token in _after_line_break(chat, piece)))
+
+
+def _after_line_break(chat: Chat, text: str) -> Tokens:
+    """Some tokenizers put a space before the first word of a text, which must not appear mid-response."""
+    anchor, joined = chat.encode_rendered("\n"), chat.encode_rendered("\n" + text)
+    return joined[len(anchor) :] if joined[: len(anchor)] == anchor else chat.encode_rendered(text)

@@ -1,0 +1,115 @@
+"""The `json` grader: the share of fields that a response has right."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import jsonschema
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from nudgeflow.config.rewards import GraderOptions
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.matching import text_key
+from nudgeflow.rewards.replies import after_thinking, last_fenced
+from nudgeflow.system.errors import InputError
+
+NO_EXTRA_FIELDS = "no extra fields"
+OPENING = re.compile(r"\{\s*[\"'}]|\[\s*[-\d\"{\[\]tfn]")
+MISSING = object()
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+class JsonGrader:
+    def __init__(self, options: GraderOptions) -> None:
+        self._options, schema = options, options.json_schema or {}
+        # With a registry of its own, a `$ref` is never fetched.
+        self._schema = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        return [
+            self._grade(each.reference, after_thinking(text)) for each, text in zip(problems, responses, strict=True)
+        ]
+
+    def _grade(self, gold: Any, reply: str) -> Grade:
+        if gold is None and not self._options.json_schema:
+            return Grade.excuse("unusable", "no gold answer")
+        if isinstance(gold, str) and gold in (reply, _parsed(reply)):
+            return Grade.of("correct")
+        gold = spelt if isinstance(gold, str) and (spelt := _parsed(gold)) is not MISSING else gold
+        nothing = dict.fromkeys([*gold, NO_EXTRA_FIELDS], 0.0) if isinstance(gold, dict) else {}
+        if (given := find_json(reply, type(gold))) is MISSING:
+            return Grade("wrong", 0.0, "no valid JSON", parts=nothing)
+        if fault := self._schema_fault(given):
+            return Grade("wrong", 0.0, fault, parts=nothing)
+        reward = 1.0 if gold is None else self._share(gold, given)
+        if not isinstance(gold, dict) or not isinstance(given, dict):
+            return Grade("correct" if reward == 1 else "wrong", reward, parts=nothing)
+        parts = {field: self._share(value, given.get(field, MISSING)) for field, value in gold.items()}
+        extra = [field for field in given if field not in gold]
+        faults = {"wrong": [field for field, share in parts.items() if share < 1], "extra": extra}
+        detail = "; ".join(f"{fault}: {', '.join(fields)}" for fault, fields in faults.items() if fields)[:200]
+        return Grade(
+            "correct" if reward == 1 else "wrong", reward, detail, parts=parts | {NO_EXTRA_FIELDS: float(not extra)}
+        )
+
+    def _schema_fault(self, given: Any) -> str | None:
+        try:
+            fault = jsonschema.exceptions.best_match(self._schema.iter_errors(given))
+        except Unresolvable as error:
+            raise InputError(f"rewards.json_schema refers to {error.ref}, which is not in it. Paste it in.") from None
+        except RecursionError:
+            return "nested too deeply"
+        return f"it breaks the schema at {fault.json_path}: {fault.message}"[:200] if fault else None
+
+    def _share(self, gold: Any, given: Any) -> float:
+        """Each field or item counts equally, and one that the gold lacks counts as wrong."""
+        if isinstance(gold, dict) and isinstance(given, dict):
+            right = sum(self._share(value, given.get(field, MISSING)) for field, value in gold.items())
+            return right / len(gold.keys() | given.keys()) if gold or given else 1.0
+        if isinstance(gold, list) and isinstance(given, list):
+            right = sum(map(self._share, gold, given)) if self._options.ordered_lists else self._matched(gold, given)
+            return right / max(len(gold), len(given)) if gold or given else 1.0
+        if isinstance(gold, str) and isinstance(given, str):
+            return float(text_key(gold, self._options.ignore_case) == text_key(given, self._options.ignore_case))
+        return float(gold == given and isinstance(gold, bool) == isinstance(given, bool))
+
+    def _matched(self, gold: list[Any], given: list[Any]) -> float:
+        """The sum of shares when the items are paired in the best way."""
+        from scipy.optimize import linear_sum_assignment
+
+        shares = [[self._share(wanted, item) for item in given] for wanted in gold]
+        pairs = zip(*linear_sum_assignment(shares, maximize=True), strict=True) if gold and given else ()
+        return sum(shares[row][column] for row, column in pairs)
+
+
+def find_json(reply: str, wanted: type) -> Any:
+    """The whole reply, its last code block, or its last value of the wanted type. Nothing counts inside broken JSON."""
+    text = reply if _parsed(reply) is not MISSING else last_fenced(reply, "json") or reply
+    if (whole := _parsed(text)) is not MISSING:
+        return whole
+    values, at = [], 0
+    while opening := OPENING.search(text, at):
+        try:
+            value, at = DECODER.raw_decode(text, opening.start())
+            values.append(value)
+        except (ValueError, RecursionError):
+            if not opening[0][-1].isalnum():  # unlike `[1st]` or `[note]`, it was meant as JSON
+                return MISSING
+            at = opening.end()
+    return ([value for value in values if isinstance(value, wanted)] or values or [MISSING])[-1]
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return DECODER.decode(text)
+    return MISSING

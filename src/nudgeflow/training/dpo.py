@@ -1,0 +1,105 @@
+"""A phase of DPO, which learns from stored preference pairs and samples nothing."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nudgeflow.algorithms.imitation import fits, reply_sample
+from nudgeflow.config.parts import DpoLoss
+from nudgeflow.config.training import Phase
+from nudgeflow.explore.stream import Stream
+from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.models.sample import Sample
+from nudgeflow.models.scorer import Scorer
+from nudgeflow.models.world import World
+from nudgeflow.objectives import LossOutput
+from nudgeflow.objectives.supervised import dpo_loss
+from nudgeflow.problem import Problem
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json_lines
+from nudgeflow.training.checkpoints import run_identity
+from nudgeflow.training.job import Job, Metrics, PhaseInputs
+from nudgeflow.training.learner import Learner, Term
+from nudgeflow.training.loop import run_loop
+from nudgeflow.training.policy import Policy
+from nudgeflow.training.validation import Validation, open_collector
+
+
+def train_dpo(job: Job, phase: Phase, problems: Sequence[Problem], inputs: PhaseInputs) -> dict[str, Any]:
+    if not (pairs := [problem for problem in problems if problem.solution and problem.rejected]):
+        raise InputError(f"Phase {phase.name!r} learns from preference pairs, and no row has `chosen` and `rejected`.")
+    trainer, validation = DpoTrainer(job, phase, pairs, inputs), None
+    with ExitStack() as resources:
+        if phase.validate_every:
+            if inputs.validation_grader is None:
+                raise InputError(f"Phase {phase.name!r} sets validate_every. Give it a grader.")
+            policy, weights = trainer.policy, trainer.learner.weights
+            collector = open_collector(job, policy, inputs.validation_grader, resources)
+            validation = Validation(phase, inputs.validation, policy, collector, weights, inputs.metric)
+        totals = run_loop(job, trainer, phase.steps, run_identity(job, phase, pairs, inputs), validation)
+    if trainer.policy.world.is_main:
+        write_json_lines(job.output / "rollouts.jsonl", [])
+    return totals
+
+
+class DpoTrainer:
+    """The reference is the model that the phase starts from."""
+
+    def __init__(self, job: Job, phase: Phase, pairs: Sequence[Problem], inputs: PhaseInputs) -> None:
+        assert isinstance(phase.loss, DpoLoss)
+        self.settings, self.pairs_per_step, hardware = phase.loss, phase.prompts_per_step, pick_hardware(job.compute)
+        self.stream = Stream(pairs, zlib.crc32(f"{job.seed} {phase.name}".encode()), inputs.weights)
+        self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
+        self.reference = Scorer.frozen(self.policy.start, hardware)
+        self.learner = Learner(self.policy, phase, job.compute, phase.steps)
+
+    def step(self, step: int) -> Metrics:
+        pairs = [self.samples_of(problem) for problem in self.stream.take(self.pairs_per_step)]
+        samples = [each for pair in pairs if all(fits(each, self.policy.chat) for each in pair) for each in pair]
+        counts = {
+            "rows": len(pairs),
+            "overlong_rows": len(pairs) - len(samples) // 2,
+            "tokens": sum(len(sample.tokens) for sample in samples),
+            "updates": bool(samples),
+        }
+        if not samples:
+            return dict(counts)
+        term, output = self.term(samples)
+        measured = {name: values.float().mean().item() for name, values in output.metrics.items()}
+        return self.learner.update([term], step) | measured | counts | {"loss": output.loss.item()}
+
+    def samples_of(self, problem: Problem) -> list[Sample]:
+        chat, replies = self.policy.chat, (problem.solution or "", problem.rejected or "")
+        return [
+            reply_sample(chat, problem.messages, {"role": "assistant", "content": each}, problem) for each in replies
+        ]
+
+    def term(self, samples: list[Sample]) -> tuple[Term, LossOutput]:
+        """A term with the gradient of the loss, and the loss itself. `samples` alternate chosen and rejected.
+
+        A pair may be split between micro-batches or ranks. So a first pass finds the loss's slope in each reply's
+        log-probability, and the term weighs each reply by its slope.
+        """
+        logprobs_P2, reference_P2 = (
+            torch.stack([each.sum() for each in self.learner.logprobs(model, samples, 1.0)]).view(-1, 2)
+            for model in (None, self.reference)
+        )
+        output = dpo_loss(logprobs_P2.requires_grad_(), reference_P2, self.settings)
+        slopes = torch.autograd.grad(output.loss, logprobs_P2)[0].flatten()
+
+        def loss(chosen: list[int]) -> LossOutput:
+            logprobs_S = self.policy([samples[index] for index in chosen], 1.0).logprobs_S
+            slopes_S = slopes[chosen].repeat_interleave(torch.tensor([len(samples[index]) for index in chosen]))
+            return LossOutput((slopes_S.to(logprobs_S.device) * logprobs_S).sum())
+
+        return Term(samples, loss), output
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.learner.tensors()
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        return {"position": self.stream.taken}

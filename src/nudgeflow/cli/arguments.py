@@ -17,9 +17,10 @@ RUN_EXAMPLES = """examples:
   nudgeflow run --dry-run --set data.train=mine
   nudgeflow run --set 'rl.phases=[{method: grpo, steps: 60}]' --json"""
 METHOD_HELP = """a preset, your own loss as module:function, a phase or a list of phases in YAML, or `schedule` for
-rl.phases; NAME= before it names it. The first is the baseline"""
+rl.phases; NAME= before it names it. `sft.KEY=[A, B]` tries each value of an SFT setting. The first is the baseline"""
 COMPARE_EXAMPLES = """examples:
   nudgeflow compare grpo mintrl nfpo --seeds 5 --steps 60
+  nudgeflow compare 'sft.learning_rate=[1e-4, 3e-4, 1e-3]' --validation-only
   nudgeflow compare grpo schedule my_losses:cispo --json
   nudgeflow compare grpo 'fast={method: grpo, learning_rate: 1e-4}' --first-seed 100 --validation-only
   nudgeflow compare grpo 'both=[{method: mintrl, steps: 40}, {method: nfpo, steps: 20}]' --steps 60"""
@@ -32,6 +33,25 @@ GRADE_EXAMPLES = """examples:
   nudgeflow grade programs.jsonl --set rewards.seconds=10"""
 GRADER_HELP = """exact, choice, json, regex, sql, rubric, math, code, reward-model, package.module:function, or a
 weighted list in YAML (default: by the golds)"""
+EVALUATE_EXAMPLES = """examples:
+  nudgeflow evaluate champion 7 ./my-model
+  nudgeflow evaluate base Qwen/Qwen3-0.6B --on validation
+  nudgeflow evaluate champion --set 'data.benchmarks=[june]' --on june --json"""
+MODEL_HELP = """champion, a version's number, base, a folder, or a hub name with an optional @REVISION. The others are
+compared with the first"""
+IMPORT_EXAMPLES = """No gate judges the model. The next run must beat it to be promoted.
+
+examples:
+  nudgeflow import ./production-model
+  nudgeflow import my-team/ticket-router"""
+EXPORT_EXAMPLES = """examples:
+  nudgeflow export ../router
+  nudgeflow export ../router-lora --version 7 --adapter"""
+SERVE_EXAMPLES = """It runs vLLM where that is installed, and `transformers serve` otherwise.
+
+examples:
+  nudgeflow serve
+  nudgeflow serve --version 7 --port 8007"""
 METHODS_EXAMPLES = """examples:
   nudgeflow methods
   nudgeflow run --set 'rl.phases=[{method: nfpo, steps: 60}]'"""
@@ -147,6 +167,27 @@ def add_grade(subparsers: Any) -> None:
     _add_source_options(parser)
 
 
+def add_models(commands: Any) -> None:
+    summary = "score any models on the workspace's sets, without training"
+    evaluate = _command(commands, "evaluate", "evaluate:evaluate", summary, EVALUATE_EXAMPLES)
+    evaluate.add_argument("models", metavar="MODEL", nargs="+", help=MODEL_HELP)
+    evaluate.add_argument("--on", metavar="SET", action="append", default=[], help="only this set; may be repeated")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON value")
+    summary = "register a model that was trained elsewhere as the champion"
+    importing = _command(commands, "import", "models:import_model", summary, IMPORT_EXAMPLES)
+    importing.add_argument("model", metavar="MODEL", help="a folder, or a hub name with an optional @REVISION")
+    export = _command(commands, "export", "models:export", "write the champion to a folder", EXPORT_EXAMPLES)
+    export.add_argument("directory", metavar="DIR", type=Path, help="a new or empty folder")
+    export.add_argument("--adapter", action="store_true", help="only the LoRA adapter, for PEFT")
+    serve = _command(commands, "serve", "serve:serve", "answer OpenAI's chat routes with the champion", SERVE_EXAMPLES)
+    serve.add_argument("--port", type=int, metavar="P", help="by default 8000, or any free port")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
+    for parser in (export, serve):
+        parser.add_argument("--version", metavar="N", help="this version in place of the champion")
+    for parser in (evaluate, importing, export, serve):
+        add_set_option(parser)
+
+
 def add_methods(commands: Any) -> None:
     summary = "list the RL presets and their four parts"
     parser = _command(commands, "methods", "reference:methods", summary, METHODS_EXAMPLES)
@@ -249,5 +290,5 @@ def _command(commands: Any, name: str, handler: str, summary: str, examples: str
 
 
 # In the order of `nudgeflow --help`.
-COMMANDS: list[Callable[[Any], None]] = [add_init, add_run, add_compare, add_stage, add_grade, add_methods]
-COMMANDS += [add_lineage_and_rollback, add_approve, add_ui, add_deploy, add_doctor, add_gc]
+COMMANDS: list[Callable[[Any], None]] = [add_init, add_run, add_compare, add_models, add_stage, add_grade]
+COMMANDS += [add_methods, add_lineage_and_rollback, add_approve, add_ui, add_deploy, add_doctor, add_gc]

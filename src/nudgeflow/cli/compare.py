@@ -25,7 +25,8 @@ def compare(arguments: argparse.Namespace) -> None:
     for table in tables(result):
         print_table(*table)
     count = len(result["seeds"])
-    print(f"Intervals are over {count} seeds, from one SFT model." if count > 1 else "One seed gives no intervals.")
+    start = "each with its own SFT" if "sft" in result["runs"][0]["stages"] else "from one SFT model"
+    print(f"Intervals are over {count} seeds, {start}." if count > 1 else "One seed gives no intervals.")
     print(f"The plots are in {result['path']}, and in `nudgeflow ui`.")
 
 

@@ -37,6 +37,8 @@ def _print_lineage(lineage: dict[str, Any]) -> None:
     print(f"{model['name']}, version {model['version']}{' (rolled back)' if model['rolled_back'] else ''}")
     print(model["reason"], end="\n\n")
     print("".join(f"{label:<14}{fact}\n" for label, fact in _facts(lineage) if fact))
+    if lineage.get("imported"):
+        return
     print_table(
         ["dataset", "role", "from", "DVC hash", "revision"],
         [[each[key] or "" for key in ("name", "role", "uri", "dvc_hash", "revision")] for each in lineage["datasets"]],

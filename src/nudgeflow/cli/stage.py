@@ -28,7 +28,7 @@ def _alone(pipeline: Pipeline, name: str) -> None:
     for earlier in pipeline.before(stage):
         if not pipeline.find(earlier):
             raise InputError(f"{name} comes after {earlier.name}: run `nudgeflow stage {earlier.name}` first.")
-    _update(pipeline, stage)
+    update(pipeline, stage)
     print(pipeline.folder(stage.name))
 
 
@@ -44,13 +44,13 @@ def _for_dvc(pipeline: Pipeline, name: str) -> None:
     stage = pipeline.stage(name)
     for earlier in pipeline.before(stage):
         if not pipeline.find(earlier):
-            _update(pipeline, earlier)
-    _update(pipeline, stage)
+            update(pipeline, earlier)
+    update(pipeline, stage)
     folder = pipeline.folder(stage.name).relative_to(pipeline.workspace.root)
     write_json(path, {"stage": stage.name, "key": folder.name, "path": folder.as_posix()})
 
 
-def _update(pipeline: Pipeline, stage: Stage) -> None:
+def update(pipeline: Pipeline, stage: Stage) -> None:
     if pipeline.find(stage):
         print(f"{stage.name}: cached", file=sys.stderr)
         return

@@ -3,7 +3,6 @@
 import argparse
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,14 +11,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-import httpx
-
-from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.cli.ports import LOOPBACK, answers, free_port
+from nudgeflow.system.errors import FatalError
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.system.redaction import without_credentials
 from nudgeflow.workspace.repository import Workspace
 
-HOST = "127.0.0.1"
+HOST = LOOPBACK
 
 
 def ui(arguments: argparse.Namespace) -> None:
@@ -32,12 +30,12 @@ def serve_uis(workspace: Workspace, mlflow_port: int | None, prefect_port: int |
     addresses = {"MLflow": workspace.tracking_uri, "Prefect": os.environ.get("PREFECT_API_URL", "")}
     servers = {}
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        for name, port in (("MLflow", _port(mlflow_port, 5000)), ("Prefect", _port(prefect_port, 4200))):
+        for name, port in (("MLflow", free_port(mlflow_port, 5000)), ("Prefect", free_port(prefect_port, 4200))):
             if not addresses[name].startswith("http"):
                 addresses[name] = f"http://{HOST}:{port}"
                 servers[name] = stack.enter_context(_server(workspace, name, port))
         for name, address in addresses.items():
-            while name in servers and not _answers(address):
+            while name in servers and not answers(address):
                 _check_alive(workspace, servers)
             address = without_credentials(address).removesuffix("/api")
             print(f"{name}: {address}", flush=True)
@@ -76,20 +74,6 @@ def _server(workspace: Workspace, name: str, port: int) -> Iterator[subprocess.P
             process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-
-
-def _port(chosen: int | None, usual: int) -> int:
-    for port in [chosen] if chosen else [usual, 0]:
-        with suppress(OSError, OverflowError), socket.create_server((HOST, port)) as probe:
-            return int(probe.getsockname()[1])
-    raise InputError(f"Cannot listen on port {chosen}. Choose another, or leave the option out.")
-
-
-def _answers(address: str) -> bool:
-    try:
-        return httpx.get(address, trust_env=False).is_success
-    except httpx.HTTPError:
-        return False
 
 
 def _check_alive(workspace: Workspace, servers: dict[str, subprocess.Popen[bytes]]) -> None:

@@ -1,5 +1,6 @@
-"""Reads the methods to compare. Each becomes the `rl` block that it trains with."""
+"""Reads the methods to compare. Each becomes the `rl` block that it trains with, and any `sft` keys of its own."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -20,23 +21,43 @@ Block = dict[str, Any]
 def read_methods(texts: Sequence[str], rl: Block, steps: int) -> dict[str, Block]:
     """By name. `rl` is the workspace's block, and `steps` the length of a lone phase that gives none."""
     methods: dict[str, Block] = {}
-    for text in texts:
+    for text in (each for text in texts for each in _spread(text)):
         given_name, value = named.groups() if (named := NAMED.fullmatch(text)) else (None, text)
         parsed = parse_yaml(value, f"The method {text!r}")
         block = rl | _own_keys(parsed, rl, text)
         name = given_name or _default_name(parsed, block["phases"])
-        if name in (*methods, BEFORE_RL):
+        if name in methods or (name == BEFORE_RL and "sft" not in block):
             raise InputError(f"The name {name!r} is taken. Give {text!r} its own, as in 'other={value}'.")
         lone = {"steps": steps} if len(block["phases"]) == 1 else {}
         # A phase's name seeds it. Named by position, all methods meet the problems in one order, which pairs them.
         phases = [{"name": str(position), **lone, **phase} for position, phase in enumerate(block["phases"], 1)]
-        every = block.get("validate_every") or math.ceil(steps / VALIDATIONS)
+        if not steps and lone and "steps" not in block["phases"][0]:
+            raise InputError("rl.phases is empty, so the methods have no length. Give --steps.")
+        length = steps or sum(phase.get("steps", 0) for phase in phases)
+        every = block.get("validate_every") or math.ceil(length / VALIDATIONS) or None
         methods[name] = block | {"validate_every": every, "phases": phases}
     return methods
 
 
+def _spread(text: str) -> list[str]:
+    """`sft.epochs=[1, 2]` stands for `epochs-1={sft: {epochs: 1}}` and `epochs-2={sft: {epochs: 2}}`."""
+    if not (sweep := re.fullmatch(r"sft\.([a-z_]+)=(.*)", text, re.DOTALL)):
+        return [text]
+    parsed = parse_yaml(sweep[2], f"The method {text!r}")
+    if isinstance(parsed, dict) or (isinstance(parsed, list) and any(isinstance(each, dict) for each in parsed)):
+        return [text]  # only a name
+    if not (values := parsed if isinstance(parsed, list) else [parsed]):
+        raise InputError(f"{text} has no value to try. List some, as in 'sft.epochs=[1, 2, 4]'.")
+    key, unfit = sweep[1], r"[^\w.+-]"
+    return [f"{key}-{re.sub(unfit, '', str(value))}={json.dumps({'sft': {key: value}})}" for value in values]
+
+
 def _own_keys(parsed: Any, rl: Block, text: str) -> Block:
     match parsed:
+        case str() if parsed == BEFORE_RL:
+            return {"sft": {}, "phases": []}
+        case {"sft": dict()} if not parsed.get("phases"):
+            return parsed | {"phases": []}
         case str() if parsed == OWN_SCHEDULE:
             keys = {"phases": rl.get("phases", DEFAULT_PHASES)}
         case str():
@@ -56,4 +77,4 @@ def _own_keys(parsed: Any, rl: Block, text: str) -> Block:
 def _default_name(parsed: Any, phases: list[Block]) -> str:
     if isinstance(parsed, str):
         return parsed.rpartition(":")[2]
-    return "+".join(str(phase.get("method")) for phase in phases)
+    return "+".join(str(phase.get("method")) for phase in phases) or BEFORE_RL

@@ -71,13 +71,15 @@ def _scores(runs: Sequence[Run], clock: str, seconds: float) -> dict[str, list[f
 
 
 def _mean_curve(runs: Sequence[Run], clock: str) -> dict[str, list[Any]]:
-    """All seeds validate at the same steps."""
+    """All seeds validate at the same steps. One that stopped early stays at its last point."""
+    steps = max((run["curve"]["step"] for run in runs), key=len)
 
     def points(column: str) -> list[tuple[float, ...]]:
-        return list(zip(*(run["curve"][column] for run in runs), strict=True))
+        columns = [run["curve"][column] for run in runs]
+        return list(zip(*(each + each[-1:] * (len(steps) - len(each)) for each in columns), strict=True))
 
     costs = {cost: list(map(fmean, points(clock if cost == "seconds" else cost))) for cost in COSTS}
-    return {"step": runs[0]["curve"]["step"], **costs, "score": list(map(estimate, points("score")))}
+    return {"step": steps, **costs, "score": list(map(estimate, points("score")))}
 
 
 def _cost_to_reach(curve: dict[str, list[Any]], target: float) -> dict[str, float] | None:

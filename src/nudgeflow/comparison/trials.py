@@ -17,6 +17,7 @@ from nudgeflow.system.files import digest_value
 from nudgeflow.system.redaction import MASK, holds_secret
 
 RESULT = "comparison.json"
+ONLY_AT_THE_ENDS = 10**9  # as `validate_every`: before the first step, and after the last
 
 
 class StudyPlan(Section):
@@ -25,7 +26,7 @@ class StudyPlan(Section):
     methods: list[str] = Field(min_length=1)
     """As on the command line. The first is the baseline."""
     seeds: list[int] = Field(min_length=1)
-    """The values of `rl.seed`."""
+    """The values of `rl.seed`, and of `seed` too where the methods have their own SFT."""
     steps: PositiveInt | None = None
     """The steps of a method that gives none. By default, as many as `rl.phases` has in all."""
     validation_only: bool = False
@@ -55,7 +56,7 @@ class Trial:
 
     @property
     def title(self) -> str:
-        return "before RL" if self.method == BEFORE_RL else f"{self.method}, seed {self.seed}"
+        return "before RL" if self.seed is None else f"{self.method}, seed {self.seed}"
 
     @property
     def benchmarks(self) -> dict[str, float]:
@@ -64,6 +65,8 @@ class Trial:
     def record(self) -> Run:
         manifests = [self.pipeline.finished[stage.name] for stage in self.stages]
         phases = [dict(manifest.result) for manifest in manifests if manifest.stage != "score"]
+        if any(phase.get("skipped") for phase in phases):
+            raise InputError("No row has a solution for SFT to train on, so its settings cannot be compared.")
         validations = [phase.pop("validation") for phase in phases]
         counts = {name for phase in phases for name, value in phase.items() if isinstance(value, int)}
         assert self.seed is not None
@@ -82,15 +85,17 @@ class Study:
 
     def __init__(self, plan: StudyPlan) -> None:
         self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
-        settings, stages = self.pipeline.settings, self.pipeline.stages
-        self.shared = [stage for stage in self.pipeline.before(self.pipeline.stage("export")) if stage.kind != "rl"]
+        settings = self.pipeline.settings
         self.scored = bool(settings.data.benchmarks) and not plan.validation_only
-        if not (steps := plan.steps or sum(phase.steps for phase in settings.rl.phases)):
-            raise InputError("rl.phases is empty, so the methods have no length. Give --steps.")
-        methods = read_methods(plan.methods, self.pipeline.params.get("rl") or {}, steps)
+        steps = plan.steps or sum(phase.steps for phase in settings.rl.phases)
+        methods = read_methods(plan.methods, self._block("rl", {"phases": []}), steps)
+        # If one method changes SFT, each trains its own, so that all costs count from the base model.
+        self.own_kinds = ("sft", "rl") if any("sft" in block for block in methods.values()) else ("rl",)
+        before_export = self.pipeline.before(self.pipeline.stage("export"))
+        self.shared = [stage for stage in before_export if stage.kind not in self.own_kinds]
         # Seed by seed, so that a change in the machine's load falls on all methods alike.
         self.trials = [self._trial(name, rl | {"seed": seed}) for seed in plan.seeds for name, rl in methods.items()]
-        has_sft = any(stage.name == "sft" for stage in stages)
+        has_sft = any(stage.name == "sft" for stage in self.shared)
         self.before_rl = self._trial(BEFORE_RL, {"phases": []}) if has_sft and self.scored else None
 
     @property
@@ -119,21 +124,32 @@ class Study:
         cached = all(trial.pipeline.find(stage) for trial in self.all_trials for stage in trial.stages)
         return cached and (self.folder / RESULT).exists()
 
-    def _trial(self, method: str, rl: Block) -> Trial:
+    def _block(self, name: str, when_off: Block) -> Block:
+        block = self.pipeline.params.get(name)
+        return block if isinstance(block, dict) else {} if block is None else when_off
+
+    def _trial(self, method: str, block: Block) -> Trial:
+        own: Block = {"rl": {key: value for key, value in block.items() if key != "sft"}}
+        if "sft" in self.own_kinds:
+            sft = self._block("sft", {}) | block.get("sft", {})
+            sft |= {"validate_every": sft.get("validate_every") or ONLY_AT_THE_ENDS}
+            if sft.get("select_by") == "loss":
+                raise InputError(f"The method {method!r} needs SFT's score on validation. Set sft.select_by to score.")
+            own |= {"sft": sft, "seed": block["seed"]}
         try:
-            pipeline = Pipeline(self.pipeline.workspace, self.pipeline.params | {"rl": rl})
+            pipeline = Pipeline(self.pipeline.workspace, self.pipeline.params | own)
         except InputError as error:
             faults = str(error).partition("\n")[2]
             raise InputError(f"Correct the method {method!r}, whose phases stand in rl.phases:\n{faults}") from error
         if not all(phase.validate_every for phase in pipeline.settings.rl.phases):
             raise InputError(f"The method {method!r} turns validate_every off, and a comparison needs it. Remove that.")
-        phases = [stage for stage in pipeline.stages if stage.kind == "rl"]
+        phases = [stage for stage in pipeline.stages if stage.kind in self.own_kinds]
         return Trial(method, pipeline, [*phases, *([score_stage(pipeline.settings)] if self.scored else [])])
 
 
 def _joined(curves: list[dict[str, Any]]) -> Curve:
     """The phases end to end. A later phase's first point would repeat the place of the one before."""
-    joined = {name: list(values) for name, values in curves[0].items()}
+    joined = {name: list(values) for name, values in curves[0].items() if name != "loss"}
     for curve in curves[1:]:
         for name, values in joined.items():
             offset = 0 if name == "score" else values[-1]

@@ -67,7 +67,8 @@ def apply_override(params: dict[str, Any], override: str) -> None:
         slot = _slot(node, part, key)
         child = node.get(slot) if isinstance(node, dict) else node[slot]
         # A copy, because YAML anchors may share one block between several keys.
-        node[slot] = child.copy() if isinstance(child, dict | list) else {}
+        is_rl_off = node is params and slot == "rl" and child in ("off", False)  # one key must not turn it on
+        node[slot] = child.copy() if isinstance(child, dict | list) else {"phases": []} if is_rl_off else {}
         node = node[slot]
     node[_slot(node, parts[-1], key)] = parse_yaml(text, f"--set {key}")
 

@@ -12,7 +12,7 @@ from nudgeflow.config.data import DataSettings
 from nudgeflow.data.duplicates import CONFLICT, DUPLICATE
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import IngestedRow, read_entries, read_unusable
-from nudgeflow.data.profile import QUANTILES, TRAITS, Profile
+from nudgeflow.data.profile import QUANTILES, TRAITS, Profile, label_drift
 from nudgeflow.rewards.base import Grader
 
 COLUMNS = ("id", "place", "kind", "prompt", "answer", "solution", "prompt_length", "fault", "detail", "duplicate")
@@ -103,6 +103,11 @@ def drift_table(settings: DataSettings, profile: Profile, champion: dict[str, An
         for trait, share in champion["shares"].items()
     ]
     frame = pd.DataFrame(profile.traits, columns=TRAITS, dtype=float).assign(prompt_length=profile.lengths)
+    if drift := label_drift(champion, profile.summary()):
+        moves = ", ".join(f"{name!r} from {before:.0%} to {after:.0%}" for name, before, after in drift[:3])
+        frame["labels_moved"] = sum(abs(after - before) for _, before, after in drift) / 2  # total variation
+        finding = f"the labels' shares have moved from the champion's, most of all {moves}"
+        checks.append(check("expect_column_max_to_be_between", finding, column="labels_moved", max_value=DRIFT_SHARE))
     return Table("drift from the champion's data", frame, checks)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nudgeflow.data.identity import gold_key
-from nudgeflow.data.profile import Profile
+from nudgeflow.data.profile import Profile, label_drift
 from nudgeflow.problem import Problem
 
 EXAMPLES = 3
+MOVED_LABELS = 10
 
 
 class _Digest(NamedTuple):
@@ -57,6 +58,8 @@ def describe(changes: dict[str, Any]) -> str:
     for trait, share in old["shares"].items():
         if share or new["shares"][trait]:
             lines.append(f"{trait.replace('_', ' '):20}{share:.0%} -> {new['shares'][trait]:.0%}")
+    moved = [each for each in label_drift(old, new) if each[1] != each[2]][:MOVED_LABELS]
+    lines += [f"{'label':20}{name!r}: {before:.1%} -> {after:.1%}" for name, before, after in moved]
     return "\n".join(lines)
 
 

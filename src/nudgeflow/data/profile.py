@@ -1,6 +1,7 @@
 """A few figures that describe a dataset, from which drift and differences are measured."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from nudgeflow.data.identity import plain_number
@@ -36,3 +37,13 @@ class Profile:
             },
             **({"labels": dict(sorted(self.labels.items()))} if self.labels else {}),
         }
+
+
+def label_drift(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, float, float]]:
+    """Each label with its share in two summaries, the largest move first. Empty unless both have labels."""
+    before, after = old.get("labels"), new.get("labels")
+    if not before or not after:
+        return []
+    rows_before, rows_after = sum(before.values()), sum(after.values())
+    shares = [(name, before.get(name, 0) / rows_before, after.get(name, 0) / rows_after) for name in before | after]
+    return sorted(shares, key=lambda each: (-abs(each[2] - each[1]), each[0]))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.envs import graded_answers
 from nudgeflow.explore.collector import Attempt, Collector
@@ -24,6 +25,7 @@ class Contestant:
     digest: str  # of its files
     folder: Callable[[], Path | None]  # a function, so that the champion is downloaded only when its turn comes
     exported: bool = False  # it is served in the precision of its files; any other would be, in export.dtype
+    source: ModelSettings | None = None  # with no folder, the model to load in place of the base
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Examiner:
         size, temperature = (sampling.k, sampling.temperature) if sampling else (1, 0.0)
         served = read_json(folder / "config.json")["dtype"] if folder and model.exported else settings.export.dtype
         precision = served if self.as_served else settings.compute.precision
-        source = model_at(settings.model, folder)
+        source = model_at(model.source or settings.model, folder)
         chat = Chat(source, as_served=True)
         engine = OfflineEngine(
             source,

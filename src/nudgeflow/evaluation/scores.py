@@ -85,10 +85,12 @@ def compare_models(results: Mapping[str, Sequence[Result]]) -> dict[str, Any]:
 
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     scores = list(scores_by_id(results).values())
+    rewards = [reward for each in results if each["score"] is not None and (reward := each.get("reward")) is not None]
     cut_samples = [result["samples_truncated"] for result in results if "samples_truncated" in result]
     return {
         "score": fmean(scores) if scores else None,
         "interval": wilson_interval(fmean(scores), len(scores)) if scores else None,
+        "mean_reward": fmean(rewards) if rewards else None,
         "problems": len(scores),
         "left_out": len(results) - len(scores),
         "grader_failures": sum(_grader_failed(result) for result in results),

@@ -12,6 +12,7 @@ from nudgeflow.system.files import digest_value, read_json
 TINY, SMALL = "builtin:tiny", "builtin:small"
 BUILTIN = (TINY, SMALL)
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FOLDER = "adapter"  # in the folder of a model that was trained with LoRA
 
 
 def fingerprint(name: str, revision: str | None = None) -> str:

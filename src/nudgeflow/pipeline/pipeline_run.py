@@ -18,6 +18,7 @@ from nudgeflow.tracking.delivery import BackgroundSender, Delivery
 from nudgeflow.tracking.record import Record, as_params, as_points, now, status_after
 from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, PARENT_TOKEN_TAG, PREFECT_TAG, Tracker, run_link
 
+NAME_TAG = "mlflow.runName"
 CLOSING_SECONDS = 120  # no work is left to hold up
 
 
@@ -43,7 +44,7 @@ class PipelineRun:
 
     @property
     def child_tags(self) -> dict[str, str]:
-        inherited = {key: value for key, value in self._record.tags.items() if key != PARENT_TAG}
+        inherited = {key: value for key, value in self._record.tags.items() if key not in (PARENT_TAG, NAME_TAG)}
         return inherited | {PARENT_TOKEN_TAG: self._record.token} | ({PARENT_TAG: self.id} if self.id else {})
 
     def made(self, manifest: Manifest) -> bool:
@@ -76,12 +77,15 @@ class PipelineRun:
         finished, record = self._pipeline.finished, self._record
         if "ingest" in finished:
             record.datasets.extend(finished["ingest"].result["datasets"])
+        record.points.extend(as_points(_headline(finished)))
         for name, manifest in finished.items():
             prefix = name.replace(":", "-")
             record.points.extend(as_points({f"{prefix}/{key}": value for key, value in manifest.metrics.items()}))
         if "register" in finished:
-            version, reason = finished["register"].result["version"], finished["gate"].result["reason"]
-            record.tags = record.tags | {"nudgeflow.version": str(version), NOTE_TAG: reason}
+            version, gate = finished["register"].result["version"], finished["gate"].result
+            verdict = "promoted" if gate["decision"] == "promoted" else "not promoted"
+            name = f"v{version} {'awaits approval' if gate.get('awaiting_approval') else verdict}"
+            record.tags = record.tags | {"nudgeflow.version": str(version), NOTE_TAG: gate["reason"], NAME_TAG: name}
         record.end(status)
 
     def _link(self, manifest: Manifest, when: int) -> Record:
@@ -134,6 +138,15 @@ def pipeline_run(
                 write_text(path, record.model_dump_json())
             if run.sender.catch_up(CLOSING_SECONDS):
                 path.unlink(missing_ok=True)
+
+
+def _headline(finished: Mapping[str, Manifest]) -> dict[str, float]:
+    """MLflow lists metrics in the order of their names, and a leading digit puts these first."""
+    if "evaluate" not in finished:
+        return {}
+    final = finished["evaluate"].result["holdout"]["models"]["final"]
+    figures = {"1 score": final["score"], "2 reward": final.get("mean_reward")}
+    return {name: value for name, value in figures.items() if value is not None}
 
 
 def _unsent(pipeline: Pipeline) -> Path:

@@ -5,12 +5,15 @@ from typing import Any
 
 from mlflow import MlflowClient
 
-from nudgeflow.evaluation.scores import results_file
+from nudgeflow.data.profile import label_drift
+from nudgeflow.evaluation.breakdown import break_down
+from nudgeflow.evaluation.scores import Result, results_file
 from nudgeflow.evaluation.shipping import describe_choice
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.summary import gather_notes
+from nudgeflow.problem import Problem
 from nudgeflow.report.charts import plotted_metrics
-from nudgeflow.report.evidence import Changes, Curve, Evidence, StageRecord, find_changes
+from nudgeflow.report.evidence import Curve, Evidence, StageRecord, find_changes
 from nudgeflow.report.formats import REPORT
 from nudgeflow.report.page import render_report
 from nudgeflow.system.files import read_json, read_json_lines
@@ -23,14 +26,20 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
     exported = inputs["export"].result
     choice = describe_choice(exported) if "validation" in exported else ""
     notes = gather_notes(context.settings, (each.manifest for each in context.earlier.values()))
+    answers = {name: _answers(context, name) for name in inputs["evaluate"].result}
     evidence = Evidence(
         lineage=read_lineage(context.registry, str(version)),
         gate=inputs["gate"].result,
         evaluation=read_json(context.inputs["evaluate"].folder / "summary.json"),
-        changes={name: _changes(context, name) for name in inputs["evaluate"].result},
+        changes={name: find_changes(*each) for name, each in answers.items()},
         stages=list(_stage_records(context)),
         notes=[note for note in notes if note != choice],
         choice=choice,
+        breakdowns={
+            name: {"incumbent": break_down(problems, before), "final": break_down(problems, after)}
+            for name, (problems, before, after) in answers.items()
+        },
+        label_drift=_label_drift(context),
     )
     (context.output / REPORT).write_bytes(render_report(evidence))
     for run_id in filter(None, [version_run_id, context.run.tags.get(PARENT_TAG)]):
@@ -41,12 +50,21 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
         client.log_table(version_run_id, {column: [row[column] for row in rows] for column in rows[0]}, ROLLOUTS)
 
 
-def _changes(context: Context, set_name: str) -> Changes:
+def _answers(context: Context, set_name: str) -> tuple[dict[str, Problem], list[Result], list[Result]]:
+    """The problems by id, then the results of the incumbent and of the final model."""
     problems = context.evaluation_set(set_name)
     incumbent = "champion" if context.inputs["gate"].result["incumbent_version"] else "base"
     evaluated = context.inputs["evaluate"].folder
     before, after = (read_json_lines(results_file(evaluated, set_name, model)) for model in (incumbent, "final"))
-    return find_changes({problem.id: problem for problem in problems}, before, after)
+    return {problem.id: problem for problem in problems}, before, after
+
+
+def _label_drift(context: Context) -> list[tuple[str, float, float]]:
+    profile = read_json(context.inputs["validate"].folder / "profile.json")
+    champion = read_json(context.inputs["gate"].folder / "gate.json")["standing"]["champion"]
+    if not champion or "labels" not in profile:
+        return []
+    return label_drift(context.registry.read(champion["run_id"], "profile.json") or {}, profile)
 
 
 def _stage_records(context: Context) -> Iterator[StageRecord]:

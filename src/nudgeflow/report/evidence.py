@@ -37,6 +37,7 @@ class Changes:
 
     solved: list[Change]
     broken: list[Change]
+    missed: list[Change] = field(default_factory=list)  # both get the same score, short of full marks
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Evidence:
     stages: Sequence[StageRecord]
     notes: Sequence[str]
     choice: str = ""  # which stage was shipped and what RL added, if there was a choice
+    breakdowns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by set, then `final` or `incumbent`
+    label_drift: Sequence[tuple[str, float, float]] = ()  # each label's share of the champion's data, and of this
 
 
 def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], final: Sequence[Result]) -> Changes:
@@ -55,9 +58,9 @@ def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], f
     changes = Changes([], [])
     for result in final:
         old, new = old_scores.get(result["id"]), result["score"]
-        if old is not None and new is not None and old != new:
+        if old is not None and new is not None and (old != new or new < 1):
             change = Change(problems[result["id"]], earlier[result["id"]], result)
-            (changes.solved if new > old else changes.broken).append(change)
+            (changes.solved if new > old else changes.broken if new < old else changes.missed).append(change)
     return changes
 
 

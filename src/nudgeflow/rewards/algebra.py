@@ -13,6 +13,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 from nudgeflow.rewards.arithmetic import NOT_A_UNIT, RELATIVE_TOLERANCE, close
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.literals import FUNCTIONS
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its alarm is off; the pool keeps the time
 
@@ -22,6 +23,7 @@ LATEX_WITHOUT_UNITS = replace(LATEX, normalization_config=replace(LATEX.normaliz
 TEXT_UNIT = re.compile(r"(?<=[\w})]) ?\\(?:text|mbox|mathrm)\{ ?[A-Za-z][A-Za-z /]*\}(?:\^\{?\d\}?)?$")
 PERCENTAGE = re.compile(r"([\d.]+|\d*\\d?frac\{\d+\}\{\d+\}) ?\\?%")
 BASE = re.compile(r"(?<![A-Za-z\\])\d+_\{?(\d+)")
+ROOT = re.compile(r"(?:\\?sqrt|√) ?\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)|(?:(?<!\\)sqrt ?|√)(\w+)")
 SYMBOLS = str.maketrans({"π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "²": "^2", "³": "^3"})
 
 
@@ -41,8 +43,11 @@ def _parse(text: str) -> Any:
     if (unit := TEXT_UNIT.search(text)) and not NOT_A_UNIT.search(unit[0]):
         text = text[: unit.start()]
     text = text.translate(SYMBOLS).replace("**", "^").replace(r"\varnothing", r"\emptyset")
-    text = re.sub(r"(?:\\?sqrt|√) ?(?:\(([^()]*)\)|(?<=√)(\w+))", r"\\sqrt{\1\2}", text)
-    text = re.sub(r"(?<![A-Za-z\\])(pi|sin|cos|tan|log|ln)\b", r"\\\1", text)
+    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", re.sub(r"\b(?:np|math)\.", "", text))
+    while ROOT.search(text):
+        text = ROOT.sub(r"\\sqrt{\1\2}", text)
+    text = re.sub(r"(?<![A-Za-z\\])log(2|10)\(", r"log_{\1}(", text)
+    text = re.sub(rf"(?<![A-Za-z\\])(pi|{FUNCTIONS})(?![A-Za-z])", r"\\\1", text)
     # Only the whole text counts: left to search, math-verify settles for any part that parses.
     found = parse(f"${text}$", [LATEX_WITHOUT_UNITS], "no_fallback", "first_match", parsing_timeout=0)
     return found[0] if found else None

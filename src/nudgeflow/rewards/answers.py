@@ -3,6 +3,9 @@
 import re
 from typing import NamedTuple
 
+from nudgeflow.rewards.literals import DATE, MATHS_NAMES
+from nudgeflow.rewards.spelling import OTHER_SCRIPTS, in_ascii, without_bold
+
 MAX_ANSWER_CHARS = 1000
 MAX_ANSWER_WORDS = 3  # more words and no number make a remark: "the answer is found by adding them"
 MAX_GAP_CHARS = 80  # answers further apart than this are not offered together
@@ -11,16 +14,26 @@ TAIL_CHARS = 2000  # how far from the end an unmarked answer is looked for
 BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s{0,3}\{)|\\boxed +([^\s${}]+)|\\.|[{}]", re.DOTALL)
 MARKER = re.compile(
     r"(?P<hashes>####)(?!#)|^A:|<answer>|(?i:\banswers?\b[*_ ]{0,4}(?:"
-    r"(?:to [^.\n:]{1,40} )?(?:is|are|(?:would|will|must|should) be)\b[*_ ]{0,4}:?|[:=]|$))",
+    r"(?:to [^.\n:]{1,40} )?(?:is|are|(?:would|will|must|should) be)\b[*_ ]{0,4}:?|[:=]|$))"
+    r"|(?:答案|答え|정답)[*_ ]{0,4}(?:[是为為は은] ?:?|[:=])|[答답]:"
+    r"|(?i:\b(?:ответ|respuesta|réponse|antwort|resposta|risposta|उत्तर|الجواب|الإجابة)[*_ ]{0,4}:)",
     re.MULTILINE,
 )
 HEADING = re.compile(r"[ *]*(?:\d+[.)] +\**)?[A-Za-z]{2}[^\n]*\n\s*\S")
-HEDGE = r"\b(?:or|maybe|perhaps|possibly|alternatively|either|(?:could|might|may) (?:also )?be)\b"
+HEDGE = (
+    r"(?:\b(?:or|maybe|perhaps|possibly|alternatively|either|(?:could|might|may) (?:also )?be|или|oder)\b"
+    r"|或者?|还是|または|또는)"
+)
 STATEMENT_END = re.compile(rf"</answer>|(?:\n|(?<=[.!?])\s+(?=[A-Z]))(?!\s*(?i:{HEDGE}))")
 EXPLANATION = re.compile(r",? \(?(?:because|since|which|as shown|i\.e\.|not)\b")
 LATEX_WORDS = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+")
-PROSE_WORD = re.compile(r"\b(?!(?:sqrt|sin|cos|tan|cot|log|exp|pi|ln)\b)(?:[A-Za-z]{3,}|is|or|of|in|to|so|it)\b")
+PROSE_WORD = re.compile(
+    rf"\b(?!(?:{MATHS_NAMES})\b)(?:[A-Za-zÀ-ÖØ-öø-ž\u0370-\u03ff]{{3,}}|is|or|of|in|to|so|it)\b|[{OTHER_SCRIPTS}]"
+)
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|\.\d+"
+COUNTED = rf"({NUMBER}) [A-Za-z]+"
+COUNTS = re.compile(rf"(?:{COUNTED}, )*{COUNTED},? and {COUNTED}")  # `12 hens and 8 goats`
+BOLD_TERM = re.compile(r"[+/^] ?\*\*|(?<![\w)])\*\*[^*\n]+\*\*(?:[a-z\\^/]| [-+/] )")  # only a part of a formula
 ALTERNATIVE = re.compile(
     rf"[$ ,(]{{0,5}}(?:{HEDGE}[ $]{{1,3}}){{1,2}}(-?(?:{NUMBER})(?:/\d+|%)?)(?![\d\\^]| ?[A-Za-z])"
 )
@@ -28,7 +41,9 @@ QUANTITY = re.compile(
     r"\$\$(?P<display>[^$]{1,500})\$\$|\\\[(?P<bracket>.{1,500}?)\\\]|\\\((?P<round>.{1,500}?)\\\)"
     r"|(?<![\\\d])\$(?P<inline>[^\s$](?:[^$\n]{0,300}[^\s$\\])?)\$(?!\d)"
     r"|(?P<fraction>-?\d*\\[dt]?frac\{\d+\}\{\d+\})"
-    rf"|(?<![\w.^{{/\\])(?P<number>(?:(?<![)\d])-)?[$€£]?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[/:^]\d+)?"
+    rf"|(?<![\d/.-])(?P<date>{DATE})(?!\d)"
+    rf"|(?<![^\W{OTHER_SCRIPTS}])(?<![.^{{/\\])(?P<number>(?:(?<![)\d])-)?[$€£]?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[/:^]\d+)?"
+    r"(?: ?(?:[x*\N{MULTIPLICATION SIGN}]|\\times) ?10(?:\^(?:-?\d+|\{-?\d+\})|⁻?[⁰¹²³⁴-⁹]+))?"
     r"(?: ?%| (?:percent|thousand|million|billion|trillion)\b)?)(?![\d^{\\])",
     re.DOTALL,
 )
@@ -45,7 +60,7 @@ class AnswerSpan(NamedTuple):
 def extract_answer(response: str) -> str | None:
     """The last boxed answer, else the last marked one (`####`, `Answer:`, ...), else the last quantity."""
     reply = response.rpartition("</think>")[2].partition("<think>")[0]
-    reply = reply.replace("\N{MINUS SIGN}", "-").replace("\r", "")
+    reply = in_ascii(reply)
     offers, marked = _boxes(reply), _marked(reply)
     if not offers:
         offers = marked
@@ -100,7 +115,9 @@ def _marked(reply: str) -> list[AnswerSpan]:
 def _stated(statement: str) -> str:
     """The answer within what follows a marker: `**58**`, `x + 1`, `18 dollars a day`, `She has 18.`"""
     bold = re.findall(r"\*\*([^*\n]*\d[^*\n]*)\*\*", statement)
-    if len(bold) == 1 and not re.search(rf"{HEDGE}|\bnot\b", statement, re.IGNORECASE):
+    if BOLD_TERM.search(statement) and not _is_prose(statement):
+        statement = without_bold(statement)
+    elif len(bold) == 1 and not re.search(rf"{HEDGE}|\bnot\b", statement, re.IGNORECASE):
         statement = bold[0]
     statement = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|__|`", "", statement).strip().removesuffix(".").strip("*_ ")
     if not _is_prose(statement):
@@ -110,6 +127,8 @@ def _stated(statement: str) -> str:
     quantities = _quantities(statement)
     if not quantities:
         return statement
+    if COUNTS.fullmatch(statement):
+        return ", ".join(quantity.text for quantity in quantities)
     if quantities[0].start == 0 and "=" not in statement:
         while len(quantities) > 1 and not _offered_together(statement, *quantities[-2:]):
             quantities.pop()
@@ -142,7 +161,7 @@ def _last_offer(text: str, candidates: list[AnswerSpan]) -> str:
     while first > 0 and _offered_together(text, candidates[first - 1], candidates[first]):
         first -= 1
     start = candidates[first].start
-    if re.search(r"(?:\bnot|n't)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
+    if re.search(r"(?:\bnot|n't|不是|\bне)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
         return ""
     return ", ".join(dict.fromkeys(candidate.text for candidate in candidates[first:]))
 
@@ -155,4 +174,4 @@ def _offered_together(text: str, left: AnswerSpan, right: AnswerSpan) -> bool:
     if re.search(HEDGE, gap):
         return True
     gap = re.sub(r"\\(?:text|q?quad|[\[\](),; ])|\b[a-z](?:_\d)? ?=|</answer>", "", gap)
-    return bool(re.fullmatch(r"(?:[\s.,;$*{}]|\b(?:and|the|final)\b)*", gap))
+    return bool(re.fullmatch(r"(?:[\s.,;$*{}]|\b(?:and|the|final|и)\b|[和と와과])*", gap))

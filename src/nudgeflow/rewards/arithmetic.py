@@ -7,6 +7,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from nudgeflow.rewards.literals import MATHS_NAMES, compare_literals
+from nudgeflow.rewards.spelling import OTHER_SCRIPTS, in_ascii, without_bold
+
 DECIMALS = 6  # math-verify's rounding
 RELATIVE_TOLERANCE = 1e-4  # rounding alone would make all tiny values equal
 
@@ -22,25 +25,31 @@ OPERATORS: dict[type, Callable[..., Fraction]] = {
 DECORATION = re.compile(r"(?<!\\)\\(?:(?:left|right|displaystyle)(?![a-z])|[()\[\]!$])|[$€£¥₹]")
 STYLED = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|boxed)\s*\{([^{}]*)\}")
 DEGREES = re.compile(r"(?:\^\s?\\circ|\^\{\\circ\}|\\degree|°) ?[CF]?")
+UNIT_SYMBOL = r"[ckmnµμ]m|[kmµμ]g|m[lLs]|[kMG]?Hz|[kM]?Pa|[kM]?eV|k[JWN]|ft|lbs?|mph"
+UNIT_LETTER = "[mgsLhVNJWKAΩ]"  # only after a space, as `2m` is a product
 UNIT = re.compile(
-    r"(?<=[\d}])(?: ?(?:[ckm]m|[km]g|m[lL]|ft|lbs?|mph|km/h|m/s|st|nd|rd|th)| [mgsLh]|(?: [A-Za-z]{2,}){1,4})"
-    r"(?:\^\{?[23]\}?|[²³])?$"
+    rf"(?<=[\d}}])(?: ?(?:{UNIT_SYMBOL}|m(?=/s)|st|nd|rd|th|[{OTHER_SCRIPTS}][{OTHER_SCRIPTS} ]{{0,20}})| {UNIT_LETTER}"
+    r"|(?: [A-Za-zÀ-ÖØ-öø-ž]{2,}){1,4})(?: ?/ ?(?:[A-Za-z]{2,6}|[smhgLK]))?(?: ?\^\{?(?:[23]|-[123])\}?|[²³])?$"
 )
 NOT_A_UNIT = re.compile(
     r"\b(?:pi|or|and|not|more|less|fewer|least|most|squared|cubed|factorial|hundred|dozen|thousand|\w+illion)\b"
+    r"|以[上下]|[多或万萬亿億百]|千(?![克米瓦])|이[상하]|\b(?:или|более|менее|тыс|млн|млрд|милли[оа])"
 )
-NEEDS_ALGEBRA = re.compile(r"\\[A-Za-z]|[\^!|√π²³{]|\*\*|sqrt|pi|log|ln|sin|cos|tan|[\d)] ?\(")
+POWER_OF_TEN = re.compile(r"(?<![\d.^])10 ?(?:\^|\*\*) ?(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?![\d.]))")
+SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+NEEDS_ALGEBRA = re.compile(rf"\\[A-Za-z]|[\^!|√π²³{{]|\*\*|{MATHS_NAMES}|[\d)] ?\(")
 
 
 class Number(NamedTuple):
     value: Fraction  # as written: 25 for `25%`
     rounded: bool  # written with a decimal point
     percent: bool
+    unit: str = ""  # only a symbol, such as `km`: words have too many spellings to compare
 
 
 def undecorate(text: str) -> str:
     """Drop what does not bear on a value: math delimiters, currency signs, spacing, a full stop."""
-    text = re.sub(r",\\! ?|\{,\}", ",", text.replace("\N{MINUS SIGN}", "-"))
+    text = re.sub(r",\\! ?|\{,\}", ",", without_bold(in_ascii(text)))
     text = re.sub(r"(?<!\\)\\[,;: ]|~", " ", text)
     text = DECORATION.sub("", text)
     return " ".join(text.split()).removesuffix(".").strip()
@@ -59,8 +68,14 @@ def read_number(text: str) -> Number | None:
     text = text.rpartition("=")[2].strip()
     text, percent = re.subn(r" ?(?:\\?%|percent)$", "", text)
     text = re.sub("|".join(SCALES), lambda word: f"*{SCALES[word[0]]}", text)
+    symbol = ""
     if (unit := UNIT.search(text)) and not NOT_A_UNIT.search(unit[0]):
-        text = text[: unit.start()]
+        text, written = text[: unit.start()], unit[0].strip()
+        symbol = (
+            written.casefold().replace("lbs", "lb") if re.fullmatch(f"{UNIT_SYMBOL}|{UNIT_LETTER}", written) else ""
+        )
+    text = re.sub("(?<=10)⁻?[⁰¹²³⁴-⁹]+", lambda power: "^" + power[0].translate(SUPERSCRIPTS), text)
+    text = re.sub(r"(?<=\d) ?x ?(?=1e)", "*", POWER_OF_TEN.sub(r"1e\1\2", text))
     text = re.sub(r"\\[dt]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r" (\1\2/\3\4)", text)
     text = re.sub(r"(?<![\d.])(\d+) +(?:\((\d+/\d+)\)|(\d+/\d+))", r"(\1+\2\3)", text)  # a mixed number
     text = re.sub(r"\\times|\\cdot|\N{MULTIPLICATION SIGN}", "*", text)
@@ -68,7 +83,7 @@ def read_number(text: str) -> Number | None:
     if not re.fullmatch(r"(?:[-+*/(). 0-9]|(?<=\d)[eE](?=[-+]?\d{1,3}(?!\d)))+", text):
         return None
     value = evaluate(text)
-    return None if value is None else Number(value, "." in text, bool(percent))
+    return None if value is None else Number(value, "." in text, bool(percent), symbol)
 
 
 def evaluate(expression: str) -> Fraction | None:
@@ -93,6 +108,8 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
     """Whether two undecorated answers are equal, or None where that takes algebra."""
     if gold == answer:
         return True
+    if (same := compare_literals(unstyle(gold), unstyle(answer))) is not None:
+        return same
     if "=" not in gold and (expected := read_number(gold)):
         # Alternatives are right only if each is: `1/2, 0.5`.
         offers = [read_number(offer) for offer in answer.split(", ")]
@@ -107,6 +124,8 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
 
 
 def _same_number(expected: Number, given: Number) -> bool:
+    if expected.unit and given.unit and expected.unit != given.unit:
+        return False
     pairs = [(expected.value, given.value)]
     if expected.percent != given.percent:  # `25%` is both 25 and 0.25
         pairs.append((expected.value / 100**expected.percent, given.value / 100**given.percent))

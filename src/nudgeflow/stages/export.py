@@ -1,14 +1,12 @@
 """Chooses the training stage whose weights ship, and writes them as a plain Hugging Face folder."""
 
-import hashlib
-from pathlib import Path
 from typing import Any
 
 from nudgeflow.evaluation.contest import Contest
 from nudgeflow.evaluation.shipping import choose_stage, describe_choice
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.examining import open_examiner, trained_models
-from nudgeflow.training import export_model
+from nudgeflow.training.export import export_model, weights_sha256
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -20,13 +18,4 @@ def run(context: Context) -> dict[str, Any]:
             choice = choose_stage(contest.score(candidates, incumbent=candidates[0].name))
         context.notes += [describe_choice(choice), *contest.notes]
     export_model(context.settings.model, context.inputs[choice["shipped"]].folder / "model", context.output, dtype)
-    return {"weights_sha256": _weights_sha256(context.output), "precision": dtype, **choice}
-
-
-def _weights_sha256(folder: Path) -> str:
-    """The same as `cat *.safetensors | sha256sum`."""
-    digest = hashlib.sha256()
-    for shard in sorted(folder.glob("*.safetensors")):
-        with shard.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
+    return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}

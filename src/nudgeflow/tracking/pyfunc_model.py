@@ -1,5 +1,7 @@
 """The code that MLflow stores beside a registered model's weights. It must never import nudgeflow."""
 
+import json
+import re
 from typing import Any
 
 import mlflow
@@ -8,10 +10,13 @@ from mlflow.pyfunc.model import PythonModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 BATCH_SIZE = 16
+PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{(\w[\w .-]*)\}")
 
 
 class ChatModel(PythonModel):
-    """Gives one answer for each prompt. A prompt is a string, or a list of `{role, content}` messages."""
+    """Gives one answer for each prompt. A prompt is a string, a list of `{role, content}` messages, or a row with
+    the columns that the model's prompt template names.
+    """
 
     _skip_type_hint_validation = True
 
@@ -29,7 +34,7 @@ class ChatModel(PythonModel):
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
-        chats = _chats(model_input)
+        chats = _chats(model_input, self.tokenizer.init_kwargs.get("prompt_template") or "")
         batches = (chats[start : start + self.batch_size] for start in range(0, len(chats), self.batch_size))
         return [answer for batch in batches for answer in self._answer(batch, **params)]
 
@@ -67,17 +72,39 @@ def _rows_affect_each_other(config: Any) -> bool:
     return by_length or getattr(config, "attn_temperature_tuning", False)
 
 
-def _chats(prompts: Any) -> list[Any]:
-    if hasattr(prompts, "iloc") and prompts.ndim == 2:  # a data frame
-        prompts = prompts["prompt"] if "prompt" in prompts else prompts.iloc[:, 0]
+def _chats(prompts: Any, template: str = "") -> list[Any]:
+    columns = {found[2] for found in PLACEHOLDER.finditer(template) if found[2]}
+    if hasattr(prompts, "iloc") and prompts.ndim == 2:  # a data frame, which MLflow also makes of a list of dicts
+        if {"role", "content"} <= set(prompts) or (columns and columns <= set(prompts)):
+            rows = prompts.astype(object).where(prompts.notna(), None).to_dict("records")
+            prompts = [{key: cell for key, cell in row.items() if cell is not None or key in columns} for row in rows]
+        elif len(columns) > 1 and len(prompts.columns) > 1:
+            raise ValueError(f"The prompt template needs the columns {sorted(columns)}. Give them all.")
+        else:
+            prompts = prompts[next((name for name in ("prompt", "messages") if name in prompts), prompts.columns[0])]
+    elif isinstance(prompts, dict) and "messages" in prompts:
+        prompts = [prompts["messages"]]
     elif isinstance(prompts, dict):
-        prompts = [prompts["messages"]] if "messages" in prompts else prompts["prompt"]
+        prompts = [prompts] if columns - {"prompt"} else prompts["prompt"]
     if hasattr(prompts, "tolist"):
         prompts = prompts.tolist()
     if isinstance(prompts, str) or (prompts and isinstance(prompts[0], dict) and "role" in prompts[0]):
         prompts = [prompts]
-    prompts = [prompt["prompt"] if isinstance(prompt, dict) else prompt for prompt in prompts]
+    prompts = [_filled(template, prompt) if isinstance(prompt, dict) else prompt for prompt in prompts]
     return [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt) for prompt in prompts]
+
+
+def _filled(template: str, row: dict[str, Any]) -> Any:
+    """As in training. Without a template, a row is its `prompt` or its `messages`."""
+    if not template or "messages" in row or not isinstance(row.get("prompt", ""), str):
+        return row["messages" if "messages" in row else "prompt"]
+
+    def text(cell: Any) -> str:
+        if cell is None or isinstance(cell, str):
+            return (cell or "").replace("\r\n", "\n").strip()
+        return json.dumps(cell.tolist() if hasattr(cell, "tolist") else cell, ensure_ascii=False, default=str)
+
+    return PLACEHOLDER.sub(lambda found: found[1] or text(row[found[2]]), template)
 
 
 mlflow.models.set_model(ChatModel())

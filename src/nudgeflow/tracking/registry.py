@@ -124,6 +124,14 @@ class Registry:
                 return self.client.get_model_version(self.name, number)
         raise InputError(f"{self.name} has no version or alias {reference!r}. `nudgeflow ui` shows those it has.")
 
+    def own_version(self, reference: str) -> ModelVersion:
+        """As `resolve`, but one that nudgeflow registered."""
+        if reference == ALIAS and self.champion() is None:
+            raise InputError(f"{self.name} has no champion yet. Promote one with `nudgeflow run`, or name a version.")
+        if "gate_key" not in (version := self.resolve(reference)).tags:
+            raise InputError(f"nudgeflow did not register version {version.version} of {self.name}. Name another.")
+        return version
+
     def read(self, run_id: str, artifact: str) -> Any:
         """A JSON file that was stored with a version."""
         with tempfile.TemporaryDirectory() as scratch:

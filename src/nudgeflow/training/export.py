@@ -1,5 +1,7 @@
 """Writes plain Hugging Face folders."""
 
+import hashlib
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ from transformers import GenerationConfig
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import load_model, model_at
+from nudgeflow.models.source import ADAPTER_FOLDER
 
 
 def save_model(model: Any, weights: dict[str, Tensor], chat: Chat, folder: Path) -> None:
@@ -30,3 +33,14 @@ def export_model(
     settings = model_at(model, source)
     loaded = load_model(settings, getattr(torch, dtype))
     save_model(loaded, loaded.state_dict(), Chat(settings), output)
+    if source and (source / ADAPTER_FOLDER).is_dir():
+        shutil.copytree(source / ADAPTER_FOLDER, output / ADAPTER_FOLDER, dirs_exist_ok=True)
+
+
+def weights_sha256(folder: Path) -> str:
+    """The same as `cat *.safetensors | sha256sum`."""
+    digest = hashlib.sha256()
+    for shard in sorted(folder.glob("*.safetensors")):
+        with shard.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()

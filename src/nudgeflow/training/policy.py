@@ -18,6 +18,7 @@ from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.world import World
 from nudgeflow.system.errors import InputError
+from nudgeflow.training.adapter import adapter_weights, save_adapter
 from nudgeflow.training.export import save_model
 from nudgeflow.training.job import Job
 
@@ -57,8 +58,11 @@ class Policy(Scorer):
         for name, tensor in self.weights():
             if self.world.is_main:
                 weights[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype)
+        adapter = {} if for_sampling else adapter_weights(self.adapted)
         if self.world.is_main:
             save_model(self.network.model, weights, self.chat, folder)
+            if adapter:
+                save_adapter(adapter, self.start, any(each.fan_in_fan_out for each in self.adapted.values()), folder)
         self.world.barrier()
 
     def _shard(self, blocks: list[nn.Module]) -> None:

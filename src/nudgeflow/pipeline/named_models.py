@@ -1,0 +1,51 @@
+"""The models that `evaluate` and `import` are given by name: versions, folders and hub names."""
+
+import re
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.evaluation.examiner import Contestant
+from nudgeflow.models.source import fingerprint, model_file
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_value, read_json
+from nudgeflow.tracking.registry import ALIAS, Registry
+
+VERSION = re.compile(rf"(?P<bare>\d+|{ALIAS})|(?:models:/(?P<uri>[^/@]+)[/@]|(?P<name>[^/@]+)@)(?P<reference>[\w-]+)")
+
+
+def model_settings(name: str, base: ModelSettings) -> ModelSettings:
+    """A folder or a hub `NAME[@REVISION]`. It gets the task's prompt, unless nudgeflow gave it one when it made it."""
+    place, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
+    if name == "base" or (not revision and Path(place).resolve() == Path(base.name).resolve()):
+        return base
+    fingerprint(place, revision or None)  # it says what is wrong with a name
+    own = ModelSettings(name=place, revision=revision or None, trust_remote_code=base.trust_remote_code)
+    if _was_exported(own):
+        return own
+    return own.model_copy(update={"prompt_template": base.prompt_template, "system_prompt": base.system_prompt})
+
+
+def contestant(name: str, base: ModelSettings, registry: Registry, downloads: ExitStack) -> Contestant:
+    if version := VERSION.fullmatch(name):
+        owner = version["uri"] or version["name"]
+        registry = Registry(registry.workspace, owner) if owner else registry
+        found = registry.own_version(version["bare"] or version["reference"])
+        download = cache(lambda: downloads.enter_context(registry.weights(int(found.version))))
+        return Contestant(name, found.tags["model_digest"], download, exported=True)
+    model = model_settings(name, base)
+    digest = digest_value([fingerprint(model.name, model.revision), model.model_dump(mode="json")])
+    if model != base and _was_exported(model) and Path(model.name, "config.json").is_file():
+        return Contestant(name, digest, lambda: Path(model.name), exported=True)
+    return Contestant(name, digest, lambda: None, source=model)
+
+
+def refuse_version(name: str) -> None:
+    if VERSION.fullmatch(name):
+        raise InputError(f"{name} names a registered version. Give a folder, as ./{name} if it is one, or a hub name.")
+
+
+def _was_exported(model: ModelSettings) -> bool:
+    config = model_file(model.name, model.revision, "tokenizer_config.json")
+    return config is not None and "chat_control_tokens" in read_json(config)

@@ -104,3 +104,12 @@ def test_a_researcher_works_from_the_clone(shell):
     alone = "import sys, train; print(sorted({'prefect', 'mlflow', 'dvc'} & set(sys.modules)))"
     shell.root = shell.root.parent / "lab"
     assert shell(sys.executable, "-c", alone).stdout.endswith("[]\n")
+
+
+def test_a_csv_of_tickets_becomes_a_served_model_in_six_commands(shell):
+    text = (ROOT / "docs/guides/tickets.md").read_text(encoding="utf-8")
+    script = "".join(body for kind, body in BLOCK.findall(text) if kind == "sh")
+    assert len(re.findall(r"^[a-z]", script, re.M)) <= 6
+    del shell.environment["HF_HUB_OFFLINE"]  # the guide trains a pretrained model
+    shell.timeout_seconds *= 2
+    follow("tickets.md", shell)

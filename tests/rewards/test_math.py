@@ -281,3 +281,72 @@ def test_a_stated_number_is_read_back_whatever_precedes_it(reasoning, number, fo
 )
 def test_a_huge_repetitive_response_is_wrong(grader, piece):
     assert verdict(grader, "12", piece * 100_000) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("gold", "response"),
+    [
+        ("4.5e33", r"\boxed{4.5 \times 10^{33}}"),
+        ("4.5e33", r"\boxed{4.5\cdot10^{33} \mathrm{~erg/s}}"),
+        ("4.5e33", "So the star gives off 4.5 x 10^33 in all."),
+        ("3e-7", "The answer is 3\u00d710⁻⁷"),
+        (r"2.5\times10^3", r"\boxed{2.5e3}"),
+        (r"\frac{1}{2}\times10^3", r"\boxed{500}"),
+        ("9.8", r"\boxed{9.8 m/s^2}"),
+        ("12", r"\boxed{12 V}"),
+        ("1200", "答案是\uff11\uff0c\uff12\uff10\uff10。"),
+        ("36", "الجواب: ٣٦"),
+        ("36", "所以答案是36。"),
+        ("36", r"\boxed{36个}"),
+        ("36", "答えは36です。"),
+        ("36", "정답은 36입니다."),
+        ("36", "Ответ: 36 рублей"),
+        ("35000", "答案是3万5000。"),
+        ("2.5", r"\boxed{2½}"),
+        ("12, 8", "The answer is 12 hens and 8 goats."),
+        (r"\arcsin(x)", r"\boxed{arcsin(x)}"),
+        (r"e^{2x}", r"\boxed{exp(2x)}"),
+        (r"\sqrt{2(x+1)}", "The answer is sqrt(2*(x+1))"),
+        (r"\frac{\sqrt3}{2}", r"\boxed{\mathbf{\frac{\sqrt{3}}{2}}}"),
+        ("5", r"\boxed{**5**}"),
+        ("2x+1", "The answer is **2**x + 1"),
+        ("x^2+y^2", "The answer is x**2 + y**2"),
+        ("xyz", r"\boxed{zyx}"),
+        ("mgh", r"\boxed{g h m}"),
+        ("Amy", r"\boxed{\text{amy}}"),
+        ("Amy, Bob", r"\boxed{Bob and Amy}"),
+        ("2024-03-05", "It falls on 2024-03-05 that year."),
+        ("2024-03-05", r"\boxed{March 5th, 2024}"),
+    ],
+)
+def test_an_answer_counts_as_people_type_it(grader, gold, response):
+    assert verdict(grader, gold, response) == "correct"
+
+
+@pytest.mark.parametrize(
+    ("gold", "response"),
+    [
+        ("6.1e23", r"\boxed{6.1 \times 10^{22}}"),
+        ("3e-17", r"\boxed{4 \times 10^{-17}}"),
+        ("5 m", r"\boxed{5 km}"),
+        ("36", "4 * 9 = 36\n再减去6\uff0c答案是30。"),
+        ("36", "答案是30或36。"),
+        ("36", "答案不是36"),
+        ("36", r"\boxed{36以上}"),
+        ("3", r"\boxed{3万}"),
+        ("22", r"\boxed{2²}"),
+        ("12", "The answer is 12 hens and 8 goats."),
+        ("2", "The answer is **2**x + 1"),
+        ("BAC", r"\boxed{ABC}"),
+        ("Amy", r"\boxed{May}"),
+        ("tea", r"\boxed{eat}"),
+        ("no", r"\boxed{on}"),
+        ("Amy, Bob", r"\boxed{May, Bob}"),
+        ("2024-03-05", r"\boxed{2024-05-03}"),
+        ("2024-03-05", r"\boxed{2016}"),
+        ("2016", r"\boxed{2024-03-05}"),
+        ("3/5/2024", r"\boxed{6/10/2024}"),
+    ],
+)
+def test_what_only_looks_alike_is_wrong(grader, gold, response):
+    assert verdict(grader, gold, response) == "wrong"

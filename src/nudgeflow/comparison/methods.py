@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from nudgeflow.config.loading import parse_yaml
@@ -21,7 +22,7 @@ Block = dict[str, Any]
 def read_methods(texts: Sequence[str], rl: Block, steps: int) -> dict[str, Block]:
     """By name. `rl` is the workspace's block, and `steps` the length of a lone phase that gives none."""
     methods: dict[str, Block] = {}
-    for text in (each for text in texts for each in _spread(text)):
+    for text in chain.from_iterable(map(_spread, texts)):
         given_name, value = named.groups() if (named := NAMED.fullmatch(text)) else (None, text)
         parsed = parse_yaml(value, f"The method {text!r}")
         block = rl | _own_keys(parsed, rl, text)

@@ -42,7 +42,8 @@ QUANTITY = re.compile(
     r"|(?<![\\\d])\$(?P<inline>[^\s$](?:[^$\n]{0,300}[^\s$\\])?)\$(?!\d)"
     r"|(?P<fraction>-?\d*\\[dt]?frac\{\d+\}\{\d+\})"
     rf"|(?<![\d/.-])(?P<date>{DATE})(?!\d)"
-    rf"|(?<![^\W{OTHER_SCRIPTS}])(?<![.^{{/\\])(?P<number>(?:(?<![)\d])-)?[$€£]?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[/:^]\d+)?"
+    rf"|(?<![^\W{OTHER_SCRIPTS}])(?<![.^{{/\\])"
+    rf"(?P<number>(?:(?<![)\d])-)?[$€£]?(?:\d+ (?=\d+/\d))?(?:{NUMBER})(?:[/:^]\d+)?"
     r"(?: ?(?:[x*\N{MULTIPLICATION SIGN}]|\\times) ?10(?:\^(?:-?\d+|\{-?\d+\})|⁻?[⁰¹²³⁴-⁹]+))?"
     r"(?: ?%| (?:percent|thousand|million|billion|trillion)\b)?)(?![\d^{\\])",
     re.DOTALL,
@@ -161,7 +162,7 @@ def _last_offer(text: str, candidates: list[AnswerSpan]) -> str:
     while first > 0 and _offered_together(text, candidates[first - 1], candidates[first]):
         first -= 1
     start = candidates[first].start
-    if re.search(r"(?:\bnot|n't|不是|\bне)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
+    if re.search(r"(?:\bnot|n't|不是|\b\u043d\u0435)(?: be)?[ $*]*$", text[max(0, start - 12) : start]):
         return ""
     return ", ".join(dict.fromkeys(candidate.text for candidate in candidates[first:]))
 

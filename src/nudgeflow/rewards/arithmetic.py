@@ -33,7 +33,7 @@ UNIT = re.compile(
 )
 NOT_A_UNIT = re.compile(
     r"\b(?:pi|or|and|not|more|less|fewer|least|most|squared|cubed|factorial|hundred|dozen|thousand|\w+illion)\b"
-    r"|以[上下]|[多或万萬亿億百]|千(?![克米瓦])|이[상하]|\b(?:или|более|менее|тыс|млн|млрд|милли[оа])"
+    r"|以[上下]|[多或万萬亿億百]|千(?![克米瓦])|이[상하]|\b(?:или|более|менее|тыс|млн|млрд|миллион|миллиард)"
 )
 POWER_OF_TEN = re.compile(r"(?<![\d.^])10 ?(?:\^|\*\*) ?(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?![\d.]))")
 SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")

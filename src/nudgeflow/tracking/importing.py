@@ -30,7 +30,11 @@ def import_champion(
             tracker.experiment_id, tags={NOTE_TAG: escape(reason)}, run_name="import"
         ).info.run_id
         # What it was trained on is unknown, so no row is withheld from the gate and no drift is measured.
-        files = {LINEAGE: _lineage(registry, settings, origin, run_id), "trained_on.json": [], "profile.json": None}
+        files: dict[str, Any] = {
+            LINEAGE: _lineage(registry, settings, origin, run_id),
+            "trained_on.json": [],
+            "profile.json": None,
+        }
         for name, content in files.items():
             client.log_dict(run_id, content, name)
         tags = {
@@ -51,7 +55,7 @@ def import_champion(
 
 
 def _lineage(registry: Registry, settings: Settings, origin: dict[str, str], run_id: str) -> dict[str, Any]:
-    lineage = {
+    lineage: dict[str, Any] = {
         "imported": True,
         "base_model": origin,
         "precision": settings.export.dtype,

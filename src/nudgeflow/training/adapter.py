@@ -20,7 +20,7 @@ PREFIX, DOWN, UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 
 def adapter_weights(layers: Mapping[str, Any]) -> dict[str, Tensor]:
     """Under PEFT's names, with the scaling multiplied in. Every rank must call it."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, layer in layers.items():
         down, up = (unsharded(each["default"].weight.detach()).cpu() for each in (layer.lora_A, layer.lora_B))
         weights |= {PREFIX + name + DOWN: down, PREFIX + name + UP: layer.scaling["default"] * up}

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import pytest
+import sums
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.training import SftSettings
+from nudgeflow.models.loading import load_model
+from nudgeflow.problem import Problem
+from nudgeflow.training import PhaseInputs, export_model, train_rl, train_sft
+from nudgeflow.training.dpo import DpoTrainer
+
+FAST = {"learning_rate": 5e-3, "batch_size": 16, "warmup_steps": 5}
+PAIRS = [Problem(str(n), f"Say {n}", "dialogue", solution=f"It is {n}", rejected="No" * (n + 1)) for n in range(4)]
+
+
+@pytest.fixture(scope="module")
+def problems(tmp_path_factory):
+    return sums.sum_problems(tmp_path_factory.mktemp("data"), 300)
+
+
+def test_sft_stops_early_and_hands_on_its_best_weights(tmp_path, problems):
+    """Sixteen rows are soon learnt by heart, and the loss on others rises."""
+    settings = SftSettings(**FAST, epochs=400, validate_every=10, patience=2, select_by="loss")
+    totals = train_sft(
+        sums.job(tmp_path / "a"), settings, problems[:16], inputs=PhaseInputs(validation=problems[16:48])
+    )
+    validation = totals["validation"]
+    assert totals["steps"] == validation["kept_step"] + 20 < 400
+    assert validation["loss"] == min(validation["curve"]["loss"]) < validation["curve"]["loss"][-1]
+
+    again = sums.job(tmp_path / "b", model=ModelSettings(name=str(tmp_path / "a/model")))
+    settings = settings.model_copy(update={"epochs": 1})
+    resumed = train_sft(again, settings, problems[:16], inputs=PhaseInputs(validation=problems[16:48]))
+    assert resumed["validation"]["curve"]["loss"][0] == pytest.approx(validation["loss"], rel=1e-4)
+
+
+def test_rejection_sampling_trains_only_on_right_answers(tmp_path, problems):
+    train_sft(sums.job(tmp_path / "sft"), SftSettings(**FAST, epochs=8), problems)
+    log = []
+    sums.run_phase(
+        sums.job(tmp_path / "rft", log), sums.phase("rft", 4, prompts_per_step=8), problems, tmp_path / "sft"
+    )
+    assert (
+        0
+        < sum(step["trained_rollouts"] for step in log)
+        <= round(sum(step["reward"] * step["rollouts"] for step in log))
+    )
+    assert all(step["loss"] > 0 for step in log if step["trained_rollouts"])
+
+
+def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    export_model(sums.TINY, None, tmp_path / "base", "float32")
+    ours = DpoTrainer(sums.job(tmp_path), sums.phase("dpo", loss={"beta": 0.3}), PAIRS, PhaseInputs())
+    policy, reference = (AutoModelForCausalLM.from_pretrained(tmp_path / "base") for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+    for mine, theirs in zip(ours.policy.network.model.parameters(), policy.parameters(), strict=True):
+        theirs.data += 0.02 * torch.randn(theirs.shape, generator=generator)
+        mine.data.copy_(theirs.data)
+    samples = [sample for pair in PAIRS for sample in ours.samples_of(pair)]
+    term, output = ours.term(samples)
+    term.loss(list(range(len(samples)))).loss.backward()
+
+    prompts = ours.policy.chat.prompts_of(PAIRS)
+    rows = [{"prompt": each.prompt, "chosen": each.solution, "rejected": each.rejected} for each in PAIRS]
+    config = DPOConfig(
+        str(tmp_path), beta=0.3, use_cpu=True, bf16=False, report_to="none", gradient_checkpointing=False
+    )
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
+    trl = DPOTrainer(policy, reference, args=config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    replies = zip(prompts, samples[::2], samples[1::2], strict=True)
+    batch = [
+        {
+            "prompt_ids": list(prompt),
+            "chosen_ids": list(a.tokens[len(prompt) :]),
+            "rejected_ids": list(b.tokens[len(prompt) :]),
+        }
+        for prompt, a, b in replies
+    ]
+    loss = trl.compute_loss(trl.model, trl.data_collator(batch))
+    loss.backward()
+    assert abs(loss.item() - 0.693) > 0.01
+    assert output.loss.item() == pytest.approx(loss.item(), rel=1e-4)
+    for mine, theirs in zip(ours.policy.network.model.parameters(), policy.parameters(), strict=True):
+        torch.testing.assert_close(mine.grad, theirs.grad, rtol=1e-3, atol=1e-4)
+
+
+def test_dpo_learns_the_preference(tmp_path):
+    log = []
+    train_rl(sums.job(tmp_path, log), sums.phase("dpo", 8, learning_rate=1e-3), PAIRS, None)
+    assert log[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+    assert (log[-1]["preference_accuracy"], log[-1]["loss"] < 0.6) == (1, True)
+
+
+def test_the_adapters_of_two_stages_are_one_adapter_that_loads_as_a_base(tmp_path):
+    export_model(sums.TINY, None, tmp_path / "base", "float32")
+    first = ModelSettings(name=str(tmp_path / "base"), lora={"rank": 4, "alpha": 16})
+    train_sft(sums.job(tmp_path / "sft", model=first), SftSettings(**FAST, epochs=20), PAIRS)
+    second = ModelSettings(name=first.name, lora={"rank": 2, "modules": ["q_proj", "down_proj"]})
+    job, phase = sums.job(tmp_path / "dpo", model=second), sums.phase("dpo", 4, learning_rate=1e-2)
+    train_rl(job, phase, PAIRS, None, replace(PhaseInputs(), start=tmp_path / "sft"))
+
+    adapter, merged = tmp_path / "dpo/model/adapter", AutoModelForCausalLM.from_pretrained(tmp_path / "dpo/model")
+    with_peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), adapter)
+    assert with_peft.peft_config["default"].r == 6
+    torch.testing.assert_close(with_peft.merge_and_unload().state_dict(), merged.state_dict())
+    torch.testing.assert_close(
+        load_model(ModelSettings(name=str(adapter)), torch.float32).state_dict(), merged.state_dict()
+    )

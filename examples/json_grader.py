@@ -16,7 +16,7 @@ from nudgeflow.problem import Problem
 
 def grade(problem: Problem, response: str) -> float | None:
     """A reward from 0 to 1, or None where the row has no usable gold, which counts as 0 for every model."""
-    gold = _json_object(problem.answer or "")
+    gold = _json_object(problem.gold_text)
     if not gold:
         return None
     given = _json_object(response)

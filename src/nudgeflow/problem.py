@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NotRequired, Required, TypedDict
@@ -49,11 +50,19 @@ class Problem:
     reply: Message | None = None  # the turn to imitate, where it has more than the text in `solution`
 
     @property
+    def gold_value(self) -> Any:
+        """The gold, parsed if it is JSON that the file held as text. `answer` keeps that text."""
+        if self.grader == "json" and isinstance(self.answer, str) and self.answer.startswith(("{", "[")):
+            with suppress(ValueError):
+                return json.loads(self.answer)
+        return self.answer
+
+    @property
     def gold_text(self) -> str:
         """Equal for equal golds, whatever the order of their keys."""
-        if self.answer is None or isinstance(self.answer, str):
-            return self.answer or ""
-        return json.dumps(self.answer, ensure_ascii=False, sort_keys=True)
+        if (gold := self.gold_value) is None or isinstance(gold, str):
+            return gold or ""
+        return json.dumps(gold, ensure_ascii=False, sort_keys=True)
 
     @property
     def has_target(self) -> bool:

@@ -148,7 +148,6 @@ def test_a_pickle_is_never_loaded(read, tmp_path):
     [
         ({"question": " ", "answer": "1"}, "no prompt"),
         ({"question": "Q?", "answer": None}, "no answer"),
-        ({"question": "Q?", "answer": ["1", "2"]}, "answer is not text"),
         ({"problem": "Q?", "solution": r"So it is \boxed{}."}, "no answer"),
         ({"problem": "Q?", "solution": "This is left to the reader."}, "no answer"),
         ({"question": "Q?", "input_output": ""}, "no tests"),

@@ -61,7 +61,9 @@ def read(content, name):
             return []
         kept = [entry.problem for entry in read_entries(folder, "out") if not entry.reason]
         assert len(kept) == counts["kept"] == counts["rows"] - len(list(read_rejects(folder, "out")))
-        assert all(problem.text and (problem.answer or problem.tests or problem.kind == "dialogue") for problem in kept)
+        assert all(
+            problem.text and (problem.gold_text or problem.tests or problem.kind == "dialogue") for problem in kept
+        )
         return kept
 
 

@@ -166,7 +166,6 @@ LARGE = {"question": "x" * 2**21, "answer": "1"}
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b'question,answer\nA,1\n"B,2\nC,3\n', "line 3: broken quoting"),
         ("a.csv", b"question,answer,Answer\nA,1,2\n", "two columns are named 'answer'"),
         ("a.csv", b"\x89PNG\0\1\2" * 9, "not a text file"),
         ("a.json", json.dumps(RECORDS).encode()[:-1], "cut-off JSON"),

@@ -64,7 +64,9 @@ def test_a_judge_with_another_tokenizer(chat, tmp_path):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["REVISE 2", "5+4=9"])
     tokenizer.save_pretrained(tmp_path)
-    tiny_model().config.save_pretrained(tmp_path)
+    config = tiny_model().config
+    config.vocab_size = len(tokenizer)
+    config.save_pretrained(tmp_path)
     theirs = Chat(ModelSettings(name=str(tmp_path)))
 
     class JudgesEngine(ScriptedEngine):

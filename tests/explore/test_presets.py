@@ -45,9 +45,9 @@ def test_a_phase_outranks_rl_which_outranks_the_preset():
     assert [(each.name, each.updates_per_step) for each in shared.phases] == [("mintrl", 2), ("mintrl-2", 3)]
 
 
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", [name for name in PRESETS if name != "dpo"])
 @pytest.mark.parametrize("guidance", ["refkl", "databc"])
-def test_either_guidance_attaches_to_any_method(method, guidance):
+def test_either_guidance_attaches_to_any_method_that_samples(method, guidance):
     assert phase(method, guidance=guidance).guidance.coefficient == 0.6
 
 

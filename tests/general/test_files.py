@@ -30,6 +30,7 @@ def read(tmp_path, capsys):
     [
         ({"b": 1, "a": "é"}, '{"b": 1, "a": "é"}', "json"),
         ({}, "{}", "json"),
+        (["1", "2"], '["1", "2"]', "json"),
         ('{"a":1}', '{"a":1}', "json"),
         ("SELECT name FROM staff LIMIT 5", "SELECT name FROM staff LIMIT 5", "sql"),
         ("2024-03-05", "2024-03-05", "exact"),
@@ -39,6 +40,7 @@ def read(tmp_path, capsys):
 def test_the_target_is_the_gold_as_it_was_written(read, gold, target, grader):
     [row] = read([{"question": "What?", "answer": gold}])
     assert (row["kind"], row["solution"], row["grader"], row["prompt"]) == ("general", target, grader, "What?")
+    assert row["answer"] == gold
 
 
 def test_maths_is_inferred_only_from_maths_golds(read):
@@ -113,3 +115,9 @@ def test_a_summary_row_and_a_stray_quote_are_reported_with_their_lines(read):
     printed = read(text, name="a.csv", command="check")
     assert "line 3: a stray quote" in printed
     assert "line 4" in printed
+
+
+def test_a_quote_that_never_closes_swallows_no_row(read):
+    text = 'question,answer\nA,1\n"B,2\nC,3\n'
+    assert "line 3" in read(text, name="a.csv", command="check")
+    assert {"A", "C"} <= {row["prompt"] for row in read(text, name="a.csv")}

@@ -107,8 +107,8 @@ def test_the_openai_client_gets_the_answers_that_were_scored(shell, answers):
 
 
 def test_an_imported_model_is_the_one_to_beat_and_can_be_rolled_back(copy, exported):
-    assert "version 2" in copy("nudgeflow", "import", exported).stdout
-    assert "version 2" in copy("nudgeflow", "import", exported).stdout
+    assert "is version 1" in copy("nudgeflow", "import", exported).stdout  # it is the champion already
+    assert "is version 2" in copy("nudgeflow", "import", exported, "--set", "export.dtype=bfloat16").stdout
     assert "No gate judged it" in copy("nudgeflow", "lineage").stdout
     summary = copy.run("sft.epochs=0.2")
     assert (summary["gate"]["decision"], summary["gate"]["incumbent_version"]) == ("kept", 2)

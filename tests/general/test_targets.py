@@ -1,6 +1,7 @@
 """What SFT teaches under the chat templates that TRL ships, which are those of the models in wide use."""
 
 import json
+from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,16 +16,28 @@ from nudgeflow.system.errors import InputError
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = ["llama3", "llama3_1", "qwen2_5", "qwen3", "gemma", "phi3", "cohere", "glm4moe", "gptoss", "deepseekv3"]
-THINKING = ["qwen3", "glm4moe", "gptoss", "deepseek_r1_distill"]
+FAMILIES += ["mistral", "gemma4", "lfm2", "phi4", "smollm2", "olmo3_instruct"]
+THINKING = ["qwen3", "glm4moe", "gptoss", "deepseek_r1_distill", "qwen3_5_think", "olmo3_think"]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "lamp", "arguments": {"level": 917}}}
 PARAMETERS = {"type": "object", "properties": {"level": {"type": "integer", "description": "how bright"}}}
 TOOLS = [{"type": "function", "function": {"name": "lamp", "description": "LIGHTS", "parameters": PARAMETERS}}]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def tokenizer(tmp_path_factory):
+    """With the tokens that the templates read, and an end token that none of them spells."""
+    folder, tokenizer = tmp_path_factory.mktemp("model"), tiny_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<start>", "eos_token": "<stop>"})
+    tokenizer.save_pretrained(folder)
+    config = tiny_model().config
+    config.vocab_size, config.eos_token_id = len(tokenizer), tokenizer.eos_token_id
+    config.save_pretrained(folder)
+    with chdir(folder):
+        yield
+
+
 def chat_of(family, **settings):
-    return Chat(
-        ModelSettings(name="builtin:tiny", chat_template=(TEMPLATES / f"{family}.jinja").read_text(), **settings)
-    )
+    return Chat(ModelSettings(name=".", chat_template=(TEMPLATES / f"{family}.jinja").read_text(), **settings))
 
 
 def user(text):
@@ -62,7 +75,7 @@ def test_reasoning_is_taught_once_in_the_templates_own_form(family, in_tags):
     assert whole.count("<think>") == whole.count("</think>") == (family != "gptoss")
 
 
-@pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss", "gemma"])
+@pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss", "gemma4", "mistral_v3"])
 def test_calls_are_taught_and_their_results_are_not(family):
     turns = [user("ASK"), assistant("", tool_calls=[CALL]), {"role": "tool", "name": "lamp", "content": "RESULT"}]
     trained, whole = taught(chat_of(family), turns, solution="DONE", tools=TOOLS)
@@ -87,3 +100,8 @@ def test_a_tokenizer_that_does_not_fit_its_model_is_explained(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 20}))
     with pytest.raises(InputError, match="does not fit its model"):
         Chat(ModelSettings(name=str(tmp_path))).prompts([[user("hello")]])
+
+
+def test_a_template_that_would_drop_the_tools_is_refused():
+    with pytest.raises(InputError, match="leaves out the `tools`"):
+        taught(chat_of("gemma"), [user("ASK")], solution="DONE", tools=TOOLS)

@@ -40,6 +40,7 @@ OUTSIDE_KEYS = {
     "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
     "Phase": "max_sampler_gap log_update_norm",
     "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds attempts",
+    "RubricSettings": "api_key_variable concurrency timeout_seconds cache",
     "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options",
     "Resources": "image gpus memory shared_memory timeout_seconds",
     "PoolSettings": "type cpu gpu storage lost_worker_seconds job_variables gpu_job_variables",
@@ -49,7 +50,8 @@ OUTSIDE_KEYS = {
 THROUGH_THE_DATA = {"SampleDataSettings": "style rows seed", "ScheduleSettings": "revision commit"}
 KEYED = {
     "Settings": "seed",
-    "ModelSettings": "name revision start_from chat_template template_options trust_remote_code",
+    "ModelSettings": "name revision start_from chat_template template_options trust_remote_code "
+    "prompt_template system_prompt",
     "LoraSettings": "rank alpha modules",
     "ComputeSettings": "device precision",
     "EngineSettings": "kind arguments",
@@ -59,11 +61,14 @@ KEYED = {
     "Source": "layout columns encoding delimiter sheet hub repo path revision",
     "Chains": "steps rows seed",
     "Expectation": "type kwargs datasets severity",
-    "RewardSettings": "graders seconds memory_mb",
+    "RewardSettings": "graders seconds memory_mb ignore_case json_schema ordered_lists pattern database",
+    "WeightedGrader": "grader weight name ignore_case json_schema ordered_lists pattern database",
+    "RubricSettings": "url model criteria max_tokens",
     "CodeSettings": "sandbox processes output_mb packages",
     "RewardModelSettings": "name revision max_tokens device",
     "RewardTrainingSettings": "epochs max_steps batch_size learning_rate",
-    "SftSettings": "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows",
+    "SftSettings": "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows "
+    "validate_every validation_problems select_by keep patience",
     "RlSettings": "start seed",
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
     "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
@@ -81,6 +86,8 @@ KEYED = {
     "GaeAdvantage": "gamma lam",
     "TeacherAdvantage": "limit",
     "MentorAdvantage": "decay_steps reward_range",
+    "RejectionAdvantage": "min_reward keep",
+    "DpoLoss": "beta",
     "ClipLoss": "clip_low clip_high dual_clip reduction",
     "GspoLoss": "clip_low clip_high",
     "DppoLoss": "divergence delta ratio_cap reduction",
@@ -122,11 +129,28 @@ SPECIAL_VALUES = {
     "path": ["mine:other"],
     "method": ["grpo"],
     "graders": [{"sample": "mine:grade"}],
+    "grader": ["regex"],
+    "prompt_template": ["Q: {prompt}"],
     "benchmarks": [["test", "hub", "repo", "other"]],
     "out_of_distribution": [["test"]],
     "guards": [{"test": 0.1}],
 }
-METHODS = ["rrl", "mentor", "gspo", "dppo", "nfpo", "tic-grpo", "fipo", "opsd", "refkl", "databc", "mintrl"]
+METHODS = [
+    "rrl",
+    "mentor",
+    "gspo",
+    "dppo",
+    "nfpo",
+    "tic-grpo",
+    "fipo",
+    "opsd",
+    "refkl",
+    "databc",
+    "mintrl",
+    "rft",
+    "dpo",
+]
+RUBRIC = {"url": f"http://{HOST}:8", "model": "judge"}
 JUDGES = ["self", "mine:Judge", {"kind": "llm", "model": "judge"}]
 EVERY_SECTION = {
     "model": {"lora": {}},
@@ -142,7 +166,8 @@ EVERY_SECTION = {
         },
         "expectations": [{"type": "expect_some"}],
     },
-    "rewards": {"reward_model": {"name": "scorer", "train": {}}},
+    "rewards": {"reward_model": {"name": "scorer", "train": {}}, "rubric": RUBRIC, "graders": {"sample": ["json"]}},
+    "sft": {"validate_every": 5},
     "rl": {
         "phases": [
             {"method": "opd", "steps": 9, "validate_every": 1},
@@ -163,7 +188,7 @@ def own_settings(model):
     """Neither blocks of further settings, nor a part's fixed `kind`. What `rl` hands down is changed in a phase."""
     for name, field in model.model_fields.items():
         is_fixed = name == "kind" and len(get_args(field.annotation)) == 1
-        is_block = any(_models_in(field.annotation)) and name != "stages"
+        is_block = any(_models_in(field.annotation)) and name not in ("stages", "graders")
         if not (is_fixed or is_block or (model is RlSettings and name in LoopSettings.model_fields)):
             yield name
 
@@ -254,6 +279,7 @@ class Training:
             "compute": {"device": "cpu", "precision": "float32", "threads": 1, "checkpoint_seconds": 0},
             "sample_data": {"style": "sums", "rows": 100},
             "data": {"sources": {"sample": {}}},
+            "rewards": {"rubric": RUBRIC},
             "sft": {"learning_rate": 5e-3, "max_rows": 48, "batch_size": 4},
             # The penalty for length tells the rollouts apart, though none is right.
             "rl": {"learning_rate": 1e-4, "prompts_per_step": 2, "group_size": 4, "phases": [phase]}

@@ -72,7 +72,7 @@ def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few,
     assert fmean(gains) < 0.07
 
 
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", [name for name in PRESETS if name != "dpo"])  # tests/general has its pairs
 def test_every_preset_changes_the_weights(method, tmp_path, sft, problems):
     log = []
     phase = sums.phase(method, teacher="builtin:tiny" if method == "opd" else None)

@@ -22,7 +22,9 @@ class _WithShorthands(GenerateJsonSchema):
 
 def params_schema() -> dict[str, Any]:
     schema = Settings.model_json_schema(schema_generator=_WithShorthands)
-    schema["properties"]["sft"]["anyOf"].append({"enum": ["off", False]})
+    off, rl = {"enum": ["off", False]}, schema["properties"]["rl"]
+    schema["properties"]["sft"]["anyOf"].append(off)
+    rl["anyOf"] = [{"$ref": rl.pop("$ref")}, off]
     phase = schema["$defs"]["Phase"]
     phase["required"] = ["method", "steps"]
     phase["properties"]["method"]["enum"] = list(PRESETS)

@@ -157,7 +157,7 @@ class Phase(LoopSettings):
             ),
             (
                 (loss in ("distill", "dpo")) != (advantage == "none") and loss != "custom",
-                "the distill loss and dpo are the only ones that read no advantage; use them with advantage: none",
+                "only a distill or dpo loss reads no advantage; use each with advantage: none",
             ),
             (
                 (loss == "imitation") != (advantage == "rejection") and "custom" not in (loss, advantage),

@@ -65,7 +65,7 @@ def _parts(answered: Answered) -> dict[str, dict[str, float]]:
     scores: dict[str, list[float]] = {name: [] for parts in graded for name in parts}
     in_all = [name for name in scores if all(name in parts for parts in graded)]
     for problem, result in answered:
-        fields = problem.answer if isinstance(problem.answer, dict) else {}
+        fields = gold if isinstance(gold := problem.gold_value, dict) else {}
         missed = [name for name in scores if name in in_all or name in fields or name.partition("/")[2] in fields]
         for name, score in result.get("parts", dict.fromkeys(missed, 0.0)).items():
             scores[name].append(score)

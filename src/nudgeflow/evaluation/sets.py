@@ -22,4 +22,4 @@ def distinct_problems(rows: Sequence[Problem], set_name: str, cap: int | None) -
 def _one_for_each_question(problems: Iterable[Problem]) -> Iterable[Problem]:
     """Rows whose golds differ ask different things."""
     ordered = sorted(problems, key=lambda problem: problem.id)
-    return {(question_id(problem), digest_value(problem.answer)): problem for problem in ordered}.values()
+    return {(question_id(problem), problem.gold_text): problem for problem in ordered}.values()

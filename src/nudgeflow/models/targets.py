@@ -22,7 +22,11 @@ def target(chat: Chat, history: list[Message], prompt: Tokens, turn: Message, to
     text = _in_one_piece(chat, history, opening, turn, tools, awaited)
     if text is None:
         reasoning, answer = _apart(turn, awaited)
-        text = _thinking(reasoning, awaited, opening) + _answer(chat, history, answer, tools)
+        written = turn["content"].removesuffix(answer["content"])
+        only_closes = awaited and awaited in written and not written.lstrip().startswith(tuple(tag for tag, _ in TAGS))
+        text = (written if only_closes else _thinking(reasoning, awaited, opening)) + _answer(
+            chat, history, answer, tools
+        )
     if text.rstrip() == turn["content"] + chat.tokenizer.decode([chat.end_of_turn]):
         return chat.response(turn["content"].replace(CUT, ""))
     tokens = _encode(chat, opening, prompt, text)

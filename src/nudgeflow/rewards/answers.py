@@ -107,6 +107,8 @@ def _marked(reply: str) -> list[AnswerSpan]:
         display = QUANTITY.match(body) if body.startswith(("$$", "\\[")) else None
         statement = display[0] if display else STATEMENT_END.split(body, maxsplit=1)[0]
         end = marker.end() + len(following) - len(body) + len(statement)
+        if reply[: end - len(statement)].endswith(" **") and BOLD_TERM.match(f"**{statement}"):
+            statement = f"**{statement}"
         if statement.strip():
             candidates.append(AnswerSpan(marker.start(), end, _stated(statement)))
     values = [candidate for candidate in candidates if not _is_prose(candidate.text)]
@@ -115,7 +117,7 @@ def _marked(reply: str) -> list[AnswerSpan]:
 
 def _stated(statement: str) -> str:
     """The answer within what follows a marker: `**58**`, `x + 1`, `18 dollars a day`, `She has 18.`"""
-    bold = re.findall(r"\*\*([^*\n]*\d[^*\n]*)\*\*", statement)
+    bold = re.findall(r"(?<![A-Za-z\d)])\*\*([^*\n]*\d[^*\n]*)\*\*", statement)
     if BOLD_TERM.search(statement) and not _is_prose(statement):
         statement = without_bold(statement)
     elif len(bold) == 1 and not re.search(rf"{HEDGE}|\bnot\b", statement, re.IGNORECASE):

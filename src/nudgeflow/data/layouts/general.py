@@ -88,7 +88,8 @@ def read_gold(cell: Any, task: Task) -> tuple[Any, str]:
     if SPREADSHEET_ERROR.fullmatch(text):
         raise UnusableRowError("changed by a spreadsheet", f"the answer is the error {text}; type it again")
     if task.grader == "json" and text.startswith(("{", "[")):
-        return _json_gold(text)
+        text = _as_json_text(text)
+        return text, text
     if task.grader == "sql":
         return text, gold_queries(text)[0]
     if task.grader == "choice":
@@ -96,10 +97,11 @@ def read_gold(cell: Any, task: Task) -> tuple[Any, str]:
     return text if isinstance(cell, str) else as_json(cell), text
 
 
-def _json_gold(text: str) -> tuple[Any, str]:
+def _as_json_text(text: str) -> str:
     try:
-        return as_json(parse_json(text)), text
+        parse_json(text)
     except UnusableRowError:
         if (gold := as_structure(text)) is None:
             raise
-        return gold, json.dumps(gold, ensure_ascii=False)  # pandas printed it, and the model is to write JSON
+        return json.dumps(gold, ensure_ascii=False)  # pandas printed it, and the model is to write JSON
+    return text

@@ -15,6 +15,6 @@ def test_a_result_keeps_the_label_and_the_parts_of_its_grade():
 
 def test_a_question_is_scored_once_for_each_of_its_json_golds():
     golds = [{"a": 1, "b": [2]}, {"b": [2], "a": 1}, {"a": 2}]
-    rows = [Problem(str(row), "the same", "general", answer=gold) for row, gold in enumerate(golds)]
+    rows = [Problem(str(row), "the same", "general", answer=gold, aliases=["one"]) for row, gold in enumerate(golds)]
     problems, _ = distinct_problems(rows, "holdout", None)
     assert sorted(problem.answer["a"] for problem in problems) == [1, 2]

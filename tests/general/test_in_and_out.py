@@ -47,7 +47,7 @@ def test_labels_are_learnt_promoted_and_reported_by_class(shell, run):
     assert "Macro F1" in report
     assert "Expected: ship" in report
     tracked = shell.mlflow.get_run(run["mlflow"]["run_id"])
-    assert (tracked.info.run_name, sorted(tracked.data.metrics)[:2]) == ("v1 promoted", ["1 score", "2 reward"])
+    assert (tracked.info.run_name, tracked.data.metrics["score"] > 0.9) == ("v1 promoted", True)
 
 
 def test_evaluate_agrees_with_the_run_under_every_name(shell, run, exported):

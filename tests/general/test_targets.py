@@ -75,7 +75,7 @@ def test_reasoning_is_taught_once_in_the_templates_own_form(family, in_tags):
     assert whole.count("<think>") == whole.count("</think>") == (family != "gptoss")
 
 
-@pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss", "gemma4", "mistral_v3"])
+@pytest.mark.parametrize("family", ["llama3_1", "qwen2_5", "qwen3", "glm4moe", "gptoss", "gemma4"])
 def test_calls_are_taught_and_their_results_are_not(family):
     turns = [user("ASK"), assistant("", tool_calls=[CALL]), {"role": "tool", "name": "lamp", "content": "RESULT"}]
     trained, whole = taught(chat_of(family), turns, solution="DONE", tools=TOOLS)

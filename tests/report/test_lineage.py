@@ -63,8 +63,8 @@ def lineage(shell, run):
 
 
 @contextmanager
-def mlflow_page(shell):
-    """The version's page, in a browser that reaches only loopback."""
+def mlflow_page(shell, runs=False):
+    """The version's page, or the one that `ui` opens, in a browser that reaches only loopback."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     ui = shell.start("nudgeflow", "ui", "--no-browser")
@@ -77,7 +77,8 @@ def mlflow_page(shell):
             context.route(lambda url: urlsplit(url).hostname != "127.0.0.1", lambda route: route.abort())
             context.add_init_script(NO_ASSISTANT)
             page = context.new_page()
-            page.goto(ui.stdout.readline().split()[-1] + "/#/models/nudgeflow/versions/1")
+            home, _, first = (ui.stdout.readline().split()[-1] for _ in range(3))
+            page.goto(first if runs else f"{home}/#/models/nudgeflow/versions/1")
             yield page
     finally:
         ui.terminate()
@@ -142,6 +143,18 @@ def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, r
         expect(opened.locator("del").first).to_have_css("text-decoration-line", "line-through")
         authors = [opened.locator(f".{author}").first for author in ("policy", "corrector")]
         assert len({each.evaluate("span => getComputedStyle(span).backgroundColor") for each in authors}) == 2
+
+
+def test_the_first_screen_has_the_runs_with_their_verdicts_and_scores(shell, run):
+    with mlflow_page(shell, runs=True) as page:
+        page.get_by_role("link", name="v1 promoted").click()
+        metrics = page.locator("a[href*='/metric']")
+        expect(metrics.nth(0)).to_have_text("score")
+        expect(metrics.nth(1)).to_have_text("reward")
+        page.get_by_role("link", name="Model registry").click()
+        page.get_by_role("link", name="nudgeflow", exact=True).last.click()
+        expect(page.get_by_text("judged_against")).to_be_visible()
+        expect(page.get_by_text("gate_key")).to_have_count(0)
 
 
 def test_a_fault_in_the_report_loses_no_version(shell, run, monkeypatch):

@@ -12,9 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from nudgeflow.cli.ports import LOOPBACK, answers, free_port
-from nudgeflow.system.errors import FatalError
+from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.system.redaction import without_credentials
+from nudgeflow.tracking.tracker import Tracker, server_is_away
 from nudgeflow.workspace.repository import Workspace
 
 HOST = LOOPBACK
@@ -28,7 +30,7 @@ def serve_uis(workspace: Workspace, mlflow_port: int | None, prefect_port: int |
     """Where the environment names a server, give its address instead of starting one."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     addresses = {"MLflow": workspace.tracking_uri, "Prefect": os.environ.get("PREFECT_API_URL", "")}
-    servers = {}
+    servers, page = {}, _runs_page(workspace)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         for name, port in (("MLflow", free_port(mlflow_port, 5000)), ("Prefect", free_port(prefect_port, 4200))):
             if not addresses[name].startswith("http"):
@@ -37,14 +39,25 @@ def serve_uis(workspace: Workspace, mlflow_port: int | None, prefect_port: int |
         for name, address in addresses.items():
             while name in servers and not answers(address):
                 _check_alive(workspace, servers)
-            address = without_credentials(address).removesuffix("/api")
-            print(f"{name}: {address}", flush=True)
-            if browse and sys.stdout.isatty():
-                webbrowser.open(address)
+            addresses[name] = without_credentials(address).removesuffix("/api")
+            print(f"{name}: {addresses[name]}", flush=True)
+        runs = addresses["MLflow"].rstrip("/") + page
+        print(f"The runs: {runs}", flush=True)
+        for address in [addresses["Prefect"], runs] if browse and sys.stdout.isatty() else []:
+            webbrowser.open(address)
         if servers:
             print("Ctrl-C stops them.", flush=True)
         while servers:
             _check_alive(workspace, servers)
+
+
+def _runs_page(workspace: Workspace) -> str:
+    """MLflow's own first page is about traces, of which we have none."""
+    with suppress(InputError):  # the UI is still of use while params.yaml has a fault
+        name = parse_settings(read_params(workspace.params)).tracking.model_name
+        if not server_is_away(workspace):
+            return f"/#/experiments/{Tracker(workspace, name).experiment_id}/runs?workflowType=machine_learning"
+    return "/#/experiments"
 
 
 @contextmanager

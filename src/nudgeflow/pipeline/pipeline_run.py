@@ -141,11 +141,11 @@ def pipeline_run(
 
 
 def _headline(finished: Mapping[str, Manifest]) -> dict[str, float]:
-    """MLflow lists metrics in the order of their names, and a leading digit puts these first."""
+    """The new model's on holdout. MLflow's page lists metrics in the order that they were logged."""
     if "evaluate" not in finished:
         return {}
     final = finished["evaluate"].result["holdout"]["models"]["final"]
-    figures = {"1 score": final["score"], "2 reward": final.get("mean_reward")}
+    figures = {"score": final["score"], "reward": final.get("mean_reward")}
     return {name: value for name, value in figures.items() if value is not None}
 
 

@@ -22,6 +22,7 @@ PREFECT_TAG = "prefect.flow_run_id"
 NOTE_TAG = "mlflow.note.content"
 TOKEN_TAG = "nudgeflow.token"
 PARENT_TOKEN_TAG = "nudgeflow.parent_token"  # known even while the parent has no id yet
+TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}  # it opens on runs, not on traces
 MAX_DIGEST = 36  # MLflow's limit
 PROBE_SECONDS = 3
 SQLITE = "sqlite:///"
@@ -90,7 +91,7 @@ class Tracker:
             served = self.workspace.tracking_uri.startswith(("http", "databricks"))
             location = None if served else self.workspace.state("mlflow", "artifacts", self.name).as_uri()
             try:
-                return str(self.client.create_experiment(self.name, location))
+                return str(self.client.create_experiment(self.name, location, TRAINING_EXPERIMENT))
             except MlflowException:  # another run may have been quicker
                 if (experiment := self.client.get_experiment_by_name(self.name)) is None:
                     raise

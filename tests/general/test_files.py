@@ -121,3 +121,8 @@ def test_a_quote_that_never_closes_swallows_no_row(read):
     text = 'question,answer\nA,1\n"B,2\nC,3\n'
     assert "line 3" in read(text, name="a.csv", command="check")
     assert {"A", "C"} <= {row["prompt"] for row in read(text, name="a.csv")}
+
+
+def test_a_label_is_one_class_however_it_is_typed(read):
+    rows = read("text,label\na,refund\nb,refund\nc,Refund.\nd, REFUND\ne,card\n", name="a.csv")
+    assert [(row["answer"], row["choices"]) for row in rows[:4]] == [("refund", ["card", "refund"])] * 4

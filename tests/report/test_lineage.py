@@ -149,7 +149,7 @@ def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, r
 def test_the_first_screen_has_the_runs_with_their_verdicts_and_scores(shell, run):
     with mlflow_page(shell, runs=True) as page:
         page.get_by_role("link", name="v1 promoted").click()
-        metrics = page.get_by_role("link", name=re.compile(r"^(score|reward|\w+/.+)$"))
+        metrics = page.get_by_role("link", name=re.compile(r"^(score|reward|\w+\/.+)$"))
         expect(metrics.nth(0)).to_have_text("score")
         expect(metrics.nth(1)).to_have_text("reward")
         page.get_by_role("link", name="Model registry").click()

@@ -42,7 +42,7 @@ class Mention(NamedTuple):
 @lru_cache(maxsize=2**14)
 def label_key(text: str) -> str:
     """Equal for `card_arrival`, `Card arrival` and `card-arrival`, but not for `C` and `C++`."""
-    return SEPARATOR.sub(" ", unicodedata.normalize("NFKC", text).casefold()).strip() or text
+    return SEPARATOR.sub(" ", unicodedata.normalize("NFKC", text).casefold()).strip().removesuffix(".") or text
 
 
 def grade_choice(problem: Problem, response: str) -> Grade:

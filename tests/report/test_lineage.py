@@ -152,8 +152,7 @@ def test_the_first_screen_has_the_runs_with_their_verdicts_and_scores(shell, run
         metrics = page.get_by_role("link", name=re.compile(r"^(score|reward|\w+\/.+)$"))
         expect(metrics.nth(0)).to_have_text("score")
         expect(metrics.nth(1)).to_have_text("reward")
-        page.get_by_role("link", name="Model registry").click()
-        page.get_by_role("link", name="nudgeflow", exact=True).last.click()
+        page.goto(page.url.partition("#")[0] + "#/models/nudgeflow")
         expect(page.get_by_text("judged_against")).to_be_visible()
         expect(page.get_by_text("gate_key")).to_have_count(0)
 

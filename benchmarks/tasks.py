@@ -22,7 +22,7 @@ from nudgeflow.evaluation.intervals import wilson_interval
 
 FILES = {"classify": "banking77/{}.csv", "extract": "restaurants8k/{}.jsonl"}
 WITH_TEST = "--set=data.benchmarks=[test]"
-PROMPTED_PROBLEMS = 300  # its prompts are long, and its score needs no more digits
+PROMPTED_PROBLEMS = 200  # its prompts are long, and its score needs no more digits
 EXTRACTION = (
     "Extract the booking details from the message as one JSON object. The possible fields are people, date, time, "
     "first_name and last_name. Copy each value from the message, and leave out the fields that it does not give. "

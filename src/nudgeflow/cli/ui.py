@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from mlflow.exceptions import MlflowException
+
 from nudgeflow.cli.ports import LOOPBACK, answers, free_port
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.system.errors import FatalError, InputError
@@ -53,7 +55,7 @@ def serve_uis(workspace: Workspace, mlflow_port: int | None, prefect_port: int |
 
 def _runs_page(workspace: Workspace) -> str:
     """MLflow's own first page is about traces, of which we have none."""
-    with suppress(InputError):  # the UI is still of use while params.yaml has a fault
+    with suppress(InputError, MlflowException):  # the UI may work where the settings or our login do not
         name = parse_settings(read_params(workspace.params)).tracking.model_name
         if not server_is_away(workspace):
             return f"/#/experiments/{Tracker(workspace, name).experiment_id}/runs?workflowType=machine_learning"

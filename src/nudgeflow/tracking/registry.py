@@ -21,8 +21,6 @@ from nudgeflow.system.files import read_json
 from nudgeflow.workspace.repository import Workspace
 
 ALIAS = "champion"
-# MLflow's tables hide tags with this prefix. Versions of format 1 have these tags without it.
-HIDDEN, BOOKKEEPING = "mlflow.nudgeflow.", ("gate_key", "model_digest", "settled", "pin")
 
 
 class Champion(TypedDict):
@@ -55,7 +53,7 @@ class Registry:
 
     def champion(self) -> ModelVersion | None:
         number = self._aliases().get(ALIAS)
-        return _revealed(self.client.get_model_version(self.name, number)) if number else None
+        return self.client.get_model_version(self.name, number) if number else None
 
     def standing(self) -> Standing:
         withdrawn = sorted({version.tags["weights_sha256"] for version in self.tagged("rolled_back", "true")})
@@ -70,18 +68,16 @@ class Registry:
 
     def all_versions(self) -> Iterator[ModelVersion]:
         """Those that nudgeflow registered in this store, under any model's name."""
-        for key in _spellings("gate_key"):
-            search = partial(self.client.search_model_versions, f"tags.`{key}` != ''", max_results=1000)
-            yield from map(_revealed, page := search())
-            while page.token:
-                yield from map(_revealed, page := search(page_token=page.token))
+        search = partial(self.client.search_model_versions, "tags.gate_key != ''", max_results=1000)
+        yield from (page := search())
+        while page.token:
+            yield from (page := search(page_token=page.token))
 
     def tagged(self, key: str, value: str) -> list[ModelVersion]:
-        queries = (f"name = '{self.name}' and tags.`{each}` = '{value}'" for each in _spellings(key))
-        return [_revealed(version) for query in queries for version in self.client.search_model_versions(query)]
+        return list(self.client.search_model_versions(f"name = '{self.name}' and tags.{key} = '{value}'"))
 
     def tag(self, version: ModelVersion, key: str, value: str) -> None:
-        self.client.set_model_version_tag(self.name, version.version, _spellings(key)[0], value)
+        self.client.set_model_version_tag(self.name, version.version, key, value)
 
     def add_version(
         self, model: Path, run_id: str, max_new_tokens: int, tags: Mapping[str, str], description: str
@@ -102,11 +98,9 @@ class Registry:
         )
         with _tolerate("RESOURCE_ALREADY_EXISTS"):
             self.client.create_registered_model(self.name)
-        stored = {_spellings(key)[0]: value for key, value in tags.items()}
-        version = self.client.create_model_version(
-            self.name, logged.model_uri, run_id, stored, description=description, model_id=logged.model_id
+        return self.client.create_model_version(
+            self.name, logged.model_uri, run_id, dict(tags), description=description, model_id=logged.model_id
         )
-        return _revealed(version)
 
     def promote(self, version: ModelVersion) -> None:
         self.client.set_registered_model_alias(self.name, ALIAS, version.version)
@@ -127,7 +121,7 @@ class Registry:
         """A version, by number or alias."""
         with _tolerate("RESOURCE_DOES_NOT_EXIST"):
             if number := reference if reference.isdigit() else self._aliases().get(reference):
-                return _revealed(self.client.get_model_version(self.name, number))
+                return self.client.get_model_version(self.name, number)
         raise InputError(f"{self.name} has no version or alias {reference!r}. `nudgeflow ui` shows those it has.")
 
     def own_version(self, reference: str) -> ModelVersion:
@@ -154,16 +148,6 @@ class Registry:
         with _tolerate("RESOURCE_DOES_NOT_EXIST"):
             return dict(self.client.get_registered_model(self.name).aliases)
         return {}
-
-
-def _spellings(key: str) -> list[str]:
-    """The one that is written comes first."""
-    return [HIDDEN + key, key] if key in BOOKKEEPING else [key]
-
-
-def _revealed(version: ModelVersion) -> ModelVersion:
-    version.tags.update({key: version.tags.pop(HIDDEN + key) for key in BOOKKEEPING if HIDDEN + key in version.tags})
-    return version
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from nudgeflow.evaluation.examiner import Contestant, Examiner
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import scores_by_id, summarise
 from nudgeflow.pipeline.leases import leasing
-from nudgeflow.pipeline.named_models import VERSION, contestant
+from nudgeflow.pipeline.named_models import as_place, contestant
 from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
@@ -47,11 +47,6 @@ def evaluate(arguments: argparse.Namespace) -> None:
     for note in result["notes"]:
         print(f"Note: {note}")
     print(f"Every answer, beside its gold: {result['answers']}")
-
-
-def as_place(name: str) -> str:
-    """A folder's whole path, since commands work in the workspace's root. Any other name stays."""
-    return str(Path(name).resolve()) if Path(name).is_dir() and name != "base" and not VERSION.fullmatch(name) else name
 
 
 def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str]) -> dict[str, Any]:

@@ -20,8 +20,7 @@ from nudgeflow.workspace.repository import Workspace
 
 
 def import_model(arguments: argparse.Namespace) -> None:
-    from nudgeflow.cli.evaluate import as_place
-    from nudgeflow.pipeline.named_models import model_settings, refuse_version
+    from nudgeflow.pipeline.named_models import as_place, model_settings, refuse_version
     from nudgeflow.training.export import export_model, weights_sha256
 
     exit_on_sigterm()

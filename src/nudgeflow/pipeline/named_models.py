@@ -15,6 +15,11 @@ from nudgeflow.tracking.registry import ALIAS, Registry
 VERSION = re.compile(rf"(?P<bare>\d+|{ALIAS})|(?:models:/(?P<uri>[^/@]+)[/@]|(?P<name>[^/@]+)@)(?P<reference>[\w-]+)")
 
 
+def as_place(name: str) -> str:
+    """A folder's whole path, since commands work in the workspace's root. Any other name stays."""
+    return str(Path(name).resolve()) if Path(name).is_dir() and name != "base" and not VERSION.fullmatch(name) else name
+
+
 def model_settings(name: str, base: ModelSettings) -> ModelSettings:
     """A folder or a hub `NAME[@REVISION]`. It gets the task's prompt, unless nudgeflow gave it one when it made it."""
     place, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from nudgeflow.data.layouts.cells import unpack
 from nudgeflow.data.records import UnusableRowError
+from nudgeflow.rewards.answers import LATEX_WORDS
 from nudgeflow.rewards.labels import label_key
 
 Shape = Literal["math", "json", "sql", "text"]
@@ -20,7 +21,7 @@ SHAPE_ROWS = 100
 SQL = re.compile(r"\(?\s*(?:select\b.+\bfrom\b|with\b.+\bas\s*\(.*\bselect\b)", re.IGNORECASE | re.DOTALL)
 DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}")
 CODE = re.compile(r"[A-Z]+[-_#]?\d[\w-]*|[A-Za-z]{3,}[-_#]?\d[\w-]*|\d+(?:-\d+){2,}|\S+@\S+|\w+://\S+")  # P1, ORD-17
-FUNCTION = re.compile(r"\\(?:text\w*|math\w+|mbox|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+|sqrt|pi|log|ln|exp|sin|cos|tan")
+FUNCTION = re.compile(rf"{LATEX_WORDS.pattern}|sqrt|pi|log|ln|exp|sin|cos|tan")
 WORD = re.compile(r"[^\W\d_]{3,}")
 MAX_UNIT_WORDS = 3
 

@@ -14,6 +14,7 @@ LONGEST_FIRST = [
     "tests/guides/test_guides.py",
     "tests/containers/test_executor.py",
     "tests/vllm/test_real_server.py",
+    "tests/vllm/test_transfer.py",
     "tests/vllm/test_serving.py",
     "tests/pipeline/test_retrain.py",
     "tests/report/test_lineage.py",

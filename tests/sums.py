@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
@@ -27,6 +28,13 @@ class LastLineGrader:
     def grade(self, problems, responses):
         right = [text.endswith(f"#### {problem.answer}") for problem, text in zip(problems, responses, strict=True)]
         return [Grade("correct" if each else "wrong", float(each)) for each in right]
+
+
+class LetterGrader:
+    """Rewards letters, which a random model can learn in a few steps. All is wrong, so a judge intervenes."""
+
+    def grade(self, problems, responses):
+        return [Grade("wrong", sum(map(str.isalpha, text)) / max(len(text), 1)) for text in responses]
 
 
 class ShuffledGrader(LastLineGrader):
@@ -60,3 +68,11 @@ def run_phase(job, phase, problems, sft, grader=None, validation=()):
 
 def not_a_number(batch):
     return batch.logprobs_BT.sum() * float("nan")
+
+
+def train_each(job, models, problems):
+    one_step = phase("refkl", 1, max_new_tokens=8, updates_per_step=1, truncated="grade", guidance={"off_at": 1})
+    for index, model in enumerate(models):
+        own = replace(job, model=model, output=job.output / str(index))
+        run_phase(own, one_step, problems, None, LetterGrader())
+    return {}

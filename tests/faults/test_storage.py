@@ -45,19 +45,19 @@ def test_a_checkpoint_is_wholly_on_the_disk(tmp_path, flushed):
     assert unflushed(tmp_path / "step-000000001", flushed) == []
 
 
-@pytest.mark.parametrize("file", ["index.json", "state.json", "tensors-0.safetensors"])
+@pytest.mark.parametrize("file", ["index.json", "state.json", "*.safetensors"])
 def test_any_damaged_file_falls_back_to_the_checkpoint_before(tmp_path, file):
     checkpoints, weight = Checkpoints(tmp_path, "same", World()), torch.zeros(2)
     for step in (1, 2):
         checkpoints.save(step, {"weight": torch.full((2,), float(step))}, {"step": step})
-    os.truncate(tmp_path / "step-000000002" / file, 5)
+    os.truncate(next(tmp_path.glob(f"step-000000002/{file}")), 5)
     assert (checkpoints.restore({"weight": weight}), weight.tolist()) == ({"step": 1}, [1, 1])
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept(tmp_path):
     index = tmp_path / "step-000000001" / "index.json"
     index.parent.mkdir()
-    index.write_text(json.dumps({"format_version": 2}))
+    index.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="newer nudgeflow"):
         Checkpoints(tmp_path, "same", World()).restore({})
     assert index.exists()

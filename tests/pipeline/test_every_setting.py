@@ -33,8 +33,10 @@ from nudgeflow.system.files import write_json
 
 SEED = 14
 OUTSIDE_KEYS = {
-    "ComputeSettings": "threads token_budget activation_checkpointing processes checkpoint_seconds",
-    "EngineSettings": "memory_share url weights_folder python timeout_seconds",
+    "ComputeSettings": "threads token_budget activation_checkpointing processes checkpoint_seconds "
+    "compile hosts address",
+    "EngineSettings": "memory_share url weights_folder python timeout_seconds "
+    "tensor_parallel private_networks transfer",
     "DataSettings": "max_rejected_share",
     "Source": "max_row_mb",
     "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
@@ -72,7 +74,7 @@ KEYED = {
     "RlSettings": "start seed",
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
     "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
-    "mismatch skip_zero_advantage teacher validate_every validation_problems keep",
+    "max_staleness mismatch skip_zero_advantage teacher validate_every validation_problems keep",
     "CriticSettings": "learning_rate updates clip",
     "InterventionExplore": "mixed_share chunk_tokens reviews correction_tokens step control_share share_band",
     "ReplayExplore": "probability ramp_steps warmup_steps buffer_size states select draw max_prefix_share revisit "
@@ -111,6 +113,8 @@ VALUES = [True, False, 2, 3, 40, 300, 0.25, 0.5, 0.9, -0.5, "other", ["other"], 
 SPECIAL_VALUES = {
     "processes": [2],
     "threads": [2],
+    "private_networks": [["10.0.0.0/8"]],
+    "max_staleness": [1],
     "token_budget": [40],
     "memory_share": [1e-5],
     "timeout_seconds": [30],
@@ -352,8 +356,9 @@ def training(tmp_path_factory):
 @pytest.mark.parametrize(
     "setting",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name.endswith((".processes", ".threads")) else [])
-        for name in sorted(names(OUTSIDE_KEYS) - {"EngineSettings.url"})  # tests/vllm trains through a server's URL
+        pytest.param(name, marks=[pytest.mark.slow] if name.endswith((".processes", ".threads", ".compile")) else [])
+        # tests/vllm trains through a server's URL, and tests/training/test_hosts.py on two hosts.
+        for name in sorted(names(OUTSIDE_KEYS) - {"EngineSettings.url", "ComputeSettings.hosts"})
     ],
 )
 def test_a_setting_outside_the_keys_resumes_and_gives_the_same_weights(training, setting):

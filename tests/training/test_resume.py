@@ -20,6 +20,10 @@ from nudgeflow.training.ranks import on_ranks
 PHASES = {
     "replay": sums.phase("rrl", 4, explore={"probability": 0.8, "ramp_steps": 0, "revisit": True}),
     "intervention": sums.phase("mintrl", 4, explore={"control_share": True}, guidance={"kind": "databc", "off_at": 1}),
+    "stale": sums.phase("mintrl", 4, explore={"control_share": True}, max_staleness=1),
+    "stale-replay": sums.phase(
+        "rrl", 4, explore={"probability": 0.8, "ramp_steps": 0}, max_staleness=1, sampling_rounds=2
+    ),
 }
 
 
@@ -53,7 +57,7 @@ def test_a_damaged_checkpoint_falls_back_and_a_foreign_one_is_refused(tmp_path, 
     job = sums.job(tmp_path, log, checkpoints=tmp_path / "checkpoints", checkpoint_seconds=0, device="cpu")
     sums.run_phase(job, phase, problems, sft)
     expected = weights_bytes(tmp_path)
-    os.truncate(job.checkpoints / "step-000000003" / "tensors-0.safetensors", 1000)
+    os.truncate(next(job.checkpoints.glob("step-000000003/*.safetensors")), 1000)
     sums.run_phase(job, phase, problems, sft)
     assert (len(log), weights_bytes(tmp_path)) == (4, expected)
     other_loss = phase.model_copy(update={"loss": sums.phase("fipo").loss})
@@ -85,6 +89,7 @@ def test_one_sharded_rank_matches_the_plain_run_on_this_device(lora, tmp_path, s
     "phase",
     [
         PHASES["replay"],
+        PHASES["stale-replay"],
         # One group an update and tiny micro-batches: the ranks' shares are uneven, and often empty.
         sums.phase("mintrl", 4, group_size=3, updates_per_step=4, guidance={"kind": "refkl", "coefficient": 0.03}),
     ],

@@ -12,7 +12,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.metric import Metric
-from nudgeflow.system.files import read_json, write_json
+from nudgeflow.system.files import write_json
 from nudgeflow.training import PhaseInputs
 from nudgeflow.training.checkpoints import Checkpoints, _checksum, run_identity
 
@@ -60,14 +60,13 @@ class Shard:
 
 
 @pytest.mark.parametrize(("rank", "rows"), [(0, [0, 1]), (2, [4]), (3, [])])
-def test_three_uneven_shards_are_dealt_to_four_ranks_or_to_one(tmp_path, monkeypatch, rank, rows):
+def test_three_uneven_shards_of_format_1_are_dealt_to_four_ranks_or_to_one(tmp_path, monkeypatch, rank, rows):
     weight, head = torch.arange(10.0).view(5, 2), torch.ones(3)
-    Checkpoints(tmp_path, "run", World()).save(1, {}, {"steps": 1})
-    [saved] = tmp_path.iterdir()
+    write_json((saved := tmp_path / "step-000000001") / "state.json", {"steps": 1})
     for writer, piece in enumerate(weight.chunk(3)):
         save_file({"weight": piece, "head": head}, saved / f"tensors-{writer}.safetensors")
     checksums = {file.name: _checksum(file) for file in saved.glob("tensors-*")}
-    write_json(saved / "index.json", read_json(saved / "index.json") | {"ranks": 3, "checksums": checksums})
+    write_json(saved / "index.json", {"format_version": 1, "identity": "run", "ranks": 3, "checksums": checksums})
 
     alone = {"weight": torch.zeros(5, 2), "head": torch.zeros(3)}
     assert Checkpoints(tmp_path, "run", World()).restore(alone) == {"steps": 1}

@@ -14,16 +14,18 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from sums import LetterGrader
 
 from nudgeflow.config.model import ComputeSettings, EngineSettings, LoraSettings, ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Request, open_engine
+from nudgeflow.sampling.saved_models import EngineKeeper
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.sampling.vllm.engine import VllmEngine
+from nudgeflow.system.files import read_json_lines
 from nudgeflow.training import Job, train_rl
 
 pytestmark = pytest.mark.slow
@@ -46,13 +48,6 @@ sys.stdin.read()
 """
 
 
-class LetterGrader:
-    """Rewards letters, which a random model can learn in a few steps. All is wrong, so the judge intervenes."""
-
-    def grade(self, problems, responses):
-        return [Grade("wrong", sum(map(str.isalpha, text)) / max(len(text), 1)) for text in responses]
-
-
 class Weights:
     """The tiny model, moved by seeded noise."""
 
@@ -70,10 +65,10 @@ class Weights:
         return (logits / temperature).log_softmax(-1)[range(len(logits)), completion.tokens].tolist()
 
 
-def train(compute, folder, model=TINY, after_step=lambda step, metrics: None):
+def train(compute, folder, model=TINY, after_step=lambda step, metrics: None, **settings):
     sizes = {"steps": 4, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 24}
     method = {"method": "mintrl", "explore": {"chunk_tokens": 12, "reviews": 3}}
-    phase = Phase.model_validate(method | sizes | {"learning_rate": 0.01, "temperature": 0.7})
+    phase = Phase.model_validate(method | sizes | {"learning_rate": 0.01, "temperature": 0.7} | settings)
     history = {}
 
     def report(step, steps, metrics):
@@ -202,6 +197,26 @@ def test_interventions_train_through_vllm_and_the_gap_stays_small(remote, tmp_pa
     name = "model.layers.0.mlp.up_proj.weight"
     moved = load_file(tmp_path / "model/model.safetensors")[name] - tiny_model().state_dict()[name]
     assert moved.abs().max() > 0.01
+
+
+def test_one_step_of_staleness_samples_ahead(remote, tmp_path):
+    totals, history = train(remote, tmp_path, max_staleness=1, learning_rate=1e-3)
+    versions = [row["policy_version"] for row in read_json_lines(tmp_path / "rollouts.jsonl")]
+    assert (totals["updates"], versions[::4]) == (4, [0, 0, 1, 2])
+    assert history[1]["sampler_gap"] < SMALL_GAP < history[3]["sampler_gap"]
+
+
+def test_a_model_is_scored_at_the_url_only_in_the_servers_own_precision(remote, tmp_path, caplog):
+    weights, request = Weights(5), Request((5, 6, 7), 6, 1)
+    weights.save(tmp_path / "model")
+    model = ModelSettings(name=str(tmp_path / "model"))
+    with closing(EngineKeeper(whole_card=True)) as keeper:
+        engine = keeper.engine(model, remote, frozenset({0}))
+        assert isinstance(engine, VllmEngine) and keeper.engine(model, remote, frozenset({0})) is engine
+        [done] = engine.generate([request], 1.0)
+        assert done.logprobs == pytest.approx(weights.logprobs(request, done, 1.0), abs=SMALL_GAP)
+        other = keeper.engine(model, remote.model_copy(update={"precision": "bfloat16"}), frozenset({0}))
+        assert not isinstance(other, VllmEngine) and "scored here" in caplog.text
 
 
 def test_a_withheld_sync_stops_the_stage(remote, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.engines import check_engine
 from nudgeflow.sampling.vllm.client import VllmError
+from nudgeflow.sampling.vllm.networks import check_private
 from nudgeflow.sampling.vllm.server import server_environment
 
 
@@ -70,6 +71,20 @@ def test_the_check_of_a_server_takes_a_key_that_ends_in_a_line_break(monkeypatch
 def test_an_unusable_url_is_refused(settings):
     with pytest.raises(ValidationError):
         EngineSettings(**settings)
+
+
+def test_a_server_outside_the_stated_networks_is_refused():
+    settings = EngineSettings(private_networks=["10.2.0.0/16"])
+    for url in ("http://10.2.3.4:8000", "http://127.0.0.1"):  # only their addresses are looked at
+        check_private(url, settings)
+    with pytest.raises(InputError, match="private_networks"):
+        check_private("http://10.3.0.1", settings)
+
+
+def test_each_tensor_parallel_server_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4")
+    for device, gpus in [(2, range(2)), (0, range(2, 4))]:
+        assert server_environment("python3", torch.device("cuda", device), gpus)["CUDA_VISIBLE_DEVICES"] == "5,4"
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(None, "1"), ("4,6", "6")])

@@ -16,6 +16,14 @@ RUN_EXAMPLES = """examples:
   nudgeflow run
   nudgeflow run --dry-run --set data.train=mine
   nudgeflow run --set 'rl.phases=[{method: grpo, steps: 60}]' --json"""
+PLAN_EXAMPLES = """examples:
+  nudgeflow plan
+  nudgeflow plan --gpu-gb 80 --set model.name=Qwen/Qwen3-8B --set compute.processes=8"""
+JOIN_EXAMPLES = """Run it in the workspace, which every host must see under the same path.
+
+examples:
+  nudgeflow run --set compute.hosts=2    # on the first host
+  nudgeflow join                         # on the second"""
 METHOD_HELP = """a preset, your own loss as module:function, a phase or a list of phases in YAML, or `schedule` for
 rl.phases; NAME= before it names it. `sft.KEY=[A, B]` tries each value of an SFT setting. The first is the baseline"""
 COMPARE_EXAMPLES = """examples:
@@ -122,6 +130,17 @@ def add_run(commands: Any) -> None:
     add_set_option(parser)
     parser.add_argument("--dry-run", action="store_true", help="show which stages would run, and why")
     parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def add_plan_and_join(commands: Any) -> None:
+    summary = "show the memory and disk that each stage needs, without loading weights"
+    plan = _command(commands, "plan", "plan:plan", summary, PLAN_EXAMPLES)
+    add_set_option(plan)
+    plan.add_argument("--gpu-gb", type=float, metavar="G", help="plan for GPUs of this size, in place of this machine")
+    plan.add_argument("--host-gb", type=float, metavar="G", help="the memory of each host")
+    plan.add_argument("--json", action="store_true", help="print one JSON value")
+    join = _command(commands, "join", "join:join", "lend this host to a run with several compute.hosts", JOIN_EXAMPLES)
+    join.add_argument("--once", action="store_true", help="leave after one stage")
 
 
 def add_set_option(parser: Any) -> None:
@@ -290,5 +309,13 @@ def _command(commands: Any, name: str, handler: str, summary: str, examples: str
 
 
 # In the order of `nudgeflow --help`.
-COMMANDS: list[Callable[[Any], None]] = [add_init, add_run, add_compare, add_models, add_stage, add_grade]
+COMMANDS: list[Callable[[Any], None]] = [
+    add_init,
+    add_run,
+    add_plan_and_join,
+    add_compare,
+    add_models,
+    add_stage,
+    add_grade,
+]
 COMMANDS += [add_methods, add_lineage_and_rollback, add_approve, add_ui, add_deploy, add_doctor, add_gc]

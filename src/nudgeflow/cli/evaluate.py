@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, redirect_stdout
+from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -16,9 +17,10 @@ from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.contest import Contest
-from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.evaluation.examiner import Contestant, Examiner, keep_engines
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import scores_by_id, summarise
+from nudgeflow.pipeline.context import evaluation_file
 from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.named_models import as_place, contestant
 from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
@@ -64,12 +66,17 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
         graders = needed_graders(settings, ingested_kinds(pipeline.finished))
         check_sandbox(settings, graders)
         grader = stack.enter_context(open_grader(settings.evaluation_rewards, _reward_model(pipeline, graders)))
-        examiner = Examiner(settings, grader, stack.enter_context(closing(Progress("evaluate"))).update)
+        progress = stack.enter_context(closing(Progress("evaluate")))
+        examiner = Examiner(settings, grader, progress.update, keeper=stack.enter_context(keep_engines(settings)))
         folder = Path(mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=workspace.state("evaluations")))
         result: dict[str, Any] = {"sets": {}, "notes": [], "answers": str(folder)}
-        for name in dict.fromkeys(chosen or known):
-            file = pipeline.folder("prepare") / (f"{name}.jsonl" if name in SPLITS else f"benchmarks/{name}.jsonl")
-            contest = Contest(examiner, name, list(read_problems(file)))
+        contests = {
+            name: Contest(examiner, name, list(read_problems(pipeline.folder("prepare") / evaluation_file(name))))
+            for name in chosen or known
+        }
+        for model, contest in product(models.values(), contests.values()):
+            contest.answer(model)
+        for name, contest in contests.items():
             result["sets"][name] = _score(contest, models, folder / f"{name}.jsonl")
             result["notes"] += contest.notes
     return result

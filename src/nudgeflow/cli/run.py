@@ -10,6 +10,7 @@ from nudgeflow.cli.tables import print_summary, print_table
 from nudgeflow.pipeline.overrides import conceal, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.plan import plan_run
+from nudgeflow.pipeline.preflight import check_fit
 from nudgeflow.pipeline.summary import cached_summary
 from nudgeflow.workspace.datasets import provide_datasets
 
@@ -41,6 +42,8 @@ def _run(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr), resolve_run(arguments.overrides) as pipeline:
         summary = cached_summary(_ready(pipeline))  # as the flow would find, but with no server to wait for
         if summary is None:
+            waiting = [stage for stage in pipeline.stages if stage.name not in pipeline.finished]
+            check_fit(pipeline.workspace, pipeline.settings, waiting)
             with flow_services(pipeline):
                 from nudgeflow.flows.retrain import retrain
 

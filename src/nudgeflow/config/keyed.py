@@ -11,8 +11,10 @@ from nudgeflow.config.training import Phase, SftSettings
 
 # They decide how fast a stage is, what it needs, what it logs and when it gives up. Any other setting is keyed.
 UNKEYED: dict[type[Section], set[str]] = {
-    ComputeSettings: {"threads", "token_budget", "activation_checkpointing", "processes", "checkpoint_seconds"},
-    EngineSettings: {"memory_share", "url", "weights_folder", "python", "timeout_seconds"},
+    ComputeSettings: {"threads", "token_budget", "activation_checkpointing", "compile", "checkpoint_seconds"}
+    | {"processes", "hosts", "address"},
+    EngineSettings: {"memory_share", "tensor_parallel", "url", "private_networks", "transfer", "weights_folder"}
+    | {"python", "timeout_seconds"},
     DataSettings: {"max_rejected_share"},
     RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
     RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "cache"},

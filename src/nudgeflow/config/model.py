@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, HttpUrl, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, HttpUrl, IPvAnyNetwork, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.prompt_template import PromptTemplate
+
+ServerUrl = Annotated[str, Field(pattern=r"^https?://")]
 
 
 class LoraSettings(Section):
@@ -14,7 +16,7 @@ class LoraSettings(Section):
     alpha: PositiveInt = 32
     """An adapter's output is scaled by alpha / rank."""
     modules: Literal["all-linear"] | list[str] = "all-linear"
-    """The names of the linear layers to adapt."""
+    """The names of the linear layers to adapt. `experts` stands for the fused experts of a mixture."""
 
 
 class ModelSettings(Section):
@@ -54,10 +56,16 @@ class EngineSettings(Section):
     """What generates text. `auto` is vLLM where `url` is set, or where it is installed and a GPU is present."""
     memory_share: float = Field(default=0.3, gt=0, le=1)
     """The share of the device's memory that an engine may take while it generates. A local judge has its own."""
-    url: str | None = Field(default=None, pattern=r"^https?://")
-    """A running vLLM server for rollouts, with any key in VLLM_API_KEY. Without it, each stage starts its own."""
+    tensor_parallel: PositiveInt = 1
+    """The GPUs that each vLLM server of a stage is split over. It must divide `compute.processes`."""
+    url: ServerUrl | Annotated[list[ServerUrl], Field(min_length=1)] | None = None
+    """One or more running vLLM servers, with any key in VLLM_API_KEY. Without it, each stage starts its own."""
+    private_networks: list[IPvAnyNetwork] = []
+    """Networks such as `10.2.0.0/16`. If any is given, a `url` must be in one of them, or on loopback."""
+    transfer: Literal["auto", "disk", "nccl"] = "auto"
+    """How new weights reach vLLM. `auto` is memory for a server that the stage starts, and disk for one at `url`."""
     weights_folder: str | None = None
-    """Where new weights are handed to vLLM. With several hosts, all must see it under the same path."""
+    """Where weights are written when they go by disk. The server must see it under the same path."""
     python: str | None = None
     """The interpreter that has vLLM, if it is not this one."""
     arguments: list[str] = []
@@ -65,12 +73,18 @@ class EngineSettings(Section):
     timeout_seconds: PositiveFloat = 1800
     """The longest wait for vLLM to start or to answer."""
 
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
+
     @model_validator(mode="after")
     def _url_is_usable(self) -> Self:
-        if self.url:
-            HttpUrl(self.url)
-            if self.kind == "builtin":
-                raise ValueError("url names a vLLM server, but kind is builtin; remove one of them")
+        for url in self.urls:
+            HttpUrl(url)
+        if self.url and self.kind == "builtin":
+            raise ValueError("url names a vLLM server, but kind is builtin; remove one of them")
+        if self.transfer == "nccl" and not self.url:
+            raise ValueError("NCCL reaches only a server on other GPUs; set url, or leave transfer at auto")
         return self
 
 
@@ -87,11 +101,30 @@ class ComputeSettings(Section):
     """The most tokens in one forward pass of training: by default 16,384 on CUDA and 1,536 elsewhere."""
     activation_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the policy's feed-forward and normalisation layers through torch.compile."""
     processes: PositiveInt = 1
     """Train on this many GPUs (or CPU processes) of each host, with torchrun and FSDP2."""
+    hosts: PositiveInt = 1
+    """Train on this many hosts. The others share the workspace's disk, and run `nudgeflow join`."""
+    address: str | None = Field(default=None, pattern=r"^[\w.:-]+$")
+    """This host's name or address on the private network, for other hosts and for NCCL. By default, its host name."""
     checkpoint_seconds: float = Field(default=300, ge=0)
     """The time between checkpoints of a training stage."""
 
+    @model_validator(mode="after")
+    def _engines_divide_the_gpus(self) -> Self:
+        if self.ranks > 1 and self.processes % self.engine.tensor_parallel:
+            raise ValueError("engine.tensor_parallel must divide processes, so that each GPU has one engine")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.hosts
+
+    def budget_on(self, device: str) -> int:
+        return self.token_budget or (16384 if device == "cuda" else 1536)
+
     def without_server(self) -> "ComputeSettings":
         """For models other than the policy: a server at `engine.url` holds only that."""
-        return self.model_copy(update={"engine": self.engine.model_copy(update={"url": None})})
+        return self.model_copy(update={"engine": self.engine.model_copy(update={"url": None, "transfer": "auto"})})

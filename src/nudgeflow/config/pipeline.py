@@ -23,8 +23,8 @@ class SampleDataSettings(Section):
 
 
 class ExportSettings(Section):
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """The precision of the exported weights. The model is scored and served in it, whatever `compute.precision` is."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The model is exported, scored and served in this. `auto` is bfloat16 from a billion parameters on."""
     ship: Literal["best", "last"] = "best"
     """Whose weights are exported: the best of SFT and the RL phases on validation, or the last of them."""
 

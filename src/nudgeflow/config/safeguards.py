@@ -22,6 +22,10 @@ def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
     faults = [*_unknown_datasets(settings, stored_datasets), *_grading(settings), *_gate(settings), *_phases(settings)]
     if settings.model.lora and not settings.model.lora.modules:
         faults.append("model.lora.modules: with none, nothing would be trained. Name some, or use all-linear.")
+    if settings.compute.hosts > 1 and settings.executor.kind != "process":
+        faults.append(
+            "compute.hosts: other hosts can join only the `process` executor. Set executor.kind, or one host."
+        )
     if faults:
         raise InputError("\n  ".join(["Correct these settings, in params.yaml or --set:", *faults]))
 
@@ -66,7 +70,9 @@ def _cautions(settings: Settings) -> Iterator[str]:
         if isinstance(loss := phase.loss, DppoLoss | NfpoLoss) and loss.divergence == "tv" and loss.delta >= 1:
             yield f"Warning: loss.delta is {loss.delta:g} in {phase.name}, but `tv` is below 1, so no token is masked."
     engine = settings.compute.engine
-    if engine.kind == "builtin" and (engine.arguments or engine.python or engine.weights_folder):
+    if engine.kind == "builtin" and (
+        engine.arguments or engine.python or engine.weights_folder or engine.tensor_parallel > 1
+    ):
         yield "Warning: compute.engine has settings for vLLM, which are ignored, as its kind is builtin."
 
 

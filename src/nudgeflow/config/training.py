@@ -89,6 +89,8 @@ class LoopSettings(OptimiserSettings):
     """The denominator of the ratios. `nfpo` and `dppo` default to the sampler's, which saves a forward pass."""
     mismatch: Literal["truncate", "icepop", "none"] = "truncate"
     """How a token's gradient is weighted for the difference between trainer and sampler."""
+    max_staleness: Literal[0, 1] = 0
+    """At 1, the next batch is sampled while this one is trained on, so its weights are one step old."""
     max_sampler_gap: PositiveFloat = 0.15
     """The stage stops when their log-probabilities differ by more than this on average."""
     skip_zero_advantage: bool = True
@@ -179,6 +181,10 @@ class Phase(LoopSettings):
             (
                 self.sampling_rounds > 1 and self.group_size < 2,
                 "a group of one always has equal rewards; raise group_size or set sampling_rounds to 1",
+            ),
+            (
+                self.max_staleness > 0 and self.mismatch == "none",
+                "rollouts of older weights need a correction; set mismatch to truncate, or max_staleness to 0",
             ),
         ]
         for broken, reason in rules:

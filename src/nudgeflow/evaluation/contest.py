@@ -24,6 +24,11 @@ class Contest:
         self.problems, self.notes = distinct_problems(rows, set_name, self.settings.cap(set_name))
         self._episodes: dict[tuple[str, bool], list[Group]] = {}
 
+    def answer(self, model: Contestant, sampled: bool = False) -> None:
+        """Ahead of scoring. Taking a model through all its sets before the next lets its engine stay loaded."""
+        for each in {False, sampled}:
+            self._run(model, each)
+
     def score(self, models: Sequence[Contestant], incumbent: str) -> dict[str, list[Result]]:
         """Each model's greedy answers. Win rates are against the `incumbent`."""
         episodes = {each.name: [greedy for [greedy] in self._run(each)] for each in models}

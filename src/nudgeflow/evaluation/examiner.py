@@ -1,8 +1,11 @@
 """Runs episodes with saved models, by the same route as training."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
@@ -11,11 +14,13 @@ from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.explore.episode import Group
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import model_at
+from nudgeflow.models.size import export_precision
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, Router
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling.offline import OfflineEngine
 from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.saved_models import EngineKeeper
 from nudgeflow.system.files import digest_value, read_json
 
 
@@ -38,6 +43,7 @@ class Examiner:
     store: Path | None = None
     identity: object = None  # the settings, code and libraries that shape an answer
     as_served: bool = True  # in the precision that the model would ship in, and not that of training
+    keeper: EngineKeeper | None = None
 
     @property
     def metric(self) -> Metric:
@@ -49,16 +55,22 @@ class Examiner:
         sampling = settings.evaluation.sampling if sampled else None
         size, temperature = (sampling.k, sampling.temperature) if sampling else (1, 0.0)
         served = read_json(folder / "config.json")["dtype"] if folder and model.exported else settings.export.dtype
-        precision = served if self.as_served else settings.compute.precision
         source = model_at(model.source or settings.model, folder)
+        precision = export_precision(source, served) if self.as_served else settings.compute.precision
         chat = Chat(source, as_served=True)
         engine = OfflineEngine(
             source,
-            settings.compute.model_copy(update={"precision": precision, "processes": 1}),
+            settings.compute.model_copy(
+                update={
+                    "precision": precision,
+                    "processes": min(settings.compute.processes, max(torch.cuda.device_count(), 1)),
+                }
+            ),
             chat.stop_ids,
             lambda done, total: self.progress(done, total, {}, label),
             self.store,
             digest_value([model.digest, precision, self.identity]),
+            keeper=self.keeper,
         )
         env, limit = (
             graded_answers(PerBatchGrader(self.grader, f"answers of {label}")),
@@ -66,3 +78,9 @@ class Examiner:
         )
         collector = Collector(BatchSampler(engine), env, chat, limit, temperature, self.metric.truncated)
         return collector.collect([[Attempt.keyed(each, settings.seed, n) for n in range(size)] for each in problems])
+
+
+def keep_engines(settings: Settings) -> AbstractContextManager[EngineKeeper]:
+    """Each may take the whole card, unless a grader may want some of it."""
+    rewards = settings.evaluation_rewards
+    return closing(EngineKeeper(whole_card=not (rewards.reward_model or rewards.plugins)))

@@ -36,7 +36,7 @@ class Chat:
 
         Without `for_task`, as for a judge, the model's prompt template and system prompt are left out.
         """
-        self.name, self._as_served = model.name, as_served
+        self.name, self.source, self._as_served = model.name, under_adapters(model), as_served
         if model.chat_template and not re.search(r"{[{%]", model.chat_template):
             raise InputError(
                 f"model.chat_template is {model.chat_template[:80]!r}, which is no Jinja template. It takes the "

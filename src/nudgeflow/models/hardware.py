@@ -5,11 +5,11 @@ import os
 import platform
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from nudgeflow.config.model import ComputeSettings
 from nudgeflow.system.errors import InputError
+from nudgeflow.system.memory import host_bytes
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,16 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
+    def enter_thread(self) -> None:
+        """A new thread starts on the first GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     @property
     def memory_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return int(psutil.virtual_memory().total)
+        return host_bytes()
 
 
 def pick_hardware(compute: ComputeSettings) -> Hardware:
@@ -39,6 +44,8 @@ def pick_hardware(compute: ComputeSettings) -> Hardware:
         device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
         if compute.processes > (count := torch.cuda.device_count()):
             raise InputError(f"compute.processes is {compute.processes}, but this host has {count} GPUs. Lower it.")
+        if compute.engine.tensor_parallel > count and not compute.engine.url:
+            raise InputError(f"compute.engine.tensor_parallel is more than this host's {count} GPUs. Lower it.")
         torch.cuda.set_device(device)
     elif kind == "cpu":
         _keep_freed_memory()

@@ -1,10 +1,17 @@
 """Loads the weights and the tokenizer that a `ModelSettings` names."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.source import BUILTIN, adapter_base, model_file
@@ -38,12 +45,28 @@ def load_tokenizer(model: ModelSettings) -> Any:
     return tokenizer
 
 
+def is_multimodal(config: Any) -> bool:
+    """Whether a language model is wrapped with a vision tower, which is then loaded and exported too."""
+    wraps = config.get_text_config() is not config and not config.is_encoder_decoder
+    return wraps and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def stored_dtype(model: ModelSettings) -> torch.dtype:
+    """The precision that holds the model's weights without rounding them."""
+    is_plain = model.name not in BUILTIN and not adapter_base(model.name, model.revision)
+    return torch.bfloat16 if is_plain and load_config(model).dtype == torch.bfloat16 else torch.float32
+
+
 def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
     """A PEFT adapter is merged into its base."""
     if base := adapter_base(model.name, model.revision):
         return _merged(model, model.model_copy(update={"name": base[0], "revision": base[1]}), dtype)
     if model.name not in BUILTIN:
-        return _from_pretrained(AutoModelForCausalLM, model, dtype=dtype).eval()
+        return _from_pretrained(auto_class(load_config(model)), model, dtype=dtype).eval()
     tiny = tiny_model(model.name).eval()
     for parameter in tiny.parameters():  # `to` would round the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
@@ -54,19 +77,20 @@ def _merged(adapter: ModelSettings, base: ModelSettings, dtype: torch.dtype) -> 
     from peft import PeftModel
 
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # or it would be merged as zeros
             adapted = PeftModel.from_pretrained(load_model(base, dtype), adapter.name, revision=adapter.revision)
         return adapted.merge_and_unload().requires_grad_(True).eval()
-    except (AttributeError, RuntimeError, ValueError) as error:
+    except (AttributeError, RuntimeError, UserWarning, ValueError) as error:
         raise InputError(
             f"The adapter {adapter.name} cannot be merged into its base {base.name}: {str(error)[:300]} "
             "Merge it with PEFT yourself, and name the folder that you save."
         ) from error
 
 
-def _from_pretrained(auto_class: Any, model: ModelSettings, **options: Any) -> Any:
+def _from_pretrained(auto: Any, model: ModelSettings, **options: Any) -> Any:
     try:
-        return auto_class.from_pretrained(
+        return auto.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code, **options
         )
     except (ValueError, OSError) as error:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nudgeflow.models import windows
 from nudgeflow.models.attention import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan
+from nudgeflow.models.layers import decoder_of
 from nudgeflow.models.packing import build_tree
 from nudgeflow.models.positions import length_threshold, reset_dynamic_rope
 from nudgeflow.models.sample import Sample
+from nudgeflow.models.upcasting import in_float32
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +30,22 @@ _BEYOND_THE_PROBE = ("attn_temperature_tuning", "index_topk", "keep_window_size"
 class Network(nn.Module):
     """Both shortcuts, the separate head and the prefix tree, are taken only if they reproduce the model's logits."""
 
+    _find_trunk: Callable[[Any], Any]  # a function, so that the trunk is not registered as a second submodule
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model.eval()  # dropout would make sampler and trainer disagree
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.length_threshold = length_threshold(self.config)
-        self._own_attention = model.config._attn_implementation
-        with torch.no_grad(), _in_float32(model):
+        self._own_attention = self.config._attn_implementation
+        # In bfloat16, rounding alone can move a real model's logits by a third, which would hide any fault.
+        with torch.no_grad(), in_float32(model):
             probe = torch.tensor(_PROBE, device=self.device)
             expected = model(input_ids=probe, use_cache=False).logits.flatten(0, 1).float()
             self.separate_head = self._head_separates(probe, expected)
             obstacle = self._tree_obstacle(expected)
-            self.feature_size = self.trunk(probe).shape[-1] if obstacle else self._probe_tree().shape[-1]
+        self.feature_size = self._probed_width if self.separate_head else self.config.vocab_size
         reset_dynamic_rope(model)
         self.takes_trees = obstacle is None
         if obstacle:
@@ -47,7 +53,7 @@ class Network(nn.Module):
 
     def trunk(self, tokens_BT: Tensor, **options: Any) -> Tensor:
         if self.separate_head:
-            return self.model.base_model(input_ids=tokens_BT, use_cache=False, **options)[0]
+            return self._find_trunk(self.model)(input_ids=tokens_BT, use_cache=False, **options)[0]
         return self.model(input_ids=tokens_BT, use_cache=False, **options).logits
 
     def head(self, features: Tensor) -> Tensor:
@@ -84,11 +90,11 @@ class Network(nn.Module):
     @contextmanager
     def plain(self) -> Iterator[Any]:
         """The model with its own attention, as if it had just been loaded."""
-        ours, self.model.config._attn_implementation = self.model.config._attn_implementation, self._own_attention
+        ours, self.config._attn_implementation = self.config._attn_implementation, self._own_attention
         try:
             yield self.model
         finally:
-            self.model.config._attn_implementation = ours
+            self.config._attn_implementation = ours
             reset_dynamic_rope(self.model)
 
     def _run(self, inputs: list[Sequence[int]]) -> tuple[Tensor, list[np.ndarray]]:
@@ -120,11 +126,17 @@ class Network(nn.Module):
         return True
 
     def _head_separates(self, probe: Tensor, expected: Tensor) -> bool:
-        self.separate_head = self.model.base_model is not self.model and self.model.get_output_embeddings() is not None
-        try:
-            return self.separate_head and self._matches(self.trunk(probe).flatten(0, 1), expected)
-        except RuntimeError:  # layers of its own lie between trunk and head, and change the width
-            return False
+        self.separate_head = self.model.get_output_embeddings() is not None
+        # Where `base_model` is the whole model, as in Llama 4, the decoder is the trunk.
+        for find in (attrgetter("base_model"), decoder_of) if self.separate_head else ():
+            self._find_trunk = find
+            with suppress(RuntimeError):  # layers of its own lie between trunk and head, and change the width
+                if self.model.get_output_embeddings() not in self._find_trunk(self.model).modules():
+                    features = self.trunk(probe).flatten(0, 1)
+                    self._probed_width = features.shape[-1]
+                    if self._matches(features, expected):
+                        return True
+        return False
 
     def _tree_obstacle(self, expected: Tensor) -> str | None:
         if set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
@@ -134,15 +146,15 @@ class Network(nn.Module):
         if found := [name for name in _BEYOND_THE_PROBE if getattr(self.config, name, None)]:
             return f"its attention depends on the sequence's length ({found[0]})"
         try:
-            self.model.config._attn_implementation = windows.IMPLEMENTATION
+            self.config._attn_implementation = windows.IMPLEMENTATION
             self.trunk(self.tensor(_PROBE[0])[None])
-            self.model.config._attn_implementation = IMPLEMENTATION
+            self.config._attn_implementation = IMPLEMENTATION
             if self._matches(self._probe_tree(), expected):
                 return None
             obstacle = "packed sequences change its output"
         except Exception as error:  # whatever an unknown architecture raises, padding still works
             obstacle = f"it cannot take a packed batch ({error})"
-        self.model.config._attn_implementation = self._own_attention
+        self.config._attn_implementation = self._own_attention
         return obstacle
 
     def _probe_tree(self) -> Tensor:
@@ -159,16 +171,3 @@ class Network(nn.Module):
 def tempered(logits: Tensor, temperature: float) -> Tensor:
     """Log-probabilities; for greedy decoding, those at temperature 1."""
     return torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
-
-
-@contextmanager
-def _in_float32(model: nn.Module) -> Iterator[None]:
-    """In bfloat16, rounding alone can move a real model's logits by a third, which would hide any fault."""
-    dtypes = [(parameter, parameter.dtype) for parameter in model.parameters() if parameter.is_floating_point()]
-    for parameter, _ in dtypes:
-        parameter.data = parameter.data.float()
-    try:
-        yield
-    finally:
-        for parameter, dtype in dtypes:
-            parameter.data = parameter.data.to(dtype)

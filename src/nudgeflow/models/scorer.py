@@ -10,9 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import Hardware
+from nudgeflow.models.layers import blocks_of
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network, tempered
 from nudgeflow.models.sample import Sample
+from nudgeflow.models.world import World
 
 
 class Divergence(NamedTuple):
@@ -40,8 +42,18 @@ class Scorer(nn.Module):
         self.chunk = (2**28 if hardware.device.type == "cuda" else 2**25) // network.config.vocab_size
 
     @staticmethod
-    def frozen(model: ModelSettings, hardware: Hardware) -> "Scorer":
-        return Scorer(Network(load_model(model, hardware.dtype).to(hardware.device).requires_grad_(False)), hardware)
+    def frozen(model: ModelSettings, hardware: Hardware, world: World | None = None) -> "Scorer":
+        """In the precision of the arithmetic. With several ranks, its blocks are sharded over them."""
+        if world is None or world.size == 1:
+            loaded = load_model(model, hardware.dtype).to(hardware.device)
+            return Scorer(Network(loaded.requires_grad_(False)), hardware)
+        from nudgeflow.models.sharding import Shards
+
+        shards = Shards(hardware, world)
+        network = Network(shards.load(model, hardware.dtype).requires_grad_(False))
+        # Not its head, which a divergence calls from inside the policy's own pass.
+        shards.wrap(network, blocks_of(network.model), reshard_after_forward=True)
+        return Scorer(network, hardware)
 
     def forward(
         self,

@@ -1,8 +1,9 @@
-"""The ranks of a torchrun job. Every rank holds the same rollouts and state; only the work is divided."""
+"""The ranks of a torchrun job, and how they exchange Python values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
@@ -11,18 +12,20 @@ import torch.distributed as dist
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+PATIENCE = timedelta(hours=2)  # long enough for another rank's rollouts
+
 
 @dataclass(frozen=True)
 class World:
     rank: int = 0
     size: int = 1
     sharded: bool = False  # started by torchrun, with however many ranks
+    group: Any = field(default=None, compare=False)  # of torch.distributed; None is its default one
 
     @classmethod
     def join(cls, device: torch.device) -> "World":
         if dist.is_torchelastic_launched() and not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=timedelta(hours=2))  # long enough for another rank's rollouts
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
         return cls.current()
 
     @classmethod
@@ -33,15 +36,36 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def for_another_thread(self) -> "World":
+        """The same ranks on a connection of their own, as two threads' collectives must not interleave."""
+        return replace(self, group=dist.new_group(backend="gloo", timeout=PATIENCE)) if self.sharded else self
+
     def gather(self, value: Item) -> list[Item]:
         """Every rank's value. Also a barrier."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def to_main(self, value: Item) -> list[Item]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        values: list[Any] = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, 0, self.group)
         return values
 
     def from_main(self, value: Item) -> Item:
-        return self.gather(value)[0]
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self.group)
+        return box[0]
+
+    def scatter(self, parts: Sequence[Any]) -> Any:
+        """This rank's one of the parts that rank 0 gives."""
+        box = [parts[0] if self.is_main else None]
+        if self.size > 1:
+            dist.scatter_object_list(box, list(parts) if self.is_main else None, 0, self.group)
+        return box[0]
 
     def barrier(self) -> None:
         self.gather(None)
@@ -50,6 +74,14 @@ class World:
         """A rank's run of neighbouring items, which keeps a group together where it can."""
         rank = self.rank if rank is None else rank
         return items[len(items) * rank // self.size : len(items) * (rank + 1) // self.size]
+
+    def balance(self, costs: Sequence[int]) -> list[list[int]]:
+        """Each rank's run of neighbouring indices. No run's cost is further from an equal share than one item's."""
+        runs: list[list[int]] = [[] for _ in range(self.size)]
+        total = sum(costs) or 1
+        for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
+            runs[min(int((end - cost / 2) * self.size / total), self.size - 1)].append(index)
+        return runs
 
     def share(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
         """`work(items)`, with each rank doing its portion."""

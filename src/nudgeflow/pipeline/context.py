@@ -16,6 +16,11 @@ from nudgeflow.tracking.registry import Registry
 from nudgeflow.workspace.repository import Workspace
 
 
+def evaluation_file(name: str) -> str:
+    """Where validation, holdout or a benchmark is in the output of `prepare`."""
+    return f"{name}.jsonl" if name in SPLITS else f"benchmarks/{name}.jsonl"
+
+
 @dataclass
 class Context:
     """All that one attempt at a stage may read, and where it writes and reports.
@@ -70,7 +75,7 @@ class Context:
 
     def evaluation_set(self, name: str) -> list[Problem]:
         """Every row of validation, holdout or a benchmark."""
-        return self.problems(name if name in SPLITS else f"benchmarks/{name}")
+        return list(read_problems(self.inputs["prepare"].folder / evaluation_file(name)))
 
     def trained(self, name: str) -> Path | None:
         """The output of an input stage that trained a model. None if there is no such stage, or it was skipped."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.evaluation.examiner import Contestant, Examiner, keep_engines
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.libraries import MODELLING
@@ -31,5 +31,9 @@ def open_examiner(context: Context) -> Iterator[Examiner]:
         code_digest(offline.__name__),
         *map(libraries.get, (*MODELLING, "vllm")),
     ]
-    with open_grader(settings.evaluation_rewards, context.evaluation_reward_model) as grader:
-        yield Examiner(settings, grader, context.progress.update, context.workspace.state("answers"), identity)
+    with (
+        open_grader(settings.evaluation_rewards, context.evaluation_reward_model) as grader,
+        keep_engines(settings) as keeper,
+    ):
+        store = context.workspace.state("answers")
+        yield Examiner(settings, grader, context.progress.update, store, identity, keeper=keeper)

@@ -174,7 +174,7 @@ def _export(settings: Settings, training: list[Stage]) -> Stage:
     read: dict[str, Any] = {**section(settings, "export"), "model": _model(settings, "lora")}
     if len(candidates) == 1:
         return Stage("export", inputs, read, libraries=MODELLING)
-    read |= {"compute": keyed(settings.compute, "precision"), "problems": settings.evaluation.cap("validation")}
+    read |= {"compute": _rollout_compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
     stage = Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read, libraries=_generating(settings))
     return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
 
@@ -186,7 +186,7 @@ def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
         **{stage.name: ("model",) for stage in scored},
         "export": EVERYTHING,
     }
-    read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": keyed(settings.compute, "precision")}
+    read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _rollout_compute(settings, "precision")}
     read |= {"seed": settings.seed} if settings.evaluation.sampling else {}
     stage = Stage("evaluate", inputs, read, _base(settings), libraries=_generating(settings), state=["standing"])
     keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
@@ -277,9 +277,9 @@ def _model(settings: Settings, *unread: str) -> dict[str, Any]:
     return keyed(settings.model, "name", "revision", "start_from", *unread)
 
 
-def _rollout_compute(settings: Settings) -> dict[str, Any]:
+def _rollout_compute(settings: Settings, *unread: str) -> dict[str, Any]:
     """Where a server is does not matter, but that there is one chooses the engine."""
-    compute = keyed(settings.compute)
+    compute = keyed(settings.compute, *unread)
     return compute | {"engine": compute["engine"] | {"kind": "vllm"}} if settings.compute.engine.url else compute
 
 

@@ -1,5 +1,6 @@
 """What is checked before a run starts, so that it does not fail hours in."""
 
+import platform
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -11,12 +12,14 @@ from nudgeflow.config.rewards import RewardModelSettings, RewardSettings
 from nudgeflow.config.safeguards import refuse_ineffective
 from nudgeflow.config.settings import Settings
 from nudgeflow.models.source import BUILTIN
+from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.keys import Finished, Keys
 from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.plugin_code import check_defined
 from nudgeflow.rewards.pool import Worker
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value
+from nudgeflow.system.memory import host_bytes
 from nudgeflow.workspace.datasets import local_names
 from nudgeflow.workspace.repository import Workspace
 
@@ -49,6 +52,21 @@ def check_sources(keys: Keys) -> None:
     for stage in keys.stages:
         for name, revision in stage.models:
             keys.fingerprint(name, revision)
+
+
+def check_fit(workspace: Workspace, settings: Settings, waiting: list[Stage]) -> None:
+    """Of the training that is still to do, where it runs on this machine."""
+
+    def check() -> None:
+        from nudgeflow.pipeline.sizing import refuse_what_cannot_fit
+
+        refuse_what_cannot_fit(settings, training)
+
+    training = [stage for stage in waiting if stage.kind in ("sft", "rl")]
+    if training and settings.executor.kind == "process" and settings.model.name not in BUILTIN:
+        asked = settings.model_dump(mode="json", include={"model", "compute", "sft", "rl"})
+        with suppress(OSError):  # a download that failed, which the stage retries
+            _once(workspace, [asked, platform.node(), host_bytes()], check)
 
 
 def check_graders(workspace: Workspace, settings: Settings, finished: Finished) -> None:

@@ -53,6 +53,7 @@ class Router:
 
     def __init__(self, settings: RewardSettings, reward_model: Path | None, cleanup: ExitStack) -> None:
         self.counts: Counter[GradeVerdict] = Counter()
+        self.min_sample = MIN_SAMPLE  # the error limit is a share of at least this many responses
         self._settings = settings
         self._reward_model = reward_model
         self._cleanup = cleanup
@@ -125,8 +126,9 @@ class Router:
     def _check_failures(self, name: str, grades: list[Grade], counts: Counter[str], subject: str) -> None:
         """The rate is each grader's own, so that a healthy one cannot hide a broken one."""
         failures = [grade for grade in grades if grade.verdict == "error" or grade.is_outage]
+        least = self.min_sample if subject == "responses" else MIN_SAMPLE
         counts.update(graded=len(grades), failed=len(failures))
-        if failures and counts["failed"] > self._settings.max_error_rate * max(counts["graded"], MIN_SAMPLE):
+        if failures and counts["failed"] > self._settings.max_error_rate * max(counts["graded"], least):
             message = (
                 f"The {name} grader failed on {counts['failed']} of {counts['graded']} {subject}, more than "
                 f"rewards.max_error_rate ({self._settings.max_error_rate:g}) allows. Last: {failures[-1].detail}"

@@ -1,20 +1,20 @@
 """Generates from a saved model, whose weights never change."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.base import Completion, Request, Weights
-from nudgeflow.sampling.engines import open_engine
+from nudgeflow.sampling.saved_models import EngineKeeper
 from nudgeflow.system.files import digest_value, read_json_lines, write_json_lines
 
 
 @dataclass
 class OfflineEngine:
-    """Holds the model only while it generates, which leaves the memory to a grader. It can keep what it generated."""
+    """Loads the model only if it has something to generate. With a `store`, it keeps what it generated."""
 
     model: ModelSettings
     compute: ComputeSettings
@@ -23,6 +23,7 @@ class OfflineEngine:
     store: Path | None = None
     identity: str = ""  # of all besides the requests that shapes a completion
     exact: bool = False
+    keeper: EngineKeeper | None = None  # without one, the model is loaded for each call
 
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         if self.store is None:
@@ -42,12 +43,16 @@ class OfflineEngine:
 
     def _in_strides(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
-        stride = 4096 if pick_hardware(self.compute).device.type == "cuda" else 128
+        stride = 4096 if pick_hardware(self.compute).device.type == "cuda" else 512
         done: dict[int, Completion] = {}
-        with closing(open_engine(self.model, self.compute.without_server(), self.stop_ids)) as engine:
+        with nullcontext(self.keeper) if self.keeper else closing(EngineKeeper()) as keeper:
+            engine = keeper.engine(
+                self.model, self.compute if self.keeper else self.compute.without_server(), self.stop_ids
+            )
             for start in range(0, len(order), stride):
                 rows = order[start : start + stride]
                 done.update(zip(rows, engine.generate([requests[row] for row in rows], temperature), strict=True))
                 if self.progress:
                     self.progress(len(done), len(order))
+            keeper.pause()
         return [done[index] for index in range(len(requests))]

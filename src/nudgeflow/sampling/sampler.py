@@ -5,6 +5,7 @@ from functools import cache
 from typing import Protocol
 
 from nudgeflow.sampling.base import Completion, Engine, Request, Weights
+from nudgeflow.sampling.vllm.engine import VllmEngine
 from nudgeflow.system.batching import Batched
 
 
@@ -18,7 +19,7 @@ class Sampler(Protocol):
     def update(self, weights: Weights, version: int) -> None: ...
 
     def sleep(self) -> None:
-        """It may give its memory back until it is next used."""
+        """It may give its memory back, and needs an `update` before it is next used."""
 
 
 class BatchSampler:
@@ -39,3 +40,19 @@ class BatchSampler:
 
     def sleep(self) -> None:
         self.engine.rest()
+
+
+class StreamingSampler(BatchSampler):
+    """vLLM does its own batching, so each request goes to it at once, and returns when it is done."""
+
+    engine: VllmEngine
+
+    async def sample(self, request: Request, temperature: float) -> Completion:
+        return await self.engine.sample(request, temperature)
+
+    def sleep(self) -> None:
+        self.engine.rest(until_new_weights=True)
+
+
+def sampler_for(engine: Engine) -> BatchSampler:
+    return StreamingSampler(engine) if isinstance(engine, VllmEngine) else BatchSampler(engine)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
@@ -29,10 +30,17 @@ def run(context: Context) -> dict[str, Any]:
     with ExitStack() as stack:
         examiner = stack.enter_context(open_examiner(context))
         models = list(_contestants(context, stack))
-        for set_name in (*SPLITS, *context.settings.data.benchmarks):
-            contest = Contest(examiner, set_name, context.evaluation_set(set_name))
-            with_phases = set_name == "validation" or settings.phases == "all"
-            results = _score_set(contest, [each for each in models if with_phases or not each.name.startswith("rl:")])
+        names = (*SPLITS, *context.settings.data.benchmarks)
+        contests = {name: Contest(examiner, name, context.evaluation_set(name)) for name in names}
+
+        def takes_part(model: Contestant, set_name: str) -> bool:
+            return set_name == "validation" or settings.phases == "all" or not model.name.startswith("rl:")
+
+        for model, set_name in product(models, names):
+            if takes_part(model, set_name):
+                contests[set_name].answer(model, sampled=bool(settings.sampling))
+        for set_name, contest in contests.items():
+            results = _score_set(contest, [each for each in models if takes_part(each, set_name)])
             for name, rows in results.items():
                 write_json_lines(results_file(context.output, set_name, name), rows)
             scores = (row["score"] for rows in results.values() for row in rows)

@@ -4,18 +4,22 @@ from typing import Any
 
 from nudgeflow.evaluation.contest import Contest
 from nudgeflow.evaluation.shipping import choose_stage, describe_choice
+from nudgeflow.models.loading import model_at
+from nudgeflow.models.size import export_precision
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.examining import open_examiner, trained_models
 from nudgeflow.training.export import export_model, weights_sha256
 
 
 def run(context: Context) -> dict[str, Any]:
-    candidates, dtype = trained_models(context), context.settings.export.dtype
+    candidates, model = trained_models(context), context.settings.model
     choice: dict[str, Any] = {"shipped": candidates[-1].name}
     if len(candidates) > 1:
         with open_examiner(context) as examiner:
             contest = Contest(examiner, "validation", context.evaluation_set("validation"))
             choice = choose_stage(contest.score(candidates, incumbent=candidates[0].name))
         context.notes += [describe_choice(choice), *contest.notes]
-    export_model(context.settings.model, context.inputs[choice["shipped"]].folder / "model", context.output, dtype)
+    source = context.inputs[choice["shipped"]].folder / "model"
+    dtype = export_precision(model_at(model, source), context.settings.export.dtype)
+    export_model(model, source, context.output, dtype)
     return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}

@@ -64,10 +64,13 @@ def _train(
     reward_model: Path | None,
     open_evaluation_grader: Callable[[], AbstractContextManager[Router]],
     inputs: PhaseInputs,
+    phase: Phase,
     **arguments: Any,
 ) -> dict[str, Any]:
     """What each rank runs, with graders of its own."""
     with open_grader(rewards, reward_model) as grader, open_evaluation_grader() as scorer:
+        # Answers may come to be graded a few at a time, and the first few must not be taken for the whole batch.
+        grader.min_sample = max(grader.min_sample, phase.prompts_per_step * phase.group_size // job.compute.ranks)
         inputs = replace(inputs, validation_grader=PerBatchGrader(scorer, "answers on validation"))
-        totals = train_rl(job, grader=grader, inputs=inputs, **arguments)
+        totals = train_rl(job, phase, grader=grader, inputs=inputs, **arguments)
     return totals | {"verdicts": dict(sum(World.current().gather(grader.counts), Counter()))}

@@ -67,5 +67,6 @@ def training_job(context: Context) -> Job:
         output=context.output,
         seed=context.settings.seed,
         checkpoints=context.checkpoints,
+        meeting=context.workspace.state("hosts"),
         report=context.report,
     )

@@ -37,13 +37,14 @@ class Batched(Generic[Item, Result]):
         return [results[key] for key in keys]
 
 
-def run_together(coroutines: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
+def run_together(coroutines: Sequence[Coroutine[Any, Any, Result]], eager: bool = False) -> list[Result]:
     """Their results, in order. A batch starts when every coroutine waits, and holds its items in the callers' order.
 
     So batches do not depend on which coroutine was quicker. They run on this thread, and the event loop on another.
+    If `eager`, a batch starts as soon as the one before ends, and the coroutines that are not in it carry on meanwhile.
     """
     with start_blocking_portal() as loop:
-        scheduler = loop.call(_Scheduler, coroutines)
+        scheduler = loop.call(_Scheduler, coroutines, eager)
         while calls := loop.call(scheduler.next_batch):
             loop.call(_answer, calls, calls[0].function.serve([call.item for call in calls]))
     return [task.result() for task in scheduler.tasks]
@@ -57,7 +58,8 @@ class _Call(NamedTuple):
 
 
 class _Scheduler:
-    def __init__(self, coroutines: Sequence[Coroutine[Any, Any, Any]]) -> None:
+    def __init__(self, coroutines: Sequence[Coroutine[Any, Any, Any]], eager: bool) -> None:
+        self.eager = eager
         self.waiting: list[_Call] = []
         self.changed = asyncio.Event()
         self.tasks = []
@@ -74,7 +76,7 @@ class _Scheduler:
                 await asyncio.wait_for(self.changed.wait(), PATIENCE_SECONDS if self.waiting else None)
             except TimeoutError:
                 break
-        calls = sorted(self.waiting, key=lambda call: (call.function.order, call.place))
+        calls = self.waiting if self.eager else sorted(self.waiting, key=lambda call: (call.function.order, call.place))
         self.waiting = [call for call in calls if call.function is not calls[0].function]
         return [call for call in calls if call.function is calls[0].function]
 
@@ -82,6 +84,8 @@ class _Scheduler:
         ended = [task for task in self.tasks if task.done()]
         if errors := [error for task in ended if (error := task.exception())]:
             raise errors[0]
+        if self.eager:
+            return not self.waiting and len(ended) < len(self.tasks)
         return len(ended) + len({call.place for call in self.waiting}) < len(self.tasks)
 
 

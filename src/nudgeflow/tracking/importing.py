@@ -8,7 +8,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.report.markdown import escape
-from nudgeflow.system.files import digest_files, digest_value
+from nudgeflow.system.files import digest_files, digest_value, read_json
 from nudgeflow.system.redaction import public
 from nudgeflow.tracking.lineage import LINEAGE
 from nudgeflow.tracking.registry import Registry
@@ -21,6 +21,7 @@ def import_champion(
     """`origin` has the model's name and fingerprint. If it is the champion already, nothing changes."""
     digest, tracker = digest_value(digest_files(folder)), Tracker(registry.workspace, registry.name)
     reason = f"Imported from {origin['name']}. No gate judged it."
+    precision = read_json(folder / "config.json")["dtype"]
     with registry.lock():
         champion = registry.standing()["champion"]
         if champion and champion["model_digest"] == digest:
@@ -31,7 +32,7 @@ def import_champion(
         ).info.run_id
         # What it was trained on is unknown, so no row is withheld from the gate and no drift is measured.
         files: dict[str, Any] = {
-            LINEAGE: _lineage(registry, settings, origin, run_id),
+            LINEAGE: _lineage(registry, settings, origin, run_id, precision),
             "trained_on.json": [],
             "profile.json": None,
         }
@@ -44,7 +45,7 @@ def import_champion(
             "gate_key": f"import-{run_id}",
             "weights_sha256": weights_sha256,
             "shipped": "import",
-            "precision": settings.export.dtype,
+            "precision": precision,
             "model_digest": digest,
         }
         version = registry.add_version(folder, run_id, settings.evaluation.max_new_tokens, tags, escape(reason))
@@ -54,11 +55,13 @@ def import_champion(
     return version
 
 
-def _lineage(registry: Registry, settings: Settings, origin: dict[str, str], run_id: str) -> dict[str, Any]:
+def _lineage(
+    registry: Registry, settings: Settings, origin: dict[str, str], run_id: str, precision: str
+) -> dict[str, Any]:
     lineage: dict[str, Any] = {
         "imported": True,
         "base_model": origin,
-        "precision": settings.export.dtype,
+        "precision": precision,
         **{name: [] for name in ("other_models", "datasets", "stages")},
         **dict.fromkeys(("started_from", "git_commit", "prefect_flow_run_id", "prefect_flow_run_url")),
         "git_dirty": False,

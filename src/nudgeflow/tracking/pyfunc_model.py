@@ -7,7 +7,13 @@ from typing import Any
 import mlflow
 import torch
 from mlflow.pyfunc.model import PythonModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 BATCH_SIZE = 16
 PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{(\w[\w .-]*)\}")
@@ -29,7 +35,9 @@ class ChatModel(PythonModel):
         self.control_tokens = [*special, *(getattr(self.tokenizer, "chat_control_tokens", None) or ())]
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         dtype = config.dtype or torch.float32  # the precision that it was scored in
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
+        sees = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        model = auto.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
         self.batch_size = 1 if _rows_affect_each_other(config.get_text_config()) else BATCH_SIZE
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -57,14 +57,14 @@ class Assembly:
     def frozen_reference(self) -> Scorer | None:
         if not self.phase.needs_reference:
             return None
-        return Scorer.frozen(self.job.model_of(self.reference), self.policy.hardware)
+        return Scorer.frozen(self.job.model_of(self.reference), self.policy.hardware, self.policy.world)
 
     def frozen_teacher(self) -> Scorer | None:
         if not self.phase.distils:
             return None
         if not self.phase.shows_solution and self._teacher() == self.job.model_of(self.start):
             log.warning("The policy starts as its own teacher, and has nothing to learn from it. Set `teacher`.")
-        return Scorer.frozen(self._token_teacher(), self.policy.hardware)
+        return Scorer.frozen(self._token_teacher(), self.policy.hardware, self.policy.world)
 
     def exploration(self, problems: Sequence[Problem], grader: Grader | None) -> tuple[Engine, Exploration]:
         """How episodes are made, and the engine that samples them."""
@@ -75,7 +75,8 @@ class Assembly:
                 log.warning("mentor uses the built-in sampler, as vLLM cannot mix two models at every token.")
             mixture = MixtureEngine(model, self._token_teacher(), compute, chat.stop_ids)
             return self.resources.enter_context(closing(mixture)), Mentor(self.phase, settings, mixture.generate_mixed)
-        engine = self.resources.enter_context(closing(open_engine(model, compute, chat.stop_ids)))
+        engine = open_engine(model, compute, chat.stop_ids, adapter_rank=self.policy.adapter_rank)
+        self.resources.callback(engine.close)
         if isinstance(settings, parts.InterventionExplore):
             assert grader is not None
             return engine, Intervention(self.phase, chat, settings, self._judge(settings, problems, grader))

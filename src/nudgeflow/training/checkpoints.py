@@ -1,18 +1,17 @@
-"""Atomic checkpoints: each rank's tensors in safetensors, and the rest in JSON. Nothing is pickled."""
+"""Atomic checkpoints: the tensors in safetensors files, and the rest in JSON. Nothing is pickled."""
 
 import hashlib
 import json
 import logging
+import os
 import shutil
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from nudgeflow.config.base import Section
@@ -21,15 +20,18 @@ from nudgeflow.models.source import fingerprint
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
-from nudgeflow.system.files import digest_files, digest_value, flush, read_json, rename_durably
+from nudgeflow.system.files import digest_files, digest_value, read_json, rename_durably
+from nudgeflow.system.memory import free_host_bytes
 from nudgeflow.system.redaction import public
 from nudgeflow.training.job import MODEL_FOLDER, Job, PhaseInputs
+from nudgeflow.training.tensor_files import files_written, local_part, read_format_1, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX, STATE = "index.json", "state.json"
 KEPT = 2  # the one before stands in if the newest is damaged
+STAGING_SHARE = 0.4  # of the free memory, which a copy for the background may take
 
 
 class Identity(str):
@@ -83,25 +85,31 @@ def _chosen(settings: Section, left_out: Callable[[Section], set[str]] = lambda 
 class Checkpoints:
     def __init__(self, folder: Path, identity: str, world: World) -> None:
         """`identity` stands for the data and settings. A checkpoint made under another is refused."""
-        self.folder, self.identity, self.world = folder, identity, world
-        self._own_file = _file_of(world.rank)
+        self.folder, self.identity, self.world = folder, identity, world.for_another_thread()
+        self._writer, self._writing = ThreadPoolExecutor(1, "checkpoint"), list[Future[None]]()
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        draft = self.folder / "draft"
-        if self.world.is_main:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-        self.world.barrier()
-        try:
-            save_file({name: _shard(tensor).contiguous() for name, tensor in tensors.items()}, draft / self._own_file)
-            flush(draft / self._own_file)
-            checksums = dict(self.world.gather((self._own_file, _checksum(draft / self._own_file))))
-            if self.world.is_main:
-                self._publish(draft, step, state, checksums)
-        except Exception:
-            shutil.rmtree(draft, ignore_errors=True)  # it may be what filled the disk
-            raise
-        self.world.barrier()
+        self.wait()
+        self._write(step, tensors, json.dumps(state))
+
+    def save_in_background(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """Returns once the tensors are copied to the host's memory. Where that has no room, it saves at once."""
+        self.wait()
+        needed = sum(local_part(each).nbytes for each in tensors.values()) * int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+        if not all(self.world.gather(needed < STAGING_SHARE * free_host_bytes())):
+            self.save(step, tensors, state)
+            return
+        copies = {name: _on_host(tensor) for name, tensor in tensors.items()}
+        self._writing.append(self._writer.submit(self._write, step, copies, json.dumps(state)))
+
+    def wait(self) -> None:
+        """Until a checkpoint that is being written is complete. Its failure is raised here."""
+        while self._writing:
+            self._writing.pop().result()
+
+    def raise_failure(self) -> None:
+        if all(each.done() for each in self._writing):
+            self.wait()
 
     def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
         """Fill the tensors from the newest sound checkpoint, and return its state."""
@@ -113,29 +121,33 @@ class Checkpoints:
             raise InputError(f"{found} was written by a newer nudgeflow. Upgrade, or delete it to start over.")
         if index["identity"] not in (self.identity, getattr(self.identity, "former", None)):
             raise InputError(f"{found} comes from other data or settings. Restore those, or delete it to start over.")
-        if index["ranks"] == self.world.size:
-            with safe_open(found / self._own_file, "pt") as stored:
-                for name, tensor in tensors.items():
-                    _shard(tensor).copy_(stored.get_tensor(name))
+        if index["format_version"] == 1:
+            read_format_1(tensors, found, index["ranks"], self.world)
         else:
-            self._reshard(found, index["ranks"], tensors)
+            read_tensors(tensors, found, self.world)
         return dict(read_json(found / STATE))
 
-    def _reshard(self, checkpoint: Path, ranks: int, tensors: dict[str, Tensor]) -> None:
-        """From the files of another number of ranks. FSDP cuts a tensor's first dimension as `torch.chunk` does."""
-        with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(checkpoint / _file_of(rank), "pt")) for rank in range(ranks)]
-            for name, tensor in tensors.items():
-                full = files[0].get_tensor(name)
-                if full.shape != tensor.shape:  # otherwise each rank had all of it, as of the value head
-                    full = torch.cat([file.get_tensor(name) for file in files]).view(tensor.shape)
-                if (own := _shard(tensor)).shape == tensor.shape:
-                    own.copy_(full)
-                elif own.numel():
-                    own.copy_(full.chunk(self.world.size)[self.world.rank])
+    def _write(self, step: int, tensors: dict[str, Tensor], state: str) -> None:
+        draft = self.folder / "draft"
+        if self.world.is_main:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+        self.world.barrier()
+        if not all(self.world.gather(draft.is_dir())):
+            raise InputError(f"Not every host can see {self.folder}. Put it on a disk that they all share.")
+        try:
+            write_tensors(tensors, draft, self.world)
+            own = {file.name: _checksum(file) for file in files_written(draft, self.world)}
+            checksums = {name: value for part in self.world.to_main(own) for name, value in part.items()}
+            if self.world.is_main:
+                self._publish(draft, step, state, checksums)
+        except Exception:
+            shutil.rmtree(draft, ignore_errors=True)  # it may be what filled the disk
+            raise
+        self.world.barrier()
 
-    def _publish(self, draft: Path, step: int, state: dict[str, Any], checksums: dict[str, int]) -> None:
-        (draft / STATE).write_text(json.dumps(state))
+    def _publish(self, draft: Path, step: int, state: str, checksums: dict[str, int]) -> None:
+        (draft / STATE).write_text(state)
         index = {"format_version": FORMAT_VERSION, "identity": self.identity, "ranks": self.world.size}
         (draft / INDEX).write_text(json.dumps(index | {"checksums": checksums | {STATE: _checksum(draft / STATE)}}))
         final = self.folder / f"step-{step:09d}"
@@ -156,10 +168,6 @@ class Checkpoints:
         return None
 
 
-def _file_of(rank: int) -> str:
-    return f"tensors-{rank}.safetensors"
-
-
 def _is_damaged(checkpoint: Path) -> bool:
     """Any other failure to read is raised: it may pass, and must not cost the checkpoint."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
@@ -170,9 +178,10 @@ def _is_damaged(checkpoint: Path) -> bool:
     return True
 
 
-def _shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that FSDP may have sharded. It shares the tensor's memory."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def _on_host(tensor: Any) -> Tensor:
+    copy = local_part(tensor).to("cpu", copy=True)
+    # Not `from_local`, which would move the copy back to the device.
+    return type(tensor)(copy, tensor._spec, requires_grad=False) if hasattr(tensor, "to_local") else copy
 
 
 def _checksum(path: Path) -> int:

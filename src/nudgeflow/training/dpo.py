@@ -54,7 +54,7 @@ class DpoTrainer:
         self.settings, self.pairs_per_step, hardware = phase.loss, phase.prompts_per_step, pick_hardware(job.compute)
         self.stream = Stream(pairs, zlib.crc32(f"{job.seed} {phase.name}".encode()), inputs.weights)
         self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
-        self.reference = Scorer.frozen(self.policy.start, hardware)
+        self.reference = Scorer.frozen(self.policy.start, hardware, self.policy.world)
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
 
     def step(self, step: int) -> Metrics:

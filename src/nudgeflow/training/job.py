@@ -24,6 +24,7 @@ class Job:
     compute: ComputeSettings = field(default_factory=ComputeSettings)
     seed: int = 0
     checkpoints: Path | None = None  # where to checkpoint, and to resume from
+    meeting: Path | None = None  # with several hosts, a shared folder in which the others find the job
     report: Callable[[int, int, Metrics], None] = lambda step, steps, metrics: None
 
     def model_of(self, earlier_output: Path | None) -> ModelSettings:

@@ -2,10 +2,10 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,15 @@ from nudgeflow.training.policy import Policy
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
+
+class Share(NamedTuple):
+    """Samples, and which of them are this rank's work. A rank with none still needs one, to run in step."""
+
+    samples: Sequence[Sample]
+    own: Sequence[int] | None  # None where all ranks have all the samples, and divide them
+
 
 @dataclass(frozen=True)
 class Term:
@@ -33,6 +42,7 @@ class Term:
 
     samples: Sequence[Sample]
     loss: Callable[[list[int]], LossOutput]
+    own: Sequence[int] | None = None  # as in `Share`
 
 
 def imitation(policy: Policy, samples: Sequence[Sample], weight: float = 1.0) -> Term:
@@ -52,7 +62,7 @@ class Learner(ScheduledAdamW):
     def __init__(self, policy: Policy, settings: OptimiserSettings, compute: ComputeSettings, steps: int) -> None:
         super().__init__(policy.trainable(), settings, steps)
         self.policy, self.world = policy, policy.world
-        self.budget = compute.token_budget or (16384 if policy.hardware.device.type == "cuda" else 1536)
+        self.budget = compute.budget_on(policy.hardware.device.type)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -63,37 +73,35 @@ class Learner(ScheduledAdamW):
         return metrics | self.apply_gradient(step, metrics["loss"], measure)
 
     def accumulate(self, terms: Sequence[Term]) -> Metrics:
-        """Leave the step's gradient in the parameters. If memory runs out, start again with half the budget."""
-        while True:
-            self.optimiser.zero_grad()
-            try:
-                return self._backward(terms)
-            except torch.OutOfMemoryError as error:
-                if self.world.sharded:
-                    raise  # the other ranks are inside a collective, so the attempt cannot go on
-                if self.budget <= min(len(sample.tokens) for term in terms for sample in term.samples):
-                    raise InputError(
-                        "One sequence does not fit in memory. Set compute.activation_checkpointing, use model.lora, "
-                        "or lower max_new_tokens or compute.engine.memory_share."
-                    ) from error
-            self.budget //= 2
-            log.warning("Out of memory: repeating the step with a token budget of %d.", self.budget)
+        """Leave the step's gradient in the parameters."""
+        return self._within_memory(lambda: self._backward(terms), [each for term in terms for each in term.samples])
 
-    @torch.no_grad()
     def score(
         self, model: Scorer, samples: Sequence[Sample], temperature: float, features: bool = False
     ) -> list[tuple[Tensor, Tensor]]:
         """Each sample's log-probabilities and, if asked, features; on the CPU, on every rank."""
-        found = {}
-        for chosen, counts in self._micro_batches(samples, model):
-            scores = model([samples[index] for index in chosen], temperature, features=features)
-            lengths = [len(samples[index]) for index in chosen]
-            rows = scores.features_SH if features else torch.empty(sum(lengths), 0)
-            for index, *pair in zip(chosen, scores.logprobs_S.split(lengths), rows.split(lengths), strict=True):
-                if counts:
-                    found[index] = (pair[0].to("cpu", copy=True), pair[1].to("cpu", copy=True))
+        found = self.score_own(model, Share(samples, None), temperature, features)
         everyones = {index: pair for part in self.world.gather(found) for index, pair in part.items()}
         return [everyones[index] for index in range(len(samples))]
+
+    @torch.no_grad()
+    def score_own(
+        self, model: Scorer, share: Share, temperature: float, features: bool = False
+    ) -> dict[int, tuple[Tensor, Tensor]]:
+        """The same for this rank's samples alone, by their index."""
+        samples, found = share.samples, {}
+
+        def score() -> None:
+            for chosen, counts in self._micro_batches(share, model):
+                scores = model([samples[index] for index in chosen], temperature, features=features)
+                lengths = [len(samples[index]) for index in chosen]
+                rows = scores.features_SH if features else torch.empty(sum(lengths), 0)
+                for index, *pair in zip(chosen, scores.logprobs_S.split(lengths), rows.split(lengths), strict=True):
+                    if counts:
+                        found[index] = (pair[0].to("cpu", copy=True), pair[1].to("cpu", copy=True))
+
+        self._within_memory(score, samples)
+        return found
 
     def logprobs(self, model: Scorer | None, samples: Sequence[Sample], temperature: float) -> list[Tensor]:
         """Under the policy, if no other model is given."""
@@ -103,16 +111,29 @@ class Learner(ScheduledAdamW):
         samples = [sample for episode in episodes for sample in episode.samples]
         scores = self.score(self.policy, samples, temperature, features=True)
         values = self.world.from_main(critic.values([features for _, features in scores]))  # so all ranks choose alike
-        rows = ((*score, values_T) for score, values_T in zip(scores, values, strict=True))
-        return {
-            episode: Estimate(*map(_joined, zip(*islice(rows, len(episode.samples)), strict=True)))
-            for episode in episodes
-        }
+        return by_episode(episodes, [(*score, values_T) for score, values_T in zip(scores, values, strict=True)])
+
+    def _within_memory(self, work: Callable[[], Result], samples: Sequence[Sample]) -> Result:
+        """If memory runs out, start again with half the budget."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                if self.world.sharded:
+                    raise  # the other ranks are inside a collective, so the attempt cannot go on
+                if self.budget <= min(len(sample.tokens) for sample in samples):
+                    raise InputError(
+                        "One sequence does not fit in memory. Set compute.activation_checkpointing, use model.lora, "
+                        "or lower max_new_tokens or compute.engine.memory_share."
+                    ) from error
+            self.budget //= 2
+            log.warning("Out of memory: repeating the pass with a token budget of %d.", self.budget)
 
     def _backward(self, terms: Sequence[Term]) -> Metrics:
+        self.optimiser.zero_grad()
         losses, values = [], defaultdict(list)
         for term in terms:
-            for chosen, counts in self._micro_batches(term.samples, self.policy):
+            for chosen, counts in self._micro_batches(Share(term.samples, term.own), self.policy):
                 output = term.loss(chosen)
                 (output.loss * (self.world.size if counts else 0)).backward()  # FSDP averages over the ranks
                 if counts:
@@ -122,18 +143,27 @@ class Learner(ScheduledAdamW):
         sums = {name: (float(torch.cat(parts).sum()), sum(map(len, parts))) for name, parts in values.items()}
         return _pooled_means(self.world.gather(sums)) | {"loss": sum(self.world.gather(float(sum(losses))))}
 
-    def _micro_batches(self, samples: Sequence[Sample], model: Scorer) -> Iterator[tuple[list[int], bool]]:
+    def _micro_batches(self, share: Share, model: Scorer) -> Iterator[tuple[list[int], bool]]:
         """This rank's batches, and whether each counts: a rank that runs out must keep step with the others."""
+        (samples, own), network = share, model.network
+        if own is None:
+            own = self.world.balance([len(sample.tokens) for sample in samples])[self.world.rank]
         # Each batch must take one forward pass, since every pass of a sharded model is a collective.
-        split = partial(split_by_budget, shared=model.network.takes_trees, alone_above=model.network.length_threshold)
-        by_rank = []
-        for rank in range(self.world.size):
-            own = self.world.portion(range(len(samples)), rank)
-            batches = split([samples[index] for index in own], self.budget)
-            by_rank.append([[own[index] for index in batch] for batch in batches])
-        mine = by_rank[self.world.rank]
-        yield from ((batch, True) for batch in mine)
-        yield from (([0], False) for _ in range(max(map(len, by_rank)) - len(mine)))
+        batches = split_by_budget(
+            [samples[index] for index in own],
+            self.budget,
+            shared=network.takes_trees,
+            alone_above=network.length_threshold,
+        )
+        most = max(self.world.gather(len(batches)))
+        yield from (([own[index] for index in batch], True) for batch in batches)
+        yield from (([0], False) for _ in range(most - len(batches)))
+
+
+def by_episode(episodes: Sequence[Episode], rows: Iterable[Sequence[Tensor]]) -> dict[Episode, Estimate]:
+    """Joins the estimates of each episode's samples."""
+    rows = iter(rows)
+    return {each: Estimate(*map(_joined, zip(*islice(rows, len(each.samples)), strict=True))) for each in episodes}
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

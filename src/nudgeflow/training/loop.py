@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -72,15 +72,19 @@ def take_steps(
         if world.is_main:
             job.report(step, steps, metrics)
 
-    state = trainer.state() | (validator.state() if validator else {}) | {"totals": totals}
+    def state() -> dict[str, dict[str, Any]]:
+        return trainer.state() | (validator.state() if validator else {}) | {"totals": totals}
+
     if checkpoints and (saved := checkpoints.restore(tensors())):
-        for name, live in state.items():
+        for name, live in state().items():
             live.clear()
             live.update(saved.get(name, {}))  # an older release saved less
     elif validator:
         report(0, validator.validate(0))
     last_saved = time.monotonic()
-    with noting_sigterm(enabled=checkpoints is not None) as terminated:
+    with noting_sigterm(enabled=checkpoints is not None) as terminated, ExitStack() as leaving:
+        if checkpoints:
+            leaving.callback(checkpoints.wait)
         for step in range(totals["steps"], steps):
             if validator and validator.has_stalled:
                 break
@@ -89,9 +93,13 @@ def take_steps(
             report(step + 1, metrics | (validator.observe(step + 1, metrics) if validator else {}))
             due = time.monotonic() - last_saved >= job.compute.checkpoint_seconds
             stop, due = map(any, zip(*world.gather((terminated.is_set(), due)), strict=True))
-            if checkpoints and (stop or due):
-                checkpoints.save(step + 1, tensors(), state)
+            if checkpoints and stop:
+                checkpoints.save(step + 1, tensors(), state())
+            elif checkpoints and due:
+                checkpoints.save_in_background(step + 1, tensors(), state())
                 last_saved = time.monotonic()
+            elif checkpoints:
+                checkpoints.raise_failure()
             if stop:
                 raise SystemExit(128 + signal.SIGTERM)
     return totals

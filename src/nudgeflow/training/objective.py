@@ -15,7 +15,7 @@ from nudgeflow.models.scorer import Scorer
 from nudgeflow.objectives import LossInputs, LossOutput, Totals
 from nudgeflow.objectives.losses import loss_reduction
 from nudgeflow.objectives.mismatch import mismatch_weights, weigh_gradient
-from nudgeflow.training.learner import Term, imitation
+from nudgeflow.training.learner import Share, Term, imitation
 from nudgeflow.training.policy import Policy
 
 
@@ -41,8 +41,14 @@ class Objective:
 
     def terms(self, everything: Sequence[Sample], useful: Sequence[Sample]) -> list[Term]:
         """Skipped samples count in the denominators, so that skipping them changes nothing."""
-        totals = Totals(len(everything), sum(map(len, everything)), self.phase.max_new_tokens)
-        terms = [Term(useful, lambda chosen: self._loss([useful[index] for index in chosen], totals))]
+        return self.terms_of(Share(useful, None), self.totals(everything))
+
+    def totals(self, everything: Sequence[Sample]) -> Totals:
+        return Totals(len(everything), sum(map(len, everything)), self.phase.max_new_tokens)
+
+    def terms_of(self, share: Share, totals: Totals) -> list[Term]:
+        useful = share.samples
+        terms = [Term(useful, lambda chosen: self._loss([useful[index] for index in chosen], totals), share.own)]
         if demonstrations := self.guidance.demonstrations(self.policy.chat):
             # They are a batch of their own, so their mean is scaled as the policy loss's mean is.
             mean_length = totals.tokens / totals.responses

@@ -3,104 +3,114 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nudgeflow.config.model import LoraSettings, ModelSettings
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware
-from nudgeflow.models.loading import load_model
+from nudgeflow.models.layers import blocks_of, language_modules, slots_of
+from nudgeflow.models.loading import load_model, stored_dtype
 from nudgeflow.models.network import Network
 from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.world import World
-from nudgeflow.system.errors import InputError
-from nudgeflow.training.adapter import adapter_weights, save_adapter
-from nudgeflow.training.export import save_model
+from nudgeflow.training.adapter import adapter_weights, save_adapter, write_adapter
+from nudgeflow.training.export import as_stored, save_model
 from nudgeflow.training.job import Job
+from nudgeflow.training.lora import adapted_weight, add_adapters, delta, plain_name
 
 
 class Policy(Scorer):
     """The scorer whose weights are trained. Engines and exports get them from here, as a plain model's."""
 
     def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World) -> None:
-        super().__init__(Network(load_model(start, torch.float32).to(hardware.device)), hardware)
+        lora = job.model.lora
+        # Under adapters the model is frozen, and needs no more digits than its files have.
+        dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
+        if world.sharded:
+            from nudgeflow.models.sharding import Shards
+
+            model = (shards := Shards(hardware, world)).load(start, dtype)
+        else:
+            model = load_model(start, dtype).to(hardware.device)
+        super().__init__(Network(model), hardware)
         self.start, self.chat, self.world = start, Chat(start), world
-        model = self.network.model
-        self.adapted = _add_adapters(model, job.model.lora, job.seed) if job.model.lora else {}
-        blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+        for parameter in slots_of(set(model.modules()) - language_modules(model)).values():
+            parameter.requires_grad_(False)  # text gives a vision tower no gradient
+        self.adapted = add_adapters(model, lora, job.seed) if lora else {}
+        blocks = blocks_of(model)
+        if job.compute.compile:
+            _compile(blocks)
         if job.compute.activation_checkpointing:
             for block in blocks:  # transformers' own switch works only in training mode, which turns dropout on
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if world.sharded:
-            self._shard(blocks)
+            shards.wrap(self, [*reversed(blocks), self])
+
+    @property
+    def adapter_rank(self) -> int | None:
+        """Set if an engine that has the starting model needs only `save_adapter`'s files."""
+        if not self.adapted or any(hasattr(layer, "parameter_name") for layer in self.adapted.values()):
+            return None
+        return int(next(iter(self.adapted.values())).r["default"])
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The weights of the plain model, adapters merged."""
-        if self.world.sharded:
-            self.reshard()  # type: ignore[operator]
+        self._reshard()
+        adapters = {adapted_weight(name, layer): layer for name, layer in self.adapted.items()}
         for name, tensor in self.network.model.state_dict().items():
-            layer, adapted, leaf = name.partition(".base_layer.")
-            if adapted and leaf == "weight":
-                yield f"{layer}.{leaf}", unsharded(tensor) + _delta(self.adapted[layer])
-            elif adapted or ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), unsharded(tensor)
+            if ".lora_" not in name:
+                name, whole = plain_name(name), unsharded(tensor)
+                yield name, whole + delta(adapters[name]) if name in adapters else whole
+
+    def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The same in the arithmetic's precision, under the names and in the layout of the model's files."""
+        return as_stored(self.network.model, self._weights_in(self.hardware.dtype))
 
     def save(self, folder: Path, for_sampling: bool = False) -> None:
         dtype = self.hardware.dtype if for_sampling else torch.float32
-        weights = {}
-        for name, tensor in self.weights():
-            if self.world.is_main:
-                weights[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype)
-        adapter = {} if for_sampling else adapter_weights(self.adapted)
         if self.world.is_main:
-            save_model(self.network.model, weights, self.chat, folder)
-            if adapter:
-                save_adapter(adapter, self.start, any(each.fan_in_fan_out for each in self.adapted.values()), folder)
+            save_model(self.network.model, self._weights_in(dtype), self.chat, folder)
+        else:
+            for _ in self.weights():  # rank 0 needs this rank's part of each
+                pass
+        if not for_sampling and (adapter := adapter_weights(self.adapted)) and self.world.is_main:
+            save_adapter(adapter, self.start, self._transposed, folder, self._adapted_experts)
         self.world.barrier()
 
-    def _shard(self, blocks: list[nn.Module]) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    def save_adapter(self, folder: Path | None) -> None:
+        """This stage's adapters alone. Every rank must call it; those with a folder write there."""
+        self._reshard()
+        adapter = adapter_weights(self.adapted)
+        if folder:
+            write_adapter(adapter, self.start.name, self.start.revision, self._transposed, folder)
 
-        mesh = init_device_mesh(self.hardware.device.type, (self.world.size,))
-        precision = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in [*reversed(blocks), self]:
-            fully_shard(module, mesh=mesh, mp_policy=precision)
+    @property
+    def _transposed(self) -> bool:
+        return any(layer.fan_in_fan_out for layer in self.adapted.values())
 
+    @property
+    def _adapted_experts(self) -> dict[str, int]:
+        fused = {name: layer for name, layer in self.adapted.items() if hasattr(layer, "parameter_name")}
+        return {adapted_weight(name, layer): layer.num_experts for name, layer in fused.items()}
 
-def _add_adapters(model: Any, lora: LoraSettings, seed: int) -> dict[str, Any]:
-    from peft import LoraConfig, inject_adapter_in_model
-    from peft.tuners.lora import Linear, LoraLayer
-    from transformers.pytorch_utils import Conv1D
+    def _weights_in(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        return ((name, each.to(dtype) if each.is_floating_point() else each) for name, each in self.weights())
 
-    head = model.get_output_embeddings()
-    linear = [
-        name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head
-    ]
-    kinds = sorted({name.rpartition(".")[2] for name in linear})
-    if lora.modules != "all-linear":
-        if not lora.modules or set(lora.modules) - set(kinds):
-            raise InputError(f"model.lora.modules is {lora.modules}; choose from this model's {', '.join(kinds)}.")
-        linear = [name for name in linear if name.rpartition(".")[2] in lora.modules]
-    transposed = isinstance(model.get_submodule(linear[0]), Conv1D)
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=linear, fan_in_fan_out=transposed)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        inject_adapter_in_model(config, model.requires_grad_(False))
-    adapted = {name: layer for name, layer in model.eval().named_modules() if isinstance(layer, LoraLayer)}
-    if not all(isinstance(layer, Linear) for layer in adapted.values()):
-        raise InputError("Some of these adapters could not be merged. List only plain layers in model.lora.modules.")
-    return adapted
+    def _reshard(self) -> None:
+        if self.world.sharded:
+            self.reshard()  # type: ignore[operator]
 
 
-def _delta(layer: Any) -> Tensor:
-    down, up = (unsharded(matrices["default"].weight.detach()) for matrices in (layer.lora_A, layer.lora_B))
-    delta = layer.scaling["default"] * up @ down
-    return delta.T if layer.fan_in_fan_out else delta
+def _compile(blocks: list[nn.Module]) -> None:
+    """Not attention, whose plan is a new Python object at each pass."""
+    for block in blocks:
+        for name, part in block.named_children():
+            if name == "mlp" or "norm" in name:
+                part.compile(dynamic=True)

@@ -1,11 +1,10 @@
-"""Runs a training function on `compute.processes` ranks, through torchrun. Run as a module, it is one rank."""
+"""Runs a training function on the ranks of all hosts, through torchrun. Run as a module, it is one rank."""
 
 import errno
 import json
 import os
 import pickle
-import socket
-import subprocess
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 from nudgeflow.system.errors import FatalError, InputError, disk_was_full
 from nudgeflow.system.processes import die_with_parent
+from nudgeflow.training.hosts import Rendezvous, take_seats
 from nudgeflow.training.job import Job
 from nudgeflow.training.loop import noting_sigterm
 
@@ -27,15 +27,22 @@ _ERRORS = {error.__name__: error for error in (InputError, FatalError, OSError)}
 
 def on_ranks(train: Train, job: Job) -> dict[str, Any]:
     """`train(job)`, with its reports, result and errors brought back. `train` must be importable, or a partial."""
-    if job.compute.processes == 1:
+    compute = job.compute
+    if compute.ranks == 1:
         return train(job)
-    with tempfile.TemporaryDirectory() as name, noting_sigterm() as terminated:
+    if compute.hosts > 1 and not job.meeting:
+        raise InputError("Training on several hosts needs `Job.meeting`: a folder on a disk that they share.")
+    place, rendezvous = job.meeting if compute.hosts > 1 else None, Rendezvous.here(compute)
+    with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as name, noting_sigterm() as terminated:
         folder = Path(name)  # only this user can write there, which makes the pickle safe
         events = folder / "events.jsonl"
         events.touch()
         (folder / "task").write_bytes(pickle.dumps((train, replace(job, report=partial(_tell, events, "report")))))
+        if place:
+            rendezvous.invite(folder)
+            print(f"Waiting for {compute.hosts - 1} more hosts to run `nudgeflow join`.", file=sys.stderr, flush=True)
         outcome: dict[str, list[Any]] = {}
-        with _torchrun(folder, job.compute.processes) as process, events.open("rb") as lines:
+        with rendezvous.start(0, __name__, folder) as process, events.open("rb") as lines:
             try:
                 while True:
                     running = process.poll() is None
@@ -58,15 +65,18 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
     return dict(outcome["result"][0])
 
 
-def _torchrun(folder: Path, processes: int) -> subprocess.Popen[bytes]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
-    if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    options = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", __name__, str(folder)]
-    return subprocess.Popen(command, env=defaults | dict(os.environ), preexec_fn=die_with_parent)
+def join_hosts(meeting: Path, once: bool = False) -> int:
+    """Lend this host's processes to each stage that asks for hosts there. With `once`, returns the first's status."""
+    with noting_sigterm() as terminated:
+        while not terminated.wait(0.5):
+            for rendezvous, seat, folder in take_seats(meeting):
+                with rendezvous.start(seat, __name__, folder) as process:
+                    while process.poll() is None and not terminated.wait(0.2):
+                        pass
+                    process.terminate()  # every host's ranks checkpoint, then leave
+                if once or terminated.is_set():
+                    return process.returncode
+    return 128 + signal.SIGTERM
 
 
 def _tell(events: Path, *event: Any) -> None:

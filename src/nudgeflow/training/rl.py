@@ -5,8 +5,10 @@ import math
 import time
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.sampler import StreamingSampler, sampler_for
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.assembly import Assembly, demonstration_stream, environment
@@ -36,6 +38,8 @@ from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.objective import Objective
 from nudgeflow.training.policy import Policy
+from nudgeflow.training.rollout_queue import RolloutQueue
+from nudgeflow.training.team import Team
 from nudgeflow.training.updates import Updater
 from nudgeflow.training.validation import Validation
 
@@ -91,54 +95,81 @@ class RlTrainer:
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
         assembly, chat = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources), self.policy.chat
         self.critic, teacher = assembly.critic(self.seed), assembly.frozen_teacher()
-        self.algorithm = make_algorithm(
-            phase, chat, lambda samples: self.learner.logprobs(teacher, samples, phase.temperature)
-        )
         self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.solved)
+        self.team = Team(self.learner, self.objective, self.critic)
+        self.algorithm = make_algorithm(phase, chat, partial(self.team.logprobs, of_teacher=True))
         engine, self.exploration = assembly.exploration(problems, grader)
-        self.updater = Updater(phase, self.learner, self.objective, engine.exact)
-        self.sampler = BatchSampler(engine)
+        self.updater = Updater(phase, self.learner, self.objective, engine.exact, self.team)
+        self.sampler, self.queue = sampler_for(engine), RolloutQueue(problems)
         self.collector = Collector(
-            self.sampler, env, chat, phase.max_new_tokens, phase.temperature, phase.truncated, self.policy.world
+            *(self.sampler, env, chat, phase.max_new_tokens, phase.temperature, phase.truncated),
+            world=self.policy.world.for_another_thread(),
+            ranks_per_engine=job.compute.engine.tensor_parallel,
+            streaming=isinstance(self.sampler, StreamingSampler),
         )
+        # Training gets the second thread, since graders and judges may need the main one for signals.
+        self._background = resources.enter_context(ThreadPoolExecutor(1, "training", hardware.enter_thread))
         self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
     def step(self, step: int) -> Metrics:
         rng, started = np.random.default_rng([self.seed, step]), time.monotonic()
-        self.sampler.update(self.policy, step)
-        sampled, kept = self.collect(step, rng)
-        self.sampler.sleep()
-        metrics = rollout_metrics(sampled) | entropy_metrics(kept) | {"rollout_seconds": time.monotonic() - started}
+        queued = self.queue.take()
+        samples_ahead = self.phase.max_staleness and step + 1 < self.phase.steps
+        if queued is None or samples_ahead:
+            self.sampler.update(self.policy, step)
+        synced = time.monotonic()
+        sampled = self.collect(step, rng)[0] if queued is None else queued
+        if samples_ahead:
+            training = self._background.submit(self.team.lead, partial(self._train, sampled, step))
+            self.queue.put(self.collect(step + 1, np.random.default_rng([self.seed, step + 1, 1]))[0])
+            collected, metrics = time.monotonic(), training.result()
+        else:
+            self.sampler.sleep()
+            collected, metrics = time.monotonic(), self.team.lead(partial(self._train, sampled, step))
+        # Only now, as the exploration's state must not change while episodes run.
+        metrics |= self.team.lead(partial(self._learn_to_explore, sampled, step, rng))
+        self.exploration.state = self.policy.world.from_main(self.exploration.state)
+        return metrics | {"rollout_seconds": collected - started, "sync_seconds": synced - started}
+
+    def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
+        """On rank 0: all groups that were sampled, and those to train on."""
+        phase = self.phase
+
+        def plan(first: int) -> list[list[Attempt]]:
+            planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
+            return [_seeded(group, self.seed, step, place) for place, group in enumerate(planned, first)]
+
+        sampled = self.collector.collect_until(
+            plan, phase.sampling_rounds, phase.prompts_per_step, lambda group: bool(self._kept([group]))
+        )
+        return sampled, self._kept(sampled)
+
+    def _kept(self, sampled: list[Group]) -> list[Group]:
+        """With several rounds, only groups whose rewards differ."""
+        kept = [group for group in graded(sampled) if self.phase.sampling_rounds == 1 or rewards_differ(group)]
+        return kept[: self.phase.prompts_per_step]
+
+    def _train(self, sampled: list[Group], step: int) -> Metrics:
+        batch = Batch(kept := self._kept(sampled), step, self.phase.overlong_share)
+        metrics = rollout_metrics(sampled) | entropy_metrics(kept)
         if not (usable := graded(sampled)):
             return metrics | {"updates": 0}
-
-        batch = Batch(kept, step, self.phase.overlong_share)
         if self.critic and kept:
-            batch = replace(batch, estimates=self.learner.estimate(self.critic, batch.episodes, self.phase.temperature))
-            metrics |= self.critic.fit(batch, self.phase.discounts)
+            batch = replace(batch, estimates=self.team.estimate(batch.episodes))
+            metrics |= self.team.fit_critic(batch)
         samples = self.algorithm.samples(batch)
-        metrics |= self.exploration.observe(sampled, step) | self._store_prefixes(sampled, batch, rng)
+        self._candidates = self.exploration.candidates(sampled, step)
+        estimates = dict(batch.estimates)
+        if self.critic and self.exploration.needs_values:
+            estimates |= self.team.estimate([e for group in self._candidates for e in group if e not in estimates])
+        self._values = {episode: estimate.values_T for episode, estimate in estimates.items()}
         self._keep_to_show(usable, step)
         return metrics | self.updater.optimise(samples, step, probe=usable[0][0].samples[0])
 
-    def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
-        """All groups that were sampled, and those to train on: with several rounds, the ones whose rewards differ."""
-        phase, sampled, kept = self.phase, list[Group](), list[Group]()
-        for _ in range(phase.sampling_rounds):
-            planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
-            seeded = [_seeded(group, self.seed, step, place) for place, group in enumerate(planned, len(sampled))]
-            sampled += (groups := self.collector.collect(seeded))
-            kept += [group for group in graded(groups) if phase.sampling_rounds == 1 or rewards_differ(group)]
-            if len(kept) >= phase.prompts_per_step:
-                break
-        return sampled, kept[: phase.prompts_per_step]
-
-    def _store_prefixes(self, sampled: list[Group], batch: Batch, rng: np.random.Generator) -> Metrics:
-        candidates, estimates = self.exploration.candidates(sampled, batch.step), dict(batch.estimates)
-        if self.critic and self.exploration.needs_values:
-            unvalued = [episode for group in candidates for episode in group if episode not in estimates]
-            estimates |= self.learner.estimate(self.critic, unvalued, self.phase.temperature)
-        return self.exploration.store(candidates, {each: found.values_T for each, found in estimates.items()}, rng)
+    def _learn_to_explore(self, sampled: list[Group], step: int, rng: np.random.Generator) -> Metrics:
+        if not graded(sampled):
+            return {}
+        return self.exploration.observe(sampled, step) | self.exploration.store(self._candidates, self._values, rng)
 
     def _keep_to_show(self, groups: list[Group], step: int) -> None:
         if step % math.ceil(self.phase.steps / SAMPLED_STEPS) == 0:
@@ -160,7 +191,12 @@ class RlTrainer:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})
 
     def state(self) -> dict[str, dict[str, Any]]:
-        state = {"position": self.stream.taken, "explorer": self.exploration.state, "samples": self.shown}
+        state: dict[str, dict[str, Any]] = {
+            "position": self.stream.taken,
+            "explorer": self.exploration.state,
+            "samples": self.shown,
+        }
+        state["queue"] = self.queue.state()
         return state | ({"demonstrations": self.solved.taken} if self.solved else {})
 
     def hand_over(self, output: Path) -> None:

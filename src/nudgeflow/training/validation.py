@@ -16,7 +16,7 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import ROUNDING, Grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import open_engine
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.sampler import sampler_for
 from nudgeflow.system.errors import InputError
 from nudgeflow.training.job import Job, Metrics
 from nudgeflow.training.policy import Policy
@@ -42,8 +42,9 @@ def mean_score(scores: Sequence[float | None]) -> float:
 
 def open_collector(job: Job, policy: Policy, grader: Grader, resources: ExitStack) -> Collector:
     """For a trainer that samples only to validate."""
-    engine = resources.enter_context(closing(open_engine(policy.start, job.compute, policy.chat.stop_ids)))
-    return Collector(BatchSampler(engine), graded_answers(grader), policy.chat, 1, 0.0, "zero", policy.world)
+    engine = open_engine(policy.start, job.compute, policy.chat.stop_ids, adapter_rank=policy.adapter_rank)
+    sampler, split = sampler_for(resources.enter_context(closing(engine))), job.compute.engine.tensor_parallel
+    return Collector(sampler, graded_answers(grader), policy.chat, 1, 0.0, "zero", policy.world, split)
 
 
 class Validation:
@@ -69,8 +70,9 @@ class Validation:
         self.phase, self.policy, self.weights, self.loss, self.patience = phase, policy, weights, loss, patience
         self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
         limit = metric.max_new_tokens or phase.max_new_tokens
+        # Not streaming, so that the grader's error limit applies to all the answers together.
         self.collector = collector and replace(
-            collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated
+            collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated, streaming=False
         )
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
@@ -127,7 +129,7 @@ class Validation:
         self.collector.sampler.update(self.policy, step)
         groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
         self.collector.sampler.sleep()
-        return [episode.earned for [episode] in groups]
+        return self.policy.world.from_main([episode.earned for [episode] in groups])
 
     def _merits(self) -> list[float]:
         return self.curve["score"] if self.collector else [-loss for loss in self.curve["loss"]]

@@ -28,6 +28,9 @@ class KeyValueCache:
         if lanes > self.lanes or self.lanes * round_up(slots) > max(self.slot_budget, lanes * round_up(slots)):
             self.lanes, self.capacity, self.layers = lanes, 0, {}
 
+    def free(self) -> None:
+        self.lanes, self.capacity, self.layers = 0, 0, {}
+
     def reserve(self, slots: int) -> None:
         if slots > self.capacity:
             extra = round_up(slots) - self.capacity

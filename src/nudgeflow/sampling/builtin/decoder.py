@@ -4,7 +4,7 @@ The rows of one prompt share a lane of the cache, organised as a prefix tree. Ro
 tokens sit on the same node, and a row that resumes after a review finds its tokens still there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +30,14 @@ class Lane:
     @property
     def slots(self) -> int:
         return len(self.children) + 1
+
+    def known(self, tokens: Sequence[int]) -> int:
+        """How many of the first tokens it holds."""
+        slot = ROOT
+        for count, token in enumerate(tokens):
+            if not (slot := self.children.get((slot, token), ROOT)):
+                return count
+        return len(tokens)
 
 
 class Node(NamedTuple):
@@ -61,7 +69,9 @@ class Decoder:
         self.prefill_tokens = 8192 if on_cuda else 1024
 
     def forget(self) -> None:
+        """Also gives the cache's memory back."""
         self.lanes = {}
+        self.cache.free()
 
     def start(self, requests: Sequence[Request]) -> tuple[Tensor, list[int]]:
         """Make each request a row. Returns what `advance` does."""
@@ -70,6 +80,32 @@ class Decoder:
             self._open_lanes(groups)
         self._place_rows([self.lanes[request.prompt] for request in requests])
         return self.advance(range(len(requests)), [request.prompt + request.prefix for request in requests])
+
+    def idle_lanes(self, live: Collection[int]) -> list[tuple[int, ...]]:
+        """The prompts of the lanes that none of these rows is in."""
+        busy = {self.row_lanes[row] for row in live}
+        return [prompt for prompt, lane in self.lanes.items() if lane not in busy]
+
+    def can_admit(self, group: Sequence[Request], live: Collection[int]) -> bool:
+        idle, slots = self.idle_lanes(live), round_up(slots_needed(group) + len(self.opening))
+        has_lane = group[0].prompt in idle if group[0].prompt in self.lanes else bool(idle)
+        return has_lane and self.cache.lanes * max(slots, self.cache.capacity) <= self.cache.slot_budget
+
+    def admit(self, group: Sequence[Request], live: Collection[int]) -> list[int]:
+        """Give an idle lane to the requests of one prompt. Returns their rows, which are still empty."""
+        prompt, idle = group[0].prompt, self.idle_lanes(live)
+        lane = self.lanes[prompt] = self.lanes.pop(prompt if prompt in idle else idle[0])
+        lane.children = dict(self.opening)
+        if (missing := len(live) + len(group) - len(self.row_lanes)) > 0:
+            self.row_lanes += [lane] * missing
+            self.row_slots += [ROOT] * missing
+            self.row_lengths += [0] * missing
+            self.depths_RP = np.pad(self.depths_RP, ((0, missing), (0, 0)))
+        rows = [row for row in range(len(self.row_lanes)) if row not in live][: len(group)]
+        for row in rows:
+            self.row_lanes[row], self.row_slots[row], self.row_lengths[row] = lane, ROOT, 0
+        self.depths_RP[rows] = ELSEWHERE
+        return rows
 
     def advance(self, rows: Sequence[int], additions: Sequence[Sequence[int]]) -> tuple[Tensor, list[int]]:
         """Append tokens to rows. Returns the next-token logits of the distinct rows, and each row's index there."""
@@ -84,7 +120,7 @@ class Decoder:
         parts, order = [], []
         for start in range(0, max(map(len, queues.values())), width):
             batch = {lane: nodes[start : start + width] for lane, nodes in queues.items() if len(nodes) > start}
-            features, cells = self._run(batch, decoding=len(additions[0]) == 1)
+            features, cells = self._run(batch, decoding=max(map(len, additions)) == 1)
             found = [key for key in cells if key in tips]
             parts.append(features[self.network.tensor([cells[key] for key in found])])
             order += [tips[key] for key in found]
@@ -93,20 +129,26 @@ class Decoder:
     def _can_continue(self, groups: dict[tuple[int, ...], list[Request]]) -> bool:
         return all(
             prompt in self.lanes
-            and (self.lanes[prompt].slots + sum(request.max_tokens for request in requests)) * self.cache.lanes
-            <= self.cache.slot_budget
+            and round_up(self._slots_after(prompt, requests)) * self.cache.lanes <= self.cache.slot_budget
             for prompt, requests in groups.items()
         )
+
+    def _slots_after(self, prompt: tuple[int, ...], requests: list[Request]) -> int:
+        """The most that a lane holds once these requests have continued in it."""
+        lane = self.lanes[prompt]
+        return lane.slots + sum(len(each.context) - lane.known(each.context) + each.max_tokens for each in requests)
 
     def _open_lanes(self, groups: dict[tuple[int, ...], list[Request]]) -> None:
         self.cache.open(len(groups), max(map(slots_needed, groups.values())))
         self.lanes = {prompt: Lane(index) for index, prompt in enumerate(groups)}
         first, *others = self.lanes.values()
+        self.opening: dict[tuple[int, int], int] = {}  # the slots that every lane begins with
         opening = min(groups)[: shared_length(min(groups), max(groups))]
         if others and len(opening) > 1:  # typically the system prompt
             self._place_rows([first])
             self.advance([0], [opening])
             self.cache.copy_lanes([first.index], [lane.index for lane in others], first.slots)
+            self.opening = dict(first.children)
             for lane in others:
                 lane.children = dict(first.children)
 
@@ -124,7 +166,7 @@ class Decoder:
             if slot == unused or position == end - 1:
                 pending.setdefault(slot, Node(token, position, slot, row))
             path.append(slot)
-        self.cache.reserve(max(lane.slots, 64))
+        self.cache.reserve(max(lane.slots, 16))
         if missing := self.cache.capacity - self.depths_RP.shape[1]:
             self.depths_RP = np.pad(self.depths_RP, ((0, 0), (0, missing)), constant_values=ELSEWHERE)
         self.depths_RP[row, path] = range(start, end)

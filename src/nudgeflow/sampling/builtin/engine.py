@@ -1,9 +1,13 @@
 """The built-in engine: a copy of the model in this process, on any device."""
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,12 +15,28 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network, tempered
+from nudgeflow.models.size import cache_bytes_per_token
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.cache import round_up
 from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, slots_needed
 from nudgeflow.sampling.builtin.packed_linear import PackedLinear, pack_linear_layers
 from nudgeflow.sampling.builtin.padded import generate_padded, padded_batches
+from nudgeflow.system.errors import InputError
+
+log = logging.getLogger(__name__)
+
+ADMISSION_SHARE = 0.25  # of the lanes, which must be idle before waiting groups take them
+
+
+class _Row(NamedTuple):
+    request: Request
+    completion: Completion
+    uniforms: np.ndarray
+
+    @classmethod
+    def of(cls, request: Request) -> "_Row":
+        return cls(request, Completion(), choice.draw_uniforms(request))
 
 
 class BuiltinEngine:
@@ -27,23 +47,27 @@ class BuiltinEngine:
         # Past a length threshold, the trainer's one pass rotates a response's first tokens otherwise than sampling did.
         self.exact = hardware.dtype == torch.float32 and math.isinf(self.network.length_threshold)
         self.max_rows = 1024 if hardware.device.type == "cuda" else 128  # more would be no faster
-        self.slot_budget = int(compute.engine.memory_share * hardware.memory_bytes) // self._bytes_per_slot()
+        slot_bytes = cache_bytes_per_token(self.network.config, hardware.dtype)
+        self.slot_budget = int(compute.engine.memory_share * hardware.memory_bytes) // slot_bytes
         self.decoder = Decoder(self.network, self.slot_budget)
         self.packed = self._pack()
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
         completions: dict[Request, Completion] = {}  # equal requests share a seed, and so a completion
-        threshold = self.network.length_threshold
-        for wave in self._waves(requests):
-            packed = [each for each in wave if each.longest <= threshold] if self.network.takes_trees else []
-            if packed:
-                with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
-                    completions.update(zip(packed, self._decode(packed, temperature), strict=True))
-            for batch in padded_batches([each for each in wave if each not in completions], threshold):
-                with self.network.plain() as model:
-                    done = generate_padded(model, batch, temperature, self.stop_ids)
-                completions.update(zip(batch, done, strict=True))
+        while waiting := [each for each in requests if each not in completions]:
+            try:
+                self._generate(waiting, temperature, completions)
+                continue
+            except torch.OutOfMemoryError as error:
+                if self.max_rows == 1:
+                    raise InputError(
+                        "One response does not fit in memory. Lower max_new_tokens, or use model.lora or vLLM."
+                    ) from error
+            self.rest()
+            self.max_rows, self.slot_budget = min(self.max_rows, len(waiting) + 1) // 2, self.slot_budget // 2
+            self.decoder.cache.slot_budget = self.slot_budget
+            log.warning("Out of memory: sampling again, at most %d responses at a time.", self.max_rows)
         return [completions[request] for request in requests]
 
     @torch.no_grad()
@@ -62,25 +86,52 @@ class BuiltinEngine:
     def close(self) -> None:
         del self.decoder, self.network, self.packed
 
-    def _decode(self, requests: list[Request], temperature: float) -> list[Completion]:
-        completions = [Completion() for _ in requests]
-        uniforms = [choice.draw_uniforms(request) for request in requests]
-        live = list(range(len(requests)))
-        logits, nodes = self._start(requests)
-        for position in range(max(request.max_tokens for request in requests)):
-            draws = [uniforms[row][position] for row in live] if temperature else None
-            for row, token, logprob in zip(live, *self._choose(logits, nodes, draws, temperature), strict=True):
-                completions[row].add(token, logprob, self.stop_ids)
-            live = [row for row in live if not completions[row].finished and position + 1 < requests[row].max_tokens]
+    def _generate(self, requests: list[Request], temperature: float, done: dict[Request, Completion]) -> None:
+        threshold = self.network.length_threshold if self.network.takes_trees else 0
+        waiting = self._groups([each for each in requests if each.longest <= threshold])
+        with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
+            while waiting:
+                self._decode(waiting, temperature, done)
+        waiting = self._groups([each for each in requests if each.longest > threshold])
+        while waiting:
+            for batch in padded_batches(self._take_wave(waiting), self.network.length_threshold):
+                with self.network.plain() as model:
+                    done.update(zip(batch, generate_padded(model, batch, temperature, self.stop_ids), strict=True))
+
+    def _decode(self, waiting: deque[list[Request]], temperature: float, done: dict[Request, Completion]) -> None:
+        """Samples a wave. Waiting groups take over the lanes of those that finish, for as long as they fit."""
+        wave = self._take_wave(waiting)
+        live = {row: _Row.of(request) for row, request in enumerate(wave)}
+        logits, nodes = self._start(wave)
+        while True:
+            draws = [row.uniforms[len(row.completion.tokens)] for row in live.values()] if temperature else None
+            additions: dict[int, Sequence[int]] = {}
+            for index, token, logprob in zip(list(live), *self._choose(logits, nodes, draws, temperature), strict=True):
+                request, completion, _ = live[index]
+                completion.add(token, logprob, self.stop_ids)
+                if completion.finished or len(completion.tokens) == request.max_tokens:
+                    done[request] = live.pop(index).completion
+                else:
+                    additions[index] = [token]
             if not live:
-                break
-            logits, nodes = self._advance(live, [completions[row].tokens[-1:] for row in live])
-        return completions
+                return
+            # Several at a time, as a pass that reads prompts costs more than one that only decodes.
+            if waiting and ADMISSION_SHARE * len(self.decoder.lanes) <= len(self.decoder.idle_lanes(live)):
+                while waiting and len(live) + len(waiting[0]) <= self.max_rows and self._can_admit(waiting[0], live):
+                    for index, request in zip(self._admit(waiting[0], live), waiting.popleft(), strict=True):
+                        live[index], additions[index] = _Row.of(request), request.context
+            logits, nodes = self._advance(list(additions), list(additions.values()))
 
     def _start(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
         return self.decoder.start(requests)
 
-    def _advance(self, rows: list[int], additions: list[list[int]]) -> tuple[Tensor, list[int]]:
+    def _can_admit(self, group: list[Request], live: Collection[int]) -> bool:
+        return self.decoder.can_admit(group, live)
+
+    def _admit(self, group: list[Request], live: Collection[int]) -> list[int]:
+        return self.decoder.admit(group, live)
+
+    def _advance(self, rows: list[int], additions: list[Sequence[int]]) -> tuple[Tensor, list[int]]:
         return self.decoder.advance(rows, additions)
 
     def _choose(
@@ -89,26 +140,30 @@ class BuiltinEngine:
         logprobs = tempered(logits, temperature)
         return choice.read_back(logprobs, nodes, choice.pick(logprobs, nodes, draws))
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Batches whose cache fits the budget. Prompts of like length go together."""
-        wave: list[Request] = []
-        lanes = capacity = 0
-        for group in sorted(by_prompt(requests).values(), key=lambda group: len(group[0].prompt)):
-            needed = round_up(slots_needed(group))
-            full = len(wave) + len(group) > self.max_rows
-            if wave and (full or (lanes + 1) * max(capacity, needed) > self.slot_budget):
-                yield wave
-                wave, lanes, capacity = [], 0, 0
-            wave, lanes, capacity = wave + group, lanes + 1, max(capacity, needed)
-        if wave:
-            yield wave
+    def _groups(self, requests: Sequence[Request]) -> deque[list[Request]]:
+        """The requests of each prompt, split where they would outgrow the budget. The shortest prompts come first."""
+        groups: deque[list[Request]] = deque()
+        for same_prompt in sorted(by_prompt(requests).values(), key=lambda group: len(group[0].prompt)):
+            groups.append(same_prompt[:1])
+            for request in same_prompt[1:]:
+                if (
+                    len(groups[-1]) == self.max_rows
+                    or round_up(slots_needed([*groups[-1], request])) > self.slot_budget
+                ):
+                    groups.append([])
+                groups[-1].append(request)
+        return groups
 
-    def _bytes_per_slot(self) -> int:
-        config = self.network.config
-        heads = getattr(config, "num_attention_heads", None) or 1
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        per_layer = 2 * (getattr(config, "num_key_value_heads", None) or heads) * width
-        return int(config.num_hidden_layers * per_layer * self.network.model.dtype.itemsize)
+    def _take_wave(self, waiting: deque[list[Request]]) -> list[Request]:
+        """As many groups as the cache has room for."""
+        wave, lanes, capacity = list[Request](), 0, 0
+        while waiting:
+            capacity = max(capacity, round_up(slots_needed(waiting[0])))
+            full = len(wave) + len(waiting[0]) > self.max_rows or (lanes + 1) * capacity > self.slot_budget
+            if wave and (full or waiting[0][0].prompt == wave[-1].prompt):
+                break
+            wave, lanes = wave + waiting.popleft(), lanes + 1
+        return wave
 
     def _pack(self) -> dict[str, PackedLinear]:
         """The layers that were packed, by the name of their weight."""

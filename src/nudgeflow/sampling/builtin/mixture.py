@@ -1,6 +1,6 @@
 """MENTOR's sampler: each token comes from a mixture of policy and teacher, by the policy's uncertainty."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -56,7 +56,15 @@ class MixtureEngine(BuiltinEngine):
             self.advice = self.teacher.decoder.start(requests)
         return super()._start(requests)
 
-    def _advance(self, rows: list[int], additions: list[list[int]]) -> tuple[Tensor, list[int]]:
+    def _can_admit(self, group: list[Request], live: Collection[int]) -> bool:
+        return super()._can_admit(group, live) and (self.threshold is None or self.teacher._can_admit(group, live))
+
+    def _admit(self, group: list[Request], live: Collection[int]) -> list[int]:
+        if self.threshold is not None:
+            self.teacher.decoder.admit(group, live)
+        return super()._admit(group, live)
+
+    def _advance(self, rows: list[int], additions: list[Sequence[int]]) -> tuple[Tensor, list[int]]:
         if self.threshold is not None:
             self.advice = self.teacher.decoder.advance(rows, additions)
         return super()._advance(rows, additions)

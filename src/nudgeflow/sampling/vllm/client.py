@@ -3,10 +3,11 @@
 import asyncio
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import wait
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -16,6 +17,8 @@ from anyio.from_thread import start_blocking_portal
 
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.system.errors import InputError
+
+Result = TypeVar("Result")
 
 CONCURRENCY = 512  # each request holds a socket, and 1,024 open files is a common limit
 COLDEST, HOTTEST = 0.01, 2  # vLLM silently raises a lower temperature, and refuses a higher one
@@ -35,11 +38,14 @@ class VllmError(Exception):
 
 
 class VllmClient:
-    """Blocking calls to one server. httpx checks its health; aiohttp, which needs far less CPU, sends the work."""
+    """Calls to one server. httpx checks its health; aiohttp, which needs far less CPU, sends the work."""
 
     def __init__(self, url: str, api_key: str, timeout: float, last_words: Callable[[], str] = str) -> None:
         """`last_words` is added to the message of a failure."""
         self.url, self.timeout, self.last_words = url.rstrip("/").removesuffix("/v1"), timeout, last_words
+        self.concurrency, self._next_check = CONCURRENCY, 0.0
+        self._slots: tuple[object, asyncio.Semaphore] = None, asyncio.Semaphore()  # it belongs to one event loop
+        self._adapter: dict[str, str] = {}
         address = httpx.URL(url)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key and not address.userinfo else {}
         self._proxy, self._tls = _proxy_for(address), httpx.create_ssl_context(trust_env=address.scheme == "https")
@@ -69,7 +75,8 @@ class VllmClient:
 
     def check_logprobs(self) -> None:
         """A token that is the only one allowed is certain, if the server reports what it samples from."""
-        [choice] = self._choices([{"prompt": [0], "max_tokens": 1, "temperature": 1, "allowed_token_ids": [1]}])
+        body = {"prompt": [0], "max_tokens": 1, "temperature": 1, "allowed_token_ids": [1]}
+        [choice] = wait_for_all([self._choice(body)])
         if abs(choice["logprobs"]["token_logprobs"][0]) > 1e-6:
             raise InputError(
                 f"vLLM at {self.url} reports log-probabilities that ignore the sampling temperature. "
@@ -77,19 +84,32 @@ class VllmClient:
             )
 
     def generate(self, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]) -> list[Completion]:
+        return wait_for_all(self.sample(request, temperature, stop_ids) for request in requests)
+
+    async def sample(self, request: Request, temperature: float, stop_ids: frozenset[int]) -> Completion:
         if temperature and not COLDEST <= temperature <= HOTTEST:
             raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {COLDEST} to {HOTTEST}.")
-        shared = {"temperature": temperature, "stop_token_ids": sorted(stop_ids)}
-        choices = self._choices(
-            shared | {"prompt": [*each.prompt, *each.prefix], "max_tokens": each.max_tokens, "seed": each.seed}
-            for each in requests
-        )
-        return [self._completion(request, choice, stop_ids) for request, choice in zip(requests, choices, strict=True)]
+        body = {"prompt": request.context, "max_tokens": request.max_tokens, "seed": request.seed}
+        choice = await self._choice(body | {"temperature": temperature, "stop_token_ids": sorted(stop_ids)})
+        return self._completion(request, choice, stop_ids)
+
+    def model_config(self) -> dict[str, Any]:
+        """What vLLM knows of the model that it serves; nothing if it will not tell."""
+        with suppress(httpx.HTTPError, KeyError, ValueError):
+            return dict(self.http.get("/server_info?config_format=json").json()["vllm_config"]["model_config"])
+        return {}
+
+    def load_adapter(self, folder: Path) -> None:
+        """Sample with this adapter from now on. Its name is new, so no cached prefix of the last one serves it."""
+        self.control("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+        if self._adapter:
+            self.control("/v1/unload_lora_adapter", {"lora_name": self._adapter["model"]})
+        self._adapter = {"model": folder.name}
 
     def reload(self, folder: Path) -> None:
         """Take the weights in `folder`, and drop the keys and values that the old ones computed."""
         try:
-            self._control("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+            self.control("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         except VllmError as error:
             if error.__cause__ or not self.is_ready():
                 raise
@@ -97,21 +117,29 @@ class VllmClient:
                 f"{error}\nvLLM cannot load the weights in {folder}. It must serve the model that is being trained, "
                 "and be able to read compute.engine.weights_folder under the same path."
             ) from error
-        # The reset is refused while any request runs, such as those that a failed attempt left.
+        self.reset_prefix_cache()
+
+    def reset_prefix_cache(self) -> None:
+        # It is refused while any request runs, such as those that a failed attempt left.
         resetting = tenacity.Retrying(
             retry=tenacity.retry_if_not_result(bool),
             wait=tenacity.wait_fixed(0.2),
             stop=tenacity.stop_after_delay(self.timeout),
             retry_error_callback=lambda _: False,
         )
-        if not resetting(lambda: json.loads(self._control("/reset_prefix_cache"))["success"]):
+        if not resetting(lambda: json.loads(self.control("/reset_prefix_cache"))["success"]):
             raise self._failure("would not reset its prefix cache: something else is using it")
 
-    def sleep(self) -> None:
-        self._control("/sleep?level=1")  # level 2 would discard the weights, and a judge's are never sent again
+    def sleep(self, level: int = 1) -> None:
+        """Level 1 moves the weights to the host's memory, and level 2 discards them."""
+        self.control(f"/sleep?level={level}")
 
-    def wake(self) -> None:
-        self._control("/wake_up")
+    def wake(self, part: str | None = None) -> None:
+        """The `weights` or the `kv_cache`; by default both."""
+        self.control(f"/wake_up?tags={part}" if part else "/wake_up")
+
+    def control(self, route: str, body: dict[str, Any] | None = None) -> str:
+        return wait_for_all([self._watched(route, body)])[0]
 
     def close(self) -> None:
         self.http.close()
@@ -127,22 +155,25 @@ class VllmClient:
             )
         return completion
 
-    def _choices(self, bodies: Iterable[dict[str, Any]]) -> list[Any]:
-        replies = self._watched("/v1/completions", [PLAIN_SAMPLING | IDS_AND_LOGPROBS | body for body in bodies])
-        return [json.loads(reply)["choices"][0] for reply in replies]
+    async def _choice(self, body: dict[str, Any]) -> Any:
+        reply = await self._watched("/v1/completions", PLAIN_SAMPLING | IDS_AND_LOGPROBS | self._adapter | body)
+        return json.loads(reply)["choices"][0]
 
-    def _control(self, route: str, body: dict[str, Any] | None = None) -> str:
-        return self._watched(route, [body])[0]
-
-    def _watched(self, route: str, bodies: Sequence[Any]) -> list[str]:
-        """Concurrent posts, given up if the engine dies: vLLM may then leave them unanswered for ever."""
-        # The event loop has a thread of its own, since the caller's may run one already, as a notebook's does.
-        with start_blocking_portal() as portal:
-            replies = portal.start_task_soon(self._post_all, route, bodies)
-            while not wait([replies], timeout=1).done:
-                if self._is_dead():
-                    raise self._failure("has died")
-            return replies.result()
+    async def _watched(self, route: str, body: Any) -> str:
+        """A post that is given up if the engine dies: vLLM may then leave it unanswered for ever."""
+        if (loop := asyncio.get_running_loop()) is not self._slots[0]:
+            self._slots = loop, asyncio.Semaphore(self.concurrency)
+        async with self._slots[1]:  # not the connector's limit, whose queue counts towards the timeout
+            reply = asyncio.create_task(self._post(route, body))
+            try:
+                while not (await asyncio.wait([reply], timeout=1))[0]:
+                    if time.monotonic() > self._next_check:  # one request asks for all
+                        self._next_check = time.monotonic() + 1
+                        if await asyncio.to_thread(self._is_dead):
+                            raise self._failure("has died")
+                return reply.result()
+            finally:
+                reply.cancel()
 
     def _is_dead(self) -> bool:
         try:
@@ -150,19 +181,17 @@ class VllmClient:
         except httpx.HTTPError as error:
             return isinstance(error, httpx.ConnectError)  # a slow answer means only that it is busy
 
-    async def _post_all(self, route: str, bodies: Sequence[Any]) -> list[str]:
-        slots = asyncio.Semaphore(CONCURRENCY)  # not the connector's limit, whose queue counts towards the timeout
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._tls),
-            headers=self._headers,
-            proxy=self._proxy,
-            timeout=aiohttp.ClientTimeout(self.timeout),
-        ) as session:
-            return await asyncio.gather(*(self._post(session, slots, route, body) for body in bodies))
-
-    async def _post(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, route: str, body: Any) -> str:
+    async def _post(self, route: str, body: Any) -> str:
         try:
-            async with slots, session.post(self.url + route, json=body, allow_redirects=False) as response:
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(force_close=True, ssl=self._tls),
+                    headers=self._headers,
+                    proxy=self._proxy,
+                    timeout=aiohttp.ClientTimeout(self.timeout),
+                ) as session,
+                session.post(self.url + route, json=body, allow_redirects=False) as response,
+            ):
                 text = await response.text(errors="replace")
         except TimeoutError as error:
             raise self._failure(f"did not answer {route} within {self.timeout:g} seconds") from error
@@ -177,6 +206,16 @@ class VllmClient:
 
     def _failure(self, what: str) -> VllmError:
         return VllmError(f"vLLM at {self.url} {what}.{self.last_words()}")
+
+
+def wait_for_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """The event loop has a thread of its own, since the caller's may run one already, as a notebook's does."""
+
+    async def gather() -> list[Result]:
+        return await asyncio.gather(*coroutines)
+
+    with start_blocking_portal() as portal:
+        return portal.call(gather)
 
 
 def _proxy_for(url: httpx.URL) -> str | None:

@@ -15,12 +15,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from packaging.specifiers import SpecifierSet
 
 from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.models.hardware import Hardware
-from nudgeflow.models.loading import load_model
-from nudgeflow.models.source import BUILTIN, adapter_base
-from nudgeflow.sampling.vllm import guard
+from nudgeflow.models.loading import is_multimodal, load_config, load_model, under_adapters
+from nudgeflow.models.source import BUILTIN
+from nudgeflow.sampling.vllm import buckets, guard
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
 from nudgeflow.system.errors import InputError
 
@@ -34,6 +35,8 @@ NOT_INHERITED = re.compile(
 )
 USAGE_ERROR = 2  # the exit status of argparse
 TAIL_LINES = 20
+ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
+TESTED_VERSIONS = SpecifierSet(">=0.32,<0.36")  # its control routes have changed between releases before
 
 
 def vllm_is_installed(settings: EngineSettings) -> bool:
@@ -42,8 +45,16 @@ def vllm_is_installed(settings: EngineSettings) -> bool:
 
 
 class VllmServer:
-    def __init__(self, model: ModelSettings, settings: EngineSettings, hardware: Hardware) -> None:
-        """Returns once the server answers."""
+    def __init__(
+        self,
+        model: ModelSettings,
+        settings: EngineSettings,
+        hardware: Hardware,
+        adapter_rank: int | None = None,
+        replica: int = 0,
+    ) -> None:
+        """Returns once the server answers. It takes this rank's GPU and those after it; a later `replica`, the next."""
+        self.adapter_rank = adapter_rank and next(rank for rank in ADAPTER_RANKS if rank >= adapter_rank)
         python, port = interpreter(settings), _free_port()
         self.api_key = secrets.token_hex()
         with ExitStack() as resources:
@@ -51,31 +62,44 @@ class VllmServer:
             self.client = VllmClient(f"http://{HOST}:{port}", self.api_key, settings.timeout_seconds, self._log_tail)
             resources.callback(self.client.close)
             arguments = [*self._model_arguments(model), *_engine_arguments(settings, hardware)]
-            environment = server_environment(python, hardware.device) | {"VLLM_API_KEY": self.api_key}
-            if hardware.device.type != "cuda":
-                arguments.append(self._add_cpu_worker(environment))
+            gpus = range(replica * settings.tensor_parallel, (replica + 1) * settings.tensor_parallel)
+            environment = server_environment(python, hardware.device, gpus) | {"VLLM_API_KEY": self.api_key}
+            self.bucket = os.memfd_create("weights")  # takes no room in /dev/shm, and cannot be left behind
+            resources.callback(os.close, self.bucket)
+            arguments += self._add_our_modules(environment, hardware)
+            if self.adapter_rank:
+                arguments += ["--enable-lora", f"--max-lora-rank={self.adapter_rank}"]
+                environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
             arguments += [*settings.arguments, f"--host={HOST}", f"--port={port}"]
             log.info("Starting vLLM on %s. Its log is %s.", model.name, self.scratch / "log")
             self.guard = self._launch([python, "-P", "-m", ENTRY_POINT, *arguments], environment)
             resources.callback(self._stop)
             self._wait_until_ready(settings.timeout_seconds)
+            if (version := self.client.http.get("/version").json()["version"]) not in TESTED_VERSIONS:
+                log.warning("This is vLLM %s, and nudgeflow is written for %s.", version, TESTED_VERSIONS)
             self.resources = resources.pop_all()
 
     def close(self) -> None:
         self.resources.close()
 
     def _model_arguments(self, model: ModelSettings) -> list[str]:
-        if model.name in BUILTIN or adapter_base(model.name, model.revision):
+        base = under_adapters(model)
+        # Without a tokenizer, vLLM starts on a model with a vision tower only if it may leave that out.
+        text_only = ["--language-model-only"] if base.name not in BUILTIN and is_multimodal(load_config(base)) else []
+        if model.name in BUILTIN or base != model:
             load_model(model, torch.float32).save_pretrained(self.scratch / "model")
-            return [f"--model={self.scratch / 'model'}"]
+            return [f"--model={self.scratch / 'model'}", *text_only]
         revision = [f"--revision={model.revision}", f"--code-revision={model.revision}"] if model.revision else []
-        return [f"--model={model.name}", *revision, *(["--trust-remote-code"] if model.trust_remote_code else [])]
+        return [f"--model={model.name}", *revision, *text_only, *["--trust-remote-code"] * model.trust_remote_code]
 
-    def _add_cpu_worker(self, environment: dict[str, str]) -> str:
-        """Puts our worker class on the server's path, and returns the argument that selects it."""
-        shutil.copy(Path(__file__).with_name("cpu_worker.py"), self.scratch / "vllm_cpu_worker.py")
+    def _add_our_modules(self, environment: dict[str, str], hardware: Hardware) -> list[str]:
+        """Puts our extensions of vLLM on the server's path, and returns the arguments that select them."""
+        for name in ("buckets", "receiver", "cpu_worker"):
+            shutil.copy(Path(__file__).with_name(f"{name}.py"), self.scratch / f"vllm_{name}.py")
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.scratch), environment.get("PYTHONPATH")]))
-        return "--worker-cls=vllm_cpu_worker.Worker"
+        environment[buckets.PATH_VARIABLE] = f"/proc/{os.getpid()}/fd/{self.bucket}"
+        transfer = ["--worker-extension-cls=vllm_receiver.Extension", "--weight-transfer-config.backend=nudgeflow"]
+        return transfer + ["--worker-cls=vllm_cpu_worker.Worker"] * (hardware.device.type != "cuda")
 
     def _launch(self, command: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
         with (self.scratch / "log").open("wb") as output:
@@ -121,7 +145,20 @@ class VllmServer:
         self.guard.wait(guard.GRACE_SECONDS)
 
 
-def server_environment(python: str, device: torch.device) -> dict[str, str]:
+def start_server(
+    model: ModelSettings, settings: EngineSettings, hardware: Hardware, adapter_rank: int | None, replica: int
+) -> VllmServer:
+    """One that takes adapters if it can."""
+    if adapter_rank and adapter_rank <= max(ADAPTER_RANKS) and settings.transfer == "auto":
+        try:
+            return VllmServer(model, settings, hardware, adapter_rank, replica)
+        except (InputError, VllmError) as error:
+            log.warning("vLLM does not start with adapters, so it will be sent merged weights. %s", error)
+    return VllmServer(model, settings, hardware, replica=replica)
+
+
+def server_environment(python: str, device: torch.device, gpus: range = range(1)) -> dict[str, str]:
+    """`gpus` counts from the device."""
     environment = {name: value for name, value in os.environ.items() if not NOT_INHERITED.fullmatch(name)}
     # vLLM compiles kernels with tools that are installed beside its interpreter.
     environment["PATH"] = os.pathsep.join([str(Path(python).parent), *os.get_exec_path()])
@@ -129,8 +166,9 @@ def server_environment(python: str, device: torch.device) -> dict[str, str]:
     if sys.platform == "linux":
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if device.type == "cuda":
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
+        named = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = named.split(",") if named else list(map(str, range(device.index + gpus.stop)))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible[device.index + gpus.start : device.index + gpus.stop])
     else:
         environment.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # it shares its cores with the trainer
     return environment
@@ -140,6 +178,7 @@ def _engine_arguments(settings: EngineSettings, hardware: Hardware) -> list[str]
     return [
         f"--dtype={str(hardware.dtype).removeprefix('torch.')}",
         f"--gpu-memory-utilization={settings.memory_share}",
+        f"--tensor-parallel-size={settings.tensor_parallel}",
         "--max-model-len=auto",  # the model's own, or as much of it as fits in that share
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",

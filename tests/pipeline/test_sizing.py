@@ -1,0 +1,56 @@
+"""`nudgeflow plan`, on folders that have only a config."""
+
+import json
+
+import pytest
+from inprocess import InProcess
+from transformers import AutoConfig
+
+from nudgeflow.errors import InputError
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.preflight import check_fit
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16"}
+SHAPES = {
+    "8b": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "32b": {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64},
+}
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def workspace(request, tmp_path_factory):
+    shell = InProcess.init(tmp_path_factory.mktemp("plan"), f"qwen3-{request.param}")
+    AutoConfig.for_model("qwen3", **QWEN3, **SHAPES[request.param]).save_pretrained(shell.root / "base")
+    return shell
+
+
+def plan(shell, *settings):
+    options = [f"--set={each}" for each in ("model.name=base", *settings)]
+    stages = json.loads(shell("nudgeflow", "plan", "--gpu-gb", 80, "--json", *options).stdout)["stages"]
+    return {stage["name"]: stage for stage in stages}
+
+
+def test_the_recipe_fits_its_gpus(workspace):
+    stages = plan(workspace)
+    assert all(stage["fits"] and not stage["remedy"] for stage in stages.values())
+    assert 16 < stages["sft"]["gpu_gb"] <= 80 and stages["ingest"]["gpu_gb"] == 0
+    assert round(stages["export"]["disk_gb"]) in (16, 66)  # two bytes a parameter
+
+
+def test_on_one_gpu_it_does_not_and_the_remedy_works(workspace):
+    alone = ["compute.processes=1", "compute.hosts=1", "compute.engine={}", "compute.activation_checkpointing=false"]
+    stage = plan(workspace, *alone)["rl:on-policy"]
+    assert not stage["fits"] and stage["gpu_gb"] > 130
+    assert plan(workspace, *alone, *stage["remedy"])["rl:on-policy"]["fits"]
+
+
+def test_a_run_that_cannot_fit_is_refused_before_any_stage(workspace, monkeypatch):
+    monkeypatch.setattr("nudgeflow.pipeline.sizing.host_bytes", lambda: 24e9)
+    with workspace.inside():
+        pipeline = Pipeline.load(["model.name=base", "compute={device: cpu}"])
+        with pytest.raises(InputError, match=r"sft needs \d+ GB for the weights and the optimiser alone"):
+            check_fit(pipeline.workspace, pipeline.settings, pipeline.stages)
+
+
+def test_bad_input_is_named(workspace):
+    assert "--gpu-gb is -1" in workspace("nudgeflow", "plan", "--gpu-gb", -1, status=2).stderr

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.data.generator import write_sample_data
+from nudgeflow.models import sharding
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.training import Job, PhaseInputs, train_rl
@@ -71,6 +72,7 @@ def not_a_number(batch):
 
 
 def train_each(job, models, problems):
+    sharding.LARGE = 1000
     one_step = phase("refkl", 1, max_new_tokens=8, updates_per_step=1, truncated="grade", guidance={"off_at": 1})
     for index, model in enumerate(models):
         own = replace(job, model=model, output=job.output / str(index))

@@ -200,7 +200,7 @@ def test_interventions_train_through_vllm_and_the_gap_stays_small(remote, tmp_pa
 
 
 def test_one_step_of_staleness_samples_ahead(remote, tmp_path):
-    totals, history = train(remote, tmp_path, max_staleness=1, learning_rate=1e-3)
+    totals, history = train(remote, tmp_path, max_staleness=1, learning_rate=1e-4)
     versions = [row["policy_version"] for row in read_json_lines(tmp_path / "rollouts.jsonl")]
     assert (totals["updates"], versions[::4]) == (4, [0, 0, 1, 2])
     assert history[1]["sampler_gap"] < SMALL_GAP < history[3]["sampler_gap"]
@@ -210,7 +210,7 @@ def test_a_model_is_scored_at_the_url_only_in_the_servers_own_precision(remote, 
     weights, request = Weights(5), Request((5, 6, 7), 6, 1)
     weights.save(tmp_path / "model")
     model = ModelSettings(name=str(tmp_path / "model"))
-    with closing(EngineKeeper(whole_card=True)) as keeper:
+    with closing(EngineKeeper(whole_card=True, served=TINY)) as keeper:
         engine = keeper.engine(model, remote, frozenset({0}))
         assert isinstance(engine, VllmEngine) and keeper.engine(model, remote, frozenset({0})) is engine
         [done] = engine.generate([request], 1.0)
@@ -235,7 +235,8 @@ def test_two_ranks_share_a_server(remote, tmp_path, server):
     before = reloads()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run([*torchrun, __file__, remote.model_dump_json(), tmp_path], check=True, timeout=900)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([*torchrun, __file__, remote.model_dump_json(), tmp_path], check=True, timeout=900, env=environment)
     gaps = json.loads((tmp_path / "gaps.json").read_text())
     assert len(gaps) == reloads() - before == 4
     assert all(0 < gap < SMALL_GAP for gap in gaps)

@@ -83,4 +83,4 @@ class Examiner:
 def keep_engines(settings: Settings) -> AbstractContextManager[EngineKeeper]:
     """Each may take the whole card, unless a grader may want some of it."""
     rewards = settings.evaluation_rewards
-    return closing(EngineKeeper(whole_card=not (rewards.reward_model or rewards.plugins)))
+    return closing(EngineKeeper(whole_card=not (rewards.reward_model or rewards.plugins), served=settings.model))

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -64,10 +66,20 @@ def _has_bfloat16(kind: str) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def returning_memory(hardware: Hardware) -> Iterator[None]:
+    """For loading, whose large buffers are used once, and would leave holes that count as used."""
+    _keep_freed_memory(False)
+    try:
+        yield
+    finally:
+        _keep_freed_memory(hardware.device.type == "cpu")
+
+
+def _keep_freed_memory(keep: bool = True) -> None:
     """glibc hands large blocks back to the kernel, and faulting them in again costs a tenth of every step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0 if keep else 2**16)
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**27)

@@ -51,6 +51,7 @@ class Scorer(nn.Module):
 
         shards = Shards(hardware, world)
         network = Network(shards.load(model, hardware.dtype).requires_grad_(False))
+        shards.widen(network, hardware.dtype)
         # Not its head, which a divergence calls from inside the policy's own pass.
         shards.wrap(network, blocks_of(network.model), reshard_after_forward=True)
         return Scorer(network, hardware)

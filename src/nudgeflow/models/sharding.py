@@ -1,6 +1,7 @@
 """Loads a model so that no rank ever holds all of it: build on `meta`, shard, then fill."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ from nudgeflow.models.loading import load_model, stored_dtype
 from nudgeflow.models.source import BUILTIN, adapter_base
 from nudgeflow.models.world import World
 
+LARGE = 2**20  # numbers in a parameter
+
 
 class Shards:
     """This rank's part of each parameter: a run of its first dimension, as FSDP2 cuts it."""
@@ -31,30 +34,42 @@ class Shards:
         self.mesh = init_device_mesh(hardware.device.type, (world.size,))
 
     def load(self, settings: ModelSettings, dtype: torch.dtype) -> Any:
-        """The model, with DTensors for parameters. It cannot run until it has been through `wrap`."""
+        """The model, with DTensors for parameters. Large ones stay in their files' precision until `widen`."""
+        as_stored = stored_dtype(settings)
 
         def keep_own_part(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-            return parameter if parameter.is_meta else self._part(parameter, dtype)
+            if not parameter.is_meta:
+                return self._part(parameter, dtype if dtype.itemsize < parameter.dtype.itemsize else parameter.dtype)
+            if parameter.numel() < LARGE or parameter.dtype == as_stored or not parameter.is_floating_point():
+                return parameter
+            # In the files' own precision a tensor is only mapped, so the other ranks' parts are never read.
+            return nn.Parameter(parameter.to(as_stored), parameter.requires_grad)
 
         if settings.name in BUILTIN or adapter_base(settings.name, settings.revision):  # these are made whole
             model = load_model(settings, dtype)
         else:
-            # In the files' own precision a tensor is only mapped, so the other ranks' parts are never read.
             with register_module_parameter_registration_hook(keep_own_part), _one_tensor_at_a_time():
-                model = load_model(settings, stored_dtype(settings))
-        replace_parameters(slots_of(model.modules()), lambda each: self._part(each, dtype))
+                model = load_model(settings, dtype)
+        replace_parameters(slots_of(model.modules()), lambda each: self._part(each, each.dtype))
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                wide = buffer.is_floating_point() and dtype == torch.float32
-                setattr(module, name, buffer.to(self.hardware.device, dtype if wide else buffer.dtype))
+                setattr(module, name, buffer.to(self.hardware.device))
         return model
+
+    def widen(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """One parameter at a time, so that the model is never there twice."""
+        places = defaultdict(list)
+        for slot, parameter in slots_of(model.modules()).items():
+            places[id(parameter)].append(slot)
+        for slots in places.values():
+            own = {(module, name): module.get_parameter(name) for module, name in slots}
+            replace_parameters(own, lambda each: each.detach().to(dtype) if each.is_floating_point() else each)
 
     def wrap(self, root: nn.Module, units: Sequence[nn.Module], **options: Any) -> None:
         """Have FSDP2 gather each unit's parameters while it runs. Those in no unit are gathered now, for good."""
         inside = {module for unit in units for module in unit.modules()}
-        outside = slots_of(set(root.modules()) - inside)
-        ordered = {slot: each for slot, each in slots_of(root.modules()).items() if slot in outside}
-        replace_parameters(ordered, lambda each: each.detach().full_tensor() if isinstance(each, DTensor) else each)
+        outside = slots_of(module for module in root.modules() if module not in inside)
+        replace_parameters(outside, lambda each: each.detach().full_tensor() if isinstance(each, DTensor) else each)
         parts = {slot: each for slot, each in slots_of(root.modules()).items() if slot not in outside}
         replace_parameters(parts, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
         precision = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -46,9 +46,7 @@ class OfflineEngine:
         stride = 4096 if pick_hardware(self.compute).device.type == "cuda" else 512
         done: dict[int, Completion] = {}
         with nullcontext(self.keeper) if self.keeper else closing(EngineKeeper()) as keeper:
-            engine = keeper.engine(
-                self.model, self.compute if self.keeper else self.compute.without_server(), self.stop_ids
-            )
+            engine = keeper.engine(self.model, self.compute, self.stop_ids)
             for start in range(0, len(order), stride):
                 rows = order[start : start + stride]
                 done.update(zip(rows, engine.generate([requests[row] for row in rows], temperature), strict=True))

@@ -1,8 +1,8 @@
 """Opens an engine on a saved model, for scoring it. Nothing is trained meanwhile, so it may have all the hardware."""
 
-import json
 import logging
 import shutil
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,16 +25,18 @@ INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "_name_or_path", "
 
 
 class EngineKeeper:
-    """Keeps the last model's engine for its next set of problems. `whole_card` is for when no grader needs the GPU."""
+    """Keeps the last model's engine for its next set of problems."""
 
-    def __init__(self, whole_card: bool = False) -> None:
-        self.whole_card = whole_card
+    def __init__(self, whole_card: bool = False, served: ModelSettings | None = None) -> None:
+        """`whole_card` is for when no grader needs the GPU. `served` is the model that `engine.url` was started on."""
+        self.whole_card, self.served = whole_card, served
         self._open: tuple[object, Engine] | None = None
 
     def engine(self, model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine:
         if not self._open or self._open[0] != (model, compute, stop_ids):
             self.close()
-            engine = _at_url(model, compute, stop_ids) or self._start(model, compute.without_server(), stop_ids)
+            engine = _at_url(model, self.served, compute, stop_ids)
+            engine = engine or self._start(model, compute.without_server(), stop_ids)
             self._open = (model, compute, stop_ids), engine
         return self._open[1]
 
@@ -74,34 +76,27 @@ class _Saved:
             load_model(self.model, self.dtype).save_pretrained(folder)
 
 
-def _at_url(model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine | None:
+def _at_url(
+    model: ModelSettings, served: ModelSettings | None, compute: ComputeSettings, stop_ids: frozenset[int]
+) -> Engine | None:
     """The servers at `engine.url` with this model's weights, if they run its architecture in the right precision."""
-    if not compute.engine.url or compute.engine.transfer == "nccl":
+    if not compute.engine.url or compute.engine.transfer == "nccl" or served is None:
         return None
-    engine, dtype = VllmEngine(model, compute, stop_ids), pick_hardware(compute).dtype
-    try:
-        if all(_runs(client.model_config(), skeleton(model).config, dtype) for client in engine.clients):
+    dtype = pick_hardware(compute).dtype
+    with ExitStack() as resources:
+        engine = resources.enter_context(closing(VllmEngine(model, compute, stop_ids)))
+        theirs = [client.model_config() for client in engine.clients]
+        alike = _agree(*(skeleton(each).config.to_dict() for each in (served, model)))
+        if alike and all(each.get("dtype") == str(dtype) and not each.get("quantization") for each in theirs):
             saved: Any = _Saved(model, dtype)
             engine.load_weights(saved)
+            resources.pop_all()
             return engine
-    except BaseException:
-        engine.close()
-        raise
     log.warning("The server at compute.engine.url does not run %s in %s, so it is scored here.", model.name, dtype)
-    engine.close()
     return None
 
 
-def _runs(served: dict[str, Any], config: Any, dtype: torch.dtype) -> bool:
-    """vLLM describes its config as text: the class's name, then JSON."""
-    text = str(served.get("hf_config"))
-    if str(served.get("dtype")) != str(dtype) or served.get("quantization") or "{" not in text:
-        return False
-    return _agree(json.loads(text[text.index("{") :]), json.loads(config.to_json_string()))
-
-
 def _agree(theirs: Any, ours: Any) -> bool:
-    """In all that both state. Versions of transformers differ in the defaults that they write."""
     if not (isinstance(theirs, dict) and isinstance(ours, dict)):
         return bool(theirs == ours)
     return all(_agree(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - INCIDENTAL)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.hardware import Hardware
+from nudgeflow.models.hardware import Hardware, returning_memory
 from nudgeflow.models.layers import blocks_of, language_modules, slots_of
 from nudgeflow.models.loading import load_model, stored_dtype
 from nudgeflow.models.network import Network
@@ -30,13 +30,17 @@ class Policy(Scorer):
         lora = job.model.lora
         # Under adapters the model is frozen, and needs no more digits than its files have.
         dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
-        if world.sharded:
-            from nudgeflow.models.sharding import Shards
+        with returning_memory(hardware):
+            if world.sharded:
+                from nudgeflow.models.sharding import Shards
 
-            model = (shards := Shards(hardware, world)).load(start, dtype)
-        else:
-            model = load_model(start, dtype).to(hardware.device)
-        super().__init__(Network(model), hardware)
+                shards = Shards(hardware, world)
+                network = Network(shards.load(start, dtype))
+                shards.widen(network, dtype)
+            else:
+                network = Network(load_model(start, dtype).to(hardware.device))
+        super().__init__(network, hardware)
+        model = network.model
         self.start, self.chat, self.world = start, Chat(start), world
         for parameter in slots_of(set(model.modules()) - language_modules(model)).values():
             parameter.requires_grad_(False)  # text gives a vision tower no gradient

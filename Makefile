@@ -40,5 +40,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,pool]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,pool,actions,minari,lerobot]'
 	touch $@

@@ -34,16 +34,21 @@ def value_targets(batch: Batch, discounts: GaeAdvantage) -> tuple[Tensor, Tensor
     return torch.cat([batch.estimates[episode].values_T for episode in batch.episodes]), targets_BT[mask_BT]
 
 
+def value_head(feature_size: int, seed: int) -> nn.Sequential:
+    """It starts at zero."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        hidden, output = nn.Linear(feature_size, WIDTH), nn.Linear(WIDTH, 1)
+    nn.init.zeros_(output.weight)
+    nn.init.zeros_(output.bias)
+    return nn.Sequential(nn.LayerNorm(feature_size), hidden, nn.GELU(), output)
+
+
 class Critic:
     """Predicts, before each token, the reward that the episode will earn."""
 
     def __init__(self, feature_size: int, settings: CriticSettings, seed: int, device: torch.device) -> None:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            hidden, output = nn.Linear(feature_size, WIDTH), nn.Linear(WIDTH, 1)
-        nn.init.zeros_(output.weight)
-        nn.init.zeros_(output.bias)
-        self.head = nn.Sequential(nn.LayerNorm(feature_size), hidden, nn.GELU(), output).to(device)
+        self.head = value_head(feature_size, seed).to(device)
         self.settings, self.device = settings, device
         self.optimiser = torch.optim.Adam(self.head.parameters(), lr=settings.learning_rate, fused=True)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from nudgeflow.models.action_chat import ActionChat
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.targets import target
@@ -19,6 +20,8 @@ def demonstrations_of(problem: Problem, chat: Chat) -> list[Sample]:
     Turns share a sample where the next prompt continues the last turn. It does not where a template drops the thinking
     of earlier turns.
     """
+    if isinstance(chat, ActionChat):
+        return [chat.demonstration(problem)]
     samples: list[Sample] = []
     for history, turn in _trained_turns(problem):
         sample = reply_sample(chat, history, turn, problem)

@@ -12,6 +12,9 @@ INIT_EXAMPLES = """examples:
 ADD_EXAMPLES = """examples:
   nudgeflow data add mine january.csv february.xlsx
   nudgeflow run --set data.train=mine"""
+DATA_IMPORT_EXAMPLES = """examples:
+  nudgeflow data import demos ~/.minari/datasets/fetch/expert-v0
+  nudgeflow data import demos ./pick-and-place --image observation.images.top"""
 RUN_EXAMPLES = """examples:
   nudgeflow run
   nudgeflow run --dry-run --set data.train=mine
@@ -122,6 +125,13 @@ def add_data_add(commands: Any) -> None:
     parser = _command(commands, "add", "workspace:add", summary, ADD_EXAMPLES)
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files, or folders of them")
+    summary = "convert Minari or LeRobot v3 episodes, and version them as a dataset"
+    parser = _command(commands, "import", "workspace:import_episodes", summary, DATA_IMPORT_EXAMPLES)
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("folders", metavar="FOLDER", type=Path, nargs="+", help="each the root of one dataset")
+    parser.add_argument("--image", metavar="KEY", help="the camera, if there are several")
+    parser.add_argument("--instruction", metavar="TEXT", help="for episodes that have none")
+    parser.add_argument("--codec", metavar="FILE", type=Path, help="a model's action_codec.json, whose range to keep")
 
 
 def add_run(commands: Any) -> None:

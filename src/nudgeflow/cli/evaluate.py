@@ -17,7 +17,7 @@ from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.contest import Contest
-from nudgeflow.evaluation.examiner import Contestant, Examiner, keep_engines
+from nudgeflow.evaluation.examiner import Contestant, examining
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import scores_by_id, summarise
 from nudgeflow.pipeline.context import evaluation_file
@@ -26,9 +26,9 @@ from nudgeflow.pipeline.named_models import as_place, contestant
 from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
+from nudgeflow.pipeline.task_model import task_model
 from nudgeflow.problem import read_problems
 from nudgeflow.report.formats import score_with_interval
-from nudgeflow.rewards.graders import open_grader
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
@@ -53,7 +53,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str]) -> dict[str, Any]:
     settings, workspace = pipeline.settings, pipeline.workspace
-    known = [*SPLITS, *settings.data.benchmarks]
+    known = [*SPLITS, *settings.benchmarks]
     if unknown := [name for name in chosen if name not in known]:
         raise InputError(f"--on {unknown[0]}: no such set. {suggest(unknown[0], known)} data.benchmarks adds more.")
     provide_datasets(workspace, settings)
@@ -65,9 +65,13 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
             update(pipeline, pipeline.stage(stage))
         graders = needed_graders(settings, ingested_kinds(pipeline.finished))
         check_sandbox(settings, graders)
-        grader = stack.enter_context(open_grader(settings.evaluation_rewards, _reward_model(pipeline, graders)))
-        progress = stack.enter_context(closing(Progress("evaluate")))
-        examiner = Examiner(settings, grader, progress.update, keeper=stack.enter_context(keep_engines(settings)))
+        base, progress = (
+            task_model(settings, pipeline.folder("prepare")),
+            stack.enter_context(closing(Progress("evaluate"))),
+        )
+        examiner = stack.enter_context(
+            examining(settings, base, _reward_model(pipeline, graders), progress=progress.update)
+        )
         folder = Path(mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=workspace.state("evaluations")))
         result: dict[str, Any] = {"sets": {}, "notes": [], "answers": str(folder)}
         contests = {

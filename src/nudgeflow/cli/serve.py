@@ -11,17 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from nudgeflow.cli.ports import LOOPBACK, answers, free_port
+from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.settings import Settings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.vllm import guard
 from nudgeflow.sampling.vllm.server import ENTRY_POINT, interpreter, server_environment, vllm_is_installed
-from nudgeflow.system.errors import FatalError
+from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import read_json
 from nudgeflow.tracking.registry import ALIAS, Registry
 from nudgeflow.workspace.repository import Workspace
 
 Launch = tuple[list[str], dict[str, str]]  # a command and its environment
+# vLLM's reader of tool calls, by a tag that the chat template writes. compute.engine.arguments can name another.
+TOOL_PARSERS = {"<function=": "qwen3_coder", "<tool_call>": "hermes", "[TOOL_CALLS]": "mistral"}
 
 
 def serve(arguments: argparse.Namespace) -> None:
@@ -35,6 +38,11 @@ def serve(arguments: argparse.Namespace) -> None:
     if host not in (LOOPBACK, "localhost"):
         print(f"Warning: whoever can reach {host} can use the model. Put it behind a gateway.", file=sys.stderr)
     with suppress(KeyboardInterrupt), registry.weights(number) as weights:
+        if (weights / CODEC_FILE).exists():
+            raise InputError(
+                f"Version {number} is an action policy, which does not chat. "
+                f"Load it with mlflow.pyfunc.load_model('models:/{registry.name}/{number}')."
+            )
         # transformers serves a model under the name of its folder.
         folder = weights.parent / "served" / registry.name
         folder.parent.mkdir()
@@ -61,6 +69,9 @@ def _vllm(settings: Settings, folder: Path) -> Launch:
         "--chat-template-content-format=string",
         "--max-model-len=auto",
     ]
+    template = "".join(file.read_text(encoding="utf-8") for file in folder.glob("chat_template.jinja"))
+    if parser := next((name for tag, name in TOOL_PARSERS.items() if tag in template), None):
+        options += ["--enable-auto-tool-choice", f"--tool-call-parser={parser}"]
     if device.type != "cuda":
         options += [f"--gpu-memory-utilization={engine.memory_share}", "--no-enable-chunked-prefill"]
     visible = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}

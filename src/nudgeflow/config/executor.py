@@ -9,7 +9,7 @@ from nudgeflow.config.base import Section
 from nudgeflow.config.pool import PoolSettings
 
 CPU_KINDS = ("ingest", "validate", "prepare", "start", "gate", "register")
-GPU_KINDS = ("reward-model", "sft", "rl", "export", "evaluate", "score")
+GPU_KINDS = ("reward-model", "sft", "warm-start", "rl", "export", "evaluate", "score")
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 
 
@@ -55,7 +55,7 @@ class ExecutorSettings(Section):
     cpu: Resources = Resources()
     """The resources of the data stages, start, gate and register."""
     gpu: Resources = Resources()
-    """The resources of the stages that run a model: reward-model, sft, rl, export, evaluate and score."""
+    """The resources of the stages that run a model: reward-model, sft, warm-start, rl, export, evaluate and score."""
     stages: dict[str, Resources] = Field(default_factory=dict)
     """Exceptions to those, for a kind of stage (`rl`) or for one stage (`rl:guided`)."""
     environment: list[str] = Field(default_factory=list)

@@ -4,6 +4,7 @@ from typing import Any
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
+from nudgeflow.config.environment import GymEnvironment, ToolsEnvironment
 from nudgeflow.config.model import ComputeSettings, EngineSettings
 from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.config.rewards import RewardSettings, RubricSettings
@@ -15,6 +16,8 @@ UNKEYED: dict[type[Section], set[str]] = {
     | {"processes", "hosts", "address"},
     EngineSettings: {"memory_share", "tensor_parallel", "url", "private_networks", "transfer", "weights_folder"}
     | {"python", "timeout_seconds"},
+    ToolsEnvironment: {"concurrency"},
+    GymEnvironment: {"concurrency"},
     DataSettings: {"max_rejected_share"},
     RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
     RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "cache"},

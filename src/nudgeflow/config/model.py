@@ -1,6 +1,6 @@
 """Which model is trained, and on what hardware."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, HttpUrl, IPvAnyNetwork, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -21,7 +21,7 @@ class LoraSettings(Section):
 
 class ModelSettings(Section):
     name: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
-    """A hub name, a folder, or `builtin:tiny` or `builtin:small` for a random model made on the spot."""
+    """A hub name, a folder, or `builtin:tiny`, `builtin:small` or `builtin:vision` for a random model."""
     revision: str | None = None
     """A hub branch, tag or commit."""
     start_from: Literal["base", "champion"] | Annotated[int, Field(gt=0, strict=True)] = "base"
@@ -36,6 +36,8 @@ class ModelSettings(Section):
     """The text of a Jinja chat template, not a path, to use and to export in place of the model's own."""
     template_options: dict[str, bool | int | str] = {}
     """Variables fixed in the chat template, such as `enable_thinking: false`."""
+    processor_options: dict[str, Any] = {}
+    """For an action policy, arguments of its image processor, such as `do_image_splitting: false`."""
     trust_remote_code: bool = False
     """Let the model's repository run its own Python code."""
 

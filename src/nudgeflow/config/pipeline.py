@@ -14,10 +14,10 @@ SPLITS = ("validation", "holdout")
 class SampleDataSettings(Section):
     """The generated dataset `sample`. Once you edit or replace data/sample, it is no longer generated."""
 
-    style: Literal["words", "sums"] = "words"
-    """Word problems, or bare sums that a tiny model can learn."""
+    style: Literal["words", "sums", "products", "gridworld"] = "words"
+    """Word problems; bare sums; products, some worked with a calculator; or an expert's episodes in the gridworld."""
     rows: PositiveInt = 2000
-    """How many problems to generate."""
+    """How many problems, or episodes, to generate."""
     seed: NonNegativeInt = 0
     """The generator's own seed, so that changing the run's `seed` keeps the data."""
 

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
+from nudgeflow.config.environment import Environment, GymEnvironment
 from nudgeflow.config.executor import ExecutorSettings
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.notify import NotifySettings
@@ -33,6 +34,8 @@ class Settings(Section):
     """How to generate the dataset `sample`, if at all."""
     data: DataSettings
     """The datasets, their checks and their splits."""
+    environment: Environment | None = None
+    """Tools, or a Gymnasium environment, for the policy to act in."""
     rewards: RewardSettings = Field(default_factory=RewardSettings)
     """How answers are graded."""
     sft: SftSettings | None = Field(default_factory=SftSettings)
@@ -53,6 +56,16 @@ class Settings(Section):
     """What a scheduled run fetches first."""
     notify: NotifySettings = Field(default_factory=NotifySettings)
     """The webhook that hears of failures and promotions."""
+
+    @property
+    def gym(self) -> GymEnvironment | None:
+        """Set if the model is an action policy."""
+        return self.environment if isinstance(self.environment, GymEnvironment) else None
+
+    @property
+    def benchmarks(self) -> list[str]:
+        """The sets that are scored besides validation and holdout."""
+        return list(self.gym.shifts) if self.gym else self.data.benchmarks
 
     @property
     def evaluation_rewards(self) -> RewardSettings:
@@ -81,16 +94,30 @@ class Settings(Section):
         return None if value is False or value == "off" else value
 
     @model_validator(mode="after")
+    def _check_the_environment(self) -> Self:
+        for phase in self.rl.phases if self.environment else ():
+            if reason := phase.unfit_for(acts=self.gym is not None):
+                raise ValueError(f"phase {phase.name!r} {reason}")
+        if self.gym and self.data.benchmarks:
+            raise ValueError(
+                "an action policy is scored in its environment; move data.benchmarks to environment.shifts"
+            )
+        if self.model.name == "builtin:vision" and not self.gym:
+            raise ValueError("builtin:vision is an action policy; set an `environment` of kind gymnasium")
+        return self
+
+    @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         if self.sft is None and not self.rl.phases:
             raise ValueError("sft is off and rl.phases is empty, so nothing would be trained. Turn one of them on")
         named = {"gate.guards": self.gate.guards, "evaluation.out_of_distribution": self.evaluation.out_of_distribution}
         for key, names in named.items():
-            if unknown := set(names) - set(self.data.benchmarks):
-                raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to data.benchmarks")
+            if unknown := set(names) - set(self.benchmarks):
+                place = "environment.shifts" if self.gym else "data.benchmarks"
+                raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to {place}")
         self.evaluation_rewards.check_options()
         self.executor.check_phases([phase.name for phase in self.rl.phases])
-        sets = [*SPLITS, *self.data.benchmarks]
+        sets = [*SPLITS, *self.benchmarks]
         if isinstance(caps := self.evaluation.max_problems, dict) and (unknown := set(caps) - set(sets)):
             raise ValueError(f"evaluation.max_problems names {unknown.pop()!r}. The sets are: {', '.join(sets)}")
         return self

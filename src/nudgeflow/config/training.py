@@ -61,7 +61,9 @@ class CriticSettings(Section):
     learning_rate: PositiveFloat = 1e-3
     """The value head's learning rate."""
     updates: PositiveInt = 8
-    """Its optimiser steps on each batch of rollouts."""
+    """Its optimiser steps on each batch of rollouts. That of an action policy learns in the policy's own steps."""
+    weight: NonNegativeFloat = 1.0
+    """For an action policy, the weight of the value loss, whose gradient also reaches the backbone."""
     clip: PositiveFloat = 0.5
     """How far a value may move within one batch before the loss clips it."""
 
@@ -198,6 +200,20 @@ class Phase(LoopSettings):
             raise ValueError(f"phase {self.name!r} keeps its best weights, but never scores any; set validate_every")
         return self
 
+    def unfit_for(self, acts: bool) -> str | None:
+        """Why it cannot run in an environment. `acts` is for an action policy."""
+        if self.shows_solution:
+            return "shows the teacher a solution, which cannot be done in an environment. Set loss.show_solution: false"
+        if getattr(self.explore, "states", None) == "canonical":
+            return "replays worked solutions, but in an environment only its own episodes can be. Set explore.states"
+        if acts and (self.explore.kind in ("intervention", "mentor") or self.learns_from_pairs):
+            return (
+                "needs text to judge or compare, and an action policy writes none. Use ppo, grpo, rrl, refkl or databc"
+            )
+        if acts and (self.max_staleness or self.advantage.kind == "teacher"):
+            return "has max_staleness or the teacher advantage, which an action policy cannot have. Remove it"
+        return None
+
     @property
     def judge(self) -> parts.JudgeSettings | None:
         return self.explore.judge if isinstance(self.explore, parts.InterventionExplore) else None
@@ -260,6 +276,8 @@ DEFAULT_PHASES = [{"name": "on-policy", "method": "nfpo", "steps": 100}]  # the 
 class RlSettings(LoopSettings):
     start: Literal["sft", "base"] = "sft"
     """The weights that the first phase starts from."""
+    warm_start: SftSettings | None = None
+    """A second, shorter SFT that the first phase starts from instead. The `sft` model stays the reference."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Seeds the phases in place of the run's `seed`, so that runs which differ in it share their SFT model."""
     phases: list[Phase] = []

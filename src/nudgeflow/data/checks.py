@@ -43,13 +43,7 @@ class Table:
 def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Grader, profile: Profile) -> list[Table]:
     """All of a dataset's rows with the built-in checks, and its kept rows with the user's. Adds to `profile`."""
     trained_on = name not in settings.benchmarks
-    own = [
-        Check(
-            given.type, given.kwargs, given.severity == "stop", f"{given.type}({given.kwargs}) is not met", _OWN_REMEDY
-        )
-        for given in settings.expectations
-        if name in given.datasets or (trained_on and not given.datasets)
-    ]
+    own = own_checks(settings, name)
     rows: list[tuple[Any, ...]] = []
     short_columns: list[dict[str, str]] = []
     for problem, _, place, reason, detail in read_entries(ingested, name):
@@ -70,6 +64,16 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
     if own:
         tables.append(Table(f"{name} (your expectations)", _kept_rows(frame, short_columns), own))
     return tables
+
+
+def own_checks(settings: DataSettings, name: str) -> list[Check]:
+    return [
+        Check(
+            given.type, given.kwargs, given.severity == "stop", f"{given.type}({given.kwargs}) is not met", _OWN_REMEDY
+        )
+        for given in settings.expectations
+        if name in given.datasets or (name not in settings.benchmarks and not given.datasets)
+    ]
 
 
 def drift_table(settings: DataSettings, profile: Profile, champion: dict[str, Any]) -> Table:

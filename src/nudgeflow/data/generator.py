@@ -5,13 +5,14 @@ import operator
 import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from nudgeflow.config.data import Chains
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
 
 _CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this
+_CALLING_SHARE = 0.35
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
 _THINGS = ["apples", "books", "coins", "pencils", "stamps", "shells", "tickets", "candles", "maps", "eggs", "cups"]
@@ -50,9 +51,12 @@ _QUESTIONS = [
 ]
 
 
-def write_sample_data(path: Path, style: Literal["words", "sums"], rows: int, seed: int) -> None:
+def write_sample_data(path: Path, style: str, rows: int, seed: int) -> None:
     """`words` are word problems of two or three steps; `sums` are bare expressions that a tiny model can learn."""
     rng = random.Random(seed)
+    if style == "products":
+        write_json_lines(path, _products(rng, rows))
+        return
     _write_distinct(path, style, _word_problems(rng) if style == "words" else _sums(rng), rows)
 
 
@@ -114,6 +118,20 @@ def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:
         start = rng.randint(1, 9)
         steps = _steps(rng, start, rng.choice([2, 3]), "+-", range(1, 5), 9)
         yield f"{start}{''.join(f'{sign}{operand}' for sign, operand in steps)}", _solution(start, steps, "")
+
+
+def _products(rng: random.Random, rows: int) -> Iterator[dict[str, Any]]:
+    """Every answer is right. Most rows only state it, which a small model cannot learn; some show the calculator."""
+    pairs = list(itertools.product(range(100, 1000), range(12, 100)))
+    if rows > len(pairs):
+        raise InputError(f"The products generator makes {len(pairs)} distinct problems; ask for fewer than {rows}.")
+    for left, right in rng.sample(pairs, rows):
+        question, answer = f"{left}*{right}", str(left * right)
+        turns: list[dict[str, Any]] = [{"role": "user", "content": question}]
+        if rng.random() < _CALLING_SHARE:
+            call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": question}}}
+            turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": answer}]
+        yield {"messages": turns, "answer": answer, "solution": f"#### {answer}"}
 
 
 def _chains(rng: random.Random, fewest: int, most: int) -> Iterator[tuple[str, str]]:

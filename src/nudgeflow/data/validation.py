@@ -44,11 +44,21 @@ def validate(
                 rejects.writelines(reject_line(**reject) for reject in read_rejects(ingested, name))
     if champion_profile and profile.lengths:
         findings += _run(context, drift_table(settings, profile, champion_profile))
+    return _conclude(context, findings, output, profile.summary()) | {"solutions": solutions}
+
+
+def validate_tables(tables: list[Table], output: Path) -> dict[str, Any]:
+    """For demonstrations, which have no profile to drift from."""
+    context = _context(output / "data_docs")
+    return _conclude(context, [finding for table in tables for finding in _run(context, table)], output, {})
+
+
+def _conclude(context: Any, findings: list[tuple[Check, str]], output: Path, profile: dict[str, Any]) -> dict[str, Any]:
     _build_docs(context)
-    (output / "profile.json").write_text(json.dumps(profile.summary()))
+    (output / "profile.json").write_text(json.dumps(profile))
     failures = [sentence for check, sentence in findings if check.stops]
     warnings = [sentence for check, sentence in findings if not check.stops]
-    return {"passed": not failures, "failures": failures, "warnings": warnings, "solutions": solutions}
+    return {"passed": not failures, "failures": failures, "warnings": warnings}
 
 
 def _context(docs: Path) -> Any:

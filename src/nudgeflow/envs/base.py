@@ -2,11 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from nudgeflow.models.chat import Chat, Tokens
+from nudgeflow.models.frame import Frame
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
+
+
+class Observation(NamedTuple):
+    """With an image, for an action policy. Any other observation is its ids alone."""
+
+    tokens: Tokens
+    frame: Frame | None = None
 
 
 @dataclass(frozen=True)
@@ -20,18 +28,24 @@ class Step:
     """An environment's answer to an action. An episode's reward is the sum over its steps."""
 
     grade: Grade
-    observation: Tokens | None = None  # all that the policy sees in the next turn; None ends the episode
+    observation: Tokens | Observation | None = None  # all that the policy sees in the next turn; None ends the episode
     truncated: bool = False  # it ends at a limit, and not because the task is over
+    feedback: str = ""  # what the observation adds, as text for a judge and for the report
+    ended: bool = False  # the task is over, though there is a last observation to show
 
 
 class Env(Protocol):
-    """Each episode has one of its own. Episodes run side by side, so it may await whatever it needs."""
+    """Each episode has one of its own. Episodes run side by side, so it may await whatever it needs.
 
-    async def reset(self, problem: Problem, seed: int) -> Tokens:
+    If it has a `close()`, that is called when the episode ends, however it ends.
+    """
+
+    async def reset(self, problem: Problem, seed: int) -> Tokens | Observation:
         """The first observation. The episodes of one group get the same seed."""
         ...
 
     async def step(self, action: Action) -> Step: ...
 
 
-EnvFactory = Callable[[Chat], Env]  # such as a class whose constructor takes the policy's `Chat`
+# Such as a class whose constructor takes the policy's `Chat`. Its `concurrency`, if any, caps the episodes at a time.
+EnvFactory = Callable[[Chat], Env]

@@ -23,15 +23,19 @@ class GradedAnswer:
         return Step(await self.grade((self.problem, action.text)))
 
 
-def graded_answers(grader: Grader) -> EnvFactory:
-    """Its episodes share their calls of the tokenizer, and of the grader, which waits until all have answered."""
-
+def in_batches(grader: Grader) -> Batched[tuple[Problem, str], Grade]:
     def grade_all(answers: list[tuple[Problem, str]]) -> list[Grade]:
         return grader.grade([problem for problem, _ in answers], [text for _, text in answers])
+
+    return Batched(grade_all, order=3)
+
+
+def graded_answers(grader: Grader) -> EnvFactory:
+    """Its episodes share their calls of the tokenizer, and of the grader, which waits until all have answered."""
 
     @cache
     def prompt(chat: Chat) -> Batched[Problem, Tokens]:
         return Batched(chat.prompts_of, key=id)
 
-    grade = Batched(grade_all, order=3)
+    grade = in_batches(grader)
     return lambda chat: GradedAnswer(prompt(chat), grade)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import cast
+from typing import Any, cast
 
 from nudgeflow.evaluation.examiner import Contestant, Examiner
 from nudgeflow.evaluation.scores import Result, score_models
 from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.evaluation.slices import assign_slices
-from nudgeflow.explore.episode import Group
+from nudgeflow.explore.episode import Episode, Group
+from nudgeflow.models.frame import film
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Response
@@ -43,7 +44,7 @@ class Contest:
         slices = assign_slices(self.problems, self.settings.slice_by)
         return {
             name: [
-                cast(Result, {**row, "slices": slices[row["id"]], **asdict(cast(Response, episode.turns[-1].response))})
+                cast(Result, {**row, "slices": slices[row["id"]], **_shown(episode)})
                 for row, episode in zip(rows, episodes[name], strict=True)
             ]
             for name, rows in scored.items()
@@ -65,3 +66,15 @@ class Contest:
         if (key := (model.digest, sampled)) not in self._episodes:
             self._episodes[key] = self.examiner.run(model, self.set_name, self.problems, sampled)
         return self._episodes[key]
+
+
+def _shown(episode: Episode) -> dict[str, Any]:
+    """The last response. After several turns, its text and its length are those of the whole episode."""
+    last = episode.turns[-1]
+    shown = asdict(cast(Response, last.response))
+    if last.history or last.feedback:
+        shown |= {"text": episode.transcript, "tokens": episode.length, "turns": len(episode.turns)}
+    frames = [*(turn.frame for turn in episode.turns), last.last_seen and last.last_seen.frame]
+    if frames[0]:
+        shown |= {"film": film([frame.pixels for frame in frames if frame]), "instruction": frames[0].instruction}
+    return shown

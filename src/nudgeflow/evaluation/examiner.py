@@ -1,27 +1,30 @@
 """Runs episodes with saved models, by the same route as training."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
-from nudgeflow.envs import graded_answers
+from nudgeflow.envs.opening import Task, open_task
 from nudgeflow.explore.collector import Attempt, Collector
-from nudgeflow.explore.episode import Group
-from nudgeflow.models.chat import Chat
+from nudgeflow.explore.episode import Episode, Group
+from nudgeflow.models.action_chat import chat_for
 from nudgeflow.models.loading import model_at
 from nudgeflow.models.size import export_precision
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.graders import PerBatchGrader, Router
+from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling.offline import OfflineEngine
 from nudgeflow.sampling.sampler import BatchSampler
 from nudgeflow.sampling.saved_models import EngineKeeper
 from nudgeflow.system.files import digest_value, read_json
+
+FILMED = 6  # of each set's episodes, for the report
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Examiner:
     identity: object = None  # the settings, code and libraries that shape an answer
     as_served: bool = True  # in the precision that the model would ship in, and not that of training
     keeper: EngineKeeper | None = None
+    task: Task = field(default_factory=Task)
+    base: ModelSettings | None = None  # in place of the settings' model
 
     @property
     def metric(self) -> Metric:
@@ -53,11 +58,13 @@ class Examiner:
         """For each problem, its greedy episode or its sampled ones."""
         settings, folder, label = self.settings, model.folder(), f"{model.name} on {set_name}"
         sampling = settings.evaluation.sampling if sampled else None
-        size, temperature = (sampling.k, sampling.temperature) if sampling else (1, 0.0)
+        size, temperature = (
+            (sampling.k, sampling.temperature) if sampling else (1, settings.gym.temperature if settings.gym else 0.0)
+        )
         served = read_json(folder / "config.json")["dtype"] if folder and model.exported else settings.export.dtype
-        source = model_at(model.source or settings.model, folder)
+        source = model_at(settings.model, folder) if folder else model.source or self.base or settings.model
         precision = export_precision(source, served) if self.as_served else settings.compute.precision
-        chat = Chat(source, as_served=True)
+        chat = chat_for(source, as_served=True)
         engine = OfflineEngine(
             source,
             settings.compute.model_copy(
@@ -68,19 +75,36 @@ class Examiner:
             ),
             chat.stop_ids,
             lambda done, total: self.progress(done, total, {}, label),
-            self.store,
+            None if settings.gym else self.store,  # its key has no images
             digest_value([model.digest, precision, self.identity]),
             keeper=self.keeper,
         )
         env, limit = (
-            graded_answers(PerBatchGrader(self.grader, f"answers of {label}")),
+            self.task.envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True),
             settings.evaluation.max_new_tokens,
         )
         collector = Collector(BatchSampler(engine), env, chat, limit, temperature, self.metric.truncated)
-        return collector.collect([[Attempt.keyed(each, settings.seed, n) for n in range(size)] for each in problems])
+        attempts = [[Attempt.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]
+        if not settings.gym:
+            return collector.collect(attempts)
+        groups: list[Group] = []
+        for start in range(0, len(attempts), wave := settings.gym.concurrency):  # so that few frames are held at once
+            groups += collector.collect(attempts[start : start + wave])
+            groups[max(start, FILMED) :] = [list(map(_without_frames, group)) for group in groups[max(start, FILMED) :]]
+        return groups
 
 
-def keep_engines(settings: Settings) -> AbstractContextManager[EngineKeeper]:
-    """Each may take the whole card, unless a grader may want some of it."""
+def _without_frames(episode: Episode) -> Episode:
+    return replace(episode, turns=tuple(replace(turn, frame=None, last_seen=None) for turn in episode.turns))
+
+
+@contextmanager
+def examining(settings: Settings, base: ModelSettings, reward_model: Path | None, **options: Any) -> Iterator[Examiner]:
+    """With its graders, environment and engines. An engine takes the whole card unless a grader may want some."""
     rewards = settings.evaluation_rewards
-    return closing(EngineKeeper(whole_card=not (rewards.reward_model or rewards.plugins), served=settings.model))
+    with (
+        open_grader(rewards, reward_model) as grader,
+        open_task(settings.environment, rewards) as task,
+        closing(EngineKeeper(whole_card=not (rewards.reward_model or rewards.plugins), served=base)) as keeper,
+    ):
+        yield Examiner(settings, grader, keeper=keeper, task=task, base=base, **options)

@@ -27,6 +27,9 @@ class Result(TypedDict):
     detail: NotRequired[str]  # what the grader said
     label: NotRequired[str]  # the one of the problem's choices that the answer gave
     parts: NotRequired[dict[str, float]]  # the grader's named scores: of fields, or of the graders in a list
+    turns: NotRequired[int]  # where there were several; `text` is then the transcript
+    film: NotRequired[str]  # of the first few episodes of an action policy: an animated PNG in base64
+    instruction: NotRequired[str]  # of those
     own_score: NotRequired[float | None]  # only where an outage left the problem out; None if it hit this answer
     slices: dict[str, str]  # the problem's value in each column that results are broken down by
     sample_scores: NotRequired[list[float]]

@@ -1,15 +1,17 @@
 """The one route from a problem to a graded episode. Training, validation, evaluation and `compare` all take it."""
 
 import asyncio
+import inspect
 import itertools
 import math
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from nudgeflow.envs import Action, EnvFactory, Step
+from nudgeflow.envs import Action, Env, EnvFactory, Observation, Step
 from nudgeflow.explore.episode import Episode, Group, Turn
-from nudgeflow.models.chat import Chat
+from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.earning import Truncation, forfeit, settle
@@ -66,13 +68,17 @@ class Collector:
         attempts = [attempt for group in groups for attempt in group]
         engine, place = divmod(self.world.rank, self.ranks_per_engine)
         own = [] if place else World(engine, -(-self.world.size // self.ranks_per_engine)).portion(attempts)
-        parts = self.world.to_main(run_together([self._run(each) for each in own], self.streaming))
+        size = getattr(self.env, "concurrency", None) or len(own) or 1
+        waves = (own[start : start + size] for start in range(0, len(own), size))
+        parts = self.world.to_main(
+            [turns for wave in waves for turns in run_together(list(map(self._run, wave)), self.streaming)]
+        )
         episodes = itertools.chain.from_iterable(parts)
         return [[_episode(each, next(episodes)) for each in group] for group in groups] if parts else []
 
     def collect_until(self, plan: Planner, rounds: int, wanted: int, counts: Callable[[Group], bool]) -> list[Group]:
         """The groups of as many rounds as it takes until `wanted` of them count."""
-        if self.streaming and self.world.size == 1:
+        if self.streaming and self.world.size == 1 and not hasattr(self.env, "concurrency"):
             return run_together([self._refill_early(plan, rounds, wanted, counts)], eager=True)[0]
         groups, planned = list[Group](), 0
         for _ in range(rounds):
@@ -101,26 +107,43 @@ class Collector:
         return list(map(_episode, attempts, await asyncio.gather(*map(self._run, attempts))))
 
     async def _run(self, attempt: Attempt) -> tuple[Turn, ...]:
-        env, turns = self.env(self.chat), []
-        prompt = tuple(await env.reset(attempt.problem, attempt.env_seed))
+        env = self.env(self.chat)
+        try:
+            return await self._take_turns(attempt, env)
+        finally:
+            if inspect.isawaitable(closing := getattr(env, "close", tuple)()):
+                await closing
+
+    async def _take_turns(self, attempt: Attempt, env: Env) -> tuple[Turn, ...]:
+        turns, history = list[Turn](), tuple[str, ...]()
+        seen = _observation(await env.reset(attempt.problem, attempt.env_seed))
         for index in itertools.count():
-            limit = self.chat.room(len(prompt), self.max_new_tokens)
-            blank = Turn(prompt, limit, self.sampler.version, seed=attempt.seed + (index << 32))
+            limit, seed = self.chat.room(len(seen.tokens), self.max_new_tokens), attempt.seed + (index << 32)
+            blank = Turn(seen.tokens, limit, self.sampler.version, seed, frame=seen.frame, history=history)
             turn = await attempt.act(blank, self._write)
-            response = Response.of(self.chat, prompt, turn.tokens, turn.finished)
+            response = Response.of(self.chat, seen.tokens, turn.tokens, turn.finished)
             if lost := forfeit(response, self.truncated):
                 step = Step(lost, truncated=response.truncated)
             else:
                 step = await env.step(Action(turn.tokens, response.text))
-            prompt = tuple(step.observation or ())
-            truncated = step.truncated or len(prompt) >= (self.chat.context_length or math.inf)
-            turns.append(replace(turn, response=response, grade=settle(step.grade), truncated=truncated))
-            if truncated or not prompt or step.grade.excused:
+            seen = _observation(step.observation)
+            truncated = step.truncated or len(seen.tokens) >= (self.chat.context_length or math.inf)
+            is_over = truncated or step.ended or not seen.tokens or step.grade.excused
+            outcome: dict[str, Any] = {"grade": settle(step.grade), "truncated": truncated, "feedback": step.feedback}
+            turns.append(
+                replace(turn, response=response, last_seen=seen if is_over and seen.frame else None, **outcome)
+            )
+            if is_over:
                 break
+            history += (turns[-1].as_history(),)
         return tuple(turns)
 
     async def _write(self, turn: Turn, at_most: int | None) -> Turn:
         return turn.extend(await self.sampler.sample(turn.request(at_most), self.temperature)) if turn.room else turn
+
+
+def _observation(given: Tokens | Observation | None) -> Observation:
+    return given if isinstance(given, Observation) else Observation(tuple(given or ()))
 
 
 def _episode(attempt: Attempt, turns: tuple[Turn, ...]) -> Episode:

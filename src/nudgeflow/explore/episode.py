@@ -5,11 +5,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
+from pydantic import PlainValidator
 
+from nudgeflow.envs import Observation
 from nudgeflow.models.chat import Chat, Tokens
+from nudgeflow.models.frame import Frame
 from nudgeflow.models.sample import Author, Sample
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
@@ -42,6 +45,10 @@ class Turn:
     response: Response | None = None  # the action as text
     grade: Grade | None = None
     truncated: bool = False  # a limit ended the episode here, and not the task
+    frame: Annotated[Frame | None, PlainValidator(lambda frame: frame)] = None  # the image in the prompt
+    history: tuple[str, ...] = ()  # each earlier turn with its feedback, as text
+    feedback: str = ""  # what the environment answered
+    last_seen: Annotated[Observation | None, PlainValidator(lambda seen: seen)] = None  # after an episode's last action
 
     @property
     def room(self) -> int:
@@ -51,8 +58,12 @@ class Turn:
     def replayed(self) -> int:
         return self.authors.count(Author.REPLAY)
 
+    def as_history(self) -> str:
+        text = self.response.text if self.response else ""
+        return f"{text}\n→ {self.feedback}\n" if self.feedback else f"{text} " if self.frame else text
+
     def request(self, at_most: int | None = None) -> Request:
-        return Request(self.prompt, min(self.room, at_most or self.room), self.seed, self.tokens)
+        return Request(self.prompt, min(self.room, at_most or self.room), self.seed, self.tokens, self.frame)
 
     def extend(self, completion: Completion, author: Author = Author.POLICY) -> "Turn":
         return replace(
@@ -122,10 +133,16 @@ class Episode:
         runs: list[list[Turn]] = []
         for turn in self.turns:
             so_far = runs[-1][-1].prompt + runs[-1][-1].tokens if runs else None
-            if so_far is None or turn.prompt[: len(so_far)] != so_far:
+            if so_far is None or turn.frame or turn.prompt[: len(so_far)] != so_far:
                 runs.append([])
             runs[-1].append(turn)
-        return [_merge(turns) for turns in runs]
+        samples = [_merge(turns) for turns in runs]
+        return [each for each in samples if len(each)] or samples[-1:]  # a turn that was replayed whole trains nothing
+
+    @property
+    def transcript(self) -> str:
+        """All turns as text, each with the environment's answer."""
+        return "".join((*self.turns[-1].history, self.turns[-1].as_history())).rstrip("\n")
 
     def describe(self, chat: Chat) -> dict[str, Any]:
         """For people: the actions as runs of text by author, with what a judge removed marked `cut`."""
@@ -138,10 +155,12 @@ class Episode:
                 {"source": str(author), "text": chat.text([token for _, token in run])}
                 for author, run in itertools.groupby(labelled, key=lambda pair: pair[0])
             ]
+            if turn.feedback or turn.frame:
+                segments.append({"source": "environment", "text": f"\n→ {turn.feedback}\n" if turn.feedback else " "})
         return {
             "policy_version": self.turns[0].policy_version,
             "problem": self.problem.id,
-            "prompt": self.problem.text,
+            "prompt": frame.instruction if (frame := self.turns[0].frame) else self.problem.text,
             "answer": self.problem.gold_text or None,
             "segments": segments,
             "reward": self.reward,
@@ -158,7 +177,7 @@ def _merge(turns: list[Turn]) -> Sample:
         authors += turn.authors[turn.replayed :]
         logprobs += turn.logprobs[turn.replayed :]
     tokens = turns[-1].prompt + turns[-1].tokens
-    return Sample(tokens, trained, authors, torch.tensor(logprobs), torch.zeros(len(trained)))
+    return Sample(tokens, trained, authors, torch.tensor(logprobs), torch.zeros(len(trained)), frame=turns[0].frame)
 
 
 Group = list[Episode]  # the episodes of one problem in one step

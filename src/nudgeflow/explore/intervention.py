@@ -84,12 +84,20 @@ class Intervention(Exploration):
         return verdicts
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
-        reviews = [(each.problem, review) for group in groups for each in group for review in each.turns[0].reviews]
+        reviews = [
+            (each.problem, review)
+            for group in groups
+            for each in group
+            for turn in each.turns
+            for review in turn.reviews
+        ]
         for problem, review in sorted(reviews, key=lambda pair: pair[1].chunk):  # the latest of a problem stays
             if review.accepted:
                 self.state["accepted"][problem.id] = list(review.accepted)
         usable = graded(groups)
-        authors = Counter(author for group in usable for episode in group for author in episode.turns[0].authors)
+        authors = Counter(
+            author for group in usable for each in group for turn in each.turns for author in turn.authors
+        )
         share, rate = authors[Author.CORRECTOR] / authors.total(), self.state["review_rate"]
         low, high = self.settings.share_band
         if self.settings.control_share and not low <= share <= high:

@@ -43,7 +43,9 @@ class Mentor(Exploration):
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
         metrics = rescue_metrics(graded(groups)) | {"entropy_threshold": self.state["threshold"]}
-        if entropies := [entropy for group in groups for each in group for entropy in each.turns[0].entropies]:
+        if entropies := [
+            entropy for group in groups for each in group for turn in each.turns for entropy in turn.entropies
+        ]:
             quantile = float(np.quantile(entropies, self.settings.entropy_quantile))
             self.state["threshold"] = max(quantile, self.settings.entropy_floor)
         return metrics

@@ -32,6 +32,16 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         for name, score in grade.parts.items() if grade else ():
             parts[f"reward/{name}"].append(score)
     metrics |= means(**dict(sorted(parts.items(), key=lambda part: -len(part[1]))[:MAX_PART_CURVES]))
+    if any(len(each.turns) > 1 for each in episodes):
+        turns = [turn for each in episodes for turn in each.turns]
+        metrics |= means(
+            turns=[len(each.turns) for each in episodes],
+            success_rate=[
+                each.correct for group in usable for each in group if not each.assisted and not each.replayed
+            ],
+            # Neither a call nor an answer. These grow before a policy collapses.
+            empty_turn_share=[not (turn.feedback or (turn.response and turn.response.text.strip())) for turn in turns],
+        ) | {"env_steps": len(turns)}
     metrics["tokens"] = sum(lengths)
     metrics["rollouts"] = len(episodes)
     metrics["ungraded_rollouts"] = len(episodes) - sum(map(len, usable))

@@ -24,10 +24,6 @@ from nudgeflow.models.targets import target
 from nudgeflow.problem import Problem
 
 
-async def _act_after(prefix: Sequence[int], turn: Turn, write: Continue) -> Turn:
-    return await write(turn.insert(prefix[: turn.limit - 1], Author.REPLAY), None)
-
-
 class Replay(Exploration):
     def __init__(self, phase: Phase, chat: Chat, settings: ReplayExplore, problems: Sequence[Problem]) -> None:
         super().__init__(phase)
@@ -61,7 +57,7 @@ class Replay(Exploration):
                 problem = self.problems[sorted(buffer.entries)[rng.integers(len(buffer.entries))]]
             least_tried = self.settings.draw == "least-tried"
             prefix = buffer.draw(problem.id, least_tried, rng) if replay and problem.id in buffer else []
-            groups.append([Attempt(problem, partial(_act_after, prefix))] * self.phase.group_size)
+            groups.append([Attempt(problem, partial(self._act_after, prefix))] * self.phase.group_size)
         return groups
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
@@ -69,7 +65,7 @@ class Replay(Exploration):
         replays = [group for group in groups if group[0].replayed]
         for group in replays:
             if any(episode.correct for episode in group):
-                self.buffer.retire(group[0].problem.id, group[0].turns[0].tokens[: group[0].replayed])
+                self.buffer.retire(group[0].problem.id, self._replayed(group[0]))
         return means(
             replay_accuracy=[episode.correct for group in replays for episode in group],
             scratch_accuracy=[episode.correct for group in groups for episode in group if not episode.replayed],
@@ -91,6 +87,12 @@ class Replay(Exploration):
             if prefix:
                 self.buffer.add(group[0].problem.id, prefix)
         return {"stored_prefixes": len(self.buffer)}
+
+    async def _act_after(self, prefix: Sequence[int], turn: Turn, write: Continue) -> Turn:
+        return await write(turn.insert(prefix[: turn.limit - 1], Author.REPLAY), None)
+
+    def _replayed(self, episode: Episode) -> Sequence[int]:
+        return episode.turns[0].tokens[: episode.replayed]
 
     def _canonical(self, like: Episode) -> Episode:
         problem, blank = like.problem, Turn(like.turns[0].prompt, like.turns[0].limit)

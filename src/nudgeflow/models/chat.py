@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -31,6 +32,8 @@ Tokens = tuple[int, ...]
 
 
 class Chat:
+    thinks = True  # a response may hold thinking
+
     def __init__(self, model: ModelSettings, *, as_served: bool = False, for_task: bool = True) -> None:
         """`as_served` accepts a template that drops the message, so that a champion with one can be scored and lose.
 
@@ -113,6 +116,9 @@ class Chat:
                 "Lower data.max_prompt_tokens, or use a model with a longer context."
             )
         return min(wanted, self.context_length - used)
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
 
     def check_roles(self, roles: tuple[str, ...]) -> None:
         """Refuse a template that leaves a user's message out of a conversation with these roles."""

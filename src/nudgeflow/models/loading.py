@@ -10,18 +10,50 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
 )
 
+from nudgeflow.config.action_codec import CODEC_FILE, ActionCodec, ActionModel
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.models.source import BUILTIN, adapter_base, model_file
+from nudgeflow.models.source import BUILTIN, VISION, adapter_base, model_file
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import read_json
 
 
 def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
-    """The model at another place, which brings its own chat template. With no place, the model itself."""
-    return model if place is None else ModelSettings(name=str(place), trust_remote_code=model.trust_remote_code)
+    """The model at another place, which brings its own chat template. With no place, the model itself.
+
+    An action policy keeps its codec, which that place's must then equal. Any other model takes the codec stored there.
+    """
+    if place is None:
+        return model
+    other = ModelSettings(name=str(place), trust_remote_code=model.trust_remote_code)
+    codec = model.codec if isinstance(model, ActionModel) else stored_codec(other) if Path(place).is_dir() else None
+    return as_action_policy(other, codec) if codec else other
+
+
+def as_action_policy(model: ModelSettings, codec: ActionCodec) -> ActionModel:
+    return ActionModel(**{name: getattr(model, name) for name in ModelSettings.model_fields}, codec=codec)
+
+
+def stored_codec(model: ModelSettings) -> ActionCodec | None:
+    path = None if model.name in BUILTIN else model_file(model.name, model.revision, CODEC_FILE)
+    return path and ActionCodec(**read_json(path)["codec"])
+
+
+def load_processor(model: ModelSettings) -> Any:
+    if model.name == VISION:
+        from nudgeflow.models.tiny_vision import vision_processor
+
+        return vision_processor()
+    if model.name in BUILTIN or not is_multimodal(load_config(base := under_adapters(model))):
+        raise InputError(f"An action policy must see images, and {model.name} cannot. Set model.name to one that does.")
+    try:
+        return _from_pretrained(AutoProcessor, base, **model.processor_options)
+    except ImportError as error:
+        raise InputError(f"The processor of {model.name} needs a package: {' '.join(str(error).split())}") from error
 
 
 def under_adapters(model: ModelSettings) -> ModelSettings:

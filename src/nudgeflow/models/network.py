@@ -44,12 +44,9 @@ class Network(nn.Module):
             probe = torch.tensor(_PROBE, device=self.device)
             expected = model(input_ids=probe, use_cache=False).logits.flatten(0, 1).float()
             self.separate_head = self._head_separates(probe, expected)
-            obstacle = self._tree_obstacle(expected)
+            self.takes_trees = self._choose_attention(expected)
         self.feature_size = self._probed_width if self.separate_head else self.config.vocab_size
         reset_dynamic_rope(model)
-        self.takes_trees = obstacle is None
-        if obstacle:
-            log.warning("%s runs on padded batches, which is slower: %s.", type(model).__name__, obstacle)
 
     def trunk(self, tokens_BT: Tensor, **options: Any) -> Tensor:
         if self.separate_head:
@@ -65,6 +62,10 @@ class Network(nn.Module):
             logits = logits * scale
         cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
+
+    def columns(self, tokens: np.ndarray) -> np.ndarray:
+        """Where these tokens are in the head's output."""
+        return tokens
 
     def run_nodes(self, tokens_N: Tensor, positions_N: Tensor, plan: AttentionPlan) -> Tensor:
         return self.trunk(tokens_N[None], position_ids=positions_N[None], plan=plan)[0]
@@ -137,6 +138,11 @@ class Network(nn.Module):
                     if self._matches(features, expected):
                         return True
         return False
+
+    def _choose_attention(self, expected: Tensor) -> bool:
+        if obstacle := self._tree_obstacle(expected):
+            log.warning("%s runs on padded batches, which is slower: %s.", type(self.model).__name__, obstacle)
+        return obstacle is None
 
     def _tree_obstacle(self, expected: Tensor) -> str | None:
         if set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

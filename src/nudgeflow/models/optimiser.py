@@ -1,15 +1,17 @@
 """AdamW with clipping and a learning-rate schedule, whose whole state a checkpoint can save."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from nudgeflow.config.training import OptimiserSettings
+from nudgeflow.config.training import OptimiserSettings, Phase
 from nudgeflow.system.errors import FatalError
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+VALUE_HEAD = "value_head."  # an action policy's, which has a learning rate of its own
 
 
 def unsharded(tensor: Tensor) -> Tensor:
@@ -33,12 +35,16 @@ class ScheduledAdamW:
 
     def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimiserSettings, steps: int) -> None:
         self.parameters, self.settings, self.steps = parameters, settings, steps
+        own_rate = [each for name, each in parameters.items() if name.startswith(VALUE_HEAD)]
+        groups: list[Any] = [{"params": [each for name, each in parameters.items() if not name.startswith(VALUE_HEAD)]}]
+        if own_rate and isinstance(settings, Phase):
+            groups.append({"params": own_rate, "scale": settings.critic.learning_rate / settings.learning_rate})
         self.optimiser = torch.optim.AdamW(
-            parameters.values(), betas=BETAS, eps=EPSILON, weight_decay=settings.weight_decay, fused=True
+            groups, betas=BETAS, eps=EPSILON, weight_decay=settings.weight_decay, fused=True
         )
         name = "linear" if settings.decay == "linear" else "constant_with_warmup"
         # Counted from 1, so that the first step's rate is not zero.
-        [self._schedule] = get_scheduler(name, self.optimiser, settings.warmup_steps + 1, steps + 1).lr_lambdas
+        self._schedule, *_ = get_scheduler(name, self.optimiser, settings.warmup_steps + 1, steps + 1).lr_lambdas
 
     def learning_rate(self, step: int) -> float:
         return float(self.settings.learning_rate * self._schedule(step + 1))
@@ -53,7 +59,9 @@ class ScheduledAdamW:
             )
         if norm > self.settings.max_grad_norm:
             torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
-        self.optimiser.param_groups[0]["lr"] = rate = self.learning_rate(step)
+        rate = self.learning_rate(step)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * group.get("scale", 1)
         self.optimiser.step()
         measured = {"update_norm": rate * self._direction_norm()} if measure else {}
         self.optimiser.zero_grad()

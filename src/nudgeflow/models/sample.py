@@ -7,6 +7,8 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
+from nudgeflow.models.frame import Frame
+
 
 class Author(StrEnum):
     """Who wrote a token of an action."""
@@ -32,6 +34,8 @@ class Sample:
     advantages_T: Tensor = field(default_factory=lambda: torch.empty(0))
     old_T: Tensor | None = None  # the log-probabilities before the step; None while the weights are still those
     teacher_view: "Sample | None" = None  # the same actions, if the teacher sees them after another prompt
+    frame: Frame | None = None  # the image that the placeholders among the tokens stand for
+    value: tuple[float, float] | None = None  # for an action: the value head's estimate before the step, and its target
 
     @classmethod
     def of(cls, prompt: Sequence[int], response: Sequence[int]) -> "Sample":

@@ -14,6 +14,7 @@ from nudgeflow.models.layers import blocks_of
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network, tempered
 from nudgeflow.models.sample import Sample
+from nudgeflow.models.vision_network import network_for
 from nudgeflow.models.world import World
 
 
@@ -46,11 +47,11 @@ class Scorer(nn.Module):
         """In the precision of the arithmetic. With several ranks, its blocks are sharded over them."""
         if world is None or world.size == 1:
             loaded = load_model(model, hardware.dtype).to(hardware.device)
-            return Scorer(Network(loaded.requires_grad_(False)), hardware)
+            return Scorer(network_for(model, loaded.requires_grad_(False)), hardware)
         from nudgeflow.models.sharding import Shards
 
         shards = Shards(hardware, world)
-        network = Network(shards.load(model, hardware.dtype).requires_grad_(False))
+        network = network_for(model, shards.load(model, hardware.dtype).requires_grad_(False))
         shards.widen(network, hardware.dtype)
         # Not its head, which a divergence calls from inside the policy's own pass.
         shards.wrap(network, blocks_of(network.model), reshard_after_forward=True)
@@ -69,6 +70,7 @@ class Scorer(nn.Module):
                 theirs = [other.network.features(views) for other, views, _ in divergences]
             features_NH, node_S = self.network.features(samples)
             token_S = np.array([sample.tokens[position] for sample in samples for position in sample.trained])
+            token_S = self.network.columns(token_S)
             # Responses that begin alike share nodes, and the head runs once for each.
             nodes, first_use, rank_S = np.unique(node_S, return_index=True, return_inverse=True)
             chunks = features_NH.index_select(0, index(nodes)).split(self.chunk)
@@ -86,7 +88,10 @@ class Scorer(nn.Module):
                 order.append(wanted)
         in_order = index(np.argsort(np.concatenate(order)))
         logprobs_S, *measured = (column.index_select(0, in_order) for column in torch.cat(columns).unbind(1))
-        return Scores(logprobs_S, measured, features_NH[index(node_S)].detach() if features else None)
+        return Scores(logprobs_S, measured, self._features(features_NH[index(node_S)]) if features else None)
+
+    def _features(self, features_SH: Tensor) -> Tensor:
+        return features_SH.detach()
 
     def _head(
         self,

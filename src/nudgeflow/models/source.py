@@ -9,8 +9,8 @@ from pathlib import Path
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, read_json
 
-TINY, SMALL = "builtin:tiny", "builtin:small"
-BUILTIN = (TINY, SMALL)
+TINY, SMALL, VISION = "builtin:tiny", "builtin:small", "builtin:vision"
+BUILTIN = (TINY, SMALL, VISION)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FOLDER = "adapter"  # in the folder of a model that was trained with LoRA
 

@@ -1,10 +1,12 @@
 """Llamas with random weights, which need no download: `builtin:tiny` has 150,000, and `builtin:small` 2.2 million."""
 
+from typing import Any
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from nudgeflow.models.source import SMALL, TINY
+from nudgeflow.models.source import SMALL, TINY, VISION
 
 END, ASSISTANT = "<|end|>", "<|assistant|>"
 _BYTES = [END, ASSISTANT, *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -34,6 +36,10 @@ _TEMPLATE = (
 
 
 def tiny_tokenizer(name: str = TINY) -> PreTrainedTokenizerFast:
+    if name == VISION:
+        from nudgeflow.models.tiny_vision import vision_tokenizer
+
+        return vision_tokenizer()
     symbols = [*_BYTES, *map("".join, _MERGES[name])]
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=_MERGES[name]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -42,7 +48,11 @@ def tiny_tokenizer(name: str = TINY) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, pad_token=END, chat_template=_TEMPLATE)
 
 
-def tiny_model(name: str = TINY) -> LlamaForCausalLM:
+def tiny_model(name: str = TINY) -> Any:
+    if name == VISION:
+        from nudgeflow.models.tiny_vision import vision_model
+
+        return vision_model()
     config = LlamaConfig.from_dict(
         {
             **_SHAPES[name],

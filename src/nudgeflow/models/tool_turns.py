@@ -12,12 +12,12 @@ from nudgeflow.system.errors import InputError
 Tools = list[dict[str, Any]]
 Render = Callable[[list[Any], Tools], str]  # raises InputError where the template fails
 
-_QUESTION = {"role": "user", "content": "?"}
+QUESTION = {"role": "user", "content": "?"}
 _ARGUMENTS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": "Zq7tool", "description": "A tool.", "parameters": _ARGUMENTS}}]
+TOOLS = [{"type": "function", "function": {"name": "Zq7tool", "description": "A tool.", "parameters": _ARGUMENTS}}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "Zq7call", "arguments": {"key": "Zq7value"}}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "content": "Zq7result", "name": "Zq7call", "tool_call_id": "123456789"}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RESULT = {"role": "tool", "content": "Zq7result", "name": "Zq7call", "tool_call_id": "123456789"}
 
 
 class ToolTurns:
@@ -38,21 +38,21 @@ class ToolTurns:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return self._shows("Zq7tool", [_QUESTION])
+        return self._shows("Zq7tool", [QUESTION])
 
     @cached_property
     def _call_form(self) -> Callable[[Any], Any] | None:
         forms = (dict, _arguments_as_text, lambda turn: _arguments_as_text(turn, empty=None))
-        return next((form for form in forms if self._shows("Zq7value", [_QUESTION, form(_CALLING)])), None)
+        return next((form for form in forms if self._shows("Zq7value", [QUESTION, form(CALLING)])), None)
 
     @cached_property
     def _shows_results(self) -> bool:
         assert self._call_form
-        return self._shows("Zq7result", [_QUESTION, self._call_form(_CALLING), _RESULT])
+        return self._shows("Zq7result", [QUESTION, self._call_form(CALLING), RESULT])
 
     def _shows(self, text: str, messages: list[Any]) -> bool:
         with suppress(InputError):
-            return text in self._render(messages, _TOOLS)
+            return text in self._render(messages, TOOLS)
         return False
 
     def _dropped(self, what: str, messages: list[Message]) -> InputError:

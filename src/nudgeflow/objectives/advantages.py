@@ -47,6 +47,15 @@ def gae(values_BT: Tensor, rewards_B: Tensor, mask_BT: Tensor, settings: GaeAdva
     return advantages_BT, advantages_BT + values_BT
 
 
+def step_gae(rewards: list[float], values: list[float], last_value: float, settings: GaeAdvantage) -> list[float]:
+    """The advantages of an episode with a reward at each step. `last_value` is that of what a limit cut off."""
+    advantages, running = [], 0.0
+    for reward, value, following in reversed(list(zip(rewards, values, [*values[1:], last_value], strict=True))):
+        running = reward + settings.gamma * following - value + settings.gamma * settings.lam * running
+        advantages.append(running)
+    return advantages[::-1]
+
+
 def discounted_sums(terms_BT: Tensor, discount: float) -> Tensor:
     """At each t, the sum over k >= t of discount^(k - t) times term k. Each pass doubles the reach."""
     sums_BT, reach = terms_BT, 1

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from nudgeflow.evaluation.examiner import Contestant, Examiner, keep_engines
+from nudgeflow.evaluation.examiner import Contestant, Examiner, examining
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.libraries import MODELLING
-from nudgeflow.rewards.graders import open_grader
+from nudgeflow.pipeline.task_model import task_model
 from nudgeflow.sampling import offline
 
 
@@ -31,9 +31,7 @@ def open_examiner(context: Context) -> Iterator[Examiner]:
         code_digest(offline.__name__),
         *map(libraries.get, (*MODELLING, "vllm")),
     ]
-    with (
-        open_grader(settings.evaluation_rewards, context.evaluation_reward_model) as grader,
-        keep_engines(settings) as keeper,
-    ):
-        store = context.workspace.state("answers")
-        yield Examiner(settings, grader, context.progress.update, store, identity, keeper=keeper)
+    base, store = task_model(settings, context.inputs["prepare"].folder), context.workspace.state("answers")
+    options = {"progress": context.progress.update, "store": store, "identity": identity}
+    with examining(settings, base, context.evaluation_reward_model, **options) as examiner:
+        yield examiner

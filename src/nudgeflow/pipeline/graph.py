@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase
-from nudgeflow.pipeline.libraries import GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
+from nudgeflow.pipeline.libraries import ACTING, GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 
 Inputs = Mapping[str, tuple[str, ...]]
 Model = tuple[str, str | None]  # a hub name or folder, and its revision
@@ -67,7 +68,38 @@ def build_graph(settings: Settings) -> list[Stage]:
         _gate(settings),
         _register(settings, training),
     ]
-    return [*data, *filter(None, [_start(settings), _reward_model(settings)]), *training, *release]
+    extras = filter(None, [_start(settings), _reward_model(settings), _warm_start(settings)])
+    return [_acting(stage, settings) for stage in (*data, *extras, *training, *release)]
+
+
+def _acting(stage: Stage, settings: Settings) -> Stage:
+    """The stage, with what it reads of the environment."""
+    if (environment := settings.environment) is None:
+        return stage
+    if stage.kind in ("ingest", "validate"):
+        return replace(stage, settings={**stage.settings, "demonstrations": True}) if settings.gym else stage
+    if stage.kind not in ("sft", "warm-start", "rl", "export", "evaluate", "score", *["prepare"] * bool(settings.gym)):
+        return stage
+    only_scoring = () if stage.kind in ("prepare", "evaluate", "score") else ("shifts",)
+    read: dict[str, Any] = {"environment": keyed(environment, *only_scoring)}
+    inputs, libraries, databases = dict(stage.inputs), [*stage.libraries], [*stage.databases]
+    if settings.gym:
+        libraries += ACTING
+        inputs |= {"prepare": (*inputs["prepare"], CODEC_FILE)} if "prepare" in inputs else {}
+    elif {"python", "sql"} & set(getattr(environment, "tools", ())):
+        read["tool_limits"] = settings.rewards.model_dump(
+            mode="json", include={"seconds", "memory_mb", "code", "database"}
+        )
+        databases += filter(None, [settings.rewards.database])
+    plugins = [*stage.plugins, *environment.plugins]
+    return replace(
+        stage,
+        settings={**stage.settings, **read},
+        inputs=inputs,
+        plugins=plugins,
+        libraries=libraries,
+        databases=databases,
+    )
 
 
 def _training(settings: Settings) -> list[Stage]:
@@ -133,6 +165,11 @@ def _reward_model(settings: Settings) -> Stage | None:
     return Stage("reward-model", inputs, read, _graders_models(settings.rewards), libraries=MODELLING)
 
 
+def _warm_start(settings: Settings) -> Stage | None:
+    stage = _sft(settings.model_copy(update={"sft": settings.rl.warm_start})) if settings.rl.phases else None
+    return stage and replace(stage, name="warm-start")
+
+
 def _sft(settings: Settings) -> Stage | None:
     if not settings.sft:
         return None
@@ -159,6 +196,7 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     prepared = tuple(f"{split}.jsonl" for split, is_read in splits.items() if is_read)
     # The SFT model is the reference. Each phase but the first starts from the one before.
     earlier = {stage.name: EVERYTHING for stage in before if stage.name == "sft" or stage is before[-1]}
+    earlier |= {"warm-start": EVERYTHING} if _warm_start(settings) and phase is settings.rl.phases[0] else {}
     inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_grading(settings)}
     models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
     libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
@@ -215,7 +253,7 @@ def score_stage(settings: Settings) -> Stage:
     inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model")}
     read = {"model": _model(settings, "lora"), "compute": keyed(settings.compute)}
     stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings))
-    return _scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems")
+    return _acting(_scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems"), settings)
 
 
 def _scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluation_keys: str) -> Stage:

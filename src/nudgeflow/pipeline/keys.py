@@ -51,7 +51,7 @@ class Keys:
         if "kept_splits" in stage.state and (kept := read_kept_splits(self.workspace)):
             ingredients["kept_splits"] = digest_value(kept)
         if "training" in stage.state:
-            training = [each for each in self.stages if each.kind in ("sft", "rl")]
+            training = [each for each in self.stages if each.kind in ("sft", "warm-start", "rl")]
             ingredients["training"] = {each.name: self._recipe(each) for each in training}
         if "registry" in stage.state:
             ingredients["registry"] = self.workspace.registry_id()

@@ -11,6 +11,7 @@ VALIDATING = ("great_expectations", "pandas")
 MATCHING = ("numpy", "scipy", "scikit_learn")
 TOKENIZING = ("transformers", "tokenizers", "jinja2")
 MODELLING = ("torch", "numpy", *TOKENIZING)
+ACTING = ("gymnasium", "minigrid", "mujoco", "pillow")
 GRADING = ("math_verify", "latex2sympy2_extended", "sympy")
 
 _distributions = cache(metadata.packages_distributions)  # it reads every package's list of files

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.evaluation.examiner import Contestant
 from nudgeflow.models.source import fingerprint, model_file
@@ -41,7 +42,9 @@ def contestant(name: str, base: ModelSettings, registry: Registry, downloads: Ex
         return Contestant(name, found.tags["model_digest"], download, exported=True)
     model = model_settings(name, base)
     digest = digest_value([fingerprint(model.name, model.revision), model.model_dump(mode="json")])
-    if model != base and _was_exported(model) and Path(model.name, "config.json").is_file():
+    if model == base:
+        return Contestant(name, digest, lambda: None)
+    if (_was_exported(model) or Path(model.name, CODEC_FILE).is_file()) and Path(model.name, "config.json").is_file():
         return Contestant(name, digest, lambda: Path(model.name), exported=True)
     return Contestant(name, digest, lambda: None, source=model)
 

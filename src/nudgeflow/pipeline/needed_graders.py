@@ -17,6 +17,12 @@ def ingested_kinds(finished: Mapping[str, Manifest]) -> dict[str, list[str]]:
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:
     """`kinds` has each dataset's kinds of problem. Refuses a grader that is missing, or could grade none of them."""
+    if settings.gym:
+        return []
+    # A user's environment may give the rewards itself.
+    may_reward = bool(
+        settings.environment and (settings.environment.plugins or getattr(settings.environment, "url", None))
+    )
     data, needed, scored_by = settings.data, set(), set()
     uses = [("evaluation", settings.evaluation_rewards, name) for name in (*data.train_names, *data.benchmarks)]
     if any(not phase.learns_from_pairs for phase in settings.rl.phases):
@@ -32,7 +38,7 @@ def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> li
                     "graded. Remove the entry, or name a grader of your own."
                 )
         graders = chosen or {usual_grader(rewards, *task) for task in tasks}
-        if "reward-model" in graders and rewards.reward_model is None:
+        if "reward-model" in graders and rewards.reward_model is None and not may_reward:
             raise InputError(
                 f"The dataset {dataset!r} holds dialogue, which is graded by a reward model or by a chat model. Set "
                 f"rewards.reward_model.name or rewards.rubric, or name another grader in rewards.graders.{dataset}."

@@ -40,7 +40,7 @@ def check_sources(keys: Keys) -> None:
             _once(workspace, keys.fingerprint(scorer.name, scorer.revision), partial(_check_scorer, scorer))
     model = settings.model
     is_ours = model.name in BUILTIN and not (model.chat_template or model.template_options or model.system_prompt)
-    if not is_ours and (runs_here or not model.trust_remote_code):
+    if not is_ours and not settings.gym and (runs_here or not model.trust_remote_code):
         checked = [
             keys.fingerprint(model.name, model.revision),
             model.chat_template,
@@ -116,7 +116,7 @@ def _peek_at_kinds(workspace: Workspace, settings: Settings) -> dict[str, list[s
     from nudgeflow.data.rows import read_rows
 
     kinds = {}
-    for name in [] if settings.schedule.commit else local_names(settings):
+    for name in [] if settings.schedule.commit or settings.gym else local_names(settings):
         rows: Any = read_rows(workspace.dataset(name), settings.data.source(name), settings.model.prompt)
         with suppress(InputError), closing(rows):  # `ingest` reports what is wrong with the files
             kinds[name] = [row.problem.task for row in islice(rows, PEEKED_ROWS) if row.problem]

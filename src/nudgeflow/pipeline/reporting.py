@@ -40,6 +40,11 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
             for name, (problems, before, after) in answers.items()
         },
         label_drift=_label_drift(context),
+        films={
+            name: [pair for pair in zip(before, after, strict=True) if "film" in pair[0]]
+            for name, (_, before, after) in answers.items()
+            if context.settings.gym
+        },
     )
     (context.output / REPORT).write_bytes(render_report(evidence))
     for run_id in filter(None, [version_run_id, context.run.tags.get(PARENT_TAG)]):
@@ -98,7 +103,7 @@ def _table_row(phase: str, rollout: dict[str, Any]) -> dict[str, Any]:
         "phase": phase,
         "step": rollout["policy_version"] + 1,
         "prompt": rollout["prompt"],
-        "response": text("policy", "corrector", "replay", "mixture"),
+        "response": text("policy", "corrector", "replay", "mixture", "environment"),
         "reward": rollout["reward"],
         "cut": text("cut", between=" … "),
         "corrections": text("corrector", between=" … "),

@@ -51,6 +51,7 @@ class Evidence:
     choice: str = ""  # which stage was shipped and what RL added, if there was a choice
     breakdowns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by set, then `final` or `incumbent`
     label_drift: Sequence[tuple[str, float, float]] = ()  # each label's share of the champion's data, and of this
+    films: Mapping[str, Sequence[tuple[Result, Result]]] = field(default_factory=dict)  # by set: incumbent and final
 
 
 def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], final: Sequence[Result]) -> Changes:
@@ -80,4 +81,4 @@ def distinct(group: Sequence[Rollout]) -> list[tuple[Rollout, int]]:
 
 
 def had_help(rollout: Rollout) -> bool:
-    return any(segment["source"] != "policy" for segment in rollout["segments"])
+    return any(segment["source"] not in ("policy", "environment") for segment in rollout["segments"])

@@ -47,14 +47,19 @@ class SqlGrader:
         self._pool.close()
 
 
+def open_read_only(database: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)
+    connection.execute("PRAGMA temp_store = MEMORY")  # where the limit on memory holds
+    # A read-only connection could still attach or write another file.
+    connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
+    return connection
+
+
 def grade_query(gold: str, response: str, database: Path, seconds: float) -> Grade:
-    with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)) as connection:
+    with closing(open_read_only(database)) as connection:
         connection.text_factory = bytes
-        connection.execute("PRAGMA temp_store = MEMORY")  # where the limit on memory holds
-        # A read-only connection could still attach or write another file.
-        connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
         expected, fault = {}, "no gold answer"
-        _limit_time(connection, seconds)
+        limit_time(connection, seconds)
         for each in gold_queries(gold) if gold else ():
             try:
                 expected[each] = _rows(connection, each, MAX_ROWS)
@@ -63,7 +68,7 @@ def grade_query(gold: str, response: str, database: Path, seconds: float) -> Gra
         if not expected:
             return Grade.excuse("unusable", fault)
         query = find_query(response)
-        _limit_time(connection, seconds)
+        limit_time(connection, seconds)
         try:
             given = _rows(connection, query, max(map(len, expected.values())))
         except (sqlite3.Error, MemoryError, ValueError) as error:
@@ -90,7 +95,7 @@ def find_query(response: str) -> str:
     return inline[-1] if inline else reply[start.start() :].split("\n\n")[0].removesuffix(".") if start else reply
 
 
-def _limit_time(connection: sqlite3.Connection, seconds: float) -> None:
+def limit_time(connection: sqlite3.Connection, seconds: float) -> None:
     deadline = time.process_time() + seconds
     connection.set_progress_handler(lambda: time.process_time() > deadline, 10_000)
 

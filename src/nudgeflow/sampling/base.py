@@ -7,6 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from nudgeflow.models.frame import Frame
+
 
 @dataclass(frozen=True)
 class Request:
@@ -14,6 +16,7 @@ class Request:
     max_tokens: int
     seed: int
     prefix: tuple[int, ...] = ()  # the response so far
+    frame: Frame | None = None  # the image in the prompt, for an action policy
 
     @property
     def context(self) -> tuple[int, ...]:

@@ -2,9 +2,11 @@
 
 import subprocess
 
+from nudgeflow.config.action_codec import ActionModel
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.base import Engine
+from nudgeflow.sampling.builtin.actions import ActionEngine
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.vllm.client import VllmClient
 from nudgeflow.sampling.vllm.engine import VllmEngine
@@ -22,6 +24,8 @@ def open_engine(
     replicas: int = 1,
 ) -> Engine:
     """The caller closes it. The last two options are `VllmEngine`'s."""
+    if isinstance(model, ActionModel):
+        return ActionEngine(model, compute)
     if uses_vllm(compute):
         return VllmEngine(model, compute, stop_ids, adapter_rank, replicas)
     return BuiltinEngine(model, compute, stop_ids)

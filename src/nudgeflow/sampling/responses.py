@@ -24,7 +24,7 @@ class Response:
 
     @classmethod
     def of(cls, chat: Chat, prompt: Sequence[int], tokens: Sequence[int], finished: bool) -> "Response":
-        thinking = ends_in_thinking(chat, prompt, tokens[:-1] if finished else tokens)
+        thinking = chat.thinks and ends_in_thinking(chat, prompt, tokens[:-1] if finished else tokens)
         return cls(chat.text(tokens), len(tokens), not finished, thinking)
 
 

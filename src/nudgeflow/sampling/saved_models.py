@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nudgeflow.config.action_codec import ActionModel
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
@@ -46,7 +47,7 @@ class EngineKeeper:
             return
         if isinstance(self._open[1], VllmEngine):
             self._open[1].rest()
-        else:
+        elif torch.cuda.is_available():
             self.close()
 
     def close(self) -> None:
@@ -80,7 +81,7 @@ def _at_url(
     model: ModelSettings, served: ModelSettings | None, compute: ComputeSettings, stop_ids: frozenset[int]
 ) -> Engine | None:
     """The servers at `engine.url` with this model's weights, if they run its architecture in the right precision."""
-    if not compute.engine.url or compute.engine.transfer == "nccl" or served is None:
+    if not compute.engine.url or compute.engine.transfer == "nccl" or served is None or isinstance(model, ActionModel):
         return None
     dtype = pick_hardware(compute).dtype
     with ExitStack() as resources:

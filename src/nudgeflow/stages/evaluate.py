@@ -27,10 +27,11 @@ NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
 
 def run(context: Context) -> dict[str, Any]:
     settings, summary, slices = context.settings.evaluation, {}, {}
+    shifts = context.settings.gym.shifts if context.settings.gym else {}
     with ExitStack() as stack:
         examiner = stack.enter_context(open_examiner(context))
         models = list(_contestants(context, stack))
-        names = (*SPLITS, *context.settings.data.benchmarks)
+        names = (*SPLITS, *context.settings.benchmarks)
         contests = {name: Contest(examiner, name, context.evaluation_set(name)) for name in names}
 
         def takes_part(model: Contestant, set_name: str) -> bool:
@@ -45,11 +46,11 @@ def run(context: Context) -> dict[str, Any]:
                 write_json_lines(results_file(context.output, set_name, name), rows)
             scores = (row["score"] for rows in results.values() for row in rows)
             summary[set_name] = {
-                "metric": contest.metric.name(contest.problems, scores),
-                "distribution": "out" if set_name in settings.out_of_distribution else "in",
+                "metric": "success rate" if context.settings.gym else contest.metric.name(contest.problems, scores),
+                "distribution": "out" if set_name in (*settings.out_of_distribution, *shifts) else "in",
                 **compare_models(results),
             }
-            slices[set_name] = compare_slices(results)
+            slices[set_name] = {} if context.settings.gym else compare_slices(results)
             context.notes += contest.notes
             if set_name == HOLDOUT:
                 context.notes += _holdout_notes(context, summary[set_name], contest.problems)

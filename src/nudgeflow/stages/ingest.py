@@ -28,7 +28,12 @@ def run(context: Context) -> dict[str, Any]:
             locations[name] = workspace.dataset(name)
             dvc_hash = track_dataset(workspace, name)
             datasets.append({"name": name, "dvc_hash": dvc_hash, "uri": f"data/{name}", "revision": None})
-    counts = ingest(settings.data, locations, context.output, settings.model.prompt, settings.is_maths)
+    if settings.gym:
+        from nudgeflow.data.demonstrations.ingest import ingest_demonstrations
+
+        counts = ingest_demonstrations(locations, context.output)
+    else:
+        counts = ingest(settings.data, locations, context.output, settings.model.prompt, settings.is_maths)
     if dataset_digests(workspace, settings) != context.ingredients["datasets"]:
         raise RuntimeError("A dataset changed while it was being read.")
     for name, count in counts["datasets"].items():

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nudgeflow.config.environment import Environment
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.envs.opening import open_task
 from nudgeflow.models.world import World
 from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
@@ -24,6 +26,7 @@ def run(context: Context) -> dict[str, Any]:
     phase = next(phase for phase in settings.rl.phases if context.stage.name == f"rl:{phase.name}")
     train = partial(
         _train,
+        environment=settings.environment,
         rewards=settings.rewards,
         reward_model=context.trained("reward-model"),
         open_evaluation_grader=partial(open_grader, settings.evaluation_rewards, context.evaluation_reward_model),
@@ -45,7 +48,7 @@ def run(context: Context) -> dict[str, Any]:
 
 def _inputs(context: Context, phase: Phase) -> PhaseInputs:
     reference = context.trained("sft")
-    start = reference if context.settings.rl.start == "sft" else None
+    start = context.trained("warm-start") or (reference if context.settings.rl.start == "sft" else None)
     if previous := next((name for name in context.stage.inputs if name.startswith("rl:")), None):
         start = context.trained(previous)
     return PhaseInputs(
@@ -60,6 +63,7 @@ def _inputs(context: Context, phase: Phase) -> PhaseInputs:
 
 def _train(
     job: Job,
+    environment: Environment | None,
     rewards: RewardSettings,
     reward_model: Path | None,
     open_evaluation_grader: Callable[[], AbstractContextManager[Router]],
@@ -68,9 +72,21 @@ def _train(
     **arguments: Any,
 ) -> dict[str, Any]:
     """What each rank runs, with graders of its own."""
-    with open_grader(rewards, reward_model) as grader, open_evaluation_grader() as scorer:
+    with (
+        open_grader(rewards, reward_model) as grader,
+        open_evaluation_grader() as scorer,
+        open_task(environment, rewards) as task,
+    ):
         # Answers may come to be graded a few at a time, and the first few must not be taken for the whole batch.
         grader.min_sample = max(grader.min_sample, phase.prompts_per_step * phase.group_size // job.compute.ranks)
         inputs = replace(inputs, validation_grader=PerBatchGrader(scorer, "answers on validation"))
-        totals = train_rl(job, phase, grader=grader, inputs=inputs, **arguments)
+        if environment:
+            envs = (
+                task.envs(grader, scoring=False),
+                task.envs(PerBatchGrader(scorer, "answers on validation"), scoring=True),
+            )
+            inputs = replace(
+                inputs, env=envs[0], validation_env=envs[1], demonstrations=task.demonstrations(inputs.demonstrations)
+            )
+        totals = train_rl(job, phase, grader=None if environment else grader, inputs=inputs, **arguments)
     return totals | {"verdicts": dict(sum(World.current().gather(grader.counts), Counter()))}

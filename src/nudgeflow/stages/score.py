@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.evaluation.examiner import Contestant, Examiner, examining
 from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.pipeline.context import Context
-from nudgeflow.rewards.graders import open_grader
+from nudgeflow.pipeline.task_model import task_model
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.validation import mean_score
 
 
 def run(context: Context) -> dict[str, Any]:
-    with open_grader(context.settings.evaluation_rewards, context.evaluation_reward_model) as grader:
-        examiner = Examiner(context.settings, grader, context.progress.update, as_served=False)
-        return {name: _score(context, examiner, name) for name in context.settings.data.benchmarks}
+    base = task_model(context.settings, context.inputs["prepare"].folder)
+    options = {"progress": context.progress.update, "as_served": False}
+    with examining(context.settings, base, context.evaluation_reward_model, **options) as examiner:
+        return {name: _score(context, examiner, name) for name in context.settings.benchmarks}
 
 
 def _score(context: Context, examiner: Examiner, name: str) -> float:

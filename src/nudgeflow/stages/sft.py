@@ -1,16 +1,19 @@
 """Trains the reference model on the worked solutions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import SftSettings
+from nudgeflow.envs.opening import open_task
 from nudgeflow.models.loading import model_at
 from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.task_model import task_model
+from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
 from nudgeflow.system.errors import InputError
@@ -20,13 +23,16 @@ from nudgeflow.training.ranks import on_ranks
 
 def run(context: Context) -> dict[str, Any]:
     assert context.settings.sft  # otherwise the graph has no such stage
+    return run_with(context, context.settings.sft)
+
+
+def run_with(context: Context, sft: SftSettings) -> dict[str, Any]:
     if problems := context.problems("sft"):
-        settings, sft = context.settings, context.settings.sft
-        train = partial(train_sft, settings=sft, problems=problems, weights=settings.data.weights)
+        settings, inputs = context.settings, PhaseInputs()
         if sft.validate_every:
             metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
             inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)
-            train = partial(_validated, train, inputs, settings.evaluation_rewards, context.evaluation_reward_model)
+        train = partial(_train, settings, sft, problems, inputs, context.evaluation_reward_model)
         totals = on_ranks(train, training_job(context))
         context.notes += _notes(totals, sft)
         return totals
@@ -36,16 +42,22 @@ def run(context: Context) -> dict[str, Any]:
     return {"skipped": True}
 
 
-def _validated(
-    train: Callable[..., dict[str, Any]],
+def _train(
+    settings: Settings,
+    sft: SftSettings,
+    problems: list[Problem],
     inputs: PhaseInputs,
-    rewards: RewardSettings,
     reward_model: Path | None,
     job: Job,
 ) -> dict[str, Any]:
-    """What each rank runs, with graders of its own."""
-    with open_grader(rewards, reward_model) as grader:
-        return train(job, inputs=replace(inputs, validation_grader=PerBatchGrader(grader, "answers on validation")))
+    """What each rank runs, with graders and tools of its own."""
+    with (
+        open_grader(settings.evaluation_rewards, reward_model) as grader,
+        open_task(settings.environment, settings.rewards) as task,
+    ):
+        env = task.envs(PerBatchGrader(grader, "answers on validation"), scoring=True)
+        inputs = replace(inputs, validation=task.demonstrations(inputs.validation), validation_env=env)
+        return train_sft(job, sft, task.demonstrations(problems), settings.data.weights, inputs)
 
 
 def _notes(totals: dict[str, Any], sft: SftSettings) -> Iterator[str]:
@@ -56,7 +68,7 @@ def _notes(totals: dict[str, Any], sft: SftSettings) -> Iterator[str]:
 
 
 def starting_model(context: Context) -> ModelSettings:
-    model = context.settings.model
+    model = task_model(context.settings, context.inputs["prepare"].folder)
     return model_at(model, context.start_model).model_copy(update={"lora": model.lora})
 
 

@@ -31,7 +31,8 @@ def run(context: Context) -> dict[str, Any]:
     with registry.weights(int(version.version)) as weights:
         shutil.move(weights, folder)
     (folder / MANIFEST).unlink(missing_ok=True)  # its export's
-    Chat(model).tokenizer.save_pretrained(folder)  # with the chat template that the settings now ask for
+    if not context.settings.gym:
+        Chat(model).save(folder)  # with the chat template that the settings now ask for
     write_json(context.output / "trained_on.json", registry.read(str(version.run_id), "trained_on.json"))
     context.notes.append(f"Training started from version {version.version}.")
     return {"version": int(version.version), "weights_sha256": version.tags["weights_sha256"]}

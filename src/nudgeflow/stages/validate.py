@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nudgeflow.data.validation import validate
+from nudgeflow.data.demonstrations.checks import demonstration_table
+from nudgeflow.data.validation import validate, validate_tables
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.needed_graders import check_sandbox
 from nudgeflow.rewards.graders import open_grader
@@ -13,8 +14,12 @@ from nudgeflow.tracking.tracker import server_is_away
 def run(context: Context) -> dict[str, Any]:
     check_sandbox(context.settings, context.ingredients["graders"])
     ingested = context.inputs["ingest"].folder
-    with open_grader(context.settings.rewards) as grader:
-        result = validate(context.settings.data, ingested, context.output, grader, _champion_profile(context))
+    data = context.settings.data
+    if context.settings.gym:
+        result = validate_tables([demonstration_table(data, ingested, name) for name in data.names], context.output)
+    else:
+        with open_grader(context.settings.rewards) as grader:
+            result = validate(data, ingested, context.output, grader, _champion_profile(context))
     docs = context.output / "data_docs"
     context.run.attach(docs)
     if not result["passed"]:

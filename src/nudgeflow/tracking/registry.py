@@ -16,6 +16,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
+from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json
 from nudgeflow.workspace.repository import Workspace
@@ -83,17 +84,20 @@ class Registry:
         self, model: Path, run_id: str, max_new_tokens: int, tags: Mapping[str, str], description: str
     ) -> ModelVersion:
         params = [ParamSpec("max_new_tokens", "long", max_new_tokens), ParamSpec("temperature", "double", 0.0)]
-        packages = ("mlflow", "torch", "transformers", "jinja2")
+        acts = (model / CODEC_FILE).exists()
+        packages = ("mlflow", "torch", "transformers", "jinja2", *["pillow"] * acts)
         mlflow.set_experiment(experiment_id=self.client.get_run(run_id).info.experiment_id)
         logged = mlflow.models.Model.log(
             artifact_path=None,
             name="model",
             flavor=mlflow.pyfunc,
             run_id=run_id,
-            python_model=str(Path(__file__).with_name("pyfunc_model.py")),
+            python_model=str(Path(__file__).with_name("pyfunc_actions.py" if acts else "pyfunc_model.py")),
             artifacts={"model": str(model)},
             model_config={"trust_remote_code": False},  # a loader can override only the keys that were logged
-            signature=ModelSignature(outputs=Schema([ColSpec("string")]), params=ParamSchema(params)),
+            signature=ModelSignature(
+                outputs=None if acts else Schema([ColSpec("string")]), params=ParamSchema(params[acts:])
+            ),
             pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in packages],
         )
         with _tolerate("RESOURCE_ALREADY_EXISTS"):

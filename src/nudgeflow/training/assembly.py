@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from nudgeflow.algorithms.critic import Critic
 from nudgeflow.config import parts
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.envs import EnvFactory, graded_answers
+from nudgeflow.explore.between_turns import TurnIntervention, TurnReplay
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Judge
@@ -47,7 +49,7 @@ class Assembly:
     resources: ExitStack  # closes what is opened here
 
     def critic(self, seed: int) -> Critic | None:
-        if not self.phase.needs_critic:
+        if not self.phase.needs_critic or self.policy.value_head:
             return None
         critic = Critic(self.policy.network.feature_size, self.phase.critic, seed, self.policy.hardware.device)
         if self.start:
@@ -67,7 +69,7 @@ class Assembly:
         return Scorer.frozen(self._token_teacher(), self.policy.hardware, self.policy.world)
 
     def exploration(self, problems: Sequence[Problem], grader: Grader | None) -> tuple[Engine, Exploration]:
-        """How episodes are made, and the engine that samples them."""
+        """How episodes are made, and the engine that samples them. There is no grader in an environment."""
         settings, chat, compute = self.phase.explore, self.policy.chat, self.job.compute
         model = self.job.model_of(self.start)
         if isinstance(settings, parts.MentorExplore):
@@ -78,10 +80,10 @@ class Assembly:
         engine = open_engine(model, compute, chat.stop_ids, adapter_rank=self.policy.adapter_rank)
         self.resources.callback(engine.close)
         if isinstance(settings, parts.InterventionExplore):
-            assert grader is not None
-            return engine, Intervention(self.phase, chat, settings, self._judge(settings, problems, grader))
+            kind = Intervention if grader else TurnIntervention
+            return engine, kind(self.phase, chat, settings, self._judge(settings, problems, grader))
         if isinstance(settings, parts.ReplayExplore):
-            replay = Replay(self.phase, chat, settings, problems)
+            replay = (Replay if grader else TurnReplay)(self.phase, chat, settings, problems)
             if self.start:
                 replay.take_over(self.start)
             return engine, replay
@@ -100,16 +102,16 @@ class Assembly:
             )
         return teacher
 
-    def _judge(self, settings: parts.InterventionExplore, problems: Sequence[Problem], grader: Grader) -> Judge:
+    def _judge(self, settings: parts.InterventionExplore, problems: Sequence[Problem], grader: Grader | None) -> Judge:
         judge = settings.judge
         if isinstance(judge, parts.Plugin):
             return _users_judge(judge)
         if isinstance(judge, parts.ReferenceJudgeSettings):
-            if not any(problem.solution and problem.kind != "dialogue" for problem in problems):
+            if not any(each.solution and (each.kind != "dialogue" or not grader) for each in problems):
                 log.warning(
                     "No row has a worked solution, so the reference judge will never intervene. Use `llm` or `self`."
                 )
-            return ReferenceJudge(grader)
+            return ReferenceJudge(cast(Grader, grader))  # in an environment it is not asked, as the transcript tells
         model: EndpointChat | LocalChat
         if isinstance(judge, parts.SelfJudgeSettings):
             model = self._local_chat(self.job.model)
@@ -127,16 +129,13 @@ class Assembly:
         return LocalChat(open_engine(model, self.job.compute.without_server(), chat.stop_ids), chat)
 
 
-def environment(phase: Phase, grader: Grader | None, env: EnvFactory | None) -> EnvFactory:
+def environment(phase: Phase, grader: Grader | None, env: EnvFactory | None, acts: bool = False) -> EnvFactory:
     if env is None and grader is not None:
         return graded_answers(grader)
     if env is None or grader is not None:
         raise InputError(f"Phase {phase.name!r} needs one source of rewards. Give it either a grader or `inputs.env`.")
-    if phase.explore.kind != "plain" or phase.shows_solution:
-        raise InputError(
-            f"Phase {phase.name!r} helps the policy with a problem's answer, so it cannot act in an environment. "
-            "Use `explore: plain`, and no `show_solution`."
-        )
+    if reason := phase.unfit_for(acts):
+        raise InputError(f"Phase {phase.name!r} {reason}.")
     return env
 
 

@@ -26,7 +26,7 @@ from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner, Term
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.validation import Validation, open_collector
+from nudgeflow.training.validation import Validation, open_collector, scoring_env
 
 
 def train_dpo(job: Job, phase: Phase, problems: Sequence[Problem], inputs: PhaseInputs) -> dict[str, Any]:
@@ -35,10 +35,10 @@ def train_dpo(job: Job, phase: Phase, problems: Sequence[Problem], inputs: Phase
     trainer, validation = DpoTrainer(job, phase, pairs, inputs), None
     with ExitStack() as resources:
         if phase.validate_every:
-            if inputs.validation_grader is None:
+            if (env := scoring_env(inputs)) is None:
                 raise InputError(f"Phase {phase.name!r} sets validate_every. Give it a grader.")
             policy, weights = trainer.policy, trainer.learner.weights
-            collector = open_collector(job, policy, inputs.validation_grader, resources)
+            collector = open_collector(job, policy, env, resources)
             validation = Validation(phase, inputs.validation, policy, collector, weights, inputs.metric)
         totals = run_loop(job, trainer, phase.steps, run_identity(job, phase, pairs, inputs), validation)
     if trainer.policy.world.is_main:

@@ -15,10 +15,12 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.action_chat import ActionChat, chat_for
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import is_multimodal, load_model, model_at
 from nudgeflow.models.size import export_precision
 from nudgeflow.models.source import ADAPTER_FOLDER, model_file
+from nudgeflow.models.tool_calls import declare_calls
 from nudgeflow.system.files import write_json
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -33,7 +35,7 @@ def save_model(model: Any, weights: Weights | Mapping[str, Tensor], chat: Chat, 
     The weights are written as they come, so only one shard of them is in memory.
     """
     padding = chat.end_of_turn if chat.tokenizer.pad_token_id is None else chat.tokenizer.pad_token_id
-    model.generation_config = GenerationConfig(eos_token_id=sorted(chat.stop_ids), pad_token_id=padding)
+    model.generation_config = GenerationConfig(eos_token_id=sorted(chat.stop_ids) or None, pad_token_id=padding)
     for stale in folder.glob("model*.safetensors*"):
         stale.unlink()
     pairs = weights.items() if isinstance(weights, Mapping) else weights
@@ -49,8 +51,9 @@ def save_model(model: Any, weights: Weights | Mapping[str, Tensor], chat: Chat, 
         if (inner := getattr(model.config, name, None)) is not None:
             inner.dtype = dtype
     model.config.save_pretrained(folder)
-    chat.tokenizer.save_pretrained(folder)
-    for name in PROCESSOR_FILES if is_multimodal(model.config) else ():
+    declare_calls(chat, model.config)
+    chat.save(folder)
+    for name in PROCESSOR_FILES if is_multimodal(model.config) and not isinstance(chat, ActionChat) else ():
         if source := model_file(chat.source.name, chat.source.revision, name):
             shutil.copyfile(source, folder / name)
 
@@ -96,7 +99,7 @@ def export_model(
     """Copy the model in the folder `source`, or else the base model, in the given precision."""
     settings = model_at(model, source)
     loaded = load_model(settings, getattr(torch, export_precision(settings, dtype)))
-    save_model(loaded, loaded.state_dict(), Chat(settings), output)
+    save_model(loaded, loaded.state_dict(), chat_for(settings), output)
     if source and (source / ADAPTER_FOLDER).is_dir():
         shutil.copytree(source / ADAPTER_FOLDER, output / ADAPTER_FOLDER, dirs_exist_ok=True)
 

@@ -164,7 +164,8 @@ def sampling_need(shape: Shape, longest: int, tokens: float, compute: ComputeSet
     if engine.url:
         return Need()
     if engine.kind == "builtin" or (engine.kind == "auto" and not (machine.gpu and machine.has_vllm)):
-        packed = 0 if machine.gpu else machine.width * shape.hidden * shape.vocabulary  # a tied head is copied
+        # On a CPU the weights are packed anew at each step, and the allocator keeps the room of the old ones.
+        packed = 0 if machine.gpu else weights + machine.width * shape.hidden * shape.vocabulary
         cache = max(longest * per_token, min(share, 2 * tokens * per_token))  # it grows by doubling
         return Need(weights + packed + cache, least=weights + packed)
     smallest = (weights + longest * per_token) / engine.tensor_parallel + 2 * GB * bool(machine.gpu)

@@ -44,6 +44,7 @@ class PhaseInputs:
     metric: Metric = MEAN_REWARD  # what `validate_every` measures
     validation_grader: Grader | None = None  # by default, the one that rewards the episodes
     env: EnvFactory | None = None  # what the policy acts in, in place of answering once to a grader
+    validation_env: EnvFactory | None = None  # the same for `validate_every`; by default `env`
 
 
 FROM_BASE = PhaseInputs()

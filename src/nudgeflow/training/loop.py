@@ -29,6 +29,7 @@ COUNTS = (
     "cut_tokens",
     "unparsable_verdicts",
     "replays",
+    "env_steps",
 )
 
 

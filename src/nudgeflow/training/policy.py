@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nudgeflow.algorithms.critic import value_head
+from nudgeflow.config.action_codec import ActionModel
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware, returning_memory
 from nudgeflow.models.layers import blocks_of, language_modules, slots_of
 from nudgeflow.models.loading import load_model, stored_dtype
-from nudgeflow.models.network import Network
 from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.scorer import Scorer
+from nudgeflow.models.vision_network import network_for
 from nudgeflow.models.world import World
 from nudgeflow.training.adapter import adapter_weights, save_adapter, write_adapter
 from nudgeflow.training.export import as_stored, save_model
@@ -26,8 +28,9 @@ from nudgeflow.training.lora import adapted_weight, add_adapters, delta, plain_n
 class Policy(Scorer):
     """The scorer whose weights are trained. Engines and exports get them from here, as a plain model's."""
 
-    def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World) -> None:
-        lora = job.model.lora
+    def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World, values: bool = False) -> None:
+        """With `values` it has a value head, whose output is what `forward` gives as features."""
+        lora, sees = job.model.lora, isinstance(start, ActionModel)
         # Under adapters the model is frozen, and needs no more digits than its files have.
         dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
         with returning_memory(hardware):
@@ -35,16 +38,17 @@ class Policy(Scorer):
                 from nudgeflow.models.sharding import Shards
 
                 shards = Shards(hardware, world)
-                network = Network(shards.load(start, dtype))
+                network = network_for(start, shards.load(start, dtype))
                 shards.widen(network, dtype)
             else:
-                network = Network(load_model(start, dtype).to(hardware.device))
+                network = network_for(start, load_model(start, dtype).to(hardware.device))
         super().__init__(network, hardware)
         model = network.model
-        self.start, self.chat, self.world = start, Chat(start), world
-        for parameter in slots_of(set(model.modules()) - language_modules(model)).values():
+        self.start, self.chat, self.world = start, getattr(network, "chat", None) or Chat(start), world
+        for parameter in () if sees else slots_of(set(model.modules()) - language_modules(model)).values():
             parameter.requires_grad_(False)  # text gives a vision tower no gradient
-        self.adapted = add_adapters(model, lora, job.seed) if lora else {}
+        self.adapted = add_adapters(model, lora, job.seed, vision=sees) if lora else {}
+        self.value_head = value_head(network.feature_size, job.seed).to(hardware.device) if values else None
         blocks = blocks_of(model)
         if job.compute.compile:
             _compile(blocks)
@@ -94,6 +98,11 @@ class Policy(Scorer):
         adapter = adapter_weights(self.adapted)
         if folder:
             write_adapter(adapter, self.start.name, self.start.revision, self._transposed, folder)
+
+    def _features(self, features_SH: Tensor) -> Tensor:
+        if self.value_head is None:
+            return features_SH.detach()
+        return self.value_head(features_SH.to(self.value_head[1].weight.dtype)).float()
 
     @property
     def _transposed(self) -> bool:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from nudgeflow.algorithms import Batch
 from nudgeflow.algorithms.credit import make_algorithm
+from nudgeflow.config.action_codec import ActionModel
 from nudgeflow.config.training import Phase
-from nudgeflow.envs import graded_answers
 from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.explore.episode import Group, graded, rewards_differ
 from nudgeflow.explore.metrics import entropy_metrics, rollout_metrics
@@ -30,6 +30,7 @@ from nudgeflow.rewards.base import Grader
 from nudgeflow.sampling.sampler import StreamingSampler, sampler_for
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
+from nudgeflow.training.actions import ActionObjective, action_samples
 from nudgeflow.training.assembly import Assembly, demonstration_stream, environment
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.dpo import train_dpo
@@ -41,7 +42,7 @@ from nudgeflow.training.policy import Policy
 from nudgeflow.training.rollout_queue import RolloutQueue
 from nudgeflow.training.team import Team
 from nudgeflow.training.updates import Updater
-from nudgeflow.training.validation import Validation
+from nudgeflow.training.validation import Validation, scoring_env
 
 log = logging.getLogger(__name__)
 
@@ -87,15 +88,19 @@ class RlTrainer:
         if not problems:
             raise InputError(f"Phase {phase.name!r} has no problems to train on. Check data.train and its rejects.")
         self.phase, self.inputs, self.seed = phase, inputs, zlib.crc32(f"{job.seed} {phase.name}".encode())
-        env = environment(phase, grader, inputs.env)
+        self.acts = isinstance(job.model, ActionModel)
+        env = environment(phase, grader, inputs.env, self.acts)
         self.stream = Stream(problems, self.seed, inputs.weights)
         self.solved = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
         hardware = pick_hardware(job.compute)
-        self.policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
+        self.policy = Policy(
+            job.model_of(inputs.start), job, hardware, World.join(hardware.device), self.acts and phase.needs_critic
+        )
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
         assembly, chat = Assembly(job, phase, self.policy, inputs.start, inputs.reference, resources), self.policy.chat
         self.critic, teacher = assembly.critic(self.seed), assembly.frozen_teacher()
-        self.objective = Objective(phase, self.policy, teacher, assembly.frozen_reference(), self.solved)
+        objective = ActionObjective if self.acts else Objective
+        self.objective = objective(phase, self.policy, teacher, assembly.frozen_reference(), self.solved)
         self.team = Team(self.learner, self.objective, self.critic)
         self.algorithm = make_algorithm(phase, chat, partial(self.team.logprobs, of_teacher=True))
         engine, self.exploration = assembly.exploration(problems, grader)
@@ -137,7 +142,10 @@ class RlTrainer:
 
         def plan(first: int) -> list[list[Attempt]]:
             planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
-            return [_seeded(group, self.seed, step, place) for place, group in enumerate(planned, first)]
+            return [
+                _seeded(group, self.seed, step, place, self.phase.explore.kind == "replay")
+                for place, group in enumerate(planned, first)
+            ]
 
         sampled = self.collector.collect_until(
             plan, phase.sampling_rounds, phase.prompts_per_step, lambda group: bool(self._kept([group]))
@@ -154,13 +162,19 @@ class RlTrainer:
         metrics = rollout_metrics(sampled) | entropy_metrics(kept)
         if not (usable := graded(sampled)):
             return metrics | {"updates": 0}
-        if self.critic and kept:
+        if self.phase.needs_critic and kept:
             batch = replace(batch, estimates=self.team.estimate(batch.episodes))
-            metrics |= self.team.fit_critic(batch)
-        samples = self.algorithm.samples(batch)
+            metrics |= self.team.fit_critic(batch) if self.critic else {}
+        if self.acts:
+            samples, of_values = action_samples(
+                batch, self.algorithm, self.team, np.random.default_rng([self.seed, step, 2])
+            )
+            metrics |= of_values
+        else:
+            samples = self.algorithm.samples(batch)
         self._candidates = self.exploration.candidates(sampled, step)
         estimates = dict(batch.estimates)
-        if self.critic and self.exploration.needs_values:
+        if self.exploration.needs_values:
             estimates |= self.team.estimate([e for group in self._candidates for e in group if e not in estimates])
         self._values = {episode: estimate.values_T for episode, estimate in estimates.items()}
         self._keep_to_show(usable, step)
@@ -183,8 +197,7 @@ class RlTrainer:
         # The value head goes back with the policy whose features it reads.
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
-        grader = self.inputs.validation_grader
-        collector = replace(self.collector, env=graded_answers(grader)) if grader else self.collector
+        collector = replace(self.collector, env=scoring_env(self.inputs) or self.collector.env)
         return Validation(self.phase, problems, self.policy, collector, weights, self.inputs.metric)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -206,7 +219,9 @@ class RlTrainer:
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
 
 
-def _seeded(group: list[Attempt], seed: int, step: int, place: int) -> list[Attempt]:
+def _seeded(group: list[Attempt], seed: int, step: int, place: int, repeatable: bool) -> list[Attempt]:
     """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn."""
     env_seed, *seeds = np.random.SeedSequence([seed, step, place]).generate_state(1 + len(group)).tolist()
+    if repeatable:  # a stored prefix leads to its state only from the same start
+        env_seed = Attempt.keyed(group[0].problem).env_seed
     return [replace(attempt, seed=own, env_seed=env_seed) for attempt, own in zip(group, seeds, strict=True)]

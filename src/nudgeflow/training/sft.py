@@ -22,7 +22,7 @@ from nudgeflow.training.job import FROM_BASE, Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner, imitation
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
-from nudgeflow.training.validation import Schedule, Validation, open_collector
+from nudgeflow.training.validation import Schedule, Validation, open_collector, scoring_env
 
 
 def train_sft(
@@ -56,10 +56,10 @@ def _validation(
     if settings.select_by == "loss":
         if not (problems := [problem for problem in problems if problem.has_target]):
             raise InputError("sft.select_by is loss, but no row of validation has a solution. Set it to score.")
-    elif inputs.validation_grader is None:
+    elif (env := scoring_env(inputs)) is None:
         raise InputError("SFT is to be scored on validation. Give it `inputs.validation_grader`, or select by loss.")
     else:
-        collector = open_collector(job, policy, inputs.validation_grader, resources)
+        collector = open_collector(job, policy, env, resources)
     schedule = Schedule("sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep)
     loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
     return Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, settings.patience)

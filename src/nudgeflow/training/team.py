@@ -98,9 +98,10 @@ class Team:
         return [found[index][0] for index in sorted(found)]
 
     def _estimate(self, share: Share) -> list[tuple[Tensor, Tensor, Tensor]]:
-        assert self.critic
         found = self.learner.score_own(self.learner.policy, share, self.phase.temperature, features=True)
         scores = [found[index] for index in sorted(found)]
+        if self.critic is None:  # the policy's own value head gave them
+            return [(logprobs_T, values_T1[:, :0], values_T1[:, 0]) for logprobs_T, values_T1 in scores]
         self._features = [features_TH for _, features_TH in scores]
         return [
             (logprobs_T, features_TH if self.world.size == 1 else torch.empty(len(logprobs_T), 0), values_T)

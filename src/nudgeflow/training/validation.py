@@ -10,15 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
-from nudgeflow.envs import graded_answers
+from nudgeflow.envs import EnvFactory, graded_answers
 from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import ROUNDING, Grader
+from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.sampler import sampler_for
 from nudgeflow.system.errors import InputError
-from nudgeflow.training.job import Job, Metrics
+from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.policy import Policy
 
 
@@ -40,11 +40,16 @@ def mean_score(scores: Sequence[float | None]) -> float:
     return fmean(known)
 
 
-def open_collector(job: Job, policy: Policy, grader: Grader, resources: ExitStack) -> Collector:
+def scoring_env(inputs: PhaseInputs) -> EnvFactory | None:
+    grader = inputs.validation_grader
+    return inputs.validation_env or (graded_answers(grader) if grader else None)
+
+
+def open_collector(job: Job, policy: Policy, env: EnvFactory, resources: ExitStack) -> Collector:
     """For a trainer that samples only to validate."""
     engine = open_engine(policy.start, job.compute, policy.chat.stop_ids, adapter_rank=policy.adapter_rank)
     sampler, split = sampler_for(resources.enter_context(closing(engine))), job.compute.engine.tensor_parallel
-    return Collector(sampler, graded_answers(grader), policy.chat, 1, 0.0, "zero", policy.world, split)
+    return Collector(sampler, env, policy.chat, 1, 0.0, "zero", policy.world, split)
 
 
 class Validation:

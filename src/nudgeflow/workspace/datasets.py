@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nudgeflow.config.action_codec import ActionRange
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
@@ -106,9 +107,18 @@ def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
     with workspace.lock("sample"):
         if folder.exists() and _sample_settings(workspace) in (None, sample.model_dump()):
             return
-        fresh = workspace.state("tmp") / "problems.jsonl"
-        write_sample_data(fresh, sample.style, sample.rows, sample.seed)
+        if sample.style == "gridworld":
+            from nudgeflow.data.demonstrations.files import write_demonstrations
+            from nudgeflow.envs.gridworld import expert_steps
+
+            fresh = workspace.state("tmp") / "demonstrations.parquet"
+            write_demonstrations(fresh, expert_steps(sample.rows, sample.seed * sample.rows), ActionRange(discrete=4))
+        else:
+            fresh = workspace.state("tmp") / "problems.jsonl"
+            write_sample_data(fresh, sample.style, sample.rows, sample.seed)
         folder.mkdir(parents=True, exist_ok=True)
+        for old in {*folder.iterdir()} - {folder / fresh.name}:  # of another style
+            old.unlink()
         shutil.move(fresh, folder / fresh.name)
         write_json(_sample_record(workspace), {"settings": sample.model_dump(), "files": digest_files(folder)})
 

@@ -1,0 +1,110 @@
+"""Gymnasium environments, for a policy that sees one frame and an instruction at each step."""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+
+from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.environment import GymEnvironment
+from nudgeflow.envs.base import Action, Observation, Step
+from nudgeflow.envs.gym_spaces import action_shape, image_of, instruction_of, make_environment
+from nudgeflow.models.action_chat import INSTRUCTION, ActionChat
+from nudgeflow.models.chat import Chat
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
+from nudgeflow.system.batching import Batched
+from nudgeflow.system.errors import FatalError, InputError
+
+
+class GymEnvs:
+    """Makes episodes, which borrow its instances of the environment. With `scoring`, success is the only reward."""
+
+    def __init__(self, settings: GymEnvironment, scoring: bool = False) -> None:
+        self.settings, self.scoring, self.concurrency = settings, scoring, settings.concurrency
+        self._idle: dict[str, list[Any]] = defaultdict(list)
+        # On the collector's own thread, as a simulator's OpenGL context belongs to the thread that made it.
+        self.run = Batched(_run_all)
+
+    def __call__(self, chat: Chat) -> "GymEpisode":
+        if not isinstance(chat, ActionChat):
+            raise InputError(f"{chat.name} is not an action policy, so it cannot act in a Gymnasium environment.")
+        return GymEpisode(self, chat)
+
+    def borrow(self, options: Mapping[str, Any], actions: ActionRange) -> tuple[Any, list[Any]]:
+        """An instance, and the list to put it back on."""
+        idle = self._idle[json.dumps(options, sort_keys=True)]
+        for other in (each for each in self._idle.values() if each is not idle and not idle):
+            while other:  # those of the set before
+                other.pop().close()
+        env = idle.pop() if idle else make_environment(self.settings, options)
+        if (shape := action_shape(env)) != (actions.discrete, len(actions.low)):
+            wanted = f"{shape[0]} discrete actions" if shape[0] else f"{shape[1]} numbers"
+            raise InputError(f"The environment takes {wanted}, but the model gives {actions.describe()}.")
+        return env, idle
+
+    def close(self) -> None:
+        for env in (env for idle in self._idle.values() for env in idle):
+            env.close()
+        self._idle.clear()
+
+
+class GymEpisode:
+    def __init__(self, envs: GymEnvs, chat: ActionChat) -> None:
+        self.envs, self.chat, self.settings = envs, chat, envs.settings
+        self.env: Any = None
+        self.steps, self.earned, self.succeeded = 0, 0.0, False
+
+    async def reset(self, problem: Problem, seed: int) -> Observation:
+        """A problem's own seed fixes its episode, so that it can be met again."""
+        observation: Observation = await self.envs.run(lambda: self._reset(problem.columns, seed))
+        return observation
+
+    async def step(self, action: Action) -> Step:
+        step: Step = await self.envs.run(lambda: self._step(action))
+        return step
+
+    def close(self) -> None:
+        if self.env is not None:
+            self.idle.append(self.env)
+
+    def _reset(self, problem: Mapping[str, Any], seed: int) -> Observation:
+        self.env, self.idle = self.envs.borrow(problem.get("options", {}), self.chat.codec)
+        self.wording = problem.get("wording") or INSTRUCTION
+        return self._observe(*self.env.reset(seed=problem.get("seed", seed)))
+
+    def _step(self, action: Action) -> Step:
+        space, reward = self.env.action_space, 0.0
+        for each in self.chat.actions(action.tokens):
+            if self.chat.codec.discrete:
+                each += int(space.start)
+            else:
+                each = np.clip(np.reshape(each, space.shape), space.low, space.high).astype(space.dtype)
+            seen, earned, terminated, truncated, info = self.env.step(each)
+            self.steps, reward = self.steps + 1, reward + float(earned)
+            told = info.get("success", info.get("is_success"))
+            self.succeeded |= bool(terminated and self.earned + reward > 0 if told is None else told)
+            truncated = bool(truncated or self.steps >= self.settings.max_steps) and not terminated
+            if terminated or truncated:
+                break
+        if not math.isfinite(reward):
+            raise FatalError(f"The environment gave a reward of {reward} at step {self.steps}. Correct it.")
+        self.earned += reward
+        if self.envs.scoring:
+            reward = float(self.succeeded and (terminated or truncated))
+        grade = Grade("correct" if self.succeeded else "wrong", reward)
+        return Step(grade, self._observe(seen, info), truncated, ended=bool(terminated))
+
+    def _observe(self, seen: Any, info: Mapping[str, Any]) -> Observation:
+        instruction = self.wording.replace(INSTRUCTION, instruction_of(self.settings, seen, info))
+        return Observation(*self.chat.observe(instruction, image_of(self.settings, self.env, seen)))
+
+
+def _run_all(calls: list[Callable[[], Any]]) -> list[Any]:
+    with redirect_stdout(sys.stderr):  # some environments print
+        return [call() for call in calls]

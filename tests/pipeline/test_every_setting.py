@@ -46,6 +46,8 @@ OUTSIDE_KEYS = {
     "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options",
     "Resources": "image gpus memory shared_memory timeout_seconds",
     "PoolSettings": "type cpu gpu storage lost_worker_seconds job_variables gpu_job_variables",
+    "ToolsEnvironment": "concurrency",
+    "GymEnvironment": "concurrency",
     "NotifySettings": "webhook_variable events",
 }
 # They decide which rows there are, and those are keyed.
@@ -53,7 +55,11 @@ THROUGH_THE_DATA = {"SampleDataSettings": "style rows seed", "ScheduleSettings":
 KEYED = {
     "Settings": "seed",
     "ModelSettings": "name revision start_from chat_template template_options trust_remote_code "
-    "prompt_template system_prompt",
+    "prompt_template system_prompt processor_options",
+    "ToolsEnvironment": "tools options url max_turns max_output_chars call_seconds success_reward withhold",
+    "GymEnvironment": "id factory options evaluation_options image instruction max_steps bins chunk training_seeds "
+    "evaluation_seeds temperature shifts",
+    "Shift": "options instruction",
     "LoraSettings": "rank alpha modules",
     "ComputeSettings": "device precision",
     "EngineSettings": "kind arguments",
@@ -75,7 +81,7 @@ KEYED = {
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
     "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
     "max_staleness mismatch skip_zero_advantage teacher validate_every validation_problems keep",
-    "CriticSettings": "learning_rate updates clip",
+    "CriticSettings": "learning_rate updates clip weight",
     "InterventionExplore": "mixed_share chunk_tokens reviews correction_tokens step control_share share_band",
     "ReplayExplore": "probability ramp_steps warmup_steps buffer_size states select draw max_prefix_share revisit "
     "seed_from_judge",
@@ -113,6 +119,9 @@ VALUES = [True, False, 2, 3, 40, 300, 0.25, 0.5, 0.9, -0.5, "other", ["other"], 
 SPECIAL_VALUES = {
     "processes": [2],
     "threads": [2],
+    "tools": [["python"]],
+    "factory": ["mine:other"],
+    "shifts": [{"other": {}}],
     "private_networks": [["10.0.0.0/8"]],
     "max_staleness": [1],
     "token_budget": [40],
@@ -154,6 +163,12 @@ METHODS = [
     "rft",
     "dpo",
 ]
+ENVIRONMENTS = [
+    {"kind": "tools", "tools": ["calculator"]},
+    {"kind": "tools", "url": f"http://{HOST}:8"},
+    {"kind": "gymnasium", "id": "Mine-v0", "shifts": {"dark": {}}},
+    {"kind": "gymnasium", "factory": "mine:make"},
+]
 RUBRIC = {"url": f"http://{HOST}:8", "model": "judge"}
 JUDGES = ["self", "mine:Judge", {"kind": "llm", "model": "judge"}]
 EVERY_SECTION = {
@@ -192,7 +207,7 @@ def own_settings(model):
     """Neither blocks of further settings, nor a part's fixed `kind`. What `rl` hands down is changed in a phase."""
     for name, field in model.model_fields.items():
         is_fixed = name == "kind" and len(get_args(field.annotation)) == 1
-        is_block = any(_models_in(field.annotation)) and name not in ("stages", "graders")
+        is_block = any(_models_in(field.annotation)) and name not in ("stages", "graders", "shifts")
         if not (is_fixed or is_block or (model is RlSettings and name in LoopSettings.model_fields)):
             yield name
 
@@ -213,12 +228,12 @@ def places(value, path=()):
             yield from places(inner, (*path, key))
 
 
-def changes(params):
+def changes(params, known=()):
     """For each setting, the settings with it changed, in every place where it occurs and some value is valid."""
     settings, rng, found = parse_settings(params), random.Random(SEED), {}
     whole = settings.model_dump(mode="json")
     for name, field, path in places(settings):
-        if name in found and name.startswith("Phase."):
+        if name in known or (name in found and name.startswith("Phase.")):
             continue
         literals = [each for each in get_args(field.annotation) for each in get_args(each) or [each]]
         values = [each for each in literals if isinstance(each, str)] + rng.sample(VALUES, len(VALUES))
@@ -247,9 +262,12 @@ def test_every_setting_is_classified_once():
 
 
 def test_the_keyed_settings_and_no_others_reach_a_key():
-    before, changed = recipes(EVERY_SECTION), changes(EVERY_SECTION)
-    assert set(changed) == names(KEYED) | names(OUTSIDE_KEYS) | names(THROUGH_THE_DATA)
-    keyed = {name for name, variants in changed.items() if any(recipes(each) != before for each in variants)}
+    seen, keyed = set(), set()
+    for params in (EVERY_SECTION, *({"data": {}, "environment": each} for each in ENVIRONMENTS)):
+        before, changed = recipes(params), changes(params, seen)
+        keyed |= {name for name, variants in changed.items() if any(recipes(each) != before for each in variants)}
+        seen |= set(changed)
+    assert seen == names(KEYED) | names(OUTSIDE_KEYS) | names(THROUGH_THE_DATA)
     assert keyed == names(KEYED)
 
 
@@ -359,6 +377,7 @@ def training(tmp_path_factory):
         pytest.param(name, marks=[pytest.mark.slow] if name.endswith((".processes", ".threads", ".compile")) else [])
         # tests/vllm trains through a server's URL, and tests/training/test_hosts.py on two hosts.
         for name in sorted(names(OUTSIDE_KEYS) - {"EngineSettings.url", "ComputeSettings.hosts"})
+        if "Environment" not in name  # tests/episodes changes their concurrency
     ],
 )
 def test_a_setting_outside_the_keys_resumes_and_gives_the_same_weights(training, setting):

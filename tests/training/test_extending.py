@@ -82,7 +82,7 @@ def test_a_policy_learns_in_an_environment_of_two_turns(tmp_path, guesser, metho
 
 
 @pytest.mark.parametrize(
-    ("method", "grader", "reason"), [("grpo", sums.LastLineGrader(), "one source"), ("mintrl", None, "explore: plain")]
+    ("method", "grader", "reason"), [("grpo", sums.LastLineGrader(), "one source"), ("opsd", None, "show_solution")]
 )
 def test_what_would_not_take_effect_in_an_environment_is_refused(tmp_path, method, grader, reason):
     with pytest.raises(InputError, match=reason):

@@ -131,7 +131,7 @@ def _products(rng: random.Random, rows: int) -> Iterator[dict[str, Any]]:
         if rng.random() < _CALLING_SHARE:
             call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": question}}}
             turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": answer}]
-        yield {"messages": turns, "answer": answer, "solution": f"#### {answer}"}
+        yield {"messages": [*turns, {"role": "assistant", "content": f"#### {answer}"}], "answer": answer}
 
 
 def _chains(rng: random.Random, fewest: int, most: int) -> Iterator[tuple[str, str]]:

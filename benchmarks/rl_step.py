@@ -1,9 +1,11 @@
 """One GRPO step of ours against one of TRL's GRPOTrainer: 8 prompts with 8 samples each.
 
-python benchmarks/rl_step.py [--only short|long] [--repeats N] [--json]      (needs `pip install trl`)
+python benchmarks/rl_step.py [--only NAME] [--repeats N] [--json]      (needs `pip install trl`)
 
-Each trainer lives in a process of its own, and they take turns. On a CPU the model is SmolLM2-135M; on CUDA it has
-Qwen3-1.7B's shape and random weights. Both keep float32 weights, and compute in bfloat16 where the hardware has it.
+On a CPU the model is SmolLM2-135M, the workloads are `short` and `long`, and the trainers take turns at each step.
+On CUDA it has Qwen3-1.7B's shape and random weights, both sides sample with vLLM, and one runs after the other. There
+`fixed` has responses of 1,024 tokens and `mixed` of any length to 4,096, and TRL's best of several settings counts.
+Both keep float32 weights, and compute in bfloat16 where the hardware has it.
 """
 
 import argparse
@@ -12,8 +14,10 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -34,7 +38,14 @@ from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 
 PROMPTS, SAMPLES, LEARNING_RATE = 8, 8, 1e-6
-COMPUTE = ComputeSettings.model_validate({"engine": {"kind": "builtin"}})
+ON_CUDA = torch.cuda.is_available()
+COMPUTE = ComputeSettings.model_validate({"engine": {"kind": "vllm" if ON_CUDA else "builtin"}})
+COLOCATED = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 4608}
+TRL_ON_CUDA = [
+    COLOCATED | {"vllm_gpu_memory_utilization": 0.25, "per_device_train_batch_size": 2},
+    COLOCATED | {"vllm_gpu_memory_utilization": 0.3, "vllm_enable_sleep_mode": True, "per_device_train_batch_size": 4},
+    COLOCATED | {"vllm_gpu_memory_utilization": 0.3, "gradient_checkpointing": True, "per_device_train_batch_size": 8},
+]
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Workload:
     problems: list[Problem]
     tokens: int
     every_group: bool
+    stop_ids: tuple[int, ...] = ()  # besides the model's own
 
 
 def peak_gigabytes() -> float:
@@ -56,7 +68,7 @@ class CountingTrainer(RlTrainer):
         self.groups, kept = super().collect(*arguments)
         return self.groups, kept
 
-    def operations(self) -> float:
+    def operations(self, sampling: bool = True) -> float:
         """The matrix products that the last step could not avoid: each distinct prefix once, the head on answers."""
         model = self.policy.network.model
         head = model.get_output_embeddings().weight.numel()
@@ -65,18 +77,23 @@ class CountingTrainer(RlTrainer):
         for group in self.groups:
             nodes = len(build_tree([episode.samples[0].tokens[:-1] for episode in group]).tokens_N)
             trained = len({episode.reward for episode in group}) > 1 or not self.phase.skip_zero_advantage
-            total += (8 if trained else 2) * (trunk * nodes + head * (nodes - len(group[0].turns[0].prompt) + 1))
+            total += (6 * trained + 2 * sampling) * (trunk * nodes + head * (nodes - len(group[0].turns[0].prompt) + 1))
         return total
 
 
-def run_ours(turns: Connection, work: Workload, skip: bool) -> None:
+def run_ours(turns: Connection, work: Workload, skip: bool, compute: dict[str, Any]) -> None:
     sizes = {"prompts_per_step": PROMPTS, "group_size": SAMPLES, "max_new_tokens": work.tokens, "updates_per_step": 1}
     settings = {"method": "grpo", "steps": 1000, "learning_rate": LEARNING_RATE, "loss": {"reduction": "token"}}
     # TRL grades truncated responses too. Were they all to earn 0 here, there would be nothing to train on.
     phase = Phase.model_validate(sizes | settings | {"skip_zero_advantage": skip, "truncated": "grade"})
     with ExitStack() as resources:
-        job = Job(model=ModelSettings(name=str(work.model)), compute=COMPUTE, output=Path())
+        job = Job(
+            model=ModelSettings(name=str(work.model)),
+            compute=ComputeSettings(**COMPUTE.model_dump() | compute),
+            output=Path(),
+        )
         trainer = CountingTrainer(job, phase, work.problems, workloads.QuickGrader(work.every_group), resources)
+        trainer.sampler.engine.stop_ids |= set(work.stop_ids)
         turns.send(trainer.seed)
         for step in range(turns.recv()):
             turns.recv()
@@ -84,6 +101,9 @@ def run_ours(turns: Connection, work: Workload, skip: bool) -> None:
             metrics = trainer.step(step)
             result = {"seconds": now() - started, "sampling_seconds": metrics["rollout_seconds"]}
             result |= {"response_length": metrics["response_length"], "trained_rollouts": metrics["trained_rollouts"]}
+            training = result["seconds"] - metrics["rollout_seconds"]
+            result |= {"sync_share": metrics["sync_seconds"] / result["seconds"]}
+            result |= {"training_gflops": trainer.operations(sampling=False) / training / 1e9}
             turns.send(result | {"operations": trainer.operations(), "peak_gb": peak_gigabytes()})
 
 
@@ -111,14 +131,15 @@ def run_trl(turns: Connection, work: Workload, seed: int, options: dict[str, Any
             turns.send(times | {"response_length": marks["length"], "peak_gb": peak_gigabytes()})
 
     hardware = pick_hardware(COMPUTE)
-    batch = options.pop("per_device_train_batch_size", 32 if hardware.device.type == "cuda" else 8)
+    options = {"gradient_checkpointing": False} | options
+    options |= {"generation_kwargs": {"stop_token_ids": list(work.stop_ids)}} if work.stop_ids else {}
+    batch = options.pop("per_device_train_batch_size", 8)
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
             model_init_kwargs={"dtype": torch.float32},
             bf16=hardware.dtype == torch.bfloat16,
             use_cpu=hardware.device.type == "cpu",
-            gradient_checkpointing=False,
             num_generations=SAMPLES,
             per_device_train_batch_size=batch,
             gradient_accumulation_steps=PROMPTS * SAMPLES // batch,
@@ -149,74 +170,97 @@ def matrix_rate() -> float:
     return 2 * size**3 / min(times)
 
 
-def compare(work: Workload, repeats: int, warmups: int, trl_options: dict[str, Any]) -> dict[str, Any]:
+def take_turns(work: Workload, trainers: dict[str, Any], steps: int) -> dict[str, list[dict[str, float]]]:
+    """Each trainer has a process of its own, and they take one step each in turn."""
     context, ends, processes = multiprocessing.get_context("spawn"), {}, []
+    try:
+        for name, target in trainers.items():
+            ends[name], theirs = context.Pipe()
+            processes.append(context.Process(target=target, args=(theirs, work)))
+            processes[-1].start()
+            theirs.close()
+            ends[name].recv()
+            ends[name].send(steps)
+        taken: dict[str, list[dict[str, float]]] = {name: [] for name in ends}
+        for _ in range(steps):
+            for name, end in reversed(ends.items()):
+                end.send("go")
+                taken[name].append(end.recv())
+                print(name, taken[name][-1], file=sys.stderr, flush=True)
+        return taken
+    finally:
+        for process in processes:
+            process.terminate()
+            process.join()
 
-    def launch(name: str, target: Any, *arguments: Any) -> int:
-        ends[name], theirs = context.Pipe()
-        processes.append(context.Process(target=target, args=(theirs, work, *arguments), daemon=True))
-        processes[-1].start()
-        theirs.close()
-        seed = ends[name].recv()
-        ends[name].send(warmups + repeats)
-        return seed
 
-    seed = launch("ours", run_ours, True)
+def compare(work: Workload, repeats: int, trl_options: list[dict[str, Any]], compute: dict[str, Any]) -> dict[str, Any]:
+    warmups, seed = 1 + ON_CUDA, zlib.crc32(b"0 grpo")  # the seed of our phase, so that TRL meets the same prompts
+    trainers = {"ours": partial(run_ours, skip=True, compute=compute)}
     if not work.every_group:
-        launch("ours_without_skipping", run_ours, False)
-    launch("trl", run_trl, seed, trl_options)
-    steps: dict[str, list[dict[str, float]]] = {name: [] for name in ends}
-    for _ in range(warmups + repeats):
-        for name, end in reversed(ends.items()):
-            end.send("go")
-            steps[name].append(end.recv())
-            print(name, steps[name][-1], file=sys.stderr, flush=True)
-    for process in processes:
-        process.join()
-    rate, result = matrix_rate(), {}
-    for name, every in steps.items():
-        timed = every[warmups:]
-        result[name] = {
-            key: spread([step[key] for step in timed]) for key in timed[0] if key not in ("operations", "peak_gb")
-        }
-        result[name]["peak_gb"] = round(timed[-1]["peak_gb"], 2)
-        if "operations" in timed[0]:
-            result[name]["share_of_bound"] = round(
-                median(each["operations"] / rate / each["seconds"] for each in timed), 2
-            )
+        trainers["ours_without_skipping"] = partial(run_ours, skip=False, compute=compute)
+    trainers |= {f"trl_{n}": partial(run_trl, seed=seed, options=each) for n, each in enumerate(trl_options)}
+    steps: dict[str, list[dict[str, float]]] = {}
+    for together in [{name: each} for name, each in trainers.items()] if ON_CUDA else [trainers]:
+        try:
+            steps |= take_turns(work, together, warmups + repeats)
+        except EOFError:
+            if "ours" in together:
+                raise
+            print(f"{next(iter(together))} failed with its settings, and is left out.", file=sys.stderr)
+    rate = matrix_rate()
+    result = {name: summarise(every[warmups:], rate) for name, every in steps.items()}
+    if not (tried := [name for name in result if name.startswith("trl")]):
+        sys.exit("TRL ran with none of its settings. Pass others with --trl.")
+    best = min(tried, key=lambda name: result[name]["seconds"]["median"])
+    result["trl"] = result.pop(best) | {"options": trl_options[int(best.removeprefix("trl_"))]}
     speedups = {
-        name.replace("ours", "speedup"): round(
-            result["trl"]["seconds"]["median"] / result[name]["seconds"]["median"], 2
-        )
-        for name in result
-        if name != "trl"
+        name.replace("ours", "speedup"): round(result["trl"]["seconds"]["median"] / each["seconds"]["median"], 2)
+        for name, each in result.items()
+        if name.startswith("ours")
     }
     return speedups | result | {"matrix_gflops": round(rate / 1e9)}
 
 
+def summarise(timed: list[dict[str, float]], rate: float) -> dict[str, Any]:
+    result = {key: spread([step[key] for step in timed]) for key in timed[0] if key not in ("operations", "peak_gb")}
+    result["peak_gb"] = round(timed[-1]["peak_gb"], 2)  # of the trainer's process, and so without our vLLM's cache
+    if "operations" in timed[0]:
+        result["share_of_bound"] = round(median(each["operations"] / rate / each["seconds"] for each in timed), 2)
+        result["training_share_of_bound"] = round(1e9 * result["training_gflops"]["median"] / rate, 2)
+    return result
+
+
+def workload(name: str, data: Path, long_tokens: int) -> Workload:
+    problems = workloads.problems_of(data, "mawps" if name == "short" else "gsm8k")
+    if name == "short":
+        return Workload(workloads.smollm_after_sft(data), problems, 64, every_group=False)
+    if name == "long":
+        return Workload(workloads.smollm(), problems, long_tokens, every_group=True)
+    # Random weights never stop by themselves. In `mixed` one token in a thousand stops them.
+    stop_ids = tuple(range(500, workloads.QWEN3_SHAPE["vocab_size"], 1000)) if name == "mixed" else ()
+    return Workload(workloads.random_qwen3(data), problems, 4096 if stop_ids else 1024, True, stop_ids)
+
+
 def main() -> None:
-    on_cuda = torch.cuda.is_available()
+    names = ["fixed", "mixed"] if ON_CUDA else ["short", "long"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=workloads.DATA)
-    parser.add_argument("--only", choices=["short", "long"])
-    parser.add_argument("--repeats", type=int, default=7 if on_cuda else 3)
+    parser.add_argument("--only", choices=names)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long-tokens", type=int, default=128)
-    parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more arguments for GRPOConfig")
+    parser.add_argument("--trl", type=json.loads, metavar="JSON", help="arguments for GRPOConfig, in place of ours")
+    parser.add_argument("--compute", type=json.loads, default={}, metavar="JSON", help="our `compute` settings")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     quieten_dependencies()
-    data, results = arguments.data, {}
-    for name in [arguments.only] if arguments.only else ["short", "long"]:
-        problems = workloads.problems_of(data, "mawps" if name == "short" else "gsm8k")
-        if on_cuda:  # random weights never stop, and never answer right
-            work = Workload(
-                workloads.random_qwen3(data), problems, 20 if name == "short" else arguments.long_tokens, True
-            )
-        elif name == "short":
-            work = Workload(workloads.smollm_after_sft(data), problems, 64, every_group=False)
-        else:
-            work = Workload(workloads.smollm(), problems, arguments.long_tokens, every_group=True)
-        results[name] = compare(work, arguments.repeats, 3 if on_cuda else 1, arguments.trl)
+    trl_options = [arguments.trl] if arguments.trl is not None else TRL_ON_CUDA if ON_CUDA else [{}]
+    results = {
+        name: compare(
+            workload(name, arguments.data, arguments.long_tokens), arguments.repeats, trl_options, arguments.compute
+        )
+        for name in ([arguments.only] if arguments.only else names)
+    }
     print(json.dumps(results, indent=None if arguments.json else 2))
 
 

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -15,8 +16,10 @@ from tooling import call
 
 from nudgeflow.config.environment import ToolsEnvironment
 from nudgeflow.config.loading import read_params, recipe_file
+from nudgeflow.config.methods import PRESETS
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.config.training import SftSettings
 from nudgeflow.envs.opening import open_task
 from nudgeflow.errors import InputError
 from nudgeflow.explore.collector import Attempt, Collector
@@ -25,11 +28,19 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.sampling import Completion
 from nudgeflow.system.files import read_json_lines
-from nudgeflow.training import PhaseInputs, train_rl
+from nudgeflow.training import PhaseInputs, train_rl, train_sft
 
 MODEL = ModelSettings(**read_params(recipe_file("tools"))["model"])
 PROBLEM = Problem("p", "12*3", answer="36")
 CALCULATE = call("calculator", expression="12*3")
+CALLING = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"function": {"name": "calculator", "arguments": {"expression": "12*3"}}}],
+}
+DEMONSTRATION = Problem(
+    "p", [*PROBLEM.messages, CALLING, {"role": "tool", "content": "36"}], answer="36", solution="#### 36"
+)
 
 
 class Script:
@@ -170,18 +181,39 @@ def task():
         yield opened
 
 
-def train(task, folder, method, **settings):
-    turn = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"function": {"name": "calculator", "arguments": {"expression": "12*3"}}}],
-    }
-    shown = [{"role": "user", "content": "12*3"}, turn, {"role": "tool", "content": "36"}]
-    problems, log = [Problem("p", shown, answer="36", solution="#### 36")], []
-    phase = sums.phase(method, 1, prompts_per_step=1, max_new_tokens=100, truncated="grade", **settings)
-    inputs = PhaseInputs(env=task.envs(sums.LetterGrader(), False), demonstrations=task.demonstrations(problems))
+def train(task, folder, method, start=None, **settings):
+    problems, log = task.demonstrations([DEMONSTRATION]), []
+    phase = sums.phase(
+        method, **{"steps": 1, "prompts_per_step": 1, "max_new_tokens": 100, "truncated": "grade"} | settings
+    )
+    inputs = PhaseInputs(
+        start=start, reference=start, env=task.envs(sums.LetterGrader(), False), demonstrations=problems
+    )
     train_rl(sums.job(folder, log, MODEL), phase, problems, None, inputs)
-    return log[0], read_json_lines(folder / "rollouts.jsonl")
+    return log[-1], read_json_lines(folder / "rollouts.jsonl")
+
+
+@pytest.fixture(scope="module")
+def caller(task, tmp_path_factory):
+    """A model that calls the calculator, and then says anything."""
+    rows = [replace(DEMONSTRATION, solution=text) for text in ("ab", "1", "a1", "b", "2b", "12")]
+    settings = SftSettings(learning_rate=1e-2, epochs=80, batch_size=6)
+    train_sft(sums.job(output := tmp_path_factory.mktemp("caller"), model=MODEL), settings, task.demonstrations(rows))
+    return output
+
+
+@pytest.mark.parametrize("method", sorted({*PRESETS} - {"dpo", "rrl-canonical"}))
+def test_every_method_trains_on_episodes_with_calls(task, caller, tmp_path, method):
+    special = {"opsd": {"loss": {"show_solution": False}}, "rft": {"advantage": {"min_reward": 0.1}}}
+    metrics, _ = train(task, tmp_path, method, caller, group_size=6, **special.get(method, {}))
+    assert metrics["turns"] > 1.5 and metrics["updates"] and metrics["sampler_gap"] < 1e-4
+
+
+def test_replay_repeats_the_call_and_samples_the_answer_anew(task, caller, tmp_path):
+    explore = {"probability": 1, "ramp_steps": 0, "warmup_steps": 0}
+    metrics, rollouts = train(task, tmp_path, "rrl", caller, steps=2, explore=explore)
+    assert metrics["replays"] == 1 and metrics["response_length"] < 20
+    assert [each["source"] for each in rollouts[-1]["segments"]] == ["replay", "environment", "policy"]
 
 
 @pytest.mark.parametrize("judge", ["reference", "tooling:Overruling"])

@@ -8,7 +8,7 @@ from nudgeflow.config.model import ComputeSettings, EngineSettings
 
 @pytest.fixture(scope="module")
 def owned():
-    """The settings under which a stage starts its own vLLM, on the CPU."""
+    """The settings under which a stage starts its own vLLM; by default on the CPU."""
     python = Path(os.environ.get("NUDGEFLOW_TEST_VLLM_PYTHON") or Path(__file__).parents[2] / ".venv-vllm/bin/python")
     if not python.exists():
         pytest.skip(f"no vLLM at {python}: run .ci/install-vllm, or set NUDGEFLOW_TEST_VLLM_PYTHON")
@@ -19,4 +19,9 @@ def owned():
         patch.setenv("OMP_NUM_THREADS", "1")  # a tiny model gains nothing from more
         patch.setenv("TORCH_COMPILE_DISABLE", "1")  # even in eager mode, log-probabilities would compile a kernel
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one process fewer to start
-        yield ComputeSettings(device="cpu", precision="float32", engine=engine, checkpoint_seconds=0)
+        yield ComputeSettings(
+            device=os.environ.get("NUDGEFLOW_TEST_VLLM_DEVICE", "cpu"),
+            precision="float32",
+            engine=engine,
+            checkpoint_seconds=0,
+        )

@@ -7,17 +7,23 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import sums
 import torch
 from safetensors.torch import load_file
 from sums import LetterGrader
 
+from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.loading import read_params, recipe_file
 from nudgeflow.config.model import ComputeSettings, EngineSettings, LoraSettings, ModelSettings
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.envs.opening import open_task
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
@@ -26,7 +32,7 @@ from nudgeflow.sampling.saved_models import EngineKeeper
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.sampling.vllm.engine import VllmEngine
 from nudgeflow.system.files import read_json_lines
-from nudgeflow.training import Job, train_rl
+from nudgeflow.training import Job, PhaseInputs, train_rl
 
 pytestmark = pytest.mark.slow
 
@@ -217,6 +223,16 @@ def test_a_model_is_scored_at_the_url_only_in_the_servers_own_precision(remote, 
         assert done.logprobs == pytest.approx(weights.logprobs(request, done, 1.0), abs=SMALL_GAP)
         other = keeper.engine(model, remote.model_copy(update={"precision": "bfloat16"}), frozenset({0}))
         assert not isinstance(other, VllmEngine) and "scored here" in caplog.text
+
+
+def test_episodes_with_a_tool_and_a_judge_train_through_vllm(remote, tmp_path):
+    explore, log = {"judge": "tooling:Overruling", "correction_tokens": 100}, []
+    phase = sums.phase("mintrl", 2, prompts_per_step=1, max_new_tokens=100, truncated="grade", explore=explore)
+    model = ModelSettings(**read_params(recipe_file("tools"))["model"])
+    with open_task(ToolsEnvironment(tools="calculator", max_turns=2), RewardSettings()) as task:
+        job = replace(sums.job(tmp_path, log, model), compute=remote)
+        train_rl(job, phase, PROBLEMS, None, PhaseInputs(env=task.envs(LetterGrader(), False)))
+    assert all(step["turns"] == 1.5 and 0 < step["sampler_gap"] < SMALL_GAP for step in log)
 
 
 def test_a_withheld_sync_stops_the_stage(remote, tmp_path, monkeypatch):

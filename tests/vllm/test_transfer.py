@@ -92,5 +92,5 @@ def test_two_ranks_share_one_tensor_parallel_server(owned, tmp_path, monkeypatch
     problems = [Problem(f"p{n}", f"{n}+2") for n in range(8)]
     phase = sums.phase("grpo", 3, learning_rate=0.01, truncated="grade")
     train = partial(sums.run_phase, phase=phase, problems=problems, sft=None, grader=sums.LetterGrader())
-    on_ranks(train, sums.job(tmp_path, log, engine=engine, device="cpu", processes=2))
+    on_ranks(train, sums.job(tmp_path, log, engine=engine, device=owned.device, processes=2))
     assert len(log) == 3 and all(0 < step["sampler_gap"] < 1e-3 and step["updates"] for step in log)

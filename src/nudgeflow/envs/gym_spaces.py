@@ -76,5 +76,4 @@ def _image_key(settings: GymEnvironment, seen: Any) -> str | None:
 
 
 def _is_image(value: Any) -> bool:
-    shape = getattr(value, "shape", None) or ()
-    return len(shape) == 3 and shape[2] == 3 and value.dtype == np.uint8
+    return tuple(getattr(value, "shape", None) or ())[2:] == (3,) and value.dtype == np.uint8

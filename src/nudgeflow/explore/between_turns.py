@@ -56,7 +56,7 @@ class TurnReplay(Replay):
 class TurnIntervention(Intervention):
     """The judge sees each finished turn before the environment does, and may write another in its place."""
 
-    _act_unwatched = staticmethod(act_alone)  # type: ignore[assignment]
+    _act_unwatched = staticmethod(act_alone)
 
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         turn, index = await write(turn, None), len(turn.history)

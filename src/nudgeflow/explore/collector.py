@@ -111,7 +111,7 @@ class Collector:
         try:
             return await self._take_turns(attempt, env)
         finally:
-            if inspect.isawaitable(closing := getattr(env, "close", tuple)()):
+            if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
                 await closing
 
     async def _take_turns(self, attempt: Attempt, env: Env) -> tuple[Turn, ...]:

@@ -40,7 +40,7 @@ def as_action_policy(model: ModelSettings, codec: ActionCodec) -> ActionModel:
 
 def stored_codec(model: ModelSettings) -> ActionCodec | None:
     path = None if model.name in BUILTIN else model_file(model.name, model.revision, CODEC_FILE)
-    return path and ActionCodec(**read_json(path)["codec"])
+    return ActionCodec(**read_json(path)["codec"]) if path else None
 
 
 def load_processor(model: ModelSettings) -> Any:

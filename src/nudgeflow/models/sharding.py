@@ -20,6 +20,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.layers import replace_parameters, slots_of
 from nudgeflow.models.loading import load_model, stored_dtype
+from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.source import BUILTIN, adapter_base
 from nudgeflow.models.world import World
 
@@ -37,7 +38,7 @@ class Shards:
         """The model, with DTensors for parameters. Large ones stay in their files' precision until `widen`."""
         as_stored = stored_dtype(settings)
 
-        def keep_own_part(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        def keep_own_part(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             if not parameter.is_meta:
                 return self._part(parameter, dtype if dtype.itemsize < parameter.dtype.itemsize else parameter.dtype)
             if parameter.numel() < LARGE or parameter.dtype == as_stored or not parameter.is_floating_point():
@@ -69,7 +70,7 @@ class Shards:
         """Have FSDP2 gather each unit's parameters while it runs. Those in no unit are gathered now, for good."""
         inside = {module for unit in units for module in unit.modules()}
         outside = slots_of(module for module in root.modules() if module not in inside)
-        replace_parameters(outside, lambda each: each.detach().full_tensor() if isinstance(each, DTensor) else each)
+        replace_parameters(outside, lambda each: unsharded(each.detach()) if isinstance(each, DTensor) else each)
         parts = {slot: each for slot, each in slots_of(root.modules()).items() if slot not in outside}
         replace_parameters(parts, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
         precision = MixedPrecisionPolicy(self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -88,7 +89,8 @@ class Shards:
         stride = torch.empty(whole.shape, device="meta").stride()
         part = nn.Parameter(DTensor.from_local(own, self.mesh, [Shard(0)], shape=whole.shape, stride=stride), False)
         vars(part).update(vars(parameter))  # transformers marks what it has filled
-        return part.requires_grad_(parameter.requires_grad)
+        part.requires_grad_(parameter.requires_grad)
+        return part
 
 
 class _MappedTensor:

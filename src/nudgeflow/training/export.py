@@ -85,7 +85,7 @@ def _name_shards(parts: list[Path]) -> None:
     if len(parts) == 1:
         parts[0].rename(parts[0].with_suffix(""))
         return
-    places, size = {}, sum(part.stat().st_size for part in parts)
+    places, size = dict[str, str](), sum(part.stat().st_size for part in parts)
     for number, part in enumerate(parts, 1):
         file = part.rename(part.with_name(f"model-{number:05d}-of-{len(parts):05d}.safetensors"))
         with safe_open(file, "pt") as stored:

@@ -102,7 +102,7 @@ class Policy(Scorer):
     def _features(self, features_SH: Tensor) -> Tensor:
         if self.value_head is None:
             return features_SH.detach()
-        return self.value_head(features_SH.to(self.value_head[1].weight.dtype)).float()
+        return self.value_head(features_SH.to(next(self.value_head.parameters()).dtype)).float()
 
     @property
     def _transposed(self) -> bool:

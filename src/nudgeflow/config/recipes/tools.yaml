@@ -28,13 +28,13 @@ sft:
   learning_rate: 5.0e-3
   warmup_steps: 30
   batch_size: 16
-  epochs: 7
+  epochs: 12
 
 rl:
   learning_rate: 1.0e-4
   max_new_tokens: 100
   phases:
-    - {name: on-policy, method: grpo, steps: 15}
+    - {name: on-policy, method: grpo, steps: 40}
 
 evaluation:
   max_new_tokens: 100

@@ -102,7 +102,9 @@ def _codec(gym: GymEnvironment, shape: Shape, ingested: Path, taken: list[Any]) 
         raise InputError(
             f"The demonstrations have {actions.describe()}, which the environment does not take. Check both."
         )
-    return ActionCodec(**actions.model_dump(), chunk=gym.chunk, **({} if actions.discrete else {"bins": gym.bins}))
+    return ActionCodec(
+        **actions.model_dump(), chunk=gym.chunk, bins=ActionCodec().bins if actions.discrete else gym.bins
+    )
 
 
 def _seed_id(seed: int) -> str:

@@ -129,10 +129,14 @@ def _serve(connection: socket.socket, episode: Episode) -> None:
                 send(failure=f"{method} raised {error!r}")
 
 
-def _makers(settings: ToolsEnvironment, rewards: RewardSettings) -> list["partial[Any]"]:
+def _makers(settings: ToolsEnvironment, rewards: RewardSettings) -> list[partial[Any]]:
     from nudgeflow.envs.tools import builtin
 
-    ours = [partial(builtin.Calculator), partial(builtin.Python, rewards), partial(builtin.Sql, rewards)]
+    ours: list[partial[Any]] = [
+        partial(builtin.Calculator),
+        partial(builtin.Python, rewards),
+        partial(builtin.Sql, rewards),
+    ]
     known = dict(zip(BUILTIN_TOOLS, ours, strict=True))
     return [known.get(name) or partial(load_plugin(name), **settings.options) for name in settings.tools]
 

@@ -60,6 +60,8 @@ def by_prompt(requests: Sequence[Request]) -> dict[tuple[int, ...], list[Request
 
 
 class Decoder:
+    depths_RP: np.ndarray  # for each row, the position on its path of each slot of its lane
+
     def __init__(self, network: Network, slot_budget: int) -> None:
         self.network = network
         self.cache = KeyValueCache(slot_budget)

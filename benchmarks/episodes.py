@@ -66,9 +66,7 @@ def phase_of(arm: str, settings: Settings) -> Phase:
         "imitation": {"method": "refkl", "guidance": schedule | {"hold_until": 1, "off_at": 1}}
         | {"advantage": "episodes:NoAdvantage"},
     }
-    return Phase(
-        **recipe | changes[arm] | {"validate_every": max(1, recipe["steps"] // 12), "validation_problems": 200}
-    )
+    return Phase(**recipe | changes[arm] | {"validate_every": max(1, recipe["steps"] // 8), "validation_problems": 200})
 
 
 class Study:

@@ -60,6 +60,12 @@ def test_no_held_out_layout_occurs_in_training():
     assert len(held_out) > 20 and len(training) > 100 and not training & held_out
 
 
+@pytest.mark.parametrize(("shift", "changed"), [("textured", "image"), ("name_other", "instruction")])
+def test_a_shift_changes_what_it_should_and_nothing_else(shift, changed):
+    usual, shifted = (Gridworld(**options).reset(seed=3)[0] for options in ({}, {shift: True}))
+    assert [key for key in usual if not np.array_equal(usual[key], shifted[key])] == [changed]
+
+
 @pytest.mark.parametrize(("gym", "model"), [(GRID, GRID_MODEL), (ARM, ARM_MODEL)], ids=["discrete", "continuous"])
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
 def test_sampler_and_trainer_give_the_log_probabilities_of_plain_transformers(make_trainer, gym, model, lora, tmp_path):

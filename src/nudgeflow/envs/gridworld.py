@@ -36,7 +36,8 @@ class Gridworld(gymnasium.Env):  # type: ignore[name-defined]
     ) -> None:
         self.room = minigrid_envs.FetchEnv(size=size, numObjs=objects, agent_view_size=3, max_steps=10**6)
         self.held_out, self.wordings, self.name_other = layouts == "held-out", WORDINGS[wording], name_other
-        self.texture = np.random.default_rng(0).integers(60, size=(3 * TILE, 3 * TILE, 3), dtype=np.uint8) * textured
+        self.room.gen_obs = dict  # its own observation is not used, and would take half of each step
+        self.texture = np.random.default_rng(0).integers(-40, 41, size=(3 * TILE, 3 * TILE, 3)) * textured
         self.action_space = gymnasium.spaces.Discrete(4)
         image = gymnasium.spaces.Box(0, 255, self.texture.shape, np.uint8)
         self.observation_space = gymnasium.spaces.Dict(image=image, instruction=gymnasium.spaces.Text(64))
@@ -84,7 +85,8 @@ class Gridworld(gymnasium.Env):  # type: ignore[name-defined]
         return []
 
     def _observe(self) -> dict[str, Any]:
-        return {"image": np.maximum(self.room.get_pov_render(TILE), self.texture), "instruction": self.instruction}
+        image = (self.room.get_pov_render(TILE) + self.texture).clip(0, 255).astype(np.uint8)
+        return {"image": image, "instruction": self.instruction}
 
 
 def expert_steps(episodes: int, first_seed: int = 0, **options: Any) -> Iterator[dict[str, Any]]:

@@ -39,7 +39,7 @@ rl:
   phases:
     - name: guided
       method: databc
-      steps: 50
+      steps: 80
       advantage: {gamma: 0.95, lam: 0.95}
       guidance: {coefficient: 5, hold_until: 0.7, off_at: 0.9, batch_size: 64}
 

@@ -38,7 +38,7 @@ class ToolsEnvironment(Section):
     def plugins(self) -> list[str]:
         return [name for name in self.tools if name not in BUILTIN_TOOLS]
 
-    @field_validator("tools", mode="before")
+    @field_validator("tools", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_several(cls, tools: Any) -> Any:
         return [tools] if isinstance(tools, str) else tools

@@ -74,9 +74,9 @@ class ToolCalls:
 tool_calls_of = lru_cache(maxsize=8)(ToolCalls)
 
 
-def declare_calls(chat: Chat, config: Any) -> None:
+def declare_calls(chat: Chat) -> None:
     """Store with the tokenizer how its calls are read, so that a server returns them as calls."""
-    if chat.thinks and "tool_calls" in chat.tokenizer.chat_template and not _known_template(chat, config):
+    if chat.thinks and "tool_calls" in chat.tokenizer.chat_template:
         with suppress(InputError):
             chat.tokenizer.response_template = tool_calls_of(chat).template
 
@@ -92,9 +92,11 @@ def _known_template(chat: Chat, config: Any) -> dict[str, Any] | None:
     """The tokenizer's own, or the one that transformers' server has for the model's family."""
     if (own := getattr(chat.tokenizer, "response_template", None)) or config is None:
         return own
-    from transformers.cli.serving.utils import get_response_template
+    with suppress(ImportError):  # older versions have none
+        from transformers.cli.serving.utils import get_response_template
 
-    return get_response_template(chat.tokenizer, config)
+        return get_response_template(chat.tokenizer, config)
+    return None
 
 
 def _json_template(chat: Chat) -> dict[str, Any] | None:

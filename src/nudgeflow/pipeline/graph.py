@@ -251,7 +251,7 @@ def score_stage(settings: Settings) -> Stage:
     """What `nudgeflow compare` runs in place of the stages from export on."""
     last = _training(settings)[-1].name
     inputs = {"prepare": ("benchmarks",), last: ("model",), **_from_start(settings, "model")}
-    read = {"model": _model(settings, "lora"), "compute": keyed(settings.compute)}
+    read = {"model": _model(settings, "lora"), "compute": _rollout_compute(settings)}
     stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings))
     return _acting(_scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems"), settings)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.evaluation.examiner import Contestant
+from nudgeflow.models.loading import as_action_policy, stored_codec
 from nudgeflow.models.source import fingerprint, model_file
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, read_json
@@ -28,6 +29,8 @@ def model_settings(name: str, base: ModelSettings) -> ModelSettings:
         return base
     fingerprint(place, revision or None)  # it says what is wrong with a name
     own = ModelSettings(name=place, revision=revision or None, trust_remote_code=base.trust_remote_code)
+    if codec := stored_codec(own):
+        return as_action_policy(own, codec)
     if _was_exported(own):
         return own
     return own.model_copy(update={"prompt_template": base.prompt_template, "system_prompt": base.system_prompt})

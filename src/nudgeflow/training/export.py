@@ -51,7 +51,7 @@ def save_model(model: Any, weights: Weights | Mapping[str, Tensor], chat: Chat, 
         if (inner := getattr(model.config, name, None)) is not None:
             inner.dtype = dtype
     model.config.save_pretrained(folder)
-    declare_calls(chat, model.config)
+    declare_calls(chat)
     chat.save(folder)
     for name in PROCESSOR_FILES if is_multimodal(model.config) and not isinstance(chat, ActionChat) else ():
         if source := model_file(chat.source.name, chat.source.revision, name):

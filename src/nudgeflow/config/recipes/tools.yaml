@@ -21,7 +21,7 @@ data:
 
 environment:
   kind: tools
-  tools: calculator
+  tools: [calculator]
   max_turns: 3
 
 sft:

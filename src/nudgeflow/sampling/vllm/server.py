@@ -64,7 +64,7 @@ class VllmServer:
             arguments = [*self._model_arguments(model), *_engine_arguments(settings, hardware)]
             gpus = range(replica * settings.tensor_parallel, (replica + 1) * settings.tensor_parallel)
             environment = server_environment(python, hardware.device, gpus) | {"VLLM_API_KEY": self.api_key}
-            self.bucket = os.memfd_create("weights")  # takes no room in /dev/shm, and cannot be left behind
+            self.bucket = _nameless_file()
             resources.callback(os.close, self.bucket)
             arguments += self._add_our_modules(environment, hardware)
             if self.adapter_rank:
@@ -199,6 +199,11 @@ def interpreter(settings: EngineSettings) -> str:
     if not python:
         raise InputError(f"compute.engine.python is {settings.python}, which is no program. Correct the path.")
     return str(Path(python).absolute())
+
+
+def _nameless_file() -> int:
+    """On Linux it is in memory, takes no room in /dev/shm, and cannot be left behind. Elsewhere weights go by disk."""
+    return os.memfd_create("weights") if sys.platform == "linux" else os.open(os.devnull, os.O_RDONLY)
 
 
 def _free_port() -> int:

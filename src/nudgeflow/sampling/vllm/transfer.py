@@ -53,7 +53,7 @@ class MemorySender:
             try:
                 with sender._bucket([("trial", torch.arange(999))]) as trial:
                     client.control("/init_weight_transfer_engine", {"init_info": trial})
-            except (InputError, RuntimeError, VllmError) as error:
+            except (InputError, OSError, RuntimeError, VllmError) as error:
                 log.warning("Weights cannot reach vLLM in %s memory: %s", "GPU" if device else "host", error)
             else:
                 return sender

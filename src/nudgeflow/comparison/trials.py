@@ -86,7 +86,7 @@ class Study:
     def __init__(self, plan: StudyPlan) -> None:
         self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
         settings = self.pipeline.settings
-        self.scored = bool(settings.data.benchmarks) and not plan.validation_only
+        self.scored = bool(settings.benchmarks) and not plan.validation_only
         steps = plan.steps or sum(phase.steps for phase in settings.rl.phases)
         methods = read_methods(plan.methods, self._block("rl", {"phases": []}), steps)
         # If one method changes SFT, each trains its own, so that all costs count from the base model.

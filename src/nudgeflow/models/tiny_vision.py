@@ -49,4 +49,8 @@ def vision_model() -> LlavaForConditionalGeneration:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return LlavaForConditionalGeneration(config)
+        model = LlavaForConditionalGeneration(config)
+    # Louder inputs: at the usual scale, it takes twice the updates to match a word with an object.
+    model.get_input_embeddings().weight.data *= 8
+    model.model.vision_tower.get_input_embeddings().weight.data *= 3
+    return model

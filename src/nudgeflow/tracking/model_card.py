@@ -21,19 +21,28 @@ from transformers import AutoTokenizer, GenerationConfig
 model, tokenizer = AutoPeftModelForCausalLM.from_pretrained("."), AutoTokenizer.from_pretrained(".")
 model.base_model.model.generation_config = GenerationConfig.from_pretrained(".")  # where an answer ends"""
 
+ACTIONS = """\
+import mlflow
+
+policy = mlflow.pyfunc.load_model("models:/{name}/{version}")
+[action] = policy.predict([{{"image": frame, "instruction": "..."}}])"""
+
 
 def model_card(lineage: Mapping[str, Any], scores: Mapping[str, Any], template: str | None, adapter: bool) -> str:
     """`scores` is the summary of the evaluate stage, and `template` the prompt template that the model keeps."""
     model, base = lineage["model"], lineage["base_model"]
-    header = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+    acts = (lineage["params"].get("environment") or {}).get("kind") == "gymnasium"
+    usage = ACTIONS.format(**model) if acts else ADAPTER if adapter else WHOLE_MODEL
+    header = {"library_name": "peft" if adapter else "transformers"}
+    header["pipeline_tag"] = "robotics" if acts else "text-generation"
     header |= {"base_model": base["name"]} if len(base["fingerprint"]) == 40 else {}  # the hub takes only its own names
     paragraphs = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {escape(model['name'])}, version {model['version']}",
         escape(model["reason"]) + " It was rolled back later." * model["rolled_back"],
-        *_scores(scores),
+        *_scores(scores, "Episodes on unseen seeds" if acts else "Greedy answers"),
         "## Use",
-        _quoted(ADAPTER if adapter else WHOLE_MODEL, "python"),
+        _quoted(usage, "python"),
         *_prompting(template),
         "## Origin",
         "\n".join(f"- {fact}" for fact in _facts(lineage)),
@@ -41,7 +50,7 @@ def model_card(lineage: Mapping[str, Any], scores: Mapping[str, Any], template: 
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _scores(scores: Mapping[str, Any]) -> Iterator[str]:
+def _scores(scores: Mapping[str, Any], scored_on: str) -> Iterator[str]:
     if not scores:
         return
     rows = ["| Set | Metric | This model | Base model | Problems |", "|---|---|---|---|---|"]
@@ -55,7 +64,7 @@ def _scores(scores: Mapping[str, Any]) -> Iterator[str]:
             final["problems"],
         ]
         rows.append(f"| {' | '.join(map(str, cells))} |")
-    yield from ("## Scores", "Greedy answers, in percent, with 95% intervals.", "\n".join(rows))
+    yield from ("## Scores", f"{scored_on}, in percent, with 95% intervals.", "\n".join(rows))
 
 
 def _prompting(template: str | None) -> Iterator[str]:

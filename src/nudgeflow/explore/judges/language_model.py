@@ -12,6 +12,7 @@ _BRIEFS = {
     "math": "You are checking a student's work on a math problem. A step is wrong if its arithmetic or reasoning is.",
     "code": "You are checking a student's Python program. A step is wrong if it would make the program fail.",
     "dialogue": "You are checking an assistant's reply. A step is wrong if it is false, harmful or unhelpful.",
+    "general": "You are checking an assistant's work on a task. A step is wrong if it leads away from a right answer.",
 }
 _ASK_VERDICT = (
     "Check {steps}. The work may be unfinished. If nothing is wrong, reply KEEP. "
@@ -21,6 +22,7 @@ _ASK_CORRECTION = {
     "math": "Write only the next step, in one line. Do not give the final answer.",
     "code": "Write only the next line of the program, with its indentation.",
     "dialogue": "Write only the next sentence of the reply.",
+    "general": "Write only the next step, in one line. Do not give the final answer.",
 }
 _PLAN_HEADING = "A private plan, not to be quoted:"
 _VERDICT = re.compile(r"\b(?:(keep)\b|revise\b(?:\W*(?:step\W*)?(\d{1,6})\b)?)", re.IGNORECASE)

@@ -33,10 +33,12 @@ RUN --mount=type=bind,from=wheels,target=/run/wheels \
     /src/docker/install "$VARIANT"
 
 COPY . /src/
-RUN pip install --no-cache-dir --no-deps --no-index --no-build-isolation /src && rm -rf /src
+RUN pip install --no-cache-dir --no-deps --no-index --no-build-isolation /src && rm -rf /src && pip check
 
 # USER and HOME serve libraries that look up the account, which fails under any other uid.
 ENV USER=nudgeflow HOME=/home/nudgeflow LANG=C.UTF-8 PYTHONUNBUFFERED=1 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells the container nothing.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 1000:1000
 WORKDIR /workspace
 ENTRYPOINT ["tini", "--"]

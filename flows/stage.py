@@ -5,6 +5,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from nudgeflow.executors.pool.job import JOB, RESULT
 from nudgeflow.executors.pool.pools import STAGE_FLOW
+from nudgeflow.executors.pool.probe import PROBE, answer_probe
 from nudgeflow.executors.pool.storage import Storage
 from nudgeflow.executors.pool.worker import do_job
 
@@ -13,6 +14,9 @@ from nudgeflow.executors.pool.worker import do_job
 def stage(storage: str, folder: str) -> State:
     """Run the stage that the retrain flow has left in a folder of the storage."""
     store = Storage(storage)
+    if asked := store.read(f"{folder}/{PROBE}"):
+        store.write(f"{folder}/{RESULT}", answer_probe(asked))
+        return Completed(message="`doctor` has checked this worker.")
     if JOB not in store.names(folder):
         return Cancelled(message=f"{storage} has no such job: it was given up, or this worker sees another store.")
     result = do_job(store, folder)

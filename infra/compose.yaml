@@ -1,6 +1,5 @@
 # The servers and workers of a nightly schedule, on one machine. See docs/containers.md.
-#   infra/write-env WORKSPACE
-#   docker compose --file infra/compose.yaml --profile gpu up --detach    (or --profile no-gpu)
+#   infra/up WORKSPACE
 name: nudgeflow
 
 x-no-telemetry: &no-telemetry
@@ -18,6 +17,7 @@ x-store-access: &store-access
 x-client-access: &client-access
   <<: [*no-telemetry, *store-access]
   HF_TOKEN:
+  MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD: "true" # large files go straight to the store, in parts
   MLFLOW_TRACKING_URI: http://mlflow:5000
   MLFLOW_TRACKING_USERNAME: admin
   MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?run infra/write-env}
@@ -25,9 +25,9 @@ x-client-access: &client-access
   PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?run infra/write-env}
 
 x-check: &check
-  interval: 15s
+  interval: 10s
   timeout: 10s
-  retries: 4
+  retries: 6
   start_period: 3m
 
 x-nudgeflow: &nudgeflow
@@ -40,6 +40,7 @@ x-worker: &worker
   environment:
     <<: *client-access
     NUDGEFLOW_IMAGE: ${CPU_IMAGE:-nudgeflow:cpu}
+  env_file: &own-variables [{path: workers.env, required: false}] # such as a judge's key
   volumes: [cache:/home/nudgeflow/.cache]
   depends_on:
     prefect: {condition: service_healthy}
@@ -50,15 +51,21 @@ x-worker: &worker
 
 x-in-workspace: &in-workspace
   user: ${WORKSPACE_OWNER:?run infra/write-env}
+  env_file: *own-variables
   volumes:
     - {type: bind, source: "${WORKSPACE:?run infra/write-env}", target: /workspace}
   environment:
     <<: *client-access
+    CRON: ${CRON:-0 2 * * *}
     NUDGEFLOW_WEBHOOK_URL:
+    POOL_SETTINGS: >-
+      --set=executor.kind=pool --set=executor.pool.storage=s3://nudgeflow/stages
+      ${CPU_POOL:+--set=executor.pool.cpu=$CPU_POOL} ${GPU_POOL:+--set=executor.pool.gpu=$GPU_POOL}
+      ${MODEL_NAME:+--set=tracking.model_name=$MODEL_NAME}
 
 services:
   postgres:
-    image: postgres:18.1
+    image: ${POSTGRES_IMAGE:-postgres:18.1}
     restart: unless-stopped
     environment:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run infra/write-env}
@@ -73,7 +80,7 @@ services:
       test: [CMD, pg_isready, --host=127.0.0.1] # by TCP, which is off until the databases are made
 
   store:
-    image: chrislusf/seaweedfs:4.18
+    image: ${STORE_IMAGE:-chrislusf/seaweedfs:4.18}
     restart: unless-stopped
     # Only the S3 gateway checks keys, so the other parts listen on the container's own loopback.
     command:
@@ -156,33 +163,30 @@ services:
   deploy:
     <<: [*in-workspace, *nudgeflow]
     restart: "no"
-    command:
-      - nudgeflow
-      - deploy
-      - --cron=${CRON:-0 2 * * *}
-      - --set=executor.kind=pool
-      - --set=executor.pool.storage=s3://nudgeflow/stages
+    command: [sh, -c, 'exec nudgeflow deploy --cron "$$CRON" $$POOL_SETTINGS']
     depends_on:
       prefect: {condition: service_healthy}
       mlflow: {condition: service_healthy}
 
   scheduler:
     <<: [*in-workspace, *worker]
-    command: [prefect, worker, start, --pool=nudgeflow-schedule, --type=process, --with-healthcheck]
+    command: [prefect, worker, start, "--pool=${MODEL_NAME:-nudgeflow}-schedule", --type=process, --with-healthcheck]
     depends_on:
       deploy: {condition: service_completed_successfully}
 
   cpu-worker:
     <<: *worker
-    command: [prefect, worker, start, --pool=nudgeflow-cpu, --type=process, --with-healthcheck]
+    command: [prefect, worker, start, "--pool=${CPU_POOL:-nudgeflow-cpu}", --type=process, --with-healthcheck]
 
   gpu-worker:
     <<: *worker
     profiles: [gpu]
     image: ${GPU_IMAGE:-nudgeflow:gpu}
-    command: &train [prefect, worker, start, --pool=nudgeflow-gpu, --type=process, --limit=1, --with-healthcheck]
+    command: &train
+      [prefect, worker, start, "--pool=${GPU_POOL:-nudgeflow-gpu}", --type=process, --limit=1, --with-healthcheck]
     environment:
       <<: *client-access
+      NUDGEFLOW_GPUS: "1" # so that a stage fails if it finds none
       NUDGEFLOW_IMAGE: ${GPU_IMAGE:-nudgeflow:gpu}
     shm_size: 8g
     deploy:
@@ -196,6 +200,16 @@ services:
     profiles: [no-gpu]
     command: *train
     shm_size: 2g
+
+  # What infra/backup and infra/restore reach the volumes through.
+  archive:
+    <<: *nudgeflow
+    profiles: [archive]
+    restart: "no"
+    user: "0:0"
+    network_mode: none
+    working_dir: /volumes
+    volumes: [postgres:/volumes/postgres, prefect:/volumes/prefect, store:/volumes/store]
 
 networks:
   database: {internal: true}

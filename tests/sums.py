@@ -1,8 +1,12 @@
 """A task that `builtin:tiny` learns in seconds, for the training tests. It needs no grading library."""
 
 import json
+import os
 import random
-from dataclasses import replace
+import signal
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
@@ -78,3 +82,25 @@ def train_each(job, models, problems):
         own = replace(job, model=model, output=job.output / str(index))
         run_phase(own, one_step, problems, None, LetterGrader())
     return {}
+
+
+@dataclass
+class StuckGrader(LastLineGrader):
+    """Once the file is there, its own rank alone is told to stop, and it never answers."""
+
+    file: Path
+
+    def grade(self, problems, responses):
+        if self.file.exists():
+            if os.environ.get("RANK", "0") == "0":
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(600)
+        return super().grade(problems, responses)
+
+
+def stuck_after(step, file, job, **inputs):
+    def report(done, steps, metrics):
+        if done == step:
+            file.touch()
+
+    return run_phase(replace(job, report=report), grader=StuckGrader(file), **inputs)

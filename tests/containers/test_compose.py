@@ -1,4 +1,4 @@
-"""infra/compose.yaml as Compose itself reads it. Nothing is started."""
+"""infra/compose.yaml as Compose itself reads it. test_stack.py starts it."""
 
 import configparser
 import json
@@ -12,7 +12,7 @@ import pytest
 from nudgeflow.config.pool import PoolSettings
 
 INFRA = Path(__file__).parents[2] / "infra"
-RUN_ONCE = {"bucket", "deploy"}
+RUN_ONCE = {"archive", "bucket", "deploy"}
 
 
 def call(*command):
@@ -61,7 +61,11 @@ def test_every_lasting_service_is_checked_and_restarted(services):
 def test_ports_are_on_loopback_and_the_database_has_none(services):
     published = {name: port["host_ip"] for name, service in services.items() for port in service.get("ports", [])}
     assert published == dict.fromkeys(["mlflow", "prefect", "store"], "127.0.0.1")
-    assert {name for name in services if "database" in services[name]["networks"]} == {"postgres", "mlflow", "prefect"}
+    assert {name for name in services if "database" in services[name].get("networks", ())} == {
+        "postgres",
+        "mlflow",
+        "prefect",
+    }
 
 
 def test_state_is_on_volumes(services, stack):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import time
@@ -63,7 +64,8 @@ def pods(kubectl):
     return {deployment["metadata"]["name"]: deployment["spec"]["template"]["spec"] for deployment in deployments}
 
 
-def test_every_pool_has_a_checked_worker_of_each_type(pods):
+def test_every_pool_has_a_checked_worker_of_each_type(pods, kubectl):
+    variables = json.loads(kubectl("get", "configmaps", "--output=json"))["items"][0]["data"]
     pools = PoolSettings()
     expected = {
         "scheduler": ("nudgeflow-schedule", "process"),
@@ -75,7 +77,8 @@ def test_every_pool_has_a_checked_worker_of_each_type(pods):
     assert pods.keys() == expected.keys()
     for name, (pool, kind) in expected.items():
         (worker,) = pods[name]["containers"]
-        assert {f"--pool={pool}", f"--type={kind}", "--with-healthcheck"} <= set(worker["args"])
+        arguments = {re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], each) for each in worker["args"]}
+        assert {f"--pool={pool}", f"--type={kind}", "--with-healthcheck"} <= arguments
         assert worker["livenessProbe"]["httpGet"]["path"] == "/health"
         assert {"secretRef": {"name": "nudgeflow"}} in worker["envFrom"]
 

@@ -41,11 +41,13 @@ OUTSIDE_KEYS = {
     "Source": "max_row_mb",
     "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
     "Phase": "max_sampler_gap log_update_norm",
-    "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds attempts",
-    "RubricSettings": "api_key_variable concurrency timeout_seconds cache",
-    "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options",
-    "Resources": "image gpus memory shared_memory timeout_seconds",
-    "PoolSettings": "type cpu gpu storage lost_worker_seconds job_variables gpu_job_variables",
+    "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds rate_limit_seconds attempts",
+    "RubricSettings": "api_key_variable concurrency timeout_seconds rate_limit_seconds cache",
+    "ExecutorSettings": "kind retries retry_delay_seconds heartbeat_seconds stages environment mounts security_options "
+    "grace_seconds",
+    "RetentionSettings": "versions outputs",
+    "Resources": "image gpus memory shared_memory disk timeout_seconds",
+    "PoolSettings": "type cpu gpu storage lost_worker_seconds placement_seconds job_variables gpu_job_variables",
     "ToolsEnvironment": "concurrency",
     "GymEnvironment": "concurrency",
     "NotifySettings": "webhook_variable events",
@@ -71,7 +73,7 @@ KEYED = {
     "Expectation": "type kwargs datasets severity",
     "RewardSettings": "graders seconds memory_mb ignore_case json_schema ordered_lists pattern database",
     "WeightedGrader": "grader weight name ignore_case json_schema ordered_lists pattern database",
-    "RubricSettings": "url model criteria max_tokens",
+    "RubricSettings": "url model criteria max_tokens reasoning_tokens",
     "CodeSettings": "sandbox processes output_mb packages",
     "RewardModelSettings": "name revision max_tokens device",
     "RewardTrainingSettings": "epochs max_steps batch_size learning_rate",
@@ -86,7 +88,7 @@ KEYED = {
     "ReplayExplore": "probability ramp_steps warmup_steps buffer_size states select draw max_prefix_share revisit "
     "seed_from_judge",
     "MentorExplore": "mixed_share entropy_quantile entropy_floor",
-    "LlmJudgeSettings": "model url verdict_tokens",
+    "LlmJudgeSettings": "model url verdict_tokens reasoning_tokens",
     "SelfJudgeSettings": "verdict_tokens",
     "Plugin": "path options",
     "GroupAdvantage": "normalise",
@@ -132,6 +134,7 @@ SPECIAL_VALUES = {
     "storage": ["file:///store"],
     "memory": ["1g"],
     "shared_memory": ["1g"],
+    "disk": ["1g"],
     "stages": [{"sft": {"gpus": 1}}],
     "events": [["kept"]],
     "commit": ["c" * 40],
@@ -196,6 +199,7 @@ EVERY_SECTION = {
         ]
     },
     "evaluation": {"sampling": {}},
+    "retention": {},
 }
 
 

@@ -11,6 +11,7 @@ spec:
       labels: {app.kubernetes.io/name: cpu-launcher}
     spec:
       serviceAccountName: launcher
+      enableServiceLinks: false # a Service named vllm or prefect would set variables that those misread
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -18,8 +19,8 @@ spec:
       containers:
         - name: worker
           image: nudgeflow:cpu
-          args: [prefect, worker, start, --pool=nudgeflow-cpu, --type=kubernetes, --with-healthcheck]
-          envFrom: [secretRef: {name: nudgeflow}]
+          args: [prefect, worker, start, "--pool=$(CPU_POOL)", --type=kubernetes, --with-healthcheck]
+          envFrom: [configMapRef: {name: schedule}, secretRef: {name: nudgeflow}]
           env:
             - {name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES, value: nudgeflow}
             # Or Prefect would write its password into each Job.
@@ -45,6 +46,7 @@ spec:
       labels: {app.kubernetes.io/name: gpu-launcher}
     spec:
       serviceAccountName: launcher
+      enableServiceLinks: false # a Service named vllm or prefect would set variables that those misread
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -52,8 +54,8 @@ spec:
       containers:
         - name: worker
           image: nudgeflow:cpu
-          args: [prefect, worker, start, --pool=nudgeflow-gpu, --type=kubernetes, --with-healthcheck]
-          envFrom: [secretRef: {name: nudgeflow}]
+          args: [prefect, worker, start, "--pool=$(GPU_POOL)", --type=kubernetes, --with-healthcheck]
+          envFrom: [configMapRef: {name: schedule}, secretRef: {name: nudgeflow}]
           env:
             - {name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES, value: nudgeflow}
             # Or Prefect would write its password into each Job.

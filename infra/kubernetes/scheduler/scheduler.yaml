@@ -21,6 +21,7 @@ spec:
       labels: {app.kubernetes.io/name: scheduler}
     spec:
       automountServiceAccountToken: false
+      enableServiceLinks: false # a Service named vllm or prefect would set variables that those misread
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -52,7 +53,7 @@ spec:
       containers:
         - name: worker
           image: nudgeflow:cpu
-          args: [prefect, worker, start, --pool=nudgeflow-schedule, --type=process, --with-healthcheck]
+          args: [prefect, worker, start, "--pool=$(SCHEDULE_POOL)", --type=process, --with-healthcheck]
           envFrom: *variables
           volumeMounts: *mounts
           resources: *resources

@@ -11,6 +11,7 @@ spec:
       labels: {app.kubernetes.io/name: cpu-worker}
     spec:
       automountServiceAccountToken: false
+      enableServiceLinks: false # a Service named vllm or prefect would set variables that those misread
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -18,8 +19,8 @@ spec:
       containers:
         - name: worker
           image: nudgeflow:cpu
-          args: [prefect, worker, start, --pool=nudgeflow-cpu, --type=process, --with-healthcheck]
-          envFrom: [secretRef: {name: nudgeflow}]
+          args: [prefect, worker, start, "--pool=$(CPU_POOL)", --type=process, --with-healthcheck]
+          envFrom: [configMapRef: {name: schedule}, secretRef: {name: nudgeflow}]
           resources:
             requests: {cpu: "2", memory: 8Gi}
             limits: {memory: 16Gi}

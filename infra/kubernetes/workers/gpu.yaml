@@ -12,6 +12,7 @@ spec:
       labels: {app.kubernetes.io/name: gpu-worker}
     spec:
       automountServiceAccountToken: false
+      enableServiceLinks: false # a Service named vllm or prefect would set variables that those misread
       securityContext:
         runAsNonRoot: true
         fsGroup: 1000
@@ -24,8 +25,9 @@ spec:
       containers:
         - name: worker
           image: nudgeflow:gpu
-          args: [prefect, worker, start, --pool=nudgeflow-gpu, --type=process, --limit=1, --with-healthcheck]
-          envFrom: [secretRef: {name: nudgeflow}]
+          args: [prefect, worker, start, "--pool=$(GPU_POOL)", --type=process, --limit=1, --with-healthcheck]
+          envFrom: [configMapRef: {name: schedule}, secretRef: {name: nudgeflow}]
+          env: [{name: NUDGEFLOW_GPUS, value: "1"}] # so that a stage fails if it finds none
           volumeMounts: [{name: shared-memory, mountPath: /dev/shm}]
           resources:
             requests: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}

@@ -9,5 +9,9 @@ configMapGenerator:
   - name: schedule
     literals:
       - CRON=0 2 * * *
+      # As in params.yaml: tracking.model_name with -schedule, executor.pool.cpu and executor.pool.gpu.
+      - SCHEDULE_POOL=nudgeflow-schedule
+      - CPU_POOL=nudgeflow-cpu
+      - GPU_POOL=nudgeflow-gpu
       - POOL_STORAGE=s3://nudgeflow/stages
       - POOL_TYPE=process

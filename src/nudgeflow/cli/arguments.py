@@ -93,11 +93,11 @@ examples:
   nudgeflow doctor
   nudgeflow doctor --set executor.kind=docker"""
 GC_EXAMPLES = """It keeps what a registered version was made from, what params.yaml would reuse, what a run under way
-needs, and for a week what a stopped run could resume from. Delete a version in MLflow to free its outputs.
+needs, and for a week what a stopped run could resume from. With `retention` set, old versions lose their weights.
 
 examples:
   nudgeflow gc --dry-run
-  nudgeflow gc"""
+  nudgeflow gc --set retention.versions=7"""
 CHECK_EXAMPLES = """examples:
   nudgeflow data check problems.xlsx --sheet Week2
   nudgeflow data check export.csv --column prompt=task --rejects rejects.jsonl"""
@@ -265,6 +265,7 @@ def add_deploy(commands: Any) -> None:
 def add_doctor(commands: Any) -> None:
     summary = "check the GPU, engine, sandbox, servers, remotes and disk"
     parser = _command(commands, "doctor", "doctor:doctor", summary, DOCTOR_EXAMPLES)
+    parser.add_argument("--only", metavar="CHECK", nargs="+", default=[], help="make only these checks")
     add_set_option(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON value")
 

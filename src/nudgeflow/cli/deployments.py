@@ -14,10 +14,12 @@ from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
+from nudgeflow.cli.trigger import provide_trigger
+from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.config.settings import Settings
-from nudgeflow.executors.lifeline import GRACE_SECONDS
 from nudgeflow.executors.pool.job_templates import ENTRY, job_variables
 from nudgeflow.executors.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools, worker_command
 from nudgeflow.executors.pool.storage import check_storage
@@ -26,7 +28,8 @@ from nudgeflow.flows.stage import stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.errors import InputError
 
-STOP_SECONDS = GRACE_SECONDS + 15  # a stage's time to checkpoint, and the flow's to record it
+RECORDING_SECONDS = 15  # after a stage's grace, for the flow to record how it ended
+STOP_SECONDS = GRACE_SECONDS + RECORDING_SECONDS
 
 
 def cron_schedule(cron: str, timezone: str) -> CronSchedule:
@@ -78,6 +81,7 @@ def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSche
             parameters={"workspace": str(pipeline.workspace.root), "overrides": overrides},
             job_variables={"command": shlex.join([sys.executable, *ENTRY])},
         )
+        provide_trigger(name, deployment)
         if client.read_deployment(deployment).paused:
             print("The deployment is paused, and stays so. Resume it in Prefect's UI.", file=sys.stderr)
     return f"{scheduled_retrain.name}/{name}"
@@ -85,10 +89,11 @@ def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSche
 
 def serve_schedule(settings: Settings) -> None:
     """Be the schedule's worker, until SIGINT or SIGTERM."""
-    asyncio.run(_work_until_stopped(ProcessWorker(schedule_pool(settings))))
+    stop_seconds = settings.executor.grace_seconds + RECORDING_SECONDS
+    asyncio.run(_work_until_stopped(ProcessWorker(schedule_pool(settings)), stop_seconds))
 
 
-async def _work_until_stopped(worker: ProcessWorker) -> None:
+async def _work_until_stopped(worker: ProcessWorker, stop_seconds: float) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -99,7 +104,7 @@ async def _work_until_stopped(worker: ProcessWorker) -> None:
         for run in _runs() if stop.result() == signal.SIGTERM else []:
             with suppress(psutil.NoSuchProcess):
                 run.terminate()
-        deadline = time.monotonic() + STOP_SECONDS
+        deadline = time.monotonic() + stop_seconds
         while _runs() and signals.empty() and time.monotonic() < deadline:
             await asyncio.sleep(0.2)
         working.cancel()
@@ -116,6 +121,14 @@ def _runs() -> list[psutil.Process]:
 
 
 def _deploy(client: SyncPrefectClient, flow: Flow[..., Any], name: str, **options: Any) -> UUID:
+    with suppress(ObjectNotFound):  # Prefect would reset what an operator has set there
+        before = client.read_deployment_by_name(f"{flow.name}/{name}")
+        limit = before.global_concurrency_limit
+        options["job_variables"] = before.job_variables | options.get("job_variables", {})
+        options |= {"tags": before.tags, "concurrency_limit": limit and limit.limit}
+        options |= {"concurrency_options": before.concurrency_options}
+        if before.work_pool_name == options["work_pool_name"]:
+            options["work_queue_name"] = before.work_queue_name
     return client.create_deployment(
         client.create_flow(flow),
         name,

@@ -6,12 +6,15 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 from nudgeflow.cli.services import check_mlflow, check_prefect
+from nudgeflow.config.executor import trains
+from nudgeflow.executors.gpus import require_gpus
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.redaction import without_credentials
@@ -38,7 +41,7 @@ class Finding:
 
 def doctor(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):
-        findings = examine(Pipeline.load(arguments.overrides))
+        findings = examine(Pipeline.load(arguments.overrides), arguments.only)
     if arguments.json:
         print(json.dumps({"checks": [asdict(finding) for finding in findings]}))
     else:
@@ -47,9 +50,12 @@ def doctor(arguments: argparse.Namespace) -> int:
     return int(any(finding.status == "failed" for finding in findings))
 
 
-def examine(pipeline: Pipeline) -> list[Finding]:
+def examine(pipeline: Pipeline, only: Sequence[str] = ()) -> list[Finding]:
+    if unknown := [name for name in only if name not in CHECKS]:
+        raise InputError(f"--only {unknown[0]}: no such check. Choose from: {', '.join(CHECKS)}.")
+    names = only or [name for name in CHECKS if name != "workers" or pipeline.settings.executor.kind == "pool"]
     os.environ.update(IMPATIENT, PREFECT_CLIENT_MAX_RETRIES="0")
-    return [_finding(name, check, pipeline) for name, check in CHECKS.items()]
+    return [_finding(name, CHECKS[name], pipeline) for name in names]
 
 
 def _finding(name: str, check: Callable[[Pipeline], str], pipeline: Pipeline) -> Finding:
@@ -69,8 +75,9 @@ def _elsewhere(check: Callable[[Pipeline], str]) -> Callable[[Pipeline], str]:
     def here_or_not(pipeline: Pipeline) -> str:
         if (kind := pipeline.settings.executor.kind) == "process":
             return check(pipeline)
-        place = "in the image" if kind == "docker" else "on a worker"
-        raise Advice(f"Not checked here. Run `nudgeflow doctor --set executor.kind=process` {place}.")
+        if kind == "pool":
+            return "see `workers`"
+        raise Advice("Not checked here. Run `nudgeflow doctor --set executor.kind=process` in the image.")
 
     return here_or_not
 
@@ -80,9 +87,12 @@ def _gpu(pipeline: Pipeline) -> str:
 
     from nudgeflow.models.hardware import pick_hardware
 
+    require_gpus(pipeline.settings, "sft")
     hardware = pick_hardware(pipeline.settings.compute)
     precision = str(hardware.dtype).removeprefix("torch.")
     if hardware.device.type == "cuda":
+        if (used := pipeline.settings.gpus_used("sft")) > torch.cuda.device_count():
+            raise FatalError(f"Training would use {used} GPUs, and this machine has fewer. Lower compute.processes.")
         card = f"{torch.cuda.get_device_name()} with {hardware.memory_bytes / GB:.0f} GB"
         return f"{card}, {torch.cuda.device_count()} in all, in {precision}"
     if hardware.device.type == "cpu" and pipeline.settings.compute.device == "auto":
@@ -118,6 +128,52 @@ def _models(pipeline: Pipeline) -> str:
 def _mlflow(pipeline: Pipeline) -> str:
     check_mlflow(pipeline)
     return pipeline.workspace.tracking_uri
+
+
+def _champion(pipeline: Pipeline) -> str:
+    """MLflow answers even while its artifacts are out of reach."""
+    from mlflow.artifacts import download_artifacts, list_artifacts
+
+    from nudgeflow.tracking.registry import Registry
+    from nudgeflow.tracking.retention import stored_bytes
+
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    champion, experiment = registry.champion(), registry.client.get_experiment_by_name(registry.name)
+    try:
+        if champion is None:
+            if experiment:
+                list_artifacts(f"{experiment.artifact_location}/models")
+            return "none yet"
+        with tempfile.TemporaryDirectory() as scratch:
+            download_artifacts(f"models:/{registry.name}/{champion.version}/MLmodel", dst_path=scratch)
+        if not (size := stored_bytes(registry, champion)):
+            raise FileNotFoundError("the champion's files are missing")
+    except Exception as error:  # each storage library has errors of its own
+        remedy = "Check the object store behind MLflow, and its credentials."
+        raise FatalError(f"MLflow's artifacts cannot be fetched ({str(error)[:300]}). {remedy}") from error
+    return f"version {champion.version} can be fetched, {size / 1e6:,.1f} MB"
+
+
+def _workers(pipeline: Pipeline) -> str:
+    from nudgeflow.executors.pool.pools import check_pools, pool_of
+    from nudgeflow.executors.pool.probe import probe_worker
+
+    check_pools(pipeline.settings)
+    training = next(stage.name for stage in pipeline.stages if trains(stage.name))
+    asked = {
+        "validate": ["sandbox", "mlflow", "champion"],
+        training: ["gpu", "engine", "sandbox", "mlflow", "champion"],
+    }
+    lines: dict[str, list[str]] = {"ok": [], "warning": [], "failed": []}
+    for stage, checks in asked.items():
+        pool, findings = pool_of(pipeline.settings, stage), probe_worker(pipeline, stage, checks)
+        if findings is None:
+            lines["warning"].append(f"{pool}: no worker was free in time. Try again when it is idle.")
+        for each in findings or []:
+            lines[each["status"]].append(f"{pool}, {each['name']}: {each['message'].rstrip('.')}.")
+    if lines["failed"] or lines["warning"]:
+        raise (FatalError if lines["failed"] else Advice)(" ".join(lines["failed"] or lines["warning"]))
+    return " ".join(lines["ok"])
 
 
 def _prefect(pipeline: Pipeline) -> str:
@@ -186,8 +242,10 @@ CHECKS = {
     "sandbox": _elsewhere(_sandbox),
     "models": _models,
     "mlflow": _mlflow,
+    "champion": _champion,
     "prefect": _prefect,
     "executor": _executor,
+    "workers": _workers,
     "dvc-remote": _dvc_remote,
     "git-remote": _git_remote,
     "disk": _disk,

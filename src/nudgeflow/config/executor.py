@@ -10,11 +10,17 @@ from nudgeflow.config.pool import PoolSettings
 
 CPU_KINDS = ("ingest", "validate", "prepare", "start", "gate", "register")
 GPU_KINDS = ("reward-model", "sft", "warm-start", "rl", "export", "evaluate", "score")
+TRAINING_KINDS = ("sft", "warm-start", "rl")  # those that use `compute.processes` and `compute.hosts`
+GRACE_SECONDS = 120
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 
 
 def runs_model(stage: str) -> bool:
     return stage.partition(":")[0] in GPU_KINDS
+
+
+def trains(stage: str) -> bool:
+    return stage.partition(":")[0] in TRAINING_KINDS
 
 
 class Resources(Section):
@@ -23,15 +29,17 @@ class Resources(Section):
     image: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][\w.:/@-]*$")
     """The container image. For `docker` the default is `nudgeflow:gpu` with GPUs, and `nudgeflow:cpu` without."""
     gpus: NonNegativeInt | None = None
-    """How many GPUs to ask for. For `docker` the default is all of this machine's, in stages that run a model."""
+    """How many GPUs to ask for. By default a stage that runs a model gets all, or on a pool those it uses."""
     memory: str | None = None
     """The container's memory limit, such as `32g` or `512m`."""
     shared_memory: str | None = None
     """The size of the container's /dev/shm, such as `8g`. For `docker` the default is `2g`."""
+    disk: str | None = None
+    """The scratch space that a Kubernetes pod requests, such as `200g`."""
     timeout_seconds: PositiveFloat | None = None
     """An attempt that takes longer is stopped, and retried from its checkpoint."""
 
-    @field_validator("memory", "shared_memory", mode="before")
+    @field_validator("memory", "shared_memory", "disk", mode="before")
     @classmethod
     def _read_size(cls, size: Any) -> str | None:
         """Docker and Kubernetes spell sizes differently. Take both, and keep Docker's."""
@@ -52,6 +60,8 @@ class ExecutorSettings(Section):
     """The wait before the first retry. It doubles each time."""
     heartbeat_seconds: PositiveFloat = 1800.0
     """An attempt that shows no sign of work for this long has hung. It is killed and retried."""
+    grace_seconds: PositiveFloat = GRACE_SECONDS
+    """The time that a stage gets to save its work when it is told to stop, as when its pod is evicted."""
     cpu: Resources = Resources()
     """The resources of the data stages, start, gate and register."""
     gpu: Resources = Resources()

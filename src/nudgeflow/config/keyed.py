@@ -20,9 +20,9 @@ UNKEYED: dict[type[Section], set[str]] = {
     GymEnvironment: {"concurrency"},
     DataSettings: {"max_rejected_share"},
     RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
-    RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "cache"},
+    RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "rate_limit_seconds", "cache"},
     Phase: {"max_sampler_gap", "log_update_norm"},
-    LlmJudgeSettings: {"api_key_variable", "concurrency", "timeout_seconds", "attempts"},
+    LlmJudgeSettings: {"api_key_variable", "concurrency", "timeout_seconds", "rate_limit_seconds", "attempts"},
 }
 
 

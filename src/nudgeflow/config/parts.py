@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.base import Section
+from nudgeflow.config.endpoint import EndpointSettings
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -37,20 +38,14 @@ class SelfJudgeSettings(Section):
     """The longest verdict. Raise it for a model that thinks aloud."""
 
 
-class LlmJudgeSettings(Section):
+class LlmJudgeSettings(EndpointSettings):
     kind: Literal["llm"] = "llm"
     model: str | None = None
     """A hub name or folder, by default the phase's teacher; with `url`, the endpoint's name for the model."""
     url: str | None = Field(default=None, pattern=r"^https?://[^@]+$")
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
-    api_key_variable: str | None = None
-    """The environment variable that holds the endpoint's key."""
     verdict_tokens: PositiveInt = 12
     """The longest verdict. Raise it for a model that thinks aloud."""
-    concurrency: PositiveInt = 16
-    """Requests to the endpoint in flight at once."""
-    timeout_seconds: PositiveFloat = 60
-    """The longest wait for one reply."""
     attempts: PositiveInt = 6
     """Tries of one request before the stage fails."""
 

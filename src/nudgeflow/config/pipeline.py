@@ -84,6 +84,15 @@ class GateSettings(Section):
     """A model that passes is not promoted until a person runs `nudgeflow approve`."""
 
 
+class RetentionSettings(Section):
+    """It never touches the champion, its predecessor, what they started from, or a version with an alias."""
+
+    versions: PositiveInt = 7
+    """This many of the newest versions keep their weights in the registry. Older ones keep only their records."""
+    outputs: NonNegativeInt = 1
+    """This many of the newest versions also keep their stages' outputs in the workspace."""
+
+
 class TrackingSettings(Section):
     model_name: str = Field(default="nudgeflow", pattern=r"^\w[\w.-]*$")
     """The name in the MLflow Model Registry, and of the MLflow experiment."""

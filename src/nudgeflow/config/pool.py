@@ -21,6 +21,8 @@ class PoolSettings(Section):
     """An fsspec URL, such as `s3://bucket/nudgeflow`, through which workers exchange outputs and checkpoints."""
     lost_worker_seconds: float = Field(default=300.0, ge=10)
     """A worker that has been silent for this long during a stage is lost, and another resumes the stage."""
+    placement_seconds: float = Field(default=1800.0, ge=1)
+    """How long a Kubernetes Job may wait for a node or for quota, before its attempt fails."""
     job_variables: dict[str, Any] = Field(default_factory=dict)
     """Values for the job template, such as `namespace` or `networks`. Prefect shows them, so put no secret here."""
     gpu_job_variables: dict[str, Any] = Field(default_factory=dict)

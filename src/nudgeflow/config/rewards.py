@@ -14,13 +14,14 @@ from pydantic import (
 )
 
 from nudgeflow.config.base import Section
+from nudgeflow.config.endpoint import EndpointSettings
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 GENERAL_GRADERS = ("exact", "choice", "json", "regex", "sql", "rubric")
 BUILT_IN_GRADERS = ("math", "code", "reward-model", *GENERAL_GRADERS)
 
 
-class RubricSettings(Section):
+class RubricSettings(EndpointSettings):
     url: str = Field(pattern=r"^https?://[^@]+$")
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     model: str
@@ -29,12 +30,6 @@ class RubricSettings(Section):
     """What a response must do to get full marks."""
     max_tokens: PositiveInt = 512
     """The longest judgement. Raise it for a model that thinks aloud."""
-    api_key_variable: str | None = None
-    """The environment variable that holds the endpoint's key."""
-    concurrency: PositiveInt = 16
-    """Requests in flight at once."""
-    timeout_seconds: PositiveFloat = 60
-    """The longest wait for one judgement."""
     cache: str | None = ".nudgeflow/rubric"
     """The folder that keeps each judgement, so that none is paid for twice. Delete it if the judge changes."""
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.environment import Environment, GymEnvironment
-from nudgeflow.config.executor import ExecutorSettings
+from nudgeflow.config.executor import ExecutorSettings, runs_model, trains
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.notify import NotifySettings
 from nudgeflow.config.pipeline import (
@@ -15,6 +15,7 @@ from nudgeflow.config.pipeline import (
     EvaluationSettings,
     ExportSettings,
     GateSettings,
+    RetentionSettings,
     SampleDataSettings,
     TrackingSettings,
 )
@@ -54,6 +55,8 @@ class Settings(Section):
     """Where stages run, and how they are retried."""
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
     """What a scheduled run fetches first."""
+    retention: RetentionSettings | None = None
+    """Which old weights `gc` removes. Unset, it keeps those of every version."""
     notify: NotifySettings = Field(default_factory=NotifySettings)
     """The webhook that hears of failures and promotions."""
 
@@ -83,6 +86,14 @@ class Settings(Section):
         }
         return {name: "math" in each for name, each in named.items() if "math" in each or each <= {*GENERAL_GRADERS}}
 
+    def gpus_used(self, stage: str) -> int:
+        """On each host, if there are GPUs."""
+        compute, scorer = self.compute, self.rewards.reward_model
+        if not runs_model(stage) or compute.device in ("cpu", "mps"):
+            return int(runs_model(stage) and scorer is not None and scorer.device.startswith("cuda"))
+        engine = 1 if compute.engine.url or stage == "reward-model" else compute.engine.tensor_parallel
+        return max(engine, compute.processes if trains(stage) else 1)
+
     @field_validator("rl", mode="before")
     @classmethod
     def _read_rl_off(cls, value: Any) -> Any:
@@ -104,6 +115,18 @@ class Settings(Section):
             )
         if self.model.name == "builtin:vision" and not self.gym:
             raise ValueError("builtin:vision is an action policy; set an `environment` of kind gymnasium")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_gpus(self) -> Self:
+        """Now, and not in the stage that comes after all the training."""
+        stages = [*["sft"] * bool(self.sft), *(f"rl:{phase.name}" for phase in self.rl.phases), "export", "evaluate"]
+        for stage in stages if self.executor.kind != "process" else ():
+            if 0 < (given := self.executor.resources(stage).gpus or 0) < (used := self.gpus_used(stage)):
+                raise ValueError(
+                    f"`executor` gives {stage} {given} of the {used} GPUs that compute.processes or "
+                    "compute.engine.tensor_parallel has it use. Raise its `gpus`, or lower those"
+                )
         return self
 
     @model_validator(mode="after")

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +21,7 @@ from nudgeflow.system.files import write_json
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
 
 BATCH_ROWS = 5000
+BATCH_BYTES = 1 << 20  # tokens and n-grams take a hundred times the memory of their text
 TOO_LONG = "prompt too long"
 OVERLAP = "occurs in an evaluation set"
 REMOVALS = "removals.json"
@@ -204,8 +204,14 @@ class _RowFilter:
 
 
 def _batches(entries: Iterable[IngestedRow]) -> Iterator[list[IngestedRow]]:
-    remaining = iter(entries)
-    while batch := list(islice(remaining, BATCH_ROWS)):
+    batch, size = [], 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry.line)
+        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 

@@ -1,8 +1,11 @@
 """The stage's side of an attempt: reads the flow's request, runs the stage, and leaves the reply."""
 
+import os
 import sys
 from pathlib import Path
 
+from nudgeflow.executors.gpus import require_gpus
+from nudgeflow.executors.lifeline import GRACE_VARIABLE
 from nudgeflow.pipeline.heartbeat import heartbeat
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, StageRequest, heartbeat_path, reply_path
@@ -45,6 +48,8 @@ def _fulfil(name: str, path: Path) -> str:
     with heartbeat(heartbeat_path(path), pipeline.settings.executor.heartbeat_seconds) as beat:
         from nudgeflow.pipeline.runner import execute_stage
 
+        os.environ[GRACE_VARIABLE] = str(pipeline.settings.executor.grace_seconds)
+        require_gpus(pipeline.settings, name)
         stage = pipeline.stage(name)
         for earlier in pipeline.before(stage):
             pipeline.adopt(earlier.name, request.finished[earlier.name])

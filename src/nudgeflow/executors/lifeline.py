@@ -10,7 +10,9 @@ from collections.abc import Callable
 
 from setproctitle import setproctitle
 
-GRACE_SECONDS = 60  # for a stage to write its checkpoint
+from nudgeflow.config.executor import GRACE_SECONDS
+
+GRACE_VARIABLE = "NUDGEFLOW_GRACE_SECONDS"
 
 
 def run_as_child(command: Callable[[], int], arguments: list[str], environment: dict[str, str]) -> None:
@@ -35,8 +37,8 @@ def stop_with_flow(wait_for_its_end: Callable[[], object], kill: Callable[[], ob
 
     def watch() -> None:
         wait_for_its_end()
-        os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which training needs to finish the step
-        time.sleep(GRACE_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which a step that is updating still needs
+        time.sleep(float(os.environ.get(GRACE_VARIABLE, GRACE_SECONDS)))
         kill()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 from nudgeflow.executors.base import Attempt, Executor, Running
-from nudgeflow.executors.lifeline import GRACE_SECONDS
 from nudgeflow.pipeline.request import heartbeat_path
 
 POLL_SECONDS = 1.0
@@ -19,6 +18,7 @@ class AttemptError(Exception):
 def supervise(executor: Executor, attempt: Attempt) -> int:
     """Returns the attempt's exit status. Both of its clocks start when the executor has started it."""
     name, timeout = attempt.stage.name, attempt.resources.timeout_seconds
+    grace = attempt.pipeline.settings.executor.grace_seconds
     with closing(executor.start(attempt)) as running:
         try:
             status = _watch(running, attempt)
@@ -27,11 +27,11 @@ def supervise(executor: Executor, attempt: Attempt) -> int:
         except BaseException:
             running.terminate()
             print(f"{name}: stopping. Training saves a checkpoint first; Ctrl-C skips that.", file=sys.stderr)
-            running.wait(GRACE_SECONDS)
+            running.wait(grace)
             raise
         if status is None:
             running.terminate()  # training writes a checkpoint first
-            if (status := running.wait(GRACE_SECONDS)) != 0:
+            if (status := running.wait(grace)) != 0:
                 raise AttemptError(f"{name} was stopped after {timeout:g} s, its timeout_seconds.")
     return status or 0
 

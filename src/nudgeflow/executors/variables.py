@@ -20,14 +20,17 @@ def stage_variables(settings: Settings) -> dict[str, str]:
 def named_variables(settings: Settings) -> list[str]:
     """Those that the settings ask for."""
     judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
-    return [*settings.executor.environment, *(judge.api_key_variable for judge in judges if judge.api_key_variable)]
+    sections = (settings.rewards, settings.evaluation_rewards)
+    rubrics = [rewards.of(entry).rubric for rewards in sections for entry in rewards.entries]
+    keys = [each.api_key_variable for each in (*judges, settings.rewards.rubric, *rubrics) if each]
+    return list(dict.fromkeys([*settings.executor.environment, *filter(None, keys)]))
 
 
 def require_servers() -> None:
     """Workers cannot reach the stores that are embedded in a workspace."""
     if not os.environ.get("PREFECT_API_URL"):
         raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
-    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith(("http", "databricks")):
+    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
         raise InputError(
             "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
             "both where the flow runs and on every worker."

@@ -44,7 +44,8 @@ def pick_hardware(compute: ComputeSettings) -> Hardware:
     device = torch.device(kind)
     if kind == "cuda":
         device = torch.device(kind, int(os.environ.get("LOCAL_RANK", 0)))
-        if compute.processes > (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        if "LOCAL_RANK" in os.environ and compute.processes > count:  # a stage that does not train may have fewer
             raise InputError(f"compute.processes is {compute.processes}, but this host has {count} GPUs. Lower it.")
         if compute.engine.tensor_parallel > count and not compute.engine.url:
             raise InputError(f"compute.engine.tensor_parallel is more than this host's {count} GPUs. Lower it.")

@@ -11,7 +11,8 @@ from nudgeflow.pipeline.leases import GC_LOCK, Lease, is_locked, read_leases
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.files import read_json
 from nudgeflow.tracking.lineage import LINEAGE
-from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.registry import WEIGHTS_TAG, Registry
+from nudgeflow.tracking.retention import expired_versions, remove_weights, stored_bytes
 from nudgeflow.workspace.repository import Workspace
 
 RESUMABLE_SECONDS = 7 * 24 * 3600  # how long a stopped run's work is kept for it
@@ -40,6 +41,21 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool) -> list[Garbage]:
     return found
 
 
+def expire_weights(pipeline: Pipeline, dry_run: bool) -> dict[int, int]:
+    """The bytes of each version whose registered weights `retention` removes."""
+    if not (policy := pipeline.settings.retention):
+        return {}
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    with registry.lock():  # a rollback would change which are protected
+        expired = [
+            each for each in expired_versions(registry, policy.versions) if each.tags.get(WEIGHTS_TAG) != "removed"
+        ]
+        sizes = {int(version.version): stored_bytes(registry, version) for version in expired}
+        for version in () if dry_run else expired:
+            remove_weights(registry, version)
+    return sizes
+
+
 def _is_unneeded(path: Path, needed: set[str], leases: list[Lease]) -> bool:
     if path.suffix == ".work":
         return _is_old(path)
@@ -53,7 +69,10 @@ def _is_unneeded(path: Path, needed: set[str], leases: list[Lease]) -> bool:
 def _registered_keys(pipeline: Pipeline) -> set[str]:
     """Of every model in the registry, since --set may have given this workspace's runs any name."""
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
-    lineages = (registry.read(str(version.run_id), LINEAGE) for version in registry.all_versions())
+    policy = pipeline.settings.retention
+    expired = {version.run_id for version in expired_versions(registry, policy.outputs)} if policy else set()
+    kept = (version for version in registry.all_versions() if version.run_id not in expired)
+    lineages = (registry.read(str(version.run_id), LINEAGE) for version in kept)
     return {stage["key"] for lineage in lineages for stage in lineage["stages"]}
 
 

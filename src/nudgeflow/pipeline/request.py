@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nudgeflow.system.errors import FatalError, InputError, disk_was_full
+from nudgeflow.system.errors import FatalError, InputError, disk_was_full, refused_access
 from nudgeflow.system.redaction import public, redact
 
 SECRETS_VARIABLE = "NUDGEFLOW_SECRET_SETTINGS"
@@ -54,7 +54,7 @@ class Reply(BaseModel):
         for name, lasting in LASTING_ERRORS.items():
             if isinstance(error, lasting):
                 return cls(error=name, message=str(error))
-        return cls(message=redact(f"{type(error).__name__}: {error}"))
+        return cls(message=refused_access(error) or redact(f"{type(error).__name__}: {error}"))
 
 
 def secret_sections(params: dict[str, Any]) -> dict[str, Any]:

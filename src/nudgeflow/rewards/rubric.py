@@ -1,21 +1,19 @@
 """The `rubric` grader: a model behind a chat endpoint marks each response against the user's criteria."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import httpx
 
 from nudgeflow.config.rewards import RubricSettings
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.endpoint import ChatEndpoint, RefusedTextError
 from nudgeflow.rewards.outages import is_outage
 from nudgeflow.rewards.replies import after_thinking
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, read_json, write_json
 
 FULL_MARKS = 10
@@ -32,15 +30,8 @@ SCORE = re.compile(rf"(?i)(?:\A|\bscore\W{{0,6}}?)(?<!-)(\d+(?:\.\d+)?)(?: ?(?:/
 
 class RubricGrader:
     def __init__(self, settings: RubricSettings) -> None:
-        self._settings, headers = settings, {}
-        if variable := settings.api_key_variable:
-            if not (key := os.environ.get(variable, "").strip()):
-                raise InputError(f"rewards.rubric.api_key_variable is {variable}, which is not set. Export it.")
-            headers["Authorization"] = f"Bearer {key}"
-        limits = httpx.Limits(max_connections=settings.concurrency)
-        self._client = httpx.Client(
-            base_url=settings.url, headers=headers, timeout=settings.timeout_seconds, limits=limits
-        )
+        self._settings = settings
+        self._endpoint = ChatEndpoint(settings, settings.url, settings.model, "rewards.rubric")
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         cases = [_case(*pair) for pair in zip(problems, responses, strict=True)]
@@ -50,7 +41,7 @@ class RubricGrader:
         return [grades[case] for case in cases]
 
     def close(self) -> None:
-        self._client.close()
+        self._endpoint.close()
 
     def _grade(self, case: str) -> Grade:
         settings = self._settings
@@ -61,25 +52,15 @@ class RubricGrader:
         if kept and kept.exists():
             return _read(read_json(kept))
         try:
-            judgement = self._ask(request)
+            judgement = self._endpoint.complete(messages, settings.max_tokens)
+        except RefusedTextError as error:
+            return Grade.of("error", str(error))
         except httpx.HTTPError as error:
             return (Grade.excuse if is_outage(error) else Grade.of)("error", f"{settings.url}: {error!r}")
         grade = _read(judgement)
         if kept and grade.verdict != "error":
             write_json(kept, judgement)
         return grade
-
-    def _ask(self, request: dict[str, Any]) -> str:
-        answer = self._client.post("chat/completions", json=request)
-        if answer.status_code in (401, 403, 404):
-            raise InputError(
-                f"{self._settings.url} refuses the rubric's request ({answer.status_code} {answer.reason_phrase}). "
-                "Check url, model and api_key_variable in rewards.rubric."
-            )
-        try:
-            return str(answer.raise_for_status().json()["choices"][0]["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError) as error:
-            raise httpx.RemoteProtocolError("the reply is no chat completion") from error
 
 
 def _case(problem: Problem, response: str) -> str:

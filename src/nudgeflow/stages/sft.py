@@ -80,5 +80,6 @@ def training_job(context: Context) -> Job:
         seed=context.settings.seed,
         checkpoints=context.checkpoints,
         meeting=context.workspace.state("hosts"),
+        grace_seconds=context.settings.executor.grace_seconds,
         report=context.report,
     )

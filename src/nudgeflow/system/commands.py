@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from nudgeflow.system.errors import FatalError, InputError, disk_was_full
+from nudgeflow.system.errors import FatalError, InputError, disk_was_full, refused_access
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
@@ -22,6 +22,9 @@ def exit_status(command: Callable[[], int | None]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
+        if refusal := refused_access(error):
+            print(f"error: {refusal}", file=sys.stderr)
+            return 1
         if not disk_was_full(error):
             raise
         print("error: a disk is full. Make room (see `nudgeflow gc`); the same command then resumes.", file=sys.stderr)

@@ -6,6 +6,7 @@ from nudgeflow.system.redaction import redact
 
 # Libraries in Rust and C, and DVC, pass the system's words on in errors of their own.
 _NO_SPACE = re.compile(r"no space left on device|disk quota exceeded|disk is full", re.IGNORECASE)
+_READ_ONLY = re.compile(r"read-only file system|readonly database", re.IGNORECASE)
 
 
 class _RedactedError(Exception):
@@ -21,6 +22,18 @@ class InputError(_RedactedError):
 
 class FatalError(_RedactedError):
     """A failure that would recur on every attempt, such as a non-finite loss. Exit status 1."""
+
+
+def refused_access(error: BaseException | None) -> str | None:
+    """A sentence with the remedy, if a read-only disk or a file's permissions lie behind the error."""
+    while error is not None:
+        denied = isinstance(error, PermissionError) and error.filename
+        if denied or (not isinstance(error, _RedactedError) and _READ_ONLY.search(str(error))):
+            cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+            remedy = "Give this user the right to write to the workspace; the same command then resumes."
+            return redact(f"{str(cause).splitlines()[0].rstrip('.')}. {remedy}")
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def disk_was_full(error: BaseException | None) -> bool:

@@ -22,6 +22,7 @@ from nudgeflow.system.files import read_json
 from nudgeflow.workspace.repository import Workspace
 
 ALIAS = "champion"
+WEIGHTS_TAG = "weights"  # only on a version whose weights `retention` has let go of
 
 
 class Champion(TypedDict):
@@ -107,6 +108,7 @@ class Registry:
         )
 
     def promote(self, version: ModelVersion) -> None:
+        _require_weights(version)
         self.client.set_registered_model_alias(self.name, ALIAS, version.version)
 
     def roll_back(self) -> tuple[int, int]:
@@ -117,6 +119,7 @@ class Registry:
             if not (previous := champion.tags.get("judged_against", "")).isdigit():
                 raise InputError(f"Version {champion.version} is the first champion, so there is none to restore.")
             restored = self.resolve(previous)
+            _require_weights(restored)
             self.tag(champion, "rolled_back", "true")
             self.promote(restored)
         return int(champion.version), int(restored.version)
@@ -144,6 +147,7 @@ class Registry:
     @contextmanager
     def weights(self, version: int) -> Iterator[Path]:
         """A version's Hugging Face folder."""
+        _require_weights(self.resolve(str(version)))
         with tempfile.TemporaryDirectory(dir=self.workspace.state("tmp")) as scratch:
             root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name}/{version}", dst_path=scratch))
             yield root / mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
@@ -152,6 +156,14 @@ class Registry:
         with _tolerate("RESOURCE_DOES_NOT_EXIST"):
             return dict(self.client.get_registered_model(self.name).aliases)
         return {}
+
+
+def _require_weights(version: ModelVersion) -> None:
+    if WEIGHTS_TAG in version.tags:
+        raise InputError(
+            f"`retention` has removed the weights of version {version.version}. Choose another, or make them again "
+            f"with the commands that `nudgeflow lineage {version.name}@{version.version}` gives."
+        )
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 The first host leaves an invitation there. Each of the others takes a seat, and starts its ranks on the same task.
 """
 
+import math
 import os
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.config.model import ComputeSettings
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json, write_json
@@ -31,13 +33,15 @@ class Rendezvous:
     port: int
     hosts: int
     processes: int
+    grace_seconds: float = GRACE_SECONDS
 
     @classmethod
-    def here(cls, compute: ComputeSettings) -> "Rendezvous":
-        address = LOOPBACK if compute.hosts == 1 else compute.address or socket.gethostname()
+    def here(cls, compute: ComputeSettings, grace_seconds: float = GRACE_SECONDS) -> "Rendezvous":
+        named = compute.address or os.environ.get("NUDGEFLOW_POD_IP") or socket.gethostname()
+        address = LOOPBACK if compute.hosts == 1 else named
         try:
             with socket.create_server((address, 0)) as probe:
-                return cls(address, probe.getsockname()[1], compute.hosts, compute.processes)
+                return cls(address, probe.getsockname()[1], compute.hosts, compute.processes, grace_seconds)
         except OSError as error:
             raise InputError(f"{address} is not an address of this host ({error}). Set compute.address.") from error
 
@@ -53,6 +57,7 @@ class Rendezvous:
     def start(self, seat: int, module: str, folder: Path) -> "subprocess.Popen[bytes]":
         """Runs the module on this host's ranks, through torchrun."""
         defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self.processes))}
+        defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(self.grace_seconds))
         if sys.platform == "linux" and (interface := self._interface()):
             defaults["GLOO_SOCKET_IFNAME"] = interface
         options = [f"--nnodes={self.hosts}", f"--node-rank={seat}", f"--nproc-per-node={self.processes}"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.envs import EnvFactory
 from nudgeflow.models.loading import model_at
@@ -25,6 +26,7 @@ class Job:
     seed: int = 0
     checkpoints: Path | None = None  # where to checkpoint, and to resume from
     meeting: Path | None = None  # with several hosts, a shared folder in which the others find the job
+    grace_seconds: float = GRACE_SECONDS  # from SIGTERM until torchrun kills the ranks
     report: Callable[[int, int, Metrics], None] = lambda step, steps, metrics: None
 
     def model_of(self, earlier_output: Path | None) -> ModelSettings:

@@ -14,6 +14,7 @@ from nudgeflow.models.world import World
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.job import MODEL_FOLDER, Job, Metrics
 from nudgeflow.training.policy import Policy
+from nudgeflow.training.preemption import Preemption
 from nudgeflow.training.validation import Validation
 
 # Metrics that are also summed over the run.
@@ -83,26 +84,29 @@ def take_steps(
     elif validator:
         report(0, validator.validate(0))
     last_saved = time.monotonic()
-    with noting_sigterm(enabled=checkpoints is not None) as terminated, ExitStack() as leaving:
+    with ExitStack() as leaving:
+        preemption = None
         if checkpoints:
             leaving.callback(checkpoints.wait)
+            if threading.current_thread() is threading.main_thread():
+                preemption = leaving.enter_context(Preemption(checkpoints, world, totals["steps"]))
+                preemption.between_steps(totals["steps"], tensors(), state())
         for step in range(totals["steps"], steps):
             if validator and validator.has_stalled:
                 break
             metrics = _timed_step(trainer, step)
+            if preemption:
+                preemption.before_change()  # if the step had no update
             totals.update({name: int(metrics[name]) for name in COUNTS if name in metrics}, steps=1)
             report(step + 1, metrics | (validator.observe(step + 1, metrics) if validator else {}))
-            due = time.monotonic() - last_saved >= job.compute.checkpoint_seconds
-            stop, due = map(any, zip(*world.gather((terminated.is_set(), due)), strict=True))
-            if checkpoints and stop:
-                checkpoints.save(step + 1, tensors(), state())
-            elif checkpoints and due:
+            due = any(world.gather(time.monotonic() - last_saved >= job.compute.checkpoint_seconds))
+            if checkpoints and due:
                 checkpoints.save_in_background(step + 1, tensors(), state())
                 last_saved = time.monotonic()
             elif checkpoints:
                 checkpoints.raise_failure()
-            if stop:
-                raise SystemExit(128 + signal.SIGTERM)
+            if preemption:
+                preemption.between_steps(step + 1, tensors(), state())
     return totals
 
 
@@ -115,7 +119,7 @@ def _timed_step(trainer: Trainer, step: int) -> Metrics:
 
 @contextmanager
 def noting_sigterm(enabled: bool = True) -> Iterator[threading.Event]:
-    """Turns SIGTERM into an event, so that the step under way can be finished and saved."""
+    """Turns SIGTERM into an event, so that the caller chooses when to stop."""
     terminated = threading.Event()
     if not enabled or threading.current_thread() is not threading.main_thread():
         yield terminated

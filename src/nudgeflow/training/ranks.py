@@ -32,7 +32,7 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
         return train(job)
     if compute.hosts > 1 and not job.meeting:
         raise InputError("Training on several hosts needs `Job.meeting`: a folder on a disk that they share.")
-    place, rendezvous = job.meeting if compute.hosts > 1 else None, Rendezvous.here(compute)
+    place, rendezvous = job.meeting if compute.hosts > 1 else None, Rendezvous.here(compute, job.grace_seconds)
     with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as name, noting_sigterm() as terminated:
         folder = Path(name)  # only this user can write there, which makes the pickle safe
         events = folder / "events.jsonl"

@@ -55,6 +55,11 @@ class Workspace:
     @property
     def tracking_uri(self) -> str:
         self.relocate()  # here, as every way into MLflow begins with its address
+        if os.environ.get("MLFLOW_TRACKING_URI", "").lower().startswith("databricks"):
+            raise InputError(
+                "MLFLOW_TRACKING_URI names Databricks, which nudgeflow does not support: its registry cannot search "
+                "versions by tag. Give the http address of an MLflow server, or unset it."
+            )
         return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{self.state('mlflow') / 'mlflow.db'}"
 
     def relocate(self) -> None:

@@ -21,7 +21,7 @@ from docker.utils.socket import frames_iter
 from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, SHARED_MEMORY, ExecutorSettings, runs_model
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.docker.access import stage_access
-from nudgeflow.executors.lifeline import GRACE_SECONDS
+from nudgeflow.executors.gpus import GPUS_VARIABLE
 from nudgeflow.executors.variables import stage_variables
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.request import secret_environment
@@ -99,7 +99,7 @@ class RunningContainer:
         if self._relay.is_alive():
             return None
         try:
-            status = int(self._container.wait(timeout=2 * GRACE_SECONDS)["StatusCode"])
+            status = int(self._container.wait(timeout=ENGINE_SECONDS)["StatusCode"])
             self._container.reload()
         except ENGINE_ERRORS:  # someone removed it, or the engine went away
             return -signal.SIGKILL
@@ -126,13 +126,14 @@ def container_options(client: Any, attempt: Attempt) -> dict[str, Any]:
     name = _image_name(settings, stage.name)
     image = _find_image(client, name)
     environment, mounts = stage_access(attempt.pipeline)
+    gpus = _gpus(settings, stage.name)
     features = " ".join(client.info().get("SecurityOptions") or [])
     return {
         "image": image.id,  # the name could move to another image meanwhile
         "command": ["python", "-P", "-m", ENTRY, code_digest(stage.module), *attempt.arguments],
         "name": f"nudgeflow-{stage.slug}-{os.urandom(4).hex()}",
         "labels": {"nudgeflow.workspace": str(root), "nudgeflow.stage": stage.name, "nudgeflow.flow": str(os.getpid())},
-        "environment": environment | {"NUDGEFLOW_IMAGE": _with_digest(name, image)},
+        "environment": environment | {"NUDGEFLOW_IMAGE": _with_digest(name, image), GPUS_VARIABLE: str(abs(gpus))},
         "mounts": mounts,
         "working_dir": str(root),
         "network_mode": "host",  # MLflow, a judge or vLLM may be on this machine's loopback
@@ -140,7 +141,7 @@ def container_options(client: Any, attempt: Attempt) -> dict[str, Any]:
         "mem_limit": attempt.resources.memory,
         "memswap_limit": attempt.resources.memory,  # memory and swap together, so no swap
         "shm_size": attempt.resources.shared_memory or SHARED_MEMORY,
-        "device_requests": gpu_requests(_gpus(settings, stage.name)),
+        "device_requests": gpu_requests(gpus),
         # SELinux would keep the container out of the workspace, unless that were relabelled for good.
         "security_opt": [*(["label=disable"] if "name=selinux" in features else []), *settings.security_options],
         **calling_user(features),

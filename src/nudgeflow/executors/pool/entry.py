@@ -12,5 +12,9 @@ if __name__ == "__main__":
         if name.startswith(("AWS_", "MLFLOW_", "HF_", "VLLM_")):
             del os.environ[name]
     quieten_dependencies()
+    if "JOB_COMPLETION_INDEX" in os.environ:
+        from nudgeflow.executors.pool.pod import enter_pod
+
+        enter_pod()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or Prefect dies before it records how the run ended
     runpy.run_module("prefect.engine", run_name="__main__")

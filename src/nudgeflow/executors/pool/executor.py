@@ -17,7 +17,8 @@ from prefect.states import Cancelled
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.job import PULSE, RESULT, STOP, Result, pack
 from nudgeflow.executors.pool.job_templates import job_variables
-from nudgeflow.executors.pool.pools import has_workers, pool_of, stage_deployment, worker_command
+from nudgeflow.executors.pool.job_watch import JobWatch
+from nudgeflow.executors.pool.pools import default_namespace, has_workers, pool_of, stage_deployment, worker_command
 from nudgeflow.executors.pool.storage import Storage, stored_attempts, stored_output, stored_work
 from nudgeflow.pipeline.leases import is_locked
 from nudgeflow.pipeline.request import Reply, heartbeat_path, reply_path
@@ -57,6 +58,7 @@ class RemoteRun:
         self._status: int | None = None
         self._pulse: Any = None
         self._heard = time.monotonic()
+        self._watch: JobWatch | None = None
 
     def begin(self) -> None:
         # The locks that the stage would hold if it ran here.
@@ -92,6 +94,9 @@ class RemoteRun:
                 self._storage.remove(self._folder)  # a worker that still has the job stops when it sees this
             with suppress(Exception):
                 self._cancel()
+            # Kubernetes removes a finished Job, whose pod may still be reporting to Prefect.
+            if self._watch and (self._run_id or self._status != 0):
+                self._watch.delete_jobs()
 
     def _submit(self) -> None:
         settings, stage = self._attempt.pipeline.settings, self._entry.stage
@@ -100,6 +105,11 @@ class RemoteRun:
         self._entry.work.mkdir(parents=True, exist_ok=True)  # gc learns of the stored checkpoints from it
         self._storage.remove(stored_attempts(stage, self._entry.key))  # stops the worker of a flow that was killed
         pack(self._attempt, self._ingredients, self._storage, self._folder)
+        if settings.executor.pool.type == "kubernetes":
+            namespace = variables.get("namespace") or default_namespace(self._client, pool)
+            self._watch = JobWatch(namespace, self._entry.key, settings.executor.pool.placement_seconds, self._say)
+            self._watch.delete_jobs()
+            variables["key"] = self._watch.key
         run = self._client.create_flow_run_from_deployment(
             deployment,
             name=f"{self._attempt.stage.slug}-{flow_run.name}",
@@ -123,14 +133,17 @@ class RemoteRun:
             self._heard = time.monotonic()  # the worker cannot have been heard
             return None
         if result:
-            self._run_id = None
-            return Result.model_validate(result)
+            ended = Result.model_validate(result)
+            return self._explained(ended, bool(ended.status and not ended.reply))
         if state and state.is_final():
-            self._run_id = None
-            return _failure(f"its run on the pool ended as {state.name}. {state.message or ''}".strip())
+            return self._explained(
+                _failure(f"its run on the pool ended as {state.name}. {state.message or ''}".strip())
+            )
+        if self._watch and self._run_id and (failure := self._watch.failure(self._run_id)):
+            return Result(status=1, reply=failure)
         if state and state.is_cancelling():  # someone pressed Cancel, which a job's container cannot notice itself
             self.terminate()
-        if pulse != self._pulse or (state and state.is_scheduled()):
+        if pulse != self._pulse or (state and state.is_scheduled()) or (self._watch and self._watch.trouble):
             self._pulse, self._heard = pulse, time.monotonic()
             heartbeat_path(self._attempt.request).touch()
         patience = self._attempt.pipeline.settings.executor.pool.lost_worker_seconds
@@ -139,6 +152,12 @@ class RemoteRun:
                 f"its worker is lost: it was silent for {patience:g} s (executor.pool.lost_worker_seconds)."
             )
         return None
+
+    def _explained(self, result: Result, is_unclear: bool = True) -> Result:
+        """The run is over. Kubernetes may know better than its worker why."""
+        run, self._run_id = self._run_id, None
+        cause = self._watch.cause_of_death(run) if self._watch and run and is_unclear else None
+        return result.model_copy(update={"reply": cause}) if cause else result
 
     def _finish(self, result: Result) -> None:
         if result.reply and result.reply.key:

@@ -1,23 +1,28 @@
 """How each type of worker starts a stage: a pool's job template, and the values that a stage fills it with."""
 
+import math
 import re
 from typing import Any
 
-from nudgeflow.config.executor import SHARED_MEMORY, Resources, runs_model
+from nudgeflow.config.executor import GRACE_SECONDS, SHARED_MEMORY, Resources, runs_model, trains
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pool import PoolType
 from nudgeflow.config.settings import Settings
+from nudgeflow.executors.gpus import GPUS_VARIABLE, gpus_to_request
 from nudgeflow.executors.variables import named_variables
 from nudgeflow.system.errors import InputError
 
 ENTRY = ["-P", "-m", "nudgeflow.executors.pool.entry"]
 GPU = "nvidia.com/gpu"
-STOP_SECONDS = 120  # for an evicted pod to checkpoint and upload
+STOP_SECONDS = GRACE_SECONDS
+KEY_LABEL = "nudgeflow/key"
+SCRATCH, CACHE = "/scratch", "/home/nudgeflow/.cache"
 # What a Docker worker hands on from its own environment. Prefect sees to its own variables.
 HANDED_ON = (
     *("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"),
     *("AWS_EC2_METADATA_DISABLED", "HF_ENDPOINT", "HF_TOKEN", "VLLM_API_KEY"),
+    "MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD",
 )
 
 DOCKER = {
@@ -43,13 +48,14 @@ POD = {
     "parallelism": 1,  # Prefect insists on these two here
     "completions": 1,
     "restartPolicy": "Never",
-    "terminationGracePeriodSeconds": STOP_SECONDS,
+    "terminationGracePeriodSeconds": "{{ grace_seconds }}",
+    "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT to a URL, which vLLM refuses
     "serviceAccountName": "{{ service_account_name }}",
     "automountServiceAccountToken": False,
     "imagePullSecrets": "{{ image_pull_secrets }}",
     "nodeSelector": "{{ node_selector }}",
     "tolerations": "{{ tolerations }}",
-    "securityContext": {"runAsNonRoot": True},
+    "securityContext": {"runAsNonRoot": True, "fsGroup": 1000, "seccompProfile": {"type": "{{ seccomp_profile }}"}},
     "containers": [
         {
             "name": "prefect-job",
@@ -57,16 +63,25 @@ POD = {
             "imagePullPolicy": "{{ image_pull_policy }}",
             "command": ["python"],
             "args": ENTRY,
-            "workingDir": "/scratch",
-            "env": "{{ env }}",
+            "workingDir": SCRATCH,
+            "env": [{"name": "NUDGEFLOW_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
             "envFrom": [{"secretRef": {"name": "{{ env_from }}"}}],
-            "resources": {"requests": {"cpu": "{{ cpu }}"}, "limits": {"memory": "{{ memory }}", GPU: "{{ gpus }}"}},
-            "securityContext": {"allowPrivilegeEscalation": False},
-            "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, {"name": "shm", "mountPath": "/dev/shm"}],
+            "resources": {
+                "requests": {"cpu": "{{ cpu }}", "ephemeral-storage": "{{ disk }}"},
+                "limits": {"memory": "{{ memory }}", GPU: "{{ gpus }}"},
+            },
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+            "volumeMounts": [
+                {"name": "scratch", "mountPath": SCRATCH},
+                {"name": "cache", "mountPath": CACHE},
+                {"name": "shm", "mountPath": "/dev/shm"},
+            ],
         }
     ],
     "volumes": [
-        {"name": "scratch", "emptyDir": {}},
+        # Without a claim, Kubernetes makes each an emptyDir.
+        {"name": "scratch", "persistentVolumeClaim": "{{ scratch_claim }}"},
+        {"name": "cache", "persistentVolumeClaim": "{{ cache_claim }}"},
         {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "{{ shared_memory }}"}},
     ],
 }
@@ -76,9 +91,15 @@ KUBERNETES = {
     "job_manifest": {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"namespace": "{{ namespace }}"},
-        # The flow retries, so Kubernetes must not.
-        "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": 3600, "template": {"spec": POD}},
+        "metadata": {"namespace": "{{ namespace }}", "labels": {KEY_LABEL: "{{ key }}"}},
+        "spec": {
+            "backoffLimit": 0,  # the flow retries, so Kubernetes must not
+            "ttlSecondsAfterFinished": 60,  # Prefect has the log
+            "completionMode": "Indexed",
+            "completions": "{{ hosts }}",
+            "parallelism": "{{ hosts }}",
+            "template": {"spec": POD},
+        },
     },
 }
 CONFIGURATIONS: dict[PoolType, dict[str, Any]] = {
@@ -91,6 +112,8 @@ DEFAULTS = {
     "image_pull_policy": "IfNotPresent",
     "namespace": "nudgeflow",
     "env_from": "nudgeflow",
+    "seccomp_profile": "RuntimeDefault",
+    "hosts": 1,
 }
 
 
@@ -107,15 +130,25 @@ def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
         raise InputError(f"executor.pool: a {pool.type} pool has no job variable {unknown[0]!r}. {hint}")
     if not isinstance(chosen.get("env", {}), dict):
         raise InputError("executor.pool: the job variable `env` must map names to values, as in {HF_HOME: /cache}.")
+    hosts = settings.compute.hosts if trains(stage) else 1
+    if hosts > 1 and not (pool.type == "kubernetes" and chosen.get("scratch_claim")):
+        raise InputError(
+            "On a pool, compute.hosts needs executor.pool.type=kubernetes, and a ReadWriteMany claim that the pods "
+            "share. Name it in executor.pool.gpu_job_variables.scratch_claim."
+        )
     if pool.type == "process":
-        return chosen
+        return chosen | (
+            {"env": {GPUS_VARIABLE: str(resources.gpus), **chosen.get("env", {})}} if resources.gpus else {}
+        )
     if resources.image is None:
         key = f"executor.{'gpu' if runs_model(stage) else 'cpu'}.image"
         raise InputError(f"A {pool.type} pool needs an image for {stage}. Set {key} to one that its workers can get.")
-    gpus = int(runs_model(stage)) if resources.gpus is None else resources.gpus
-    variables = _for_docker(settings, resources, gpus) if pool.type == "docker" else _for_kubernetes(resources, gpus)
-    env = {"NUDGEFLOW_IMAGE": resources.image, **variables.get("env", {}), **chosen.get("env", {})}
-    variables |= {"image": resources.image, **chosen, "env": env}
+    gpus = gpus_to_request(settings, stage)
+    variables = (_for_docker if pool.type == "docker" else _for_kubernetes)(settings, resources, gpus)
+    env = {"NUDGEFLOW_IMAGE": resources.image, GPUS_VARIABLE: str(gpus)} | variables.get("env", {})
+    variables |= {"image": resources.image, **chosen, "env": env | chosen.get("env", {})}
+    variables |= {"hosts": hosts} if hosts > 1 else {}
+    variables |= {name: {"claimName": chosen[name]} for name in ("scratch_claim", "cache_claim") if chosen.get(name)}
     return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -130,8 +163,10 @@ def _for_docker(settings: Settings, resources: Resources, gpus: int) -> dict[str
     }
 
 
-def _for_kubernetes(resources: Resources, gpus: int) -> dict[str, Any]:
+def _for_kubernetes(settings: Settings, resources: Resources, gpus: int) -> dict[str, Any]:
     return {
+        "grace_seconds": math.ceil(settings.executor.grace_seconds),
+        "disk": resources.disk and f"{resources.disk.upper()}i",
         "memory": resources.memory and f"{resources.memory.upper()}i",
         "shared_memory": f"{(resources.shared_memory or SHARED_MEMORY).upper()}i",
         "gpus": gpus or None,

@@ -1,10 +1,12 @@
 """The work pools and the deployments on them, as the Prefect server has them."""
 
+from contextlib import suppress
 from uuid import UUID
 
+from jsonpatch import JsonPatch, JsonPatchException, JsonPointerException
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.actions import VariableCreate, VariableUpdate, WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.objects import WorkerStatus
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
@@ -35,12 +37,31 @@ def worker_command(settings: Settings, pool: str) -> str:
 
 
 def provide_pool(client: SyncPrefectClient, name: str, kind: PoolType) -> None:
-    """Make the pool, or renew its job template. Its pause and its concurrency limit are left as they are."""
+    """Make the pool, or renew its job template. An operator's edits to either are kept."""
+    template = job_template(kind)
+    with suppress(ObjectAlreadyExists):  # not asked beforehand, as a worker that is starting makes its pool too
+        client.create_work_pool(WorkPoolCreate(name=name, type=kind, base_job_template=template))
+    _check_type(client, name, kind)
+    pool = client.read_work_pool(name)
+    # What the last `deploy` wrote tells the operator's edits from an older release's template.
+    record = f"nudgeflow-template-{pool.id}"
+    written = client.read_variable_by_name(record)
+    edits = JsonPatch.from_diff(written.value, pool.base_job_template) if written else JsonPatch([])
     try:
-        client.create_work_pool(WorkPoolCreate(name=name, type=kind, base_job_template=job_template(kind)))
-    except ObjectAlreadyExists:  # not asked beforehand, as a worker that is starting makes its pool too
-        _check_type(client, name, kind)
-        client.update_work_pool(name, WorkPoolUpdate(base_job_template=job_template(kind)))
+        client.update_work_pool(name, WorkPoolUpdate(base_job_template=edits.apply(template)))
+    except (JsonPatchException, JsonPointerException) as error:
+        raise InputError(
+            f"The edits to the job template of {name} do not fit this release's ({error}). They are: {edits}. "
+            f"Run `prefect variable unset {record}`, deploy again, and repeat them."
+        ) from error
+    if written:
+        client.update_variable(VariableUpdate(name=record, value=template))
+    else:
+        client.create_variable(VariableCreate(name=record, value=template))
+
+
+def default_namespace(client: SyncPrefectClient, pool: str) -> str:
+    return str(client.read_work_pool(pool).base_job_template["variables"]["properties"]["namespace"]["default"])
 
 
 def stage_deployment(client: SyncPrefectClient, settings: Settings, pool: str) -> UUID:

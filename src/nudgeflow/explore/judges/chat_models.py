@@ -1,7 +1,6 @@
 """Where a judge's model runs: in an engine of ours, or behind an OpenAI-compatible endpoint."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,11 @@ from nudgeflow.explore.judges.language_model import Question
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.control_tokens import break_up
 from nudgeflow.models.packing import shared_length
+from nudgeflow.rewards.endpoint import LONGEST_PAUSE, ChatEndpoint, RefusedTextError, asked_pause
 from nudgeflow.sampling.base import Engine, Request
 from nudgeflow.system.errors import InputError
 
-_LONGEST_PAUSE = 60.0
+MOST_UNANSWERED = 64  # more than the rollouts of one problem, which a filter may refuse together
 # An endpoint tokenizes the question itself, with a tokenizer that we cannot see. These are the usual spellings.
 _CONTROL_TOKENS = re.compile(r"<[|\uff5c][^\s<>]+>|<\w+\|>|<(?:/?s|[be]os|(?:start|end)_of_turn)>|\[/?INST\]")
 
@@ -55,17 +55,8 @@ class JudgeUnavailableError(Exception):
 class EndpointChat:
     def __init__(self, settings: LlmJudgeSettings) -> None:
         self.settings = settings
-        headers = {}
-        if variable := settings.api_key_variable:
-            if not os.environ.get(variable, "").strip():
-                raise InputError(f"The judge's api_key_variable is {variable}, which is not set. Export it.")
-            headers["Authorization"] = f"Bearer {os.environ[variable].strip()}"
-        self.client = httpx.Client(
-            base_url=settings.url or "",
-            headers=headers,
-            timeout=settings.timeout_seconds,
-            limits=httpx.Limits(max_connections=settings.concurrency),
-        )
+        self._endpoint = ChatEndpoint(settings, settings.url or "", settings.model or "", "explore.judge")
+        self._unanswered = 0  # in a row
 
     def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]:
         retrying = tenacity.Retrying(
@@ -85,28 +76,27 @@ class EndpointChat:
             ) from error
 
     def close(self) -> None:
-        self.client.close()
+        self._endpoint.close()
 
     def _post(self, question: str, max_tokens: int) -> str:
-        question = break_up(question, _CONTROL_TOKENS)
-        body = {"model": self.settings.model, "messages": [{"role": "user", "content": question}]}
-        response = self.client.post("chat/completions", json=body | {"max_tokens": max_tokens, "temperature": 0})
-        if response.is_client_error and response.status_code not in (408, 409, 429):
-            raise InputError(
-                f"The judge at {self.settings.url} refuses the request ({response.status_code} "
-                f"{response.reason_phrase}). Check the judge's url, model and api_key_variable, and that the "
-                "model's context holds a problem with its response."
-            )
-        response.raise_for_status()
+        """Empty where there is no answer, which leaves the rollout as it is."""
+        messages, reply, cause = [{"role": "user", "content": break_up(question, _CONTROL_TOKENS)}], "", "it was empty"
         try:
-            return str(response.json()["choices"][0]["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError) as error:
-            raise httpx.DecodingError("the reply is no chat completion") from error
+            reply = self._endpoint.complete(messages, max_tokens)
+        except RefusedTextError as error:
+            cause = str(error)
+        self._unanswered = 0 if reply.strip() else self._unanswered + 1
+        if self._unanswered >= MOST_UNANSWERED:
+            raise InputError(
+                f"The judge at {self.settings.url} left {MOST_UNANSWERED} questions in a row unanswered, so it would "
+                f"never intervene. The last: {cause.rstrip('.')}. Mend that, or choose another model."
+            )
+        return reply
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
     """Exponential backoff, or longer if the endpoint asks for it."""
     error = state.outcome.exception() if state.outcome else None
-    asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx.HTTPStatusError) else ""
+    asked = asked_pause(error.response) if isinstance(error, httpx.HTTPStatusError) else 0
     backoff = (tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25))(state)
-    return min(max(backoff, float(asked) if asked.isdecimal() else 0), _LONGEST_PAUSE)
+    return min(max(backoff, asked), LONGEST_PAUSE)

@@ -1,0 +1,79 @@
+"""Runs `doctor` on a worker of a pool, in the container or pod that a stage would get."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+from prefect.states import Cancelled
+
+from nudgeflow.executors.pool.job import RESULT
+from nudgeflow.executors.pool.job_templates import job_variables
+from nudgeflow.executors.pool.job_watch import JobWatch
+from nudgeflow.executors.pool.pools import default_namespace, pool_of, stage_deployment
+from nudgeflow.executors.pool.storage import Storage
+from nudgeflow.pipeline.code import code_digest
+from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.errors import FatalError
+from nudgeflow.system.files import write_json
+from nudgeflow.system.redaction import public, redact
+
+PROBE = "probe.json"
+PROBE_SECONDS = 180
+OTHER_CODE = "It has another version of nudgeflow. Install the flow's there, or rebuild its image."
+
+
+def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict[str, str]] | None:
+    """The findings of a worker that could take this stage. None if none was free in time."""
+    settings, name, module = pipeline.settings, uuid.uuid4().hex, pipeline.stage(stage).module
+    pool, storage, folder = pool_of(settings, stage), Storage(settings.executor.pool.storage), f"checks/{name}"
+    variables, watch = job_variables(settings, stage), None
+    asked = {"params": public(pipeline.params), "checks": checks, "module": module, "code": code_digest(module)}
+    with get_client(sync_client=True) as client:
+        deployment = stage_deployment(client, settings, pool)
+        if settings.executor.pool.type == "kubernetes":
+            watch = JobWatch(
+                variables.get("namespace") or default_namespace(client, pool), name, PROBE_SECONDS / 2, print
+            )
+            variables |= {"key": watch.key, "hosts": 1}
+        storage.write(f"{folder}/{PROBE}", asked)
+        parameters, found = {"storage": storage.url, "folder": folder}, None
+        run = client.create_flow_run_from_deployment(deployment, parameters=parameters, job_variables=variables).id
+        try:
+            deadline = time.monotonic() + PROBE_SECONDS
+            while time.monotonic() < deadline:
+                state = client.read_flow_run(run).state
+                if (found := storage.read(f"{folder}/{RESULT}")) is not None:
+                    break
+                if state and state.is_final():
+                    raise FatalError(f"{pool}: a trial run ended as {state.name}. {state.message}")
+                if watch and (failure := watch.failure(run)):
+                    raise FatalError(f"{pool}: {failure.message}")
+                time.sleep(1)
+            return found
+        finally:
+            storage.remove(folder)
+            if found is None:
+                with suppress(Exception):
+                    client.set_flow_run_state(run, Cancelled(message="`doctor` gave it up."), force=True)
+                if watch:
+                    watch.delete_jobs()
+
+
+def answer_probe(asked: dict[str, Any]) -> list[dict[str, str]]:
+    """On the worker."""
+    if code_digest(asked["module"]) != asked["code"]:
+        return [{"name": "code", "status": "failed", "message": OTHER_CODE}]
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
+        write_json(Path(scratch, "params.yaml"), asked["params"])
+        command = [sys.executable, "-P", "-m", "nudgeflow", "doctor", "--json", "--set=executor.kind=process", "--only"]
+        done = subprocess.run([*command, *asked["checks"]], cwd=scratch, capture_output=True, text=True, check=False)
+    if not done.stdout:
+        return [{"name": "doctor", "status": "failed", "message": redact(done.stderr[-500:])}]
+    return list(json.loads(done.stdout)["checks"])

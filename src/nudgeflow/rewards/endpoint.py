@@ -1,0 +1,107 @@
+"""Asks a model behind an OpenAI-compatible chat endpoint. Judges and the rubric grader share it."""
+
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from nudgeflow.config.endpoint import EndpointSettings
+from nudgeflow.system.errors import InputError
+
+LONGEST_PAUSE = 60.0
+# Error codes, and vLLM's words, for a fault of this one text. The next may pass.
+REFUSED_TEXT = (
+    "content_filter",
+    "content_policy",
+    "invalid_prompt",
+    "context_length_exceeded",
+    "maximum context length",
+)
+
+
+class RefusedTextError(Exception):
+    """The provider's filter or the model's context turned this text away."""
+
+
+class ChatEndpoint:
+    def __init__(self, settings: EndpointSettings, url: str, model: str, place: str) -> None:
+        """`place` is where the user finds these settings."""
+        self._settings, self._url, self._model, self._place, headers = settings, url, model, place, {}
+        if variable := settings.api_key_variable:
+            if not (key := os.environ.get(variable, "").strip()):
+                raise InputError(f"{place}.api_key_variable is {variable}, which is not set. Export it.")
+            headers["Authorization"] = f"Bearer {key}"
+        limits = httpx.Limits(max_connections=settings.concurrency)
+        self._client = httpx.Client(base_url=url, headers=headers, timeout=settings.timeout_seconds, limits=limits)
+        # Servers differ in what they take. Each difference is learnt from its first refusal.
+        self._length_field, self._greedy, self._reasons = "max_tokens", True, False
+
+    def complete(self, messages: list[dict[str, str]], max_tokens: int) -> str:
+        """The reply's text. A failure that may pass is raised as an httpx.HTTPError."""
+        extra = self._settings.reasoning_tokens if self._reasons else 0
+        text, ending = _read(self._post(messages, max_tokens + extra))
+        if ending == "content_filter":
+            raise RefusedTextError(f"{self._url} filtered its reply")
+        still_thinking = not text.strip() or text.count("<think>") > text.count("</think>")
+        if ending != "length" or not still_thinking:
+            return text
+        if not extra and self._settings.reasoning_tokens:
+            self._reasons = True
+            return self.complete(messages, max_tokens)
+        raise RefusedTextError(
+            f"{self._model} was still thinking after {max_tokens + extra} tokens; raise {self._place}.reasoning_tokens"
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _post(self, messages: list[dict[str, str]], length: int) -> httpx.Response:
+        deadline, pause = time.monotonic() + self._settings.rate_limit_seconds, 0.5
+        while True:
+            body = {"model": self._model, "messages": messages, self._length_field: length}
+            body |= {"temperature": 0} if self._greedy else {}
+            response = self._client.post("chat/completions", json=body)
+            words, status = response.text.lower(), response.status_code
+            if status == 400 and "max_tokens" in body and "unsupported" in words and "max_completion_tokens" in words:
+                self._length_field = "max_completion_tokens"
+            elif status == 400 and "temperature" in body and "temperature" in _explanation(response).lower():
+                self._greedy = False
+            elif status == 400 and "limit was reached" in words and not self._reasons:  # while it was thinking
+                self._reasons, length = True, length + self._settings.reasoning_tokens
+            elif status == 429 and "insufficient_quota" not in words:
+                if time.monotonic() + (wait := max(pause, asked_pause(response))) > deadline:
+                    return response.raise_for_status()
+                time.sleep(wait)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            elif status in (400, 413) and (status == 413 or any(code in words for code in REFUSED_TEXT)):
+                raise RefusedTextError(f"{self._url} refused it: {_explanation(response)}")
+            elif response.is_client_error and status not in (408, 409):
+                raise InputError(
+                    f"{self._url} refuses the request ({status} {response.reason_phrase}): {_explanation(response)} "
+                    f"Check url, model and api_key_variable in {self._place}."
+                )
+            else:
+                return response.raise_for_status()
+
+
+def asked_pause(response: httpx.Response) -> float:
+    """The seconds that the endpoint wants to be left alone for."""
+    with suppress(ValueError):
+        return float(response.headers.get("Retry-After", "0"))
+    return 0.0
+
+
+def _explanation(response: httpx.Response) -> str:
+    with suppress(ValueError, LookupError, TypeError):
+        return str(response.json()["error"]["message"])[:500]
+    return " ".join(response.text.split())[:500]
+
+
+def _read(response: httpx.Response) -> tuple[str, Any]:
+    try:
+        choice = response.json()["choices"][0]
+        return str(choice["message"].get("content") or ""), choice.get("finish_reason")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise httpx.RemoteProtocolError("the reply is no chat completion") from error

@@ -189,7 +189,7 @@ def test_an_instruction_cannot_spell_a_placeholder():
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
-    with pytest.raises(InputError, match=r"pip install 'nudgeflow\[actions\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[actions\]'"):
         acting.run_phase(acting.job(tmp_path), acting.phase("ppo"))
 
 

@@ -10,4 +10,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs {module} ({error}). Run: pip install 'nudgeflow[{extra}]'") from error
+        remedy = f"Install nudgeflow[{extra}]: in nudgeflow's source, run `pip install '.[{extra}]'`."
+        raise InputError(f"{purpose} needs {module} ({error}). {remedy}") from error

@@ -82,15 +82,21 @@ class Team:
         states = ("Running", "Completed", "Failed", "Unchanged")
         return wait_for(lambda: self.prefect.runs("scheduled-retrain", *states)[before:], "the push to start a run")[0]
 
+    def has_checkpoint(self, stage):
+        stored = self.s3.list_objects_v2(Bucket="nudgeflow", Prefix=f"stages/stages/{stage}/").get("Contents", [])
+        indexes = [each["Key"] for each in stored if each["Key"].endswith(".work/index.json")]
+        return any(b"step-" in self.s3.get_object(Bucket="nudgeflow", Key=key)["Body"].read() for key in indexes)
+
     def wait_for_checkpoint(self, stage, run):
         def is_stored():
             state = self.prefect.get(f"/flow_runs/{run['id']}")["state"]
-            assert state["type"] == "RUNNING", f"{state['message']}\n{self.prefect.logs(run)}"
-            stored = self.s3.list_objects_v2(Bucket="nudgeflow", Prefix=f"stages/stages/{stage}/").get("Contents", [])
-            indexes = [each["Key"] for each in stored if each["Key"].endswith(".work/index.json")]
-            return any(b"step-" in self.s3.get_object(Bucket="nudgeflow", Key=key)["Body"].read() for key in indexes)
+            assert state["type"] == "RUNNING", f"{state['message']}\n{self.log()}"
+            return self.has_checkpoint(stage)
 
         wait_for(is_stored, f"a checkpoint of {stage}", 1200)
+
+    def log(self):
+        return "\n".join(map(self.prefect.logs, self.prefect.runs("retrain")))
 
     def unbroken_weights(self):
         """Of the same data and settings, in plain processes."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -84,7 +85,7 @@ def broken_run(team, kubectl):
     kubectl("taint", "node", NODE, f"{GPU}:NoSchedule-")
     team.compose("restart", "--timeout=1", "mlflow", "store")
     ended = team.prefect.ended(run)
-    return {"state": ended["state_name"], "log": team.prefect.logs(run), "pod": pod["spec"], "variables": variables}
+    return {"state": ended["state_name"], "log": team.log(), "pod": pod["spec"], "variables": variables}
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def retrain(team, kubectl, broken_run):
 
 def test_a_push_leads_to_the_unbroken_weights_though_a_pod_is_deleted_and_the_servers_restart(team, broken_run):
     assert broken_run["state"] == "Completed", broken_run["log"]
-    assert "sft: running, attempt 2" in broken_run["log"]
+    assert "sft: its pod was deleted.\nsft: running, attempt 2" in broken_run["log"]
     assert {number: tags["weights_sha256"] for number, tags in team.versions().items()} == {1: team.unbroken_weights()}
     ran = {run["name"].partition("-")[0] for run in team.prefect.runs("nudgeflow-stage") if run["infrastructure_pid"]}
     assert ran == {stage.partition(":")[0] for stage in STAGES}
@@ -138,6 +139,22 @@ def test_a_pod_that_fails_says_why_and_leaves_no_job_waiting(retrain, kubectl, s
     failed = retrain(*settings)
     assert failed.returncode and re.search(f"error: sft: .*{reason}", failed.stderr), failed.stderr
     wait_for(lambda: all("conditions" in job["status"] for job in kubectl.items("jobs", OF_STAGES)), "no Job", 30)
+
+
+def test_an_evicted_pod_saves_its_work_and_says_why(team, kubectl, retrain):
+    def training():
+        runs = team.prefect.runs("nudgeflow-stage", "Running")
+        return [run for run in runs if "loss" in team.prefect.logs(run)]
+
+    with ThreadPoolExecutor(1) as background:
+        failing = background.submit(retrain, "sft.epochs=10000", "compute.checkpoint_seconds=3600")
+        [run] = wait_for(training, "training")
+        [pod] = kubectl.items("pods", f"--selector=prefect.io/flow-run-id={run['id']}")
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
+        route = f"/api/v1/namespaces/nudgeflow/pods/{pod['metadata']['name']}/eviction"
+        kubectl("create", f"--raw={route}", "--filename=-", input=json.dumps(eviction))
+    assert "its pod was evicted (EvictionByEvictionAPI)" in failing.result().stderr
+    assert team.has_checkpoint("sft")
 
 
 def test_a_stage_on_two_hosts_is_an_indexed_job(team, kubectl, retrain):

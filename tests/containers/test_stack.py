@@ -46,7 +46,7 @@ def doctor(team, *options):
 
 
 def test_a_push_leads_to_the_unbroken_weights_though_a_worker_dies_and_the_servers_restart(team, broken_run):
-    log = team.prefect.logs(broken_run)
+    log = team.log()
     assert broken_run["state_name"] == "Completed", log
     assert "sft: running, attempt 2" in log
     assert {number: tags["weights_sha256"] for number, tags in team.versions().items()} == {1: team.unbroken_weights()}

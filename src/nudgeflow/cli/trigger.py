@@ -13,7 +13,7 @@ def provide_trigger(model: str, deployment: UUID) -> None:
     """One that is there keeps its trigger and its switch, which an operator may have edited."""
     name = f"{NEW_DATA}.{model}"
     # It waits its turn: a run that is under way has fetched its data already.
-    run = RunDeployment(deployment_id=deployment, parameters={"wait": True})
+    run = RunDeployment(source="selected", deployment_id=deployment, parameters={"wait": True}, job_variables=None)
     with get_client(sync_client=True) as client:
         if not (found := client.read_automations_by_name(name)):
             trigger = EventTrigger(expect={NEW_DATA}, match={"prefect.resource.id": f"nudgeflow.{model}"})

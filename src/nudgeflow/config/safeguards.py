@@ -22,10 +22,9 @@ def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
     faults = [*_unknown_datasets(settings, stored_datasets), *_grading(settings), *_gate(settings), *_phases(settings)]
     if settings.model.lora and not settings.model.lora.modules:
         faults.append("model.lora.modules: with none, nothing would be trained. Name some, or use all-linear.")
-    if settings.compute.hosts > 1 and settings.executor.kind != "process":
-        faults.append(
-            "compute.hosts: other hosts can join only the `process` executor. Set executor.kind, or one host."
-        )
+    place = settings.executor.pool.type + " pool" if settings.executor.kind == "pool" else settings.executor.kind
+    if settings.compute.hosts > 1 and place not in ("process", "kubernetes pool"):
+        faults.append("compute.hosts: only the `process` executor and a Kubernetes pool can use several. Set one host.")
     if faults:
         raise InputError("\n  ".join(["Correct these settings, in params.yaml or --set:", *faults]))
 

@@ -49,7 +49,7 @@ def vision_model() -> LlavaForConditionalGeneration:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = LlavaForConditionalGeneration(config)
+        model: Any = LlavaForConditionalGeneration(config)
     # Louder inputs: at the usual scale, it takes twice the updates to match a word with an object.
     model.get_input_embeddings().weight.data *= 8
     model.model.vision_tower.get_input_embeddings().weight.data *= 3

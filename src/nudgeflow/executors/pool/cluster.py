@@ -23,7 +23,8 @@ CANNOT_START = {
 @dataclass(frozen=True)
 class Trouble:
     message: str
-    outlook: Literal["waiting", "failed", "lasting"]  # it may pass by itself; another attempt may work; none will
+    # It may pass by itself; the pod is saving its work; another attempt may do better; none will.
+    outlook: Literal["waiting", "ending", "failed", "lasting"]
 
 
 class Cluster:
@@ -43,7 +44,7 @@ class Cluster:
                     about = f"involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
                     events = await self._list(api.core.list_namespaced_event, field_selector=about)
                     troubles += [_refusal(event["message"]) for event in events[-1:]]
-            return min(troubles, key=lambda each: each.outlook == "waiting", default=None)
+            return min(troubles, key=lambda each: each.outlook in ("waiting", "ending"), default=None)
 
         return _with_api(read)
 
@@ -81,7 +82,9 @@ def _troubles_of(pod: Any) -> Iterator[Trouble]:
         if condition.get("reason") == "Unschedulable":
             yield Trouble(f"its pod has no node {reason}", "waiting")
         if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
-            yield Trouble(f"its pod is being evicted {reason}", "waiting")  # it is saving its work
+            yield Trouble(f"its pod was evicted {reason}", "ending")
+    if "deletionTimestamp" in pod["metadata"]:
+        yield Trouble("its pod was deleted.", "ending")
 
 
 def _refusal(message: str) -> Trouble:

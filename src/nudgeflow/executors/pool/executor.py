@@ -143,7 +143,7 @@ class RemoteRun:
             return Result(status=1, reply=failure)
         if state and state.is_cancelling():  # someone pressed Cancel, which a job's container cannot notice itself
             self.terminate()
-        if pulse != self._pulse or (state and state.is_scheduled()) or (self._watch and self._watch.trouble):
+        if pulse != self._pulse or (state and state.is_scheduled()) or (self._watch and self._watch.is_waiting):
             self._pulse, self._heard = pulse, time.monotonic()
             heartbeat_path(self._attempt.request).touch()
         patience = self._attempt.pipeline.settings.executor.pool.lost_worker_seconds

@@ -133,8 +133,8 @@ def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
     hosts = settings.compute.hosts if trains(stage) else 1
     if hosts > 1 and not (pool.type == "kubernetes" and chosen.get("scratch_claim")):
         raise InputError(
-            "On a pool, compute.hosts needs executor.pool.type=kubernetes, and a ReadWriteMany claim that the pods "
-            "share. Name it in executor.pool.gpu_job_variables.scratch_claim."
+            "On a pool, compute.hosts needs Kubernetes, and a ReadWriteMany claim that the pods share. "
+            "Name it in executor.pool.gpu_job_variables.scratch_claim."
         )
     if pool.type == "process":
         return chosen | (

@@ -20,7 +20,12 @@ class JobWatch:
         self.key = key[:32]  # a label holds at most 63 characters
         self._looked, self._said = 0.0, set[str]()
         self._waits_since: float | None = None
-        self.trouble: Trouble | None = None
+        self._ending: Trouble | None = None  # remembered, as the pod will be gone when its run is
+        self._trouble: Trouble | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._trouble is not None and self._trouble.outlook == "waiting"
 
     def failure(self, run: UUID) -> Reply | None:
         """Why the attempt cannot go on, if it cannot."""
@@ -29,6 +34,9 @@ class JobWatch:
         self._looked = now
         if not (trouble := self._look(run)):
             self._waits_since = None
+            return None
+        if trouble.outlook == "ending":
+            self._ending = self._ending or trouble
             return None
         if trouble.outlook != "waiting":
             return Reply(message=trouble.message, error=FatalError.__name__ * (trouble.outlook == "lasting"))
@@ -42,9 +50,9 @@ class JobWatch:
     def cause_of_death(self, run: UUID) -> Reply | None:
         """For a stage that ended without a word."""
         deadline = time.monotonic() + ENDING_SECONDS
-        while not (trouble := self.trouble or self._look(run)) and time.monotonic() < deadline:
+        while not (trouble := self._ending or self._look(run)) and time.monotonic() < deadline:
             time.sleep(1)
-        return trouble and Reply(message=trouble.message)
+        return Reply(message=trouble.message) if trouble else None
 
     def delete_jobs(self) -> None:
         """Those of this stage's key, which includes any that a killed flow left."""
@@ -53,13 +61,14 @@ class JobWatch:
 
     def _look(self, run: UUID) -> Trouble | None:
         try:
-            self.trouble = self._cluster.trouble(f"{RUN_LABEL}={run}")
+            self._trouble = self._cluster.trouble(f"{RUN_LABEL}={run}")
         except Exception as error:  # the stage can do without
+            self._trouble = None
             self._say_once(
                 f"the flow cannot read Kubernetes ({type(error).__name__}), so it cannot say why a pod fails, or "
                 "delete an abandoned Job. Give it prefect-kubernetes, and a kubeconfig or the Role `flow`."
             )
-        return self.trouble
+        return self._trouble
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

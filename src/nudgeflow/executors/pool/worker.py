@@ -30,6 +30,7 @@ from nudgeflow.system.redaction import redact
 from nudgeflow.workspace.repository import Workspace
 
 PULSE_SECONDS = MIRROR_SECONDS = 3.0
+MISSED_PULSES = 5  # a store that is starting up may list nothing
 LOG_SECONDS = 1.0
 LAST_LINES = 30
 REGISTRY_WAIT_SECONDS = 3600
@@ -80,14 +81,15 @@ class Pulse:
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
-        self._stopping = False
+        self._stopping, self._missed = False, 0
 
     def is_ours(self) -> bool:
         return JOB in self._storage.names(self._folder)
 
     def beat(self) -> None:
         names = self._storage.names(self._folder)
-        if (STOP in names or JOB not in names) and not self._stopping:
+        self._missed = 0 if JOB in names else self._missed + 1
+        if (STOP in names or self._missed >= MISSED_PULSES) and not self._stopping:
             self._stopping = True
             os.kill(os.getpid(), signal.SIGTERM)  # the same way out as on pre-emption: checkpoint, upload, exit
         if JOB in names:

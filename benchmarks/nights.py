@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,8 @@ class Team:
 
     def run(self, fault: str | None) -> dict[str, Any]:
         """The state that the night's run ends in. One that is killed is started again, as the next night's would be."""
-        run = self.prefect.post(f"/deployments/{self.deployment}/create_flow_run", json={}).json()["id"]
+        route, once = f"/deployments/{self.deployment}/create_flow_run", {"idempotency_key": uuid.uuid4().hex}
+        run = until("Prefect", lambda: self.prefect.post(route, json=once).raise_for_status().json()["id"], 60)
         if fault:
             stage = until("sft", lambda: self.training() or self.ended(run))
             if not isinstance(stage, psutil.Process):
@@ -101,7 +103,7 @@ class Team:
         return next((each for each in self.strays() if " stage sft " in " ".join(each.info["cmdline"] or [])), None)
 
     def ended(self, run: str) -> dict[str, Any] | None:
-        state = self.prefect.get(f"/flow_runs/{run}").json()["state"]
+        state = self.prefect.get(f"/flow_runs/{run}").raise_for_status().json()["state"]
         return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") else None
 
     def strays(self) -> list[psutil.Process]:
@@ -131,7 +133,7 @@ class Team:
 def until(what: str, condition: Any, seconds: float = DEADLINE_SECONDS) -> Any:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        with suppress(httpx.TransportError):
+        with suppress(httpx.HTTPError):  # a server may be starting, or its database busy
             if found := condition():
                 return found
         time.sleep(0.3)

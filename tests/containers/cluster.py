@@ -81,6 +81,7 @@ def cluster(folder):
 
         _start_control_plane(folder, kubectl, start)
         socket = Path(running.enter_context(tempfile.TemporaryDirectory()), "containerd.sock")
+        call("iptables", "--append", "FORWARD", "--in-interface", "pods", "--jump", "ACCEPT")  # Docker drops the rest
         (folder / "cni").mkdir()
         (folder / "cni/pods.conf").write_text(json.dumps(NETWORK))
         (folder / "containerd.toml").write_text(

@@ -306,6 +306,7 @@ class Training:
             "sample_data": {"style": "sums", "rows": 100},
             "data": {"sources": {"sample": {}}},
             "rewards": {"rubric": RUBRIC},
+            "retention": {},
             "sft": {"learning_rate": 5e-3, "max_rows": 48, "batch_size": 4},
             # The penalty for length tells the rollouts apart, though none is right.
             "rl": {"learning_rate": 1e-4, "prompts_per_step": 2, "group_size": 4, "phases": [phase]}

@@ -55,6 +55,10 @@ def validate_tables(tables: list[Table], output: Path) -> dict[str, Any]:
 
 def _conclude(context: Any, findings: list[tuple[Check, str]], output: Path, profile: dict[str, Any]) -> dict[str, Any]:
     _build_docs(context)
+    # No page uses these 4 MB of tutorials and fonts, which MLflow would keep for every night.
+    for pattern in ("images/*.gif", "fonts/*/*.otf"):
+        for unused in (output / "data_docs" / "static").glob(pattern):
+            unused.unlink()
     (output / "profile.json").write_text(json.dumps(profile))
     failures = [sentence for check, sentence in findings if check.stops]
     warnings = [sentence for check, sentence in findings if not check.stops]

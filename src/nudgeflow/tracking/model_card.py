@@ -31,7 +31,7 @@ policy = mlflow.pyfunc.load_model("models:/{name}/{version}")
 def model_card(lineage: Mapping[str, Any], scores: Mapping[str, Any], template: str | None, adapter: bool) -> str:
     """`scores` is the summary of the evaluate stage, and `template` the prompt template that the model keeps."""
     model, base = lineage["model"], lineage["base_model"]
-    acts = (lineage["params"].get("environment") or {}).get("kind") == "gymnasium"
+    acts = (lineage["settings"].get("environment") or {}).get("kind") == "gymnasium"
     usage = ACTIONS.format(**model) if acts else ADAPTER if adapter else WHOLE_MODEL
     header = {"library_name": "peft" if adapter else "transformers"}
     header["pipeline_tag"] = "robotics" if acts else "text-generation"

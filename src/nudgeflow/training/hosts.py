@@ -50,9 +50,13 @@ class Rendezvous:
 
     def is_open(self) -> bool:
         """Not if its host was killed and left the invitation behind."""
-        with suppress(OSError), socket.create_connection((self.address, self.port), timeout=5):
-            return True
-        return False
+        try:
+            socket.create_connection((self.address, self.port), timeout=5).close()
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                print(f"{self.address} does not answer on port {self.port}. Check the firewall.", file=sys.stderr)
+            return False
+        return True
 
     def start(self, seat: int, module: str, folder: Path) -> "subprocess.Popen[bytes]":
         """Runs the module on this host's ranks, through torchrun."""

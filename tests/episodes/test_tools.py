@@ -216,9 +216,11 @@ def test_replay_repeats_the_call_and_samples_the_answer_anew(task, caller, tmp_p
     assert [each["source"] for each in rollouts[-1]["segments"]] == ["replay", "environment", "policy"]
 
 
-@pytest.mark.parametrize("judge", ["reference", "tooling:Overruling"])
-def test_a_judge_replaces_a_whole_turn_and_the_tool_answers_that(task, tmp_path, judge):
-    metrics, rollouts = train(task, tmp_path, "mintrl", explore={"judge": judge, "correction_tokens": 100})
+@pytest.mark.parametrize(
+    ("method", "judge"), [("mintrl", "reference"), ("mintrl", "tooling:Overruling"), ("rescue", "reference")]
+)
+def test_a_judge_replaces_a_whole_turn_and_the_tool_answers_that(task, tmp_path, method, judge):
+    metrics, rollouts = train(task, tmp_path, method, explore={"judge": judge, "correction_tokens": 100})
     assert metrics["interventions"] == 2 and metrics["grad_norm"] > 0
     cut, corrected, answered, *_ = rollouts[-1]["segments"]
     assert (cut["source"], corrected, answered["text"]) == (

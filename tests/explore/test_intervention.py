@@ -12,7 +12,7 @@ from nudgeflow.explore.judges import Verdict
 from nudgeflow.explore.judges.language_model import LanguageModelJudge
 from nudgeflow.explore.judges.reference import ReferenceJudge
 from nudgeflow.explore.mentor import Mentor
-from nudgeflow.explore.steps import step_ends
+from nudgeflow.explore.steps import first_word, step_ends
 from nudgeflow.models.sample import Author
 
 
@@ -54,6 +54,26 @@ def test_a_mixed_rollout_is_cut_corrected_and_resumed_and_the_control_is_not(cha
     }
     explorer.hand_over(tmp_path)
     assert chat.text(json.loads((tmp_path / ACCEPTED_PREFIXES).read_text())[SUM.id]) == "2+3=5\n"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "expected"),
+    [
+        ("2+3=5\n5-4=1\n#### 1", [("policy", "2+3=5\n5"), ("cut", "-4=1\n#### 1"), ("corrector", "+")]),
+        (WRONG, [("policy", "2+3=5\n5+4="), ("cut", "8\n#### 8"), ("corrector", "9")]),
+    ],
+)
+def test_a_minimal_correction_writes_only_what_differs(chat, grader, wrong, expected):
+    (_, mixed), metrics = run(make(chat, ReferenceJudge(grader), (wrong, SUM.solution), minimal=True))
+    assert segments(mixed, chat)[:3] == expected
+    assert (chat.text(mixed.turns[0].tokens), metrics["interventions"]) == (SUM.solution, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "word"), [("270\n", "270"), (" - 2", " -"), ("\n5", "\n"), (" żółw.", " żółw"), ("7", "7"), ("", "")]
+)
+def test_the_first_word_is_never_split(chat, text, word):
+    assert chat.text(first_word(chat.continuation(text), chat)) == word
 
 
 def test_the_rescue_rate_counts_only_groups_whose_controls_all_failed(chat):

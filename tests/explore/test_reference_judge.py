@@ -60,8 +60,12 @@ def test_other_wordings_and_routes_are_kept(judge, response):
         ("3 + 4 = 8\n#### 18", True, Verdict(0, FIRST)),
         ("16 - 3 - 4 = 9\n9 * 2 = 18\n#### 81", True, Verdict(2, "")),
         ("3 + 4 = 7\n", False, Verdict()),
+        ("16 - 3 - 4 = 9\n9 + 2 = 11\n", False, Verdict(1, SECOND)),
     ],
-    ids=["slip", "late slip", "operation", "dead end", "invention", "lucky", "answer only", "too early to tell"],
+    ids=[
+        *("slip", "late slip", "operation", "dead end", "invention", "lucky", "answer only", "too early to tell"),
+        "operation, unfinished",
+    ],
 )
 def test_the_cut_is_at_the_first_bad_step(judge, response, complete, verdict):
     assert judge.review([case(EGGS, response, complete)]) == [verdict]

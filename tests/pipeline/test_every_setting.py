@@ -82,14 +82,16 @@ KEYED = {
     "RlSettings": "start seed",
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
     "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
-    "max_staleness mismatch skip_zero_advantage teacher validate_every validation_problems keep",
+    "max_staleness mismatch skip_zero_advantage teacher validate_every validation_problems keep patience skip_unvaried",
     "CriticSettings": "learning_rate updates clip weight",
-    "InterventionExplore": "mixed_share chunk_tokens reviews correction_tokens step control_share share_band",
+    "InterventionExplore": "mixed_share chunk_tokens reviews correction_tokens step control_share share_band "
+    "only_failed minimal",
     "ReplayExplore": "probability ramp_steps warmup_steps buffer_size states select draw max_prefix_share revisit "
     "seed_from_judge",
     "MentorExplore": "mixed_share entropy_quantile entropy_floor",
     "LlmJudgeSettings": "model url verdict_tokens reasoning_tokens",
     "SelfJudgeSettings": "verdict_tokens",
+    "TeacherJudgeSettings": "min_ratio",
     "Plugin": "path options",
     "GroupAdvantage": "normalise",
     "ControlAdvantage": "baseline softness",
@@ -173,7 +175,7 @@ ENVIRONMENTS = [
     {"kind": "gymnasium", "factory": "mine:make"},
 ]
 RUBRIC = {"url": f"http://{HOST}:8", "model": "judge"}
-JUDGES = ["self", "mine:Judge", {"kind": "llm", "model": "judge"}]
+JUDGES = ["self", "teacher", "mine:Judge", {"kind": "llm", "model": "judge"}]
 EVERY_SECTION = {
     "model": {"lora": {}},
     "compute": {"engine": {"kind": "vllm"}},

@@ -20,6 +20,7 @@ from nudgeflow.training.ranks import on_ranks
 PHASES = {
     "replay": sums.phase("rrl", 4, explore={"probability": 0.8, "ramp_steps": 0, "revisit": True}),
     "intervention": sums.phase("mintrl", 4, explore={"control_share": True}, guidance={"kind": "databc", "off_at": 1}),
+    "rescue": sums.phase("rescue", 4, skip_unvaried=0.9, prompts_per_step=12),
     "stale": sums.phase("mintrl", 4, explore={"control_share": True}, max_staleness=1),
     "stale-replay": sums.phase(
         "rrl", 4, explore={"probability": 0.8, "ramp_steps": 0}, max_staleness=1, sampling_rounds=2
@@ -41,6 +42,7 @@ def terminated_at(job, last_step):
 
 @pytest.mark.parametrize("name", PHASES)
 def test_sigterm_checkpoints_and_the_resumed_run_is_bit_identical(name, tmp_path, sft, problems):
+    problems = problems[:16] if name == "rescue" else problems  # so that they come round again
     totals = sums.run_phase(sums.job(tmp_path / "whole", device="cpu"), PHASES[name], problems, sft)
     log = []
     job = sums.job(tmp_path / "broken", log, checkpoints=tmp_path / "checkpoints", device="cpu")
@@ -90,6 +92,7 @@ def test_one_sharded_rank_matches_the_plain_run_on_this_device(lora, tmp_path, s
     [
         PHASES["replay"],
         PHASES["stale-replay"],
+        PHASES["rescue"],
         # One group an update and tiny micro-batches: the ranks' shares are uneven, and often empty.
         sums.phase("mintrl", 4, group_size=3, updates_per_step=4, guidance={"kind": "refkl", "coefficient": 0.03}),
     ],

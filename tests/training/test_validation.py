@@ -90,6 +90,12 @@ def test_the_best_weights_are_handed_on_even_across_a_resume(run):
     assert sorted(seconds := resumed["validation"]["curve"]["seconds"]) == seconds
 
 
+def test_a_phase_ends_when_validation_stops_rising(run):
+    phase = sums.phase("grpo", 50, validate_every=1, patience=2, keep="best")
+    result, _, _ = run("stalled", phase, scores=[0.1, 0.3, 0.2, 0.4, 0.4, 0.3])
+    assert (result["steps"], result["validation"]["score"]) == (5, pytest.approx(0.4))
+
+
 def test_a_phase_that_only_harms_hands_on_its_start(run, sft):
     _, _, weights = run("worse", sums.phase("grpo", validate_every=2, keep="best"), scores=[0.5, 0.4])
     assert weights["model.safetensors"] == (sft / "model" / "model.safetensors").read_bytes()

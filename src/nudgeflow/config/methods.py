@@ -18,6 +18,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tic-grpo": _GRPO | {"loss": "tic", "log_update_norm": True},
     "refkl": _PPO | {"guidance": "refkl"},
     "databc": _PPO | {"guidance": "databc"},
+    # Ours
+    "rescue": _MINTRL
+    | {"explore": {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2}}
+    | {"loss": {"kind": "regression", "anchor": "proxy"}},
     # Supervised phases
     "rft": _GRPO | {"advantage": "rejection", "loss": "imitation"},
     "dpo": _GRPO | {"advantage": "none", "loss": "dpo"},

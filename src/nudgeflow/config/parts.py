@@ -38,6 +38,12 @@ class SelfJudgeSettings(Section):
     """The longest verdict. Raise it for a model that thinks aloud."""
 
 
+class TeacherJudgeSettings(Section):
+    kind: Literal["teacher"] = "teacher"
+    min_ratio: float = Field(default=0.02, gt=0, lt=1)
+    """A token is wrong if the teacher's probability of it is below this share of its best token's."""
+
+
 class LlmJudgeSettings(EndpointSettings):
     kind: Literal["llm"] = "llm"
     model: str | None = None
@@ -57,7 +63,8 @@ class LlmJudgeSettings(EndpointSettings):
 
 
 JudgeSettings = Annotated[
-    ReferenceJudgeSettings | LlmJudgeSettings | SelfJudgeSettings | Plugin, Field(discriminator="kind")
+    ReferenceJudgeSettings | TeacherJudgeSettings | LlmJudgeSettings | SelfJudgeSettings | Plugin,
+    Field(discriminator="kind"),
 ]
 
 
@@ -88,6 +95,10 @@ class InterventionExplore(AssistedExplore):
     """The longest correction."""
     step: Literal["line", "paragraph"] = "line"
     """What ends a step: a line break, or a blank line or code fence."""
+    only_failed: bool = False
+    """Sample each group unaided first. If none of it is correct, add corrected copies of `mixed_share` of it."""
+    minimal: bool = False
+    """Keep a bad step up to where it differs from the correction, and write only that word or number."""
     control_share: bool = False
     """Review fewer rollouts when needed to hold the share of intervention tokens within `share_band`."""
     share_band: tuple[Share, Share] = (0.02, 0.04)

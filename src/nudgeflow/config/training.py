@@ -83,6 +83,8 @@ class LoopSettings(OptimiserSettings):
     """The optimiser steps that a batch is split into. The MInTRL presets and `opsd` default to 1."""
     sampling_rounds: PositiveInt = 1
     """Above 1, groups of equal rewards are replaced by new problems, in at most this many rounds."""
+    skip_unvaried: float = Field(default=0.0, ge=0, lt=1)
+    """The chance of passing over a problem whose last group had equal rewards, and so taught nothing."""
     truncated: Literal["zero", "mask", "grade"] = "zero"
     """A response that is cut at `max_new_tokens` earns nothing, is left out of its group, or is graded as it stands."""
     overlong_share: parts.Share = 0.0
@@ -100,7 +102,7 @@ class LoopSettings(OptimiserSettings):
     log_update_norm: bool = False
     """Measure the length of each optimiser step, at the cost of a pass over the weights. On for `tic-grpo`."""
     teacher: str | None = None
-    """The hub name or folder of the teacher for `opd`, `opsd`, `mentor` and the `llm` judge; else the SFT model."""
+    """A hub name or folder, for `opd`, `opsd`, `mentor`, and the `llm` and `teacher` judges; else the SFT model."""
     critic: CriticSettings = CriticSettings()
     """The value head of `gae` and of replay."""
     validate_every: PositiveInt | None = None
@@ -109,6 +111,8 @@ class LoopSettings(OptimiserSettings):
     """Score at most this many problems each time, always the same ones."""
     keep: Literal["last", "best"] = "last"
     """Which weights a phase hands on: its last, or those that scored best on validation."""
+    patience: PositiveInt | None = None
+    """End the phase after this many validations in a row that do no better than the best so far."""
 
 
 class Phase(LoopSettings):
@@ -181,8 +185,13 @@ class Phase(LoopSettings):
                 "no rollout of a group would get help; raise explore.mixed_share or group_size",
             ),
             (
-                self.sampling_rounds > 1 and self.group_size < 2,
-                "a group of one always has equal rewards; raise group_size or set sampling_rounds to 1",
+                (self.sampling_rounds > 1 or self.skip_unvaried > 0) and self.group_size < 2,
+                "a group of one always has equal rewards; raise group_size, or remove sampling_rounds and "
+                "skip_unvaried",
+            ),
+            (
+                self.sampling_rounds > 1 and self.rescues,
+                "sampling_rounds replaces the very groups that explore.only_failed helps; remove one of them",
             ),
             (
                 self.max_staleness > 0 and self.mismatch == "none",
@@ -198,6 +207,8 @@ class Phase(LoopSettings):
     def _best_needs_scores(self) -> Self:
         if self.keep == "best" and not self.validate_every:
             raise ValueError(f"phase {self.name!r} keeps its best weights, but never scores any; set validate_every")
+        if self.patience and not self.validate_every:
+            raise ValueError(f"phase {self.name!r} has `patience`, but no validations to count; set validate_every")
         return self
 
     def unfit_for(self, acts: bool) -> str | None:
@@ -206,6 +217,8 @@ class Phase(LoopSettings):
             return "shows the teacher a solution, which cannot be done in an environment. Set loss.show_solution: false"
         if getattr(self.explore, "states", None) == "canonical":
             return "replays worked solutions, but in an environment only its own episodes can be. Set explore.states"
+        if isinstance(self.judge, parts.TeacherJudgeSettings):
+            return "has the `teacher` judge, which cannot score a transcript. Use the `reference` or `llm` judge"
         if acts and (self.explore.kind in ("intervention", "mentor") or self.learns_from_pairs):
             return (
                 "needs text to judge or compare, and an action policy writes none. Use ppo, grpo, rrl, refkl or databc"
@@ -217,6 +230,10 @@ class Phase(LoopSettings):
     @property
     def judge(self) -> parts.JudgeSettings | None:
         return self.explore.judge if isinstance(self.explore, parts.InterventionExplore) else None
+
+    @property
+    def rescues(self) -> bool:
+        return isinstance(self.explore, parts.InterventionExplore) and self.explore.only_failed
 
     @property
     def plugins(self) -> list[str]:
@@ -241,7 +258,9 @@ class Phase(LoopSettings):
 
     @property
     def needs_teacher(self) -> bool:
-        judge_is_teacher = isinstance(self.judge, parts.LlmJudgeSettings) and self.judge.model is None
+        judge_is_teacher = isinstance(self.judge, parts.TeacherJudgeSettings) or (
+            isinstance(self.judge, parts.LlmJudgeSettings) and self.judge.model is None
+        )
         return judge_is_teacher or self.distils or self.explore.kind == "mentor"
 
     @property

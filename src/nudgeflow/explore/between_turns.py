@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from nudgeflow.envs.tools.episode import opening_of
-from nudgeflow.explore.collector import Continue, act_alone
+from nudgeflow.explore.collector import Attempt, Continue, act_alone
 from nudgeflow.explore.episode import Episode, Group, Review, Turn, graded
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Case
@@ -57,6 +58,10 @@ class TurnIntervention(Intervention):
     """The judge sees each finished turn before the environment does, and may write another in its place."""
 
     _act_unwatched = staticmethod(act_alone)
+
+    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+        """A new episode, as the judge must see each turn before the environment does."""
+        return Attempt(problem, partial(self._act_watched, problem), assisted=True)
 
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         turn, index = await write(turn, None), len(turn.history)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nudgeflow.config.training import Phase
 from nudgeflow.explore.collector import Attempt
-from nudgeflow.explore.episode import Episode, Group
+from nudgeflow.explore.episode import Episode, Group, Turn
 from nudgeflow.problem import Problem
 
 
@@ -25,6 +25,13 @@ class Exploration:
     def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
         """A group of attempts for each problem."""
         return [[Attempt(problem)] * self.phase.group_size for problem in problems]
+
+    def follow_up(self, groups: Sequence[Group], rng: np.random.Generator) -> dict[int, list[Turn]]:
+        """By a group's place, the first turns of the episodes that get another try through `retry`."""
+        return {}
+
+    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+        raise NotImplementedError
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
         """Learn from all of a step's episodes. Returns metrics."""

@@ -17,10 +17,12 @@ from nudgeflow.explore.episode import Group, Review, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.judges import Case, Judge, Verdict
 from nudgeflow.explore.metrics import rescue_metrics
-from nudgeflow.explore.steps import step_ends
+from nudgeflow.explore.steps import first_word, step_ends
 from nudgeflow.models.chat import Chat
+from nudgeflow.models.packing import shared_length
 from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
+from nudgeflow.sampling import Completion
 from nudgeflow.system.batching import Batched
 from nudgeflow.system.errors import InputError
 
@@ -39,14 +41,34 @@ class Intervention(Exploration):
             watched = assisted and rng.random() < self.state["review_rate"]
             return Attempt(problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted)
 
+        if self.settings.only_failed:
+            return super().plan(problems, step, rng)
         size = self.phase.group_size
         controls = size - self.settings.mixed_count(size)
         return [[attempt(problem, member >= controls) for member in range(size)] for problem in problems]
 
+    def follow_up(self, groups: Sequence[Group], rng: np.random.Generator) -> dict[int, list[Turn]]:
+        chosen = {}
+        for place, group in enumerate(groups):
+            if not graded([group]) or any(each.correct for each in group) or rng.random() >= self.state["review_rate"]:
+                continue
+            distinct = {each.turns[0].tokens: each.turns[0] for each in group if each.earned is not None}
+            chosen[place] = list(distinct.values())[: self.settings.mixed_count(len(group))]
+        return chosen
+
+    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+        """The failed response is reviewed as it stands, which saves sampling another."""
+
+        async def act(blank: Turn, write: Continue) -> Turn:
+            draft = blank.extend(Completion(list(failed.tokens), list(failed.logprobs), failed.finished))
+            return await self._act_watched(problem, draft, write)
+
+        return Attempt(problem, act, assisted=True)
+
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         settled, reviews = 0, list[Review]()  # `settled` tokens were accepted, or written by the judge
         for chunk in itertools.count(1):
-            if not turn.room or len(reviews) == self.settings.reviews:
+            if (not turn.room and chunk > 1) or len(reviews) == self.settings.reviews:  # a draft arrives whole
                 break
             turn = await write(turn, self.settings.chunk_tokens)
             ends = step_ends(turn.tokens, self.chat, self.settings.step, complete=not turn.room)
@@ -60,7 +82,7 @@ class Intervention(Exploration):
                 settled = bounds[-1]
             else:
                 reviews.append(Review(chunk, accepted=turn.tokens[: bounds[verdict.bad_step]]))
-                turn, settled = self._correct(turn.cut(bounds[verdict.bad_step]), verdict.correction)
+                turn, settled = self._correct(turn, bounds[verdict.bad_step], verdict.correction)
         return replace(await write(turn, None), reviews=tuple(reviews))
 
     async def _act_unwatched(self, turn: Turn, write: Continue) -> Turn:
@@ -69,13 +91,16 @@ class Intervention(Exploration):
             turn = await write(turn, self.settings.chunk_tokens)
         return await write(turn, None)
 
-    def _correct(self, turn: Turn, text: str) -> tuple[Turn, int]:
-        """The turn with the correction, and how many of its tokens are then settled."""
-        correction, longest = self.chat.continuation(text), self.settings.correction_tokens
-        corrected = turn.insert(correction[:longest], Author.CORRECTOR)
+    def _correct(self, turn: Turn, start: int, text: str) -> tuple[Turn, int]:
+        """The turn with the step at `start` corrected, and how many of its tokens are then settled."""
+        whole = self.chat.continuation(text)
+        kept = shared_length(turn.tokens[start:], whole) if self.settings.minimal else 0
+        written = first_word(whole[kept:], self.chat) if self.settings.minimal else whole
+        written = written[: self.settings.correction_tokens]
+        corrected = turn.cut(start + kept).insert(written, Author.CORRECTOR)
         # A line that the policy has to finish is reviewed as one, so that no later cut falls in its middle.
-        ends_its_line = text.endswith("\n") and len(correction) <= longest
-        return corrected, len((corrected if ends_its_line else turn).tokens)
+        ends_its_line = text.endswith("\n") and kept + len(written) == len(whole)
+        return corrected, len(corrected.tokens) if ends_its_line else start
 
     def _review_all(self, cases: list[Case]) -> list[Verdict]:
         verdicts = self.judge.review(cases)

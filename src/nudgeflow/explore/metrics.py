@@ -24,6 +24,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         # Unaided episodes only, so that phases can be compared.
         reward=[each.reward for group in usable for each in group if not each.assisted and not each.replayed],
         varied_group_share=[rewards_differ(group) for group in usable],
+        failed_group_share=[not any(each.correct and not each.assisted for each in group) for group in usable],
         truncated_share=[any(turn.truncated or not turn.finished for turn in each.turns) for each in episodes],
         response_length=lengths,
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nudgeflow.models.chat import Chat
 
 _STEP_END = {"line": re.compile(r"\S[^\n]*\n"), "paragraph": re.compile(r"\S[^\n]*\n[ \t\r]*\n|```[^\n]*\n")}
+_WORD = re.compile(r" *(?:[\w\ufffd]+|.)", re.DOTALL)  # U+FFFD is the rest of a character that a cut fell in
 _FINAL_ANSWER = re.compile(  # "#### Step 2" is a Markdown heading
     r"####(?!\W*(step|part|case)\b)|\\boxed|\\fbox|\banswer\W{0,3}(is\b|[:=])|^\W*A:", re.IGNORECASE | re.MULTILINE
 )
@@ -23,6 +24,13 @@ def step_ends(tokens: Sequence[int], chat: Chat, unit: str, complete: bool) -> l
     if complete and (text.strip() or not ends):
         ends.append(len(tokens))
     return ends
+
+
+def first_word(tokens: Sequence[int], chat: Chat) -> Sequence[int]:
+    """The tokens of the first word, number or sign, with any spaces before it."""
+    word = _WORD.match(chat.text(tokens))
+    counts = (count for count in range(1, len(tokens)) if word and chat.text(tokens[:count]).startswith(word[0]))
+    return tokens[: next(counts, len(tokens))]
 
 
 def states_answer(text: str) -> bool:

@@ -129,8 +129,10 @@ def _rl_work(phase: Phase, settings: Settings) -> Work:
 def _local_judge(phase: Phase, model: ModelSettings) -> ModelSettings | None:
     """Or the mentor: a second model that samples."""
     judge: Any = phase.judge
-    if phase.explore.kind == "mentor" or (judge and judge.kind == "llm" and not judge.url):
-        return model_at(model, (judge and judge.model) or phase.teacher)
+    if phase.explore.kind == "mentor" or (
+        judge and judge.kind in ("llm", "teacher") and not getattr(judge, "url", None)
+    ):
+        return model_at(model, getattr(judge, "model", None) or phase.teacher)
     return model if judge and judge.kind == "self" else None
 
 

@@ -19,6 +19,7 @@ from nudgeflow.explore.judges import Judge
 from nudgeflow.explore.judges.chat_models import EndpointChat, LocalChat
 from nudgeflow.explore.judges.language_model import LanguageModelJudge
 from nudgeflow.explore.judges.reference import ReferenceJudge
+from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.explore.mentor import Mentor
 from nudgeflow.explore.replay import Replay
 from nudgeflow.explore.stream import Stream
@@ -109,9 +110,14 @@ class Assembly:
         if isinstance(judge, parts.ReferenceJudgeSettings):
             if not any(each.solution and (each.kind != "dialogue" or not grader) for each in problems):
                 log.warning(
-                    "No row has a worked solution, so the reference judge will never intervene. Use `llm` or `self`."
+                    "No row has a worked solution, so the reference judge will never intervene. Use another judge."
                 )
             return ReferenceJudge(cast(Grader, grader))  # in an environment it is not asked, as the transcript tells
+        if isinstance(judge, parts.TeacherJudgeSettings):
+            # Whole on each rank, as each reviews its own episodes when they are ready.
+            scorer = Scorer.frozen(teacher := self._teacher(), self.policy.hardware)
+            task = self.job.model.model_dump(include={"system_prompt", "prompt_template"})
+            return TeacherJudge(scorer, Chat(teacher.model_copy(update=task)), judge.min_ratio)
         model: EndpointChat | LocalChat
         if isinstance(judge, parts.SelfJudgeSettings):
             model = self._local_chat(self.job.model)

@@ -20,6 +20,7 @@ from nudgeflow.algorithms.credit import make_algorithm
 from nudgeflow.config.action_codec import ActionModel
 from nudgeflow.config.training import Phase
 from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.explore.curriculum import Curriculum
 from nudgeflow.explore.episode import Group, graded, rewards_differ
 from nudgeflow.explore.metrics import entropy_metrics, rollout_metrics
 from nudgeflow.explore.stream import Stream
@@ -90,7 +91,7 @@ class RlTrainer:
         self.phase, self.inputs, self.seed = phase, inputs, zlib.crc32(f"{job.seed} {phase.name}".encode())
         self.acts = isinstance(job.model, ActionModel)
         env = environment(phase, grader, inputs.env, self.acts)
-        self.stream = Stream(problems, self.seed, inputs.weights)
+        self.stream, self.curriculum = Stream(problems, self.seed, inputs.weights), Curriculum(phase.skip_unvaried)
         self.solved = demonstration_stream(phase, inputs.demonstrations, self.seed + 1)
         hardware = pick_hardware(job.compute)
         self.policy = Policy(
@@ -133,7 +134,9 @@ class RlTrainer:
             collected, metrics = time.monotonic(), self.team.lead(partial(self._train, sampled, step))
         # Only now, as the exploration's state must not change while episodes run.
         metrics |= self.team.lead(partial(self._learn_to_explore, sampled, step, rng))
-        self.exploration.state = self.policy.world.from_main(self.exploration.state)
+        learnt = self.exploration.state, self.curriculum.outcomes(sampled)
+        self.exploration.state, outcomes = self.policy.world.from_main(learnt)
+        self.curriculum.is_varied.update(outcomes)
         return metrics | {"rollout_seconds": collected - started, "sync_seconds": synced - started}
 
     def collect(self, step: int, rng: np.random.Generator) -> tuple[list[Group], list[Group]]:
@@ -141,7 +144,7 @@ class RlTrainer:
         phase = self.phase
 
         def plan(first: int) -> list[list[Attempt]]:
-            planned = self.exploration.plan(self.stream.take(phase.prompts_per_step), step, rng)
+            planned = self.exploration.plan(self.curriculum.take(self.stream, phase.prompts_per_step), step, rng)
             return [
                 _seeded(group, self.seed, step, place, self.phase.explore.kind == "replay")
                 for place, group in enumerate(planned, first)
@@ -150,7 +153,20 @@ class RlTrainer:
         sampled = self.collector.collect_until(
             plan, phase.sampling_rounds, phase.prompts_per_step, lambda group: bool(self._kept([group]))
         )
+        if phase.rescues:
+            self._retry_failures(sampled, step, rng)
         return sampled, self._kept(sampled)
+
+    def _retry_failures(self, groups: list[Group], step: int, rng: np.random.Generator) -> None:
+        """Adds the new episodes to their groups, which only rank 0 has."""
+        chosen, size = self.exploration.follow_up(groups, rng), self.phase.group_size
+        failures = self.collector.world.from_main([(at, groups[at][0].problem, turns) for at, turns in chosen.items()])
+        attempts = [
+            _seeded([self.exploration.retry(problem, each) for each in turns], self.seed, step, at, first=size)
+            for at, problem, turns in failures
+        ]
+        for place, episodes in zip(chosen, self.collector.collect(attempts), strict=True):
+            groups[place] += episodes
 
     def _kept(self, sampled: list[Group]) -> list[Group]:
         """With several rounds, only groups whose rewards differ."""
@@ -198,7 +214,9 @@ class RlTrainer:
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
         collector = replace(self.collector, env=scoring_env(self.inputs) or self.collector.env)
-        return Validation(self.phase, problems, self.policy, collector, weights, self.inputs.metric)
+        return Validation(
+            self.phase, problems, self.policy, collector, weights, self.inputs.metric, patience=self.phase.patience
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})
@@ -208,6 +226,7 @@ class RlTrainer:
             "position": self.stream.taken,
             "explorer": self.exploration.state,
             "samples": self.shown,
+            "curriculum": self.curriculum.is_varied,
         }
         state["queue"] = self.queue.state()
         return state | ({"demonstrations": self.solved.taken} if self.solved else {})
@@ -219,9 +238,14 @@ class RlTrainer:
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
 
 
-def _seeded(group: list[Attempt], seed: int, step: int, place: int, repeatable: bool) -> list[Attempt]:
-    """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn."""
-    env_seed, *seeds = np.random.SeedSequence([seed, step, place]).generate_state(1 + len(group)).tolist()
+def _seeded(
+    group: list[Attempt], seed: int, step: int, place: int, repeatable: bool = False, first: int = 0
+) -> list[Attempt]:
+    """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn.
+
+    `first` is the number of members that the group has already.
+    """
+    env_seed, *seeds = np.random.SeedSequence([seed, step, place]).generate_state(1 + first + len(group)).tolist()
     if repeatable:  # a stored prefix leads to its state only from the same start
         env_seed = Attempt.keyed(group[0].problem).env_seed
-    return [replace(attempt, seed=own, env_seed=env_seed) for attempt, own in zip(group, seeds, strict=True)]
+    return [replace(attempt, seed=own, env_seed=env_seed) for attempt, own in zip(group, seeds[first:], strict=True)]

@@ -38,6 +38,9 @@ _WORDS: dict[str, list[float]] = {
     "twenty": [20],
     "thirty": [30],
     "percent": [100],
+    **{word: [60] for word in ("minute", "minutes", "hour", "hours")},
+    **{word: [7] for word in ("week", "weeks")},
+    **{word: [100, 0.01] for word in ("cent", "cents", "penny", "pennies")},
 }
 
 
@@ -62,7 +65,7 @@ def numbers(text: str) -> frozenset[Fraction]:
 
 def implied_numbers(text: str) -> set[Fraction]:
     """Those that a text spells in words, and the factors that its percentages stand for."""
-    found = {Fraction(value) for word in re.findall(r"[a-z]+", text.lower()) for value in _WORDS.get(word, ())}
+    found = {Fraction(str(value)) for word in re.findall(r"[a-z]+", text.lower()) for value in _WORDS.get(word, ())}
     for percentage in numbers(" ; ".join(_PERCENTAGE.findall(text))):
         found |= {Fraction(100), percentage / 100, 1 + percentage / 100, 1 - percentage / 100}
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from nudgeflow.explore.judges.arithmetic import calculations, implied_numbers, numbers, stated_results
+from nudgeflow.explore.judges.arithmetic import Calculation, calculations, implied_numbers, numbers, stated_results
 from nudgeflow.explore.judges.base import Case, Verdict
 from nudgeflow.explore.steps import states_answer, working_lines
 from nudgeflow.problem import Problem
@@ -54,11 +54,17 @@ def _first_bad_step(case: Case, solved: bool) -> int | None:
             results = {each.result for each in done}
             invented = not numbers(step) <= known | results | stated_results(step)
             # The last step of an unfinished response may yet turn out to be another route.
-            bad = invented or (not results <= useful and not last)
+            astray = not results <= useful and not last
+            bad = invented or astray or any(_misuses(each, in_solution, goals) for each in done if not case.complete)
         if bad and index >= case.first_new:
             return index
         known |= numbers(step)
     return None
+
+
+def _misuses(done: Calculation, in_solution: Sequence[Calculation], goals: set[Fraction]) -> bool:
+    """It combines the very numbers of one of the solution's steps, in another way."""
+    return done.result not in goals and any(done.operands == each.operands for each in in_solution)
 
 
 def _useful_results(steps: Sequence[str], goals: set[Fraction]) -> set[Fraction]:

@@ -1,0 +1,166 @@
+"""Does RL beat supervised training that is given the same labels, time and tuning?
+
+python benchmarks/payoff.py [--tasks NAME ...] [--data FOLDER] [--jobs N] [--tuning] [--json]
+
+Each arm tries three learning rates on a seed of its own, and the best on validation is run with three more seeds.
+Only then is the test set read. With --tuning it never is, and nothing is written to benchmarks/results.
+Finished runs are kept under build/benchmarks, and the same command resumes. Delete that folder to measure again.
+"""
+
+import argparse
+import json
+import multiprocessing
+import shutil
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from payoff_arms import ARMS, PHASES, SUPERVISED, converge, train_on
+from payoff_tasks import TASKS, Splits
+from workloads import CACHE, DATA, ROOT
+
+from nudgeflow.evaluation.examiner import Contestant, examining
+from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.files import digest_value, read_json, write_json
+from nudgeflow.training import Job
+from nudgeflow.training.job import MODEL_FOLDER
+
+RESULTS = ROOT / "benchmarks/results/payoff.json"
+TUNING_SEED, SEEDS = 100, (0, 1, 2)
+TUNING_SHARE = 0.5  # of a run's time
+RESAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Run:
+    task: str
+    data: Path
+    arm: str
+    rate: float
+    seed: int
+    start: "Run | None" = None
+
+    @property
+    def splits(self) -> Splits:
+        return Splits(TASKS[self.task], self.data, CACHE / "payoff" / self.task / "workspace")
+
+    @property
+    def seconds(self) -> float:
+        return TASKS[self.task].seconds * (TUNING_SHARE if self.seed == TUNING_SEED else 1)
+
+    @property
+    def folder(self) -> Path:
+        task = TASKS[self.task]
+        timed = self.start and [self.seconds, PHASES.get(self.arm), self.start.folder.name]
+        made_from = digest_value([task.solutions, task.overrides, timed])
+        return CACHE / "payoff" / self.task / f"{self.arm}-{self.rate:g}-{self.seed}-{made_from[:8]}"
+
+    def train(self) -> dict[str, Any]:
+        if not (result := self.folder / "result.json").exists():
+            quieten_dependencies()
+            settings = (splits := self.splits).settings
+            compute = settings.compute.model_copy(update={"threads": 1})
+            job = Job(model=settings.model, compute=compute, output=self.folder, seed=self.seed)
+            if self.start:
+                write_json(result, train_on(splits, self.arm, self.rate, job, self.start.folder, self.seconds))
+            else:
+                write_json(result, converge(splits, self.rate, job))
+            if self.start and self.seed == TUNING_SEED:
+                shutil.rmtree(self.folder / MODEL_FOLDER)
+        return read_json(result)
+
+    def test(self) -> list[float]:
+        """The score of each problem. An answer that cannot be graded has none of the credit."""
+        if not (result := self.folder / "test.json").exists():
+            quieten_dependencies()
+            splits, model = self.splits, Contestant(self.arm, "", lambda: self.folder / MODEL_FOLDER)
+            with examining(splits.settings, splits.settings.model, None, progress=lambda *_: None) as examiner:
+                answers = examiner.run(model, "test", splits.test)
+                write_json(result, [examiner.metric.score(episode.earned) or 0.0 for [episode] in answers])
+        return read_json(result)
+
+
+def tune(pool: Executor, task: str, data: Path) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
+    """Each arm's best run, and the validation score of every rate."""
+    best, scores = {}, {}
+    for arm in ARMS:
+        rates = TASKS[task].rl_rates if arm in PHASES else TASKS[task].sft_rates
+        tried, scores[arm] = [Run(task, data, arm, rate, TUNING_SEED, best.get("sft")) for rate in rates], {}
+        for _ in range(2):  # a best rate at an end of the range earns one more beyond it
+            merits = dict(zip(tried, map(_merit, pool.map(Run.train, tried)), strict=True))
+            best[arm] = max(merits, key=merits.__getitem__)
+            beyond = {rates[0]: rates[0] / 3, rates[-1]: rates[-1] * 3}.get(best[arm].rate)
+            tried += [replace(best[arm], rate=beyond)] if beyond else []
+        scores[arm] = {f"{run.rate:g}": round(merit, 4) for run, merit in merits.items()}
+    return best, scores
+
+
+def _merit(result: dict[str, Any]) -> float:
+    """For a timed run, the second half of its curve: its best point may be its start, which all rates share."""
+    curve = result["curve"]["score"]
+    return fmean(curve[(len(curve) + 1) // 2 :]) if "mean_metrics" in result else result["validation"]
+
+
+def contest(pool: Executor, best: dict[str, Run]) -> dict[str, Any]:
+    starts = [replace(best["sft"], seed=seed) for seed in SEEDS]
+    runs = {
+        arm: [replace(run, seed=start.seed, start=start) for start in starts] if run.start else starts
+        for arm, run in best.items()
+    }
+    trained = {arm: list(pool.map(Run.train, own)) for arm, own in runs.items()}
+    validation = {arm: [each["validation"] for each in own] for arm, own in trained.items()}
+    supervised, rl = (
+        max((arm for arm in ARMS if (arm in SUPERVISED) == is_supervised), key=lambda arm: fmean(validation[arm]))
+        for is_supervised in (True, False)
+    )
+    scores = {arm: np.array(list(pool.map(Run.test, own))) for arm, own in runs.items()}
+    return {
+        "arms": {arm: own.mean(1).round(4).tolist() for arm, own in scores.items()},
+        "best_supervised": supervised,
+        "best_rl": rl,
+        "rl_gain": mean_with_interval(scores[rl] - scores[supervised]),
+        "test_problems": scores[rl].shape[1],
+        "validation": validation,
+        "learning_rates": {arm: run.rate for arm, run in best.items()},
+        "curves": {
+            arm: [
+                {name: np.round(each["curve"][name], 4).tolist() for name in ("cpu_seconds", "score")} for each in own
+            ]
+            for arm, own in trained.items()
+        },
+    }
+
+
+def mean_with_interval(gains_SP: np.ndarray) -> dict[str, Any]:
+    """The 95% interval resamples both the seeds and the problems."""
+    rng, (seeds, problems) = np.random.default_rng(0), gains_SP.shape
+    weights_RS, weights_RP = (rng.multinomial(n, np.full(n, 1 / n), RESAMPLES) / n for n in (seeds, problems))
+    means_R = ((weights_RS @ gains_SP) * weights_RP).sum(1)
+    return {"mean": round(gains_SP.mean(), 4), "interval": np.quantile(means_R, [0.025, 0.975]).round(4).tolist()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--data", type=lambda text: Path(text).resolve(), default=DATA)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--json", action="store_true")
+    arguments, results = parser.parse_args(), {}
+    for name in arguments.tasks:
+        Splits(task := TASKS[name], arguments.data, CACHE / "payoff" / name / "workspace")
+        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+            best, tuning = tune(pool, name, arguments.data)
+            results[name] = {"solutions": task.solutions, "seconds": task.seconds, "tuning": tuning}
+            if not arguments.tuning:
+                results[name] |= contest(pool, best)
+                write_json(RESULTS, (read_json(RESULTS) if RESULTS.exists() else {}) | results)
+    shown = {name: {key: value for key, value in own.items() if key != "curves"} for name, own in results.items()}
+    print(json.dumps(shown, indent=None if arguments.json else 2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Answers the five questions of docs/results.md with `nudgeflow compare`, on the `study` recipe.
+"""Answers the questions of docs/results.md with `nudgeflow compare`, on the `study` recipe.
 
 Each method first tries the same learning rates, on tuning seeds and on validation only. Five other seeds are then
 reported. Time is the CPU time of the training process, on one thread. Stop it at any moment: the same command resumes.

@@ -1,4 +1,4 @@
-"""Writes a part of the study to results/study.json, and its tables and plots to docs/results.md."""
+"""Writes a part of the study to results/study.json, and its tables and plots to results/study.md."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from nudgeflow.comparison.tables import Table, points, tables
 from nudgeflow.system.files import read_json, write_text
 
 RESULTS = Path(__file__).resolve().parent / "results"
-PAGE = RESULTS.parents[1] / "docs/results.md"
+PAGE = RESULTS / "study.md"
 
 
 def publish(part: str, record: dict[str, Any]) -> None:
@@ -34,7 +34,7 @@ def markdown(part: str, record: dict[str, Any]) -> str:
         "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
         for header, rows in _tables(record)
     )
-    plot = f"![Learning curves](../benchmarks/results/study-{part}.png)"
+    plot = f"![Learning curves](study-{part}.png)"
     return "\n\n".join([scores, gains, plot, "<details><summary>Cost and tuning</summary>", *details, "</details>\n"])
 
 

@@ -25,16 +25,18 @@ def workspace(request, tmp_path_factory):
 
 
 def plan(shell, *settings):
-    options = [f"--set={each}" for each in ("model.name=base", *settings)]
+    # The whole path, as a process remembers each model's shape by its name.
+    options = [f"--set={each}" for each in (f"model.name={shell.root / 'base'}", *settings)]
     stages = json.loads(shell("nudgeflow", "plan", "--gpu-gb", 80, "--json", *options).stdout)["stages"]
     return {stage["name"]: stage for stage in stages}
 
 
-def test_the_recipe_fits_its_gpus(workspace):
+def test_the_recipe_fits_its_gpus(workspace, request):
     stages = plan(workspace)
     assert all(stage["fits"] and not stage["remedy"] for stage in stages.values())
     assert 16 < stages["sft"]["gpu_gb"] <= 80 and stages["ingest"]["gpu_gb"] == 0
-    assert round(stages["export"]["disk_gb"]) in (16, 66)  # two bytes a parameter
+    two_bytes_a_parameter = {"8b": 16, "32b": 66}[request.node.callspec.params["workspace"]]
+    assert round(stages["export"]["disk_gb"]) == two_bytes_a_parameter
 
 
 def test_on_one_gpu_it_does_not_and_the_remedy_works(workspace):
@@ -47,7 +49,7 @@ def test_on_one_gpu_it_does_not_and_the_remedy_works(workspace):
 def test_a_run_that_cannot_fit_is_refused_before_any_stage(workspace, monkeypatch):
     monkeypatch.setattr("nudgeflow.pipeline.sizing.host_bytes", lambda: 24e9)
     with workspace.inside():
-        pipeline = Pipeline.load(["model.name=base", "compute={device: cpu}"])
+        pipeline = Pipeline.load([f"model.name={workspace.root / 'base'}", "compute={device: cpu}"])
         with pytest.raises(InputError, match=r"sft needs \d+ GB for the weights and the optimiser alone"):
             check_fit(pipeline.workspace, pipeline.settings, pipeline.stages)
 

@@ -7,6 +7,7 @@ compute:
   processes: 8
   hosts: 2 # the second runs `nudgeflow join`
   activation_checkpointing: true
+  token_budget: 6144 # one sequence of the greatest length
   engine: {tensor_parallel: 4, memory_share: 0.5}
 
 data:

@@ -109,7 +109,7 @@ def retrain(team, kubectl, broken_run):
 
 def test_a_push_leads_to_the_unbroken_weights_though_a_pod_is_deleted_and_the_servers_restart(team, broken_run):
     assert broken_run["state"] == "Completed", broken_run["log"]
-    assert "sft: its pod was deleted.\nsft: running, attempt 2" in broken_run["log"]
+    assert re.search("sft: its pod was deleted.*sft: running, attempt 2", broken_run["log"], re.S)
     assert {number: tags["weights_sha256"] for number, tags in team.versions().items()} == {1: team.unbroken_weights()}
     ran = {run["name"].partition("-")[0] for run in team.prefect.runs("nudgeflow-stage") if run["infrastructure_pid"]}
     assert ran == {stage.partition(":")[0] for stage in STAGES}

@@ -227,3 +227,16 @@ def test_doctor_and_deploy_check_the_pools_and_the_storage(stack, scheduler, fir
     mistaken = stack.shell("scheduler")
     mistaken.environment["AWS_SECRET_ACCESS_KEY"] = "not the store's key"
     assert "and AWS_SECRET_ACCESS_KEY" in mistaken("nudgeflow", "deploy", status=1).stderr
+
+
+@pytest.mark.service
+def test_deploying_again_keeps_the_trigger_as_an_operator_left_it(stack, scheduler, first_night):
+    [automation] = stack.prefect.post("/automations/filter")
+    stack.prefect.http.patch(f"/automations/{automation['id']}", json={"enabled": False}).raise_for_status()
+    scheduler("nudgeflow", "deploy")
+    [again] = stack.prefect.post("/automations/filter")
+    assert (again["enabled"], again["trigger"], again["actions"]) == (
+        False,
+        automation["trigger"],
+        automation["actions"],
+    )

@@ -22,4 +22,5 @@ def provide_trigger(model: str, deployment: UUID) -> None:
             for action in automation.actions:
                 if isinstance(action, RunDeployment):
                     action.deployment_id = deployment
-            client.update_automation(automation.id, automation)
+            editable = automation.model_dump(include=set(AutomationCore.model_fields))  # the server refuses its own id
+            client.update_automation(automation.id, AutomationCore(**editable))

@@ -7,6 +7,7 @@ from prefect.events.actions import RunDeployment
 from prefect.events.schemas.automations import AutomationCore, EventTrigger
 
 NEW_DATA = "nudgeflow.new-data"
+EDITABLE = AutomationCore.model_fields.keys() - {"owner_resource"}  # the server refuses any other field
 
 
 def provide_trigger(model: str, deployment: UUID) -> None:
@@ -22,5 +23,5 @@ def provide_trigger(model: str, deployment: UUID) -> None:
             for action in automation.actions:
                 if isinstance(action, RunDeployment):
                     action.deployment_id = deployment
-            editable = automation.model_dump(include=set(AutomationCore.model_fields))  # the server refuses its own id
+            editable = automation.model_dump(include=EDITABLE)
             client.update_automation(automation.id, AutomationCore(**editable))

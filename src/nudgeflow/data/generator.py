@@ -3,7 +3,7 @@
 import itertools
 import operator
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from nudgeflow.system.files import write_json_lines
 
 _CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this
 _CALLING_SHARE = 0.35
-_MOST_WORKED_STEPS = 2
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _OWNERS = ["A baker", "A farmer", "A teacher", "A shop", "A museum", "A sailor", "A club", "A nurse", "A painter"]
 _THINGS = ["apples", "books", "coins", "pencils", "stamps", "shells", "tickets", "candles", "maps", "eggs", "cups"]
@@ -58,8 +57,7 @@ def write_sample_data(path: Path, style: str, rows: int, seed: int) -> None:
     if style == "products":
         write_json_lines(path, _products(rng, rows))
         return
-    generators = {"words": _word_problems, "partly-worked": _partly_worked, "sums": _sums}
-    _write_distinct(path, style, generators[style](rng), rows)
+    _write_distinct(path, style, _word_problems(rng) if style == "words" else _sums(rng), rows)
 
 
 def write_chains(path: Path, chains: Chains) -> None:
@@ -104,22 +102,15 @@ def _steps(
     return steps
 
 
-def _word_problems(rng: random.Random, lengths: Sequence[int] = (2, 2, 3)) -> Iterator[tuple[str, str]]:
+def _word_problems(rng: random.Random) -> Iterator[tuple[str, str]]:
     while True:
         start, things = rng.randint(3, 20), rng.choice(_THINGS)
-        steps = _steps(rng, start, rng.choice(lengths), "++--**//", range(2, 10), 60)
+        steps = _steps(rng, start, rng.choice([2, 2, 3]), "++--**//", range(2, 10), 60)
         events = [rng.choice(_EVENTS[sign]).format(n=operand) for sign, operand in steps]
         if rng.random() < 0.3:
             events.insert(rng.randint(0, len(events)), rng.choice(_ASIDES).format(n=rng.randint(2, 9)))
         opening = rng.choice(_OPENINGS).format(owner=rng.choice(_OWNERS), n=start, things=things)
         yield " ".join([opening, *events, rng.choice(_QUESTIONS).format(things=things)]), _solution(start, steps, " ")
-
-
-def _partly_worked(rng: random.Random) -> Iterator[tuple[str, str]]:
-    """The short problems have worked solutions. The longer ones have only an answer to check."""
-    for question, solution in _word_problems(rng, (1, 2, 3, 3, 3, 4, 4, 4)):
-        *steps, answer = solution.splitlines()
-        yield question, solution if len(steps) <= _MOST_WORKED_STEPS else answer
 
 
 def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:

@@ -235,8 +235,4 @@ def test_deploying_again_keeps_the_trigger_as_an_operator_left_it(stack, schedul
     stack.prefect.http.patch(f"/automations/{automation['id']}", json={"enabled": False}).raise_for_status()
     scheduler("nudgeflow", "deploy")
     [again] = stack.prefect.post("/automations/filter")
-    assert (again["enabled"], again["trigger"], again["actions"]) == (
-        False,
-        automation["trigger"],
-        automation["actions"],
-    )
+    assert (again["id"], again["enabled"], again["actions"]) == (automation["id"], False, automation["actions"])

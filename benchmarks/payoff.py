@@ -2,8 +2,9 @@
 
 python benchmarks/payoff.py [--tasks NAME ...] [--data FOLDER] [--jobs N] [--tuning] [--json]
 
-Each arm tries three learning rates on a seed of its own, and the best on validation is run with three more seeds.
-Only then is the test set read. With --tuning it never is, and nothing is written to benchmarks/results.
+All arms go on from one converged SFT model. Each tries three learning rates, and the best on validation is run with
+three other seeds. Only then is the test set read.
+With --tuning it never is, and nothing is written to benchmarks/results.
 Finished runs are kept under build/benchmarks, and the same command resumes. Delete that folder to measure again.
 """
 
@@ -18,7 +19,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from payoff_arms import ARMS, PHASES, SUPERVISED, converge, train_on
+from payoff_arms import PHASES, SUPERVISED, converge, train_on
 from payoff_tasks import TASKS, Splits
 from workloads import CACHE, DATA, ROOT
 
@@ -30,8 +31,9 @@ from nudgeflow.training.job import MODEL_FOLDER
 
 RESULTS = ROOT / "benchmarks/results/payoff.json"
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
-TUNING_SHARE = 0.5  # of a run's time
+TUNING_MARKS, MARKS = (0.2, 0.4), (0.25, 0.5, 1)  # the shares of a task's time after which a run is validated
 RESAMPLES = 10_000
+DIAGNOSIS = ("reward", "varied_group_share", "failed_group_share", "entropy")
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,14 @@ class Run:
         return Splits(TASKS[self.task], self.data, CACHE / "payoff" / self.task / "workspace")
 
     @property
-    def seconds(self) -> float:
-        return TASKS[self.task].seconds * (TUNING_SHARE if self.seed == TUNING_SEED else 1)
+    def marks(self) -> list[float]:
+        return [TASKS[self.task].seconds * share for share in (TUNING_MARKS if self.seed == TUNING_SEED else MARKS)]
 
     @property
     def folder(self) -> Path:
-        task = TASKS[self.task]
-        timed = self.start and [self.seconds, PHASES.get(self.arm), self.start.folder.name]
-        made_from = digest_value([task.solutions, task.overrides, timed])
+        task, settings = TASKS[self.task], self.splits.settings
+        timed = self.start and [self.marks, PHASES.get(self.arm), settings.rl.model_dump(), self.start.folder.name]
+        made_from = digest_value([task.solutions, settings.sft.model_dump(), timed])
         return CACHE / "payoff" / self.task / f"{self.arm}-{self.rate:g}-{self.seed}-{made_from[:8]}"
 
     def train(self) -> dict[str, Any]:
@@ -65,7 +67,7 @@ class Run:
             compute = settings.compute.model_copy(update={"threads": 1})
             job = Job(model=settings.model, compute=compute, output=self.folder, seed=self.seed)
             if self.start:
-                write_json(result, train_on(splits, self.arm, self.rate, job, self.start.folder, self.seconds))
+                write_json(result, train_on(splits, self.arm, self.rate, job, self.start.folder, self.marks))
             else:
                 write_json(result, converge(splits, self.rate, job))
             if self.start and self.seed == TUNING_SEED:
@@ -86,7 +88,7 @@ class Run:
 def tune(pool: Executor, task: str, data: Path) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
     """Each arm's best run, and the validation score of every rate."""
     best, scores = {}, {}
-    for arm in ARMS:
+    for arm in ("sft", *TASKS[task].arms):
         rates = TASKS[task].rl_rates if arm in PHASES else TASKS[task].sft_rates
         tried, scores[arm] = [Run(task, data, arm, rate, TUNING_SEED, best.get("sft")) for rate in rates], {}
         for _ in range(2):  # a best rate at an end of the range earns one more beyond it
@@ -99,21 +101,17 @@ def tune(pool: Executor, task: str, data: Path) -> tuple[dict[str, Run], dict[st
 
 
 def _merit(result: dict[str, Any]) -> float:
-    """For a timed run, the second half of its curve: its best point may be its start, which all rates share."""
-    curve = result["curve"]["score"]
-    return fmean(curve[(len(curve) + 1) // 2 :]) if "mean_metrics" in result else result["validation"]
+    """For a timed run, the mean of its curve, which is less noisy than its best point."""
+    return fmean(result["curve"]["score"]) if "mean_metrics" in result else result["validation"]
 
 
 def contest(pool: Executor, best: dict[str, Run]) -> dict[str, Any]:
-    starts = [replace(best["sft"], seed=seed) for seed in SEEDS]
-    runs = {
-        arm: [replace(run, seed=start.seed, start=start) for start in starts] if run.start else starts
-        for arm, run in best.items()
-    }
+    runs = {arm: [replace(run, seed=seed) if run.start else run for seed in SEEDS] for arm, run in best.items()}
+    best["sft"].test()  # here, since its three entries are one run
     trained = {arm: list(pool.map(Run.train, own)) for arm, own in runs.items()}
     validation = {arm: [each["validation"] for each in own] for arm, own in trained.items()}
     supervised, rl = (
-        max((arm for arm in ARMS if (arm in SUPERVISED) == is_supervised), key=lambda arm: fmean(validation[arm]))
+        max((arm for arm in runs if (arm in SUPERVISED) == is_supervised), key=lambda arm: fmean(validation[arm]))
         for is_supervised in (True, False)
     )
     scores = {arm: np.array(list(pool.map(Run.test, own))) for arm, own in runs.items()}
@@ -124,6 +122,11 @@ def contest(pool: Executor, best: dict[str, Run]) -> dict[str, Any]:
         "rl_gain": mean_with_interval(scores[rl] - scores[supervised]),
         "test_problems": scores[rl].shape[1],
         "validation": validation,
+        "diagnosis": {
+            arm: {name: round(fmean(each["mean_metrics"][name] for each in own), 4) for name in DIAGNOSIS}
+            for arm, own in trained.items()
+            if arm in PHASES
+        },
         "learning_rates": {arm: run.rate for arm, run in best.items()},
         "curves": {
             arm: [

@@ -22,11 +22,14 @@ SUPERVISED = ("sft", "sft-on-answers", "rft")
 PHASES: dict[str, dict[str, Any]] = {
     "rft": {"method": "rft"},
     "grpo": {"method": "grpo"},
-    "nfpo-skipping": {"method": "nfpo", "skip_unvaried": 0.8},
-    "replay": {"method": "rrl", "advantage": "group", "explore": {"probability": 0.3, "revisit": True}},
+    "nfpo": {"method": "nfpo"},
+    # Runs this short cannot train a critic, so prefixes are cut at random.
+    "replay": {
+        "method": "rrl-random",
+        "advantage": "group",
+        "explore": {"probability": 0.3, "revisit": True, "ramp_steps": 1, "warmup_steps": 0},
+    },
 }
-ARMS = (*SUPERVISED[:2], *PHASES)
-VALIDATIONS = 4  # in a timed run, besides that of its start
 ENDLESS = 10**6
 
 
@@ -42,23 +45,22 @@ def cpu_seconds() -> float:
 def converge(splits: Splits, rate: float, job: Job) -> dict[str, Any]:
     """SFT on the solutions, for however long validation takes to stop rising."""
     batch, started = splits.settings.sft.batch_size, cpu_seconds()
-    every = max(2 * len(splits.solved) // batch, splits.settings.sft.warmup_steps * 5)
     settings = SftSettings(
         learning_rate=rate,
         warmup_steps=splits.settings.sft.warmup_steps,
         decay="none",
         epochs=ENDLESS,
         batch_size=batch,
-        validate_every=every,
-        patience=4,
+        validate_every=splits.settings.sft.validate_every,
+        patience=splits.settings.sft.patience,
     )
     with splits.graded() as (inputs, _, task):
         validation = train_sft(job, settings, task.demonstrations(splits.solved), inputs=inputs)["validation"]
     return {"validation": validation["score"], "curve": validation["curve"], "cpu_seconds": cpu_seconds() - started}
 
 
-def train_on(splits: Splits, arm: str, rate: float, job: Job, start: Path, seconds: float) -> dict[str, Any]:
-    """Goes on from the SFT model at `start`."""
+def train_on(splits: Splits, arm: str, rate: float, job: Job, start: Path, marks: Sequence[float]) -> dict[str, Any]:
+    """Goes on from the SFT model at `start`, and validates after each of these CPU times."""
     with splits.graded() as (inputs, grader, task), ExitStack() as resources:
         if arm in PHASES:
             shared = splits.settings.rl.model_dump(include=set(Phase.model_fields), exclude_unset=True)
@@ -72,7 +74,7 @@ def train_on(splits: Splits, arm: str, rate: float, job: Job, start: Path, secon
             trainer, validation = _imitate(
                 splits, rows, rate, replace(job, model=job.model_of(start)), inputs, resources
             )
-        return _run_for(seconds, trainer, validation, job.output)
+        return _run_until(marks, trainer, validation, job.output)
 
 
 def _imitate(
@@ -87,12 +89,13 @@ def _imitate(
     )
 
 
-def _run_for(seconds: float, trainer: RlTrainer | SftTrainer, validation: Validation, output: Path) -> dict[str, Any]:
+def _run_until(
+    marks: Sequence[float], trainer: RlTrainer | SftTrainer, validation: Validation, output: Path
+) -> dict[str, Any]:
     """Validation is off the clock."""
-    validation.validate(0)
     spent, steps = 0.0, []
-    for mark in range(1, VALIDATIONS + 1):
-        while spent < seconds * mark / VALIDATIONS:
+    for mark in marks:
+        while spent < mark:
             started = cpu_seconds()
             steps.append(trainer.step(len(steps)))
             spent += (took := cpu_seconds() - started)

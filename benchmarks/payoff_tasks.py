@@ -24,42 +24,47 @@ class Task:
     seconds: float  # of CPU, for each run that starts from the SFT model
     sft_rates: tuple[float, ...]
     rl_rates: tuple[float, ...]
+    arms: tuple[str, ...]  # which go on from the SFT model
     files: dict[str, str] = field(default_factory=dict)  # by dataset, under the data folder
     overrides: tuple[str, ...] = ()
     test: str = "holdout"  # which no gate reads here
 
 
+_SHORT_ROWS = ("sft.batch_size=8", "sft.warmup_steps=2", "sft.validate_every=16", "sft.patience=2")
 TASKS = {
     "tools": Task(
         "tools",
-        solutions=200,
+        solutions=48,  # SFT solves nothing with 24, and everything with 200
         seconds=60,
         sft_rates=(1e-3, 3e-3, 1e-2),
         rl_rates=(1e-4, 3e-4, 1e-3),
-        overrides=("rl.group_size=8", "rl.prompts_per_step=8"),
+        arms=("sft-on-answers", "rft", "grpo", "nfpo", "replay"),
+        overrides=("sft.validate_every=150", "sft.patience=2", "rl.temperature=1.2"),
     ),
     "mawps": Task(
         "mawps",
         solutions=64,
-        seconds=900,
-        sft_rates=(3e-5, 1e-4, 3e-4),
+        seconds=240,
+        sft_rates=(5e-5, 1.5e-4, 4.5e-4),
         rl_rates=(5e-6, 1.5e-5, 4.5e-5),
+        arms=("sft-on-answers", "rft", "grpo", "replay"),
         files={"mawps": "mawps/train.jsonl", "mawps-test": "mawps/test.jsonl"},
-        overrides=("rl.group_size=8", "rl.prompts_per_step=8", "rl.updates_per_step=1"),
+        overrides=(*_SHORT_ROWS, "rl.group_size=8", "rl.updates_per_step=1", "rl.temperature=1.2"),
         test="benchmarks/mawps-test",
     ),
     "extract": Task(
         "extract",
         solutions=64,
-        seconds=600,
-        sft_rates=(3e-5, 1e-4, 3e-4),
+        seconds=90,
+        sft_rates=(5e-5, 1.5e-4, 4.5e-4),
         rl_rates=(5e-6, 1.5e-5, 4.5e-5),
+        arms=("sft-on-answers", "grpo"),
         files={"examples": "restaurants8k/train.jsonl", "test": "restaurants8k/test.jsonl"},
-        overrides=("data.benchmarks=[test]", "rl={max_new_tokens: 64, updates_per_step: 1}"),
+        overrides=(*_SHORT_ROWS, "data.benchmarks=[test]", "rl={max_new_tokens: 64, updates_per_step: 1}"),
         test="benchmarks/test",
     ),
 }
-MOST_PROBLEMS = 600  # of a test set
+MOST_VALIDATION, MOST_TEST = 205, 400  # problems
 
 
 class Splits:
@@ -76,11 +81,11 @@ class Splits:
             folders = [nudgeflow(workspace, "stage", name, *overrides) for name in ("ingest", "validate", "prepare")]
             note.write_text(folders[-1].strip())
         self.settings = parse_settings(read_params(workspace / "params.yaml", task.overrides))
-        self.validation, test, train = (
+        validation, test, train = (
             sorted(read_problems(workspace / note.read_text() / f"{name}.jsonl"), key=_place)
             for name in ("validation", task.test, "train")
         )
-        self.test = test[:MOST_PROBLEMS]
+        self.validation, self.test = validation[:MOST_VALIDATION], test[:MOST_TEST]
         self.solved = [each for each in train if self._is_worked(each)][: task.solutions]
         solved = {each.id for each in self.solved}
         self.unsolved = [_answer_only(each) for each in train if each.id not in solved]

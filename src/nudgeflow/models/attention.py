@@ -75,22 +75,24 @@ class BlockedPlan:
         self.masks: dict[int | None, Tensor] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        # On a CPU, the kernel's backward pass takes up to twice as long in bfloat16.
+        dtype = torch.float32 if query.is_cpu and query.dtype == torch.bfloat16 else query.dtype
         if window not in self.masks:
-            self.masks[window] = additive_mask(self.distance_CQP[:, None], window, query.dtype)
+            self.masks[window] = additive_mask(self.distance_CQP[:, None], window, dtype)
 
         def blocks(states: Tensor, nodes: Tensor) -> Tensor:
-            return (
-                states.transpose(0, 1).index_select(0, nodes).unflatten(0, (len(self.distance_CQP), -1)).transpose(1, 2)
-            )
+            gathered = states.transpose(0, 1).index_select(0, nodes).to(dtype)
+            return gathered.unflatten(0, (len(self.distance_CQP), -1)).transpose(1, 2)
 
-        output_CHQD = functional.scaled_dot_product_attention(
-            blocks(query, self.queries),
-            blocks(key, self.keys),
-            blocks(value, self.keys),
-            attn_mask=self.masks[window],
-            scale=scale,
-            enable_gqa=True,
-        )
+        with torch.autocast("cpu", enabled=False):
+            output_CHQD = functional.scaled_dot_product_attention(
+                blocks(query, self.queries),
+                blocks(key, self.keys),
+                blocks(value, self.keys),
+                attn_mask=self.masks[window],
+                scale=scale,
+                enable_gqa=True,
+            ).to(query.dtype)
         return output_CHQD.transpose(1, 2).flatten(0, 1)[: query.shape[1]]
 
 

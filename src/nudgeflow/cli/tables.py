@@ -46,7 +46,8 @@ def _print_set(name: str, scored: dict[str, Any]) -> None:
             ]
         )
     title = f"{name} (out of distribution)" if scored.get("distribution") == "out" else name
-    print_table([title, f"{scored['metric']} % [95%]", "final minus this", "problems", "tokens", "cut", *sampled], rows)
+    header = [title, f"{scored['metric']} % [95%]", "gain of the new model", "problems", "tokens", "truncated"]
+    print_table([*header, *sampled], rows)
 
 
 def _print_verdict(summary: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ def _scores(scored: dict[str, Any]) -> str:
         [model, score_with_interval(figures), gains.get(model, ""), figures["problems"]]
         for model, figures in scored["models"].items()
     ]
-    return _table(["Model", f"{scored['metric'].capitalize()} % [95%]", "Final minus this", "Problems"], rows)
+    return _table(["Model", f"{scored['metric'].capitalize()} % [95%]", "Gain of the new model", "Problems"], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -4,7 +4,7 @@ python benchmarks/sampling.py [--only engines|intervention|mentor] [--vllm PYTHO
 
 engines: 8 GSM8K prompts with 8 samples of up to 64 tokens, by us, by `generate` and, if given, by vLLM.
 intervention: MAWPS rollouts of the SFT model, with the reference judge and without, in time per token kept.
-mentor: MInTRL's rollouts against MENTOR's, on GSM8K, with SmolLM2-360M as the judge and as the teacher.
+mentor: rollouts with a judge against MENTOR's, on GSM8K, with SmolLM2-360M as the judge and as the teacher.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
+from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.system.environment import quieten_dependencies
@@ -36,21 +37,39 @@ from nudgeflow.training.rl import RlTrainer
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BUILTIN = ComputeSettings.model_validate({"engine": {"kind": "builtin"}})
-Contender = Callable[[int], int]  # makes the batch of a round, and returns its tokens
+
+
+class Made(NamedTuple):
+    tokens: int
+    judge_tokens: int = 0
+
+
+Contender = Callable[[int], Made]  # makes the batch of a round
 
 
 def race(contenders: dict[str, Contender], repeats: int) -> dict[str, Any]:
     """Tokens a second, taking turns after a round of warm-up; and the first contender's ratio to each other."""
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    made: dict[str, list[Made]] = {name: [] for name in contenders}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in range(repeats + 1):
         for name, contender in contenders.items():
             started = now()
-            tokens = contender(round_)
-            rates[name] += [tokens / (now() - started)] if round_ else []
-            print(f"{name}: {tokens} tokens in {now() - started:.1f} s", file=sys.stderr, flush=True)
+            batch, took = contender(round_), now() - started
+            print(f"{name}: {batch.tokens} tokens in {took:.1f} s", file=sys.stderr, flush=True)
+            if round_:
+                made[name].append(batch)
+                seconds[name].append(took)
+    rates = {name: [each.tokens / took for each, took in zip(made[name], seconds[name], strict=True)] for name in made}
     first, *others = rates
     ratios = {f"{first}_over_{name}": round(median(rates[first]) / median(rates[name]), 2) for name in others}
-    return ratios | {"tokens_per_second": {name: spread(values) for name, values in rates.items()}}
+    return ratios | {
+        "tokens_per_second": {name: spread(values) for name, values in rates.items()},
+        "seconds": {name: spread(values) for name, values in seconds.items()},
+        "judge_share": {
+            name: round(sum(each.judge_tokens for each in batches) / sum(each.tokens for each in batches), 4)
+            for name, batches in made.items()
+        },
+    }
 
 
 def engines(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Contender]:
@@ -65,19 +84,19 @@ def engines(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Co
     def through(compute: ComputeSettings) -> Contender:
         engine = resources.enter_context(closing(open_engine(model, compute, chat.stop_ids)))
 
-        def sample(round_: int) -> int:
+        def sample(round_: int) -> Made:
             requests = [Request(prompt, 64, seed) for seed, prompt in enumerate(prompts(round_))]
-            return sum(len(done.tokens) for done in engine.generate(requests, 1.0))
+            return Made(sum(len(done.tokens) for done in engine.generate(requests, 1.0)))
 
         return sample
 
-    def generate(round_: int) -> int:
+    def generate(round_: int) -> Made:
         rows = [torch.tensor(prompt, device=hardware.device) for prompt in prompts(round_)]
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": 64}
         output = plain.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **options)
         stops = (output[:, ids.shape[1] :] == chat.end_of_turn).cumsum(1)
-        return int((stops == 0).sum() + stops[:, -1].bool().sum())
+        return Made(int((stops == 0).sum() + stops[:, -1].bool().sum()))
 
     contenders = {"builtin": through(BUILTIN), "generate": generate}
     if arguments.vllm:
@@ -91,12 +110,14 @@ def explorer(model: Path, problems: list[Problem], resources: ExitStack, **setti
     phase = Phase.model_validate({"steps": 1} | settings)
     trainer = RlTrainer(job, phase, problems, workloads.QuickGrader(), resources)
 
-    def roll_out(round_: int) -> int:
+    def roll_out(round_: int) -> Made:
         trainer.stream = Stream(problems[8 * round_ : 8 * round_ + 8], seed=0)
         groups, _ = trainer.collect(round_, np.random.default_rng(round_))
         trainer.sampler.sleep()
         trainer.exploration.observe(groups, round_)
-        return sum(episode.length for group in groups for episode in group)
+        episodes = [episode for group in groups for episode in group]
+        written = sum(turn.authors.count(Author.CORRECTOR) for episode in episodes for turn in episode.turns)
+        return Made(sum(episode.length for episode in episodes), written)
 
     return roll_out
 
@@ -106,14 +127,17 @@ def intervention(arguments: argparse.Namespace, resources: ExitStack) -> dict[st
     return {
         "plain": explorer(*common, method="grpo", max_new_tokens=48),
         "intervention": explorer(*common, method="mintrl", max_new_tokens=48),
+        "rescue": explorer(*common, method="rescue", max_new_tokens=48),
     }
 
 
 def mentor(arguments: argparse.Namespace, resources: ExitStack) -> dict[str, Contender]:
     common = workloads.smollm(), workloads.problems_of(arguments.data, "gsm8k"), resources
+    taught = {"max_new_tokens": 64, "teacher": TEACHER}
     return {
-        "mintrl": explorer(*common, method="mintrl", max_new_tokens=64, teacher=TEACHER, explore={"judge": "llm"}),
-        "mentor": explorer(*common, method="mentor", max_new_tokens=64, teacher=TEACHER),
+        "mintrl": explorer(*common, method="mintrl", explore={"judge": "llm"}, **taught),
+        "mintrl-teacher": explorer(*common, method="mintrl", explore={"judge": "teacher", "minimal": True}, **taught),
+        "mentor": explorer(*common, method="mentor", **taught),
     }
 
 

@@ -41,47 +41,11 @@ stages:
     - .nudgeflow/receipts/sft.json:
         cache: false
         persist: true
-  rl-guided:
-    cmd: nudgeflow stage rl-guided --dvc
-    deps:
-    - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/sft.json
-    params:
-    - params.yaml:
-    outs:
-    - .nudgeflow/receipts/rl-guided.json:
-        cache: false
-        persist: true
-  rl-intervention:
-    cmd: nudgeflow stage rl-intervention --dvc
-    deps:
-    - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/sft.json
-    - .nudgeflow/receipts/rl-guided.json
-    params:
-    - params.yaml:
-    outs:
-    - .nudgeflow/receipts/rl-intervention.json:
-        cache: false
-        persist: true
-  rl-replay:
-    cmd: nudgeflow stage rl-replay --dvc
-    deps:
-    - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/sft.json
-    - .nudgeflow/receipts/rl-intervention.json
-    params:
-    - params.yaml:
-    outs:
-    - .nudgeflow/receipts/rl-replay.json:
-        cache: false
-        persist: true
   rl-on-policy:
     cmd: nudgeflow stage rl-on-policy --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
     - .nudgeflow/receipts/sft.json
-    - .nudgeflow/receipts/rl-replay.json
     params:
     - params.yaml:
     outs:
@@ -93,9 +57,6 @@ stages:
     deps:
     - .nudgeflow/receipts/prepare.json
     - .nudgeflow/receipts/sft.json
-    - .nudgeflow/receipts/rl-guided.json
-    - .nudgeflow/receipts/rl-intervention.json
-    - .nudgeflow/receipts/rl-replay.json
     - .nudgeflow/receipts/rl-on-policy.json
     params:
     - params.yaml:
@@ -108,9 +69,6 @@ stages:
     deps:
     - .nudgeflow/receipts/prepare.json
     - .nudgeflow/receipts/sft.json
-    - .nudgeflow/receipts/rl-guided.json
-    - .nudgeflow/receipts/rl-intervention.json
-    - .nudgeflow/receipts/rl-replay.json
     - .nudgeflow/receipts/rl-on-policy.json
     - .nudgeflow/receipts/export.json
     params:
@@ -136,9 +94,6 @@ stages:
     deps:
     - .nudgeflow/receipts/validate.json
     - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/rl-guided.json
-    - .nudgeflow/receipts/rl-intervention.json
-    - .nudgeflow/receipts/rl-replay.json
     - .nudgeflow/receipts/rl-on-policy.json
     - .nudgeflow/receipts/evaluate.json
     - .nudgeflow/receipts/export.json

@@ -14,8 +14,8 @@ SPLITS = ("validation", "holdout")
 class SampleDataSettings(Section):
     """The generated dataset `sample`. Once you edit or replace data/sample, it is no longer generated."""
 
-    style: Literal["words", "sums", "products", "gridworld"] = "words"
-    """Word problems; bare sums; products, some worked with a calculator; or an expert's episodes in the gridworld."""
+    style: Literal["words", "reworded", "sums", "products", "gridworld"] = "words"
+    """Word problems, all or only some of them worked; bare sums; products for a calculator; gridworld episodes."""
     rows: PositiveInt = 2000
     """How many problems, or episodes, to generate."""
     seed: NonNegativeInt = 0

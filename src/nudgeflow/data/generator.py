@@ -43,6 +43,29 @@ _EVENTS = {
     ],
     "/": ["They split them into {n} equal piles and keep one.", "They keep only one in every {n}."],
 }
+_WORKED_SHARE = 0.25
+_WORKED_EVENTS = {
+    "+": ["A friend brings {n} more.", "They buy another {n}."],
+    "-": ["They give away {n}.", "Then {n} get lost."],
+}
+_REWORDED_EVENTS = {
+    "+": [
+        "They find {n} under a table.",
+        "They win {n} at a fair.",
+        "A neighbour hands over {n}.",
+        "They inherit {n}.",
+        "They pick up {n}.",
+        "A cousin sends {n}.",
+    ],
+    "-": [
+        "A friend borrows {n}.",
+        "A thief takes {n}.",
+        "They drop {n} in a river.",
+        "They donate {n}.",
+        "A goat eats {n}.",
+        "They post {n} to a cousin.",
+    ],
+}
 _ASIDES = ["The room has {n} windows.", "It rains for {n} days.", "A bus passes at {n} o'clock."]
 _QUESTIONS = [
     "How many {things} do they have now?",
@@ -57,7 +80,8 @@ def write_sample_data(path: Path, style: str, rows: int, seed: int) -> None:
     if style == "products":
         write_json_lines(path, _products(rng, rows))
         return
-    _write_distinct(path, style, _word_problems(rng) if style == "words" else _sums(rng), rows)
+    generators = {"words": _word_problems, "reworded": _reworded, "sums": _sums}
+    _write_distinct(path, style, generators[style](rng), rows)
 
 
 def write_chains(path: Path, chains: Chains) -> None:
@@ -111,6 +135,18 @@ def _word_problems(rng: random.Random) -> Iterator[tuple[str, str]]:
             events.insert(rng.randint(0, len(events)), rng.choice(_ASIDES).format(n=rng.randint(2, 9)))
         opening = rng.choice(_OPENINGS).format(owner=rng.choice(_OWNERS), n=start, things=things)
         yield " ".join([opening, *events, rng.choice(_QUESTIONS).format(things=things)]), _solution(start, steps, " ")
+
+
+def _reworded(rng: random.Random) -> Iterator[tuple[str, str]]:
+    """Problems in a few set phrases have worked solutions. Those in other words have only an answer to check."""
+    while True:
+        is_worked, start = rng.random() < _WORKED_SHARE, rng.randint(3, 15)
+        steps = _steps(rng, start, 2, "+-", range(2, 10), 20)
+        phrases = _WORKED_EVENTS if is_worked else _REWORDED_EVENTS
+        events = [rng.choice(phrases[sign]).format(n=operand) for sign, operand in steps]
+        question = " ".join([f"{rng.choice(_OWNERS)} has {start} {rng.choice(_THINGS)}.", *events, "How many now?"])
+        solution = _solution(start, steps, " ")
+        yield question, solution if is_worked else solution.splitlines()[-1]
 
 
 def _sums(rng: random.Random) -> Iterator[tuple[str, str]]:

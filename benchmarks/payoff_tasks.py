@@ -55,10 +55,10 @@ TASKS = {
     "extract": Task(
         "extract",
         solutions=64,
-        seconds=60,
+        seconds=180,
         sft_rates=(5e-5, 1.5e-4, 4.5e-4),
         rl_rates=(5e-6, 1.5e-5, 4.5e-5),
-        arms=("sft-on-answers", "grpo"),
+        arms=("sft-on-answers", "grpo"),  # `rft` could only rediscover the records that the first is given
         files={"examples": "restaurants8k/train.jsonl", "test": "restaurants8k/test.jsonl"},
         overrides=(*_SHORT_ROWS, "data.benchmarks=[test]", "rl={max_new_tokens: 64, updates_per_step: 1}"),
         test="benchmarks/test",

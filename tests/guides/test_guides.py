@@ -75,7 +75,8 @@ def follow(guide, shell):
         found = re.search(pattern, rest)
         assert found, pattern
         rest = rest[found.end() :]
-    assert not re.search(r"Warning|WARNING|Traceback|\x1b|\r", output)
+    # pip warns of each "Location" that a machine's own package index lacks.
+    assert not re.search(r"Warning|WARNING(?!: Location )|Traceback|\x1b|\r", output)
 
 
 def installed_from(shell):

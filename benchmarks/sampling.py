@@ -24,11 +24,11 @@ from workloads import now, spread
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
+from nudgeflow.explore.metrics import rollout_metrics
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
-from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.system.environment import quieten_dependencies
@@ -115,9 +115,8 @@ def explorer(model: Path, problems: list[Problem], resources: ExitStack, **setti
         groups, _ = trainer.collect(round_, np.random.default_rng(round_))
         trainer.sampler.sleep()
         trainer.exploration.observe(groups, round_)
-        episodes = [episode for group in groups for episode in group]
-        written = sum(turn.authors.count(Author.CORRECTOR) for episode in episodes for turn in episode.turns)
-        return Made(sum(episode.length for episode in episodes), written)
+        metrics = rollout_metrics(groups)
+        return Made(int(metrics["tokens"]), int(metrics.get("corrected_tokens", 0)))
 
     return roll_out
 

@@ -10,6 +10,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.models.loading import load_model
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.metric import Metric
 from nudgeflow.training import PhaseInputs, export_model, train_rl, train_sft
 from nudgeflow.training.dpo import DpoTrainer
 
@@ -36,6 +37,19 @@ def test_sft_stops_early_and_hands_on_its_best_weights(tmp_path, problems):
     settings = settings.model_copy(update={"epochs": 1})
     resumed = train_sft(again, settings, problems[:16], inputs=PhaseInputs(validation=problems[16:48]))
     assert resumed["validation"]["curve"]["loss"][0] == pytest.approx(validation["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("limit", "is_warned"), [(20, True), (21, False)])
+def test_solutions_too_long_to_be_scored_get_a_warning_before_training(tmp_path, caplog, limit, is_warned):
+    """The tiny model has a token for each byte, and one that ends the turn."""
+    rows = [Problem(str(n), f"{n}+0", answer=str(n), solution=f"{'x' * 13}\n#### {n}") for n in range(4)]
+    talk = Problem("talk", [{"role": role, "content": "x" * 15} for role in ("user", "assistant") * 2], answer="1")
+    metric, warned = Metric(max_new_tokens=limit), []
+    inputs = PhaseInputs(validation=[*rows, talk], validation_grader=sums.LastLineGrader(), metric=metric)
+    job = replace(sums.job(tmp_path), report=lambda *_: warned.append(caplog.text))
+    train_sft(job, SftSettings(validate_every=1, epochs=1), rows, inputs=inputs)
+    assert ("4 of the 4 solutions" in warned[0] and "longest has 21 tokens" in warned[0]) == is_warned
+    assert ("solutions on validation" in caplog.text) == is_warned
 
 
 def test_rejection_sampling_trains_only_on_right_answers(tmp_path, problems):

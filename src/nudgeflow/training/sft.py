@@ -1,5 +1,6 @@
 """Supervised training on solutions and conversations."""
 
+import logging
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from torch import Tensor
 from nudgeflow.algorithms.imitation import demonstrations, demonstrations_of
 from nudgeflow.config.training import SftSettings
 from nudgeflow.explore.stream import Stream
+from nudgeflow.models.action_chat import ActionChat
+from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
@@ -23,6 +26,10 @@ from nudgeflow.training.learner import Learner, imitation
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.validation import Schedule, Validation, open_collector, scoring_env
+
+log = logging.getLogger(__name__)
+
+NOTABLE_SHARE = 0.1  # of the solutions, too long to be scored
 
 
 def train_sft(
@@ -62,7 +69,24 @@ def _validation(
         collector = open_collector(job, policy, env, resources)
     schedule = Schedule("sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep)
     loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
-    return Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, settings.patience)
+    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, settings.patience)
+    if scored.collector and policy.world.is_main:
+        _warn_of_long_solutions(scored.problems, policy.chat, scored.collector.max_new_tokens)
+    return scored
+
+
+def _warn_of_long_solutions(problems: Sequence[Problem], chat: Chat, limit: int) -> None:
+    """Before training, since a model that learns them well would be cut off, hours later."""
+    if isinstance(chat, ActionChat):
+        return
+    one_turn = [each for each in problems if all(message["role"] != "assistant" for message in each.messages)]
+    lengths = [len(sample) for sample in demonstrations(one_turn, chat)]
+    if (too_long := sum(length > limit for length in lengths)) > NOTABLE_SHARE * len(lengths):
+        log.warning(
+            f"{too_long} of the {len(lengths)} solutions on validation are longer than evaluation.max_new_tokens "
+            f"({limit}), so answers like them will be truncated. The longest has {max(lengths)} tokens. "
+            "Raise evaluation.max_new_tokens, and rl.max_new_tokens if RL follows."
+        )
 
 
 class SftTrainer:

@@ -12,8 +12,10 @@ import argparse
 import json
 import multiprocessing
 import shutil
-from concurrent.futures import Executor, ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -87,17 +89,22 @@ class Run:
 
 def tune(pool: Executor, task: str, data: Path) -> tuple[dict[str, Run], dict[str, dict[str, float]]]:
     """Each arm's best run, and the validation score of every rate."""
-    best, scores = {}, {}
-    for arm in ("sft", *TASKS[task].arms):
-        rates = TASKS[task].rl_rates if arm in PHASES else TASKS[task].sft_rates
-        tried, scores[arm] = [Run(task, data, arm, rate, TUNING_SEED, best.get("sft")) for rate in rates], {}
-        for _ in range(2):  # a best rate at an end of the range earns one more beyond it
-            merits = dict(zip(tried, map(_merit, pool.map(Run.train, tried)), strict=True))
-            best[arm] = max(merits, key=merits.__getitem__)
-            beyond = {rates[0]: rates[0] / 3, rates[-1]: rates[-1] * 3}.get(best[arm].rate)
-            tried += [replace(best[arm], rate=beyond)] if beyond else []
-        scores[arm] = {f"{run.rate:g}": round(merit, 4) for run, merit in merits.items()}
-    return best, scores
+    tuned = {"sft": _tune_arm(pool, task, data, None, "sft")}
+    arms, from_sft = TASKS[task].arms, partial(_tune_arm, pool, task, data, tuned["sft"][0])
+    with ThreadPoolExecutor() as together:  # so that no worker waits for another arm's last run
+        tuned |= zip(arms, together.map(from_sft, arms), strict=True)
+    return {arm: best for arm, (best, _) in tuned.items()}, {arm: scores for arm, (_, scores) in tuned.items()}
+
+
+def _tune_arm(pool: Executor, task: str, data: Path, start: Run | None, arm: str) -> tuple[Run, dict[str, float]]:
+    rates = TASKS[task].rl_rates if arm in PHASES else TASKS[task].sft_rates
+    tried = [Run(task, data, arm, rate, TUNING_SEED, start) for rate in rates]
+    for _ in range(2):  # a best rate at an end of the range earns one more beyond it
+        merits = dict(zip(tried, map(_merit, pool.map(Run.train, tried)), strict=True))
+        best = max(merits, key=merits.__getitem__)
+        beyond = {rates[0]: rates[0] / 3, rates[-1]: rates[-1] * 3}.get(best.rate)
+        tried += [replace(best, rate=beyond)] if beyond else []
+    return best, {f"{run.rate:g}": round(merit, 4) for run, merit in merits.items()}
 
 
 def _merit(result: dict[str, Any]) -> float:
@@ -107,14 +114,13 @@ def _merit(result: dict[str, Any]) -> float:
 
 def contest(pool: Executor, best: dict[str, Run]) -> dict[str, Any]:
     runs = {arm: [replace(run, seed=seed) if run.start else run for seed in SEEDS] for arm, run in best.items()}
-    best["sft"].test()  # here, since its three entries are one run
-    trained = {arm: list(pool.map(Run.train, own)) for arm, own in runs.items()}
+    trained = _for_each(pool, Run.train, runs)
     validation = {arm: [each["validation"] for each in own] for arm, own in trained.items()}
     supervised, rl = (
         max((arm for arm in runs if (arm in SUPERVISED) == is_supervised), key=lambda arm: fmean(validation[arm]))
         for is_supervised in (True, False)
     )
-    scores = {arm: np.array(list(pool.map(Run.test, own))) for arm, own in runs.items()}
+    scores = {arm: np.array(own) for arm, own in _for_each(pool, Run.test, runs).items()}
     return {
         "arms": {arm: own.mean(1).round(4).tolist() for arm, own in scores.items()},
         "best_supervised": supervised,
@@ -135,6 +141,13 @@ def contest(pool: Executor, best: dict[str, Run]) -> dict[str, Any]:
             for arm, own in trained.items()
         },
     }
+
+
+def _for_each(pool: Executor, work: Callable[[Run], Any], runs: dict[str, list[Run]]) -> dict[str, list[Any]]:
+    """Once for each distinct run, since the three entries of `sft` are one."""
+    distinct = list(dict.fromkeys(run for own in runs.values() for run in own))
+    results = dict(zip(distinct, pool.map(work, distinct), strict=True))
+    return {arm: [results[run] for run in own] for arm, own in runs.items()}
 
 
 def mean_with_interval(gains_SP: np.ndarray) -> dict[str, Any]:

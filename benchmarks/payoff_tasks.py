@@ -44,7 +44,7 @@ TASKS = {
     "mawps": Task(
         "mawps",
         solutions=64,
-        seconds=180,
+        seconds=210,
         sft_rates=(5e-5, 1.5e-4, 4.5e-4),
         rl_rates=(5e-6, 1.5e-5, 4.5e-5),
         arms=("sft-on-answers", "rft", "grpo", "replay"),

@@ -17,7 +17,7 @@ sft:
   warmup_steps: 2
   batch_size: 12
   epochs: 4
-  validate_every: 27
+  validate_every: 54
 
 rl:
   learning_rate: 1.0e-5
@@ -25,7 +25,7 @@ rl:
   updates_per_step: 1
   max_new_tokens: 48
   phases:
-    - {name: on-policy, method: nfpo, steps: 32}
+    - {name: on-policy, method: nfpo, steps: 20}
 
 evaluation:
   max_new_tokens: 48

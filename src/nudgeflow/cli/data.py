@@ -95,6 +95,7 @@ def show(arguments: argparse.Namespace) -> None:
             if not entry.reason:
                 row = entry.problem.to_dict() | {"solution": entry.problem.solution}
                 del row["dataset"]
+                row.pop("cells", None)
                 print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from nudgeflow.config.data import Source
 from nudgeflow.config.prompt_template import PromptTemplate
 from nudgeflow.data.layouts import KNOWN_COLUMNS, Layout, detect, layout_named
-from nudgeflow.data.layouts.cells import unpack
+from nudgeflow.data.layouts.cells import as_json, unpack
 from nudgeflow.data.prompts import check_template, with_prompt
 from nudgeflow.data.readers import read_file
 from nudgeflow.data.readers.folders import find_files
@@ -105,7 +105,8 @@ class Dataset:
         if layout.name not in self._parsers:
             self._parsers[layout.name] = layout.parser_for(self._records(layout)) if layout.parser_for else layout.parse
         try:
-            return Row(place, raw.record, layout.name, self._parsers[layout.name](record), None)
+            problem = _with_cells(self._parsers[layout.name](record), raw.record)
+            return Row(place, raw.record, layout.name, problem, None)
         except UnusableRowError as fault:
             return Row(place, raw.record, layout.name, None, fault.with_traceback(None))
 
@@ -126,6 +127,20 @@ class Dataset:
 
     def _arranged(self, record: Record) -> Record:
         return with_prompt(_mapped(record, self.source), record, self.template)
+
+
+def read_record(record: Record, source: Source, template: PromptTemplate | None) -> Problem:
+    """One row on its own, for its prompt. Raises `UnusableRowError`."""
+    arranged = with_prompt(_mapped(record, source), record, template)
+    if (layout := layout_named(source.layout) if source.layout else detect(arranged)) is None:
+        raise _unknown_layout(record)
+    return _with_cells(layout.parse(arranged), record)
+
+
+def _with_cells(problem: Problem, record: Record) -> Problem:
+    if problem.kind == "code":  # its tests may run to megabytes
+        return problem
+    return replace(problem, cells={name: as_json(cell) for name, cell in record.items() if name not in problem.columns})
 
 
 def _mapped(record: Record, source: Source) -> Record:

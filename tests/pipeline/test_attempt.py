@@ -1,7 +1,6 @@
 """The entries of a stage's process, each in a real process."""
 
 import json
-import multiprocessing
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ from nudgeflow.executors.docker.executor import ENTRY
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, StageRequest, reply_path
-from nudgeflow.tasks.lifeline import run_as_stage_process
 
 
 def test_a_containers_entry_runs_the_stage_and_replies(shell, tmp_path):
@@ -32,10 +30,3 @@ def test_a_containers_entry_runs_the_stage_and_replies(shell, tmp_path):
     with shell.inside():
         manifest = Pipeline.load().adopt("ingest", Reply.model_validate_json(reply_path(path).read_bytes()).key)
     assert manifest.image == "image:1"
-
-
-def test_the_released_entry_of_a_child_process_runs_any_command(capfd):
-    child = multiprocessing.get_context("spawn").Process(target=run_as_stage_process, args=(["methods"], {}))
-    child.start()
-    child.join()
-    assert child.exitcode == 0 and "grpo" in capfd.readouterr().err

@@ -128,19 +128,20 @@ def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
 
 
 def test_a_stage_is_handed_only_the_inputs_that_its_key_covers(tmp_path):
-    from nudgeflow.stages.context import Context  # as released: it is built from the pipeline
+    from nudgeflow.pipeline.context import Context
 
     pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke")))
     for name in ("ingest", "validate", "prepare", "sft", "export"):
         pipeline.finished[name] = finish(CacheEntry(pipeline.workspace, name, "k"), rows=name)
-    context = Context(pipeline, pipeline.stage("rl:guided"), None, {}, tmp_path, None, None)
+    stage = pipeline.stage("rl:guided")
+    earlier = pipeline.outputs_before(stage)
+    context = Context(pipeline.workspace, {}, pipeline.settings, earlier, stage, None, {}, tmp_path, None, None)
     assert list(context.earlier) == ["ingest", "validate", "prepare", "sft"]
     assert {name: (each.folder / "rows").read_text() for name, each in context.inputs.items()} == {
         "prepare": "prepare",
         "sft": "sft",
     }
     assert (context.trained("sft"), context.trained("export")) == (pipeline.folder("sft"), None)
-    assert (context.pipeline, context.settings) == (pipeline, pipeline.settings)
 
 
 def test_only_a_whole_output_counts_as_finished(tmp_path):
@@ -165,6 +166,6 @@ def test_only_a_whole_output_counts_as_finished(tmp_path):
 
 
 def test_planning_a_run_imports_no_heavy_library():
-    script = "import sys, nudgeflow.cli, nudgeflow.stages.summary, nudgeflow.stages.dvcfile; print(*sys.modules)"
+    script = "import sys, nudgeflow.cli, nudgeflow.pipeline.summary, nudgeflow.pipeline.dvcfile; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "mlflow", "prefect", "dvc", "great_expectations"} & set(loaded)

@@ -7,7 +7,6 @@ from inprocess import InProcess
 from loopback import webhook_of
 
 from nudgeflow.errors import InputError
-from nudgeflow.notify import notify_failure, notifying_failure
 from nudgeflow.pipeline.overrides import resolve_run
 
 
@@ -32,16 +31,7 @@ def test_a_failure_is_told_once_and_by_the_settings_that_the_run_began_with(shel
         with shell.inside(), pytest.raises(RuntimeError):
             del os.environ["NUDGEFLOW_WEBHOOK_URL"]
             overrides = ["notify.webhook_variable=TEAM_HOOK"]
-            with notifying_failure(overrides), resolve_run(overrides), resolve_run(overrides) as pipeline:
+            with resolve_run(overrides), resolve_run(overrides) as pipeline:
                 pipeline.workspace.params.write_text("half: [edited")
                 raise RuntimeError("out of luck")
     assert messages == [{"event": "failed", "text": "Retraining failed. out of luck"}]
-
-
-@pytest.mark.parametrize(("events", "told"), [("[failed]", 2), ("[]", 0)])
-def test_the_released_ways_to_tell_of_a_failure_read_the_overrides(shell, events, told):
-    with webhook_of(shell) as messages, shell.inside():
-        notify_failure([f"notify.events={events}"], "gone")
-        with pytest.raises(RuntimeError), notifying_failure([f"notify.events={events}"]):
-            raise RuntimeError("gone")
-    assert [message["text"] for message in messages] == ["Retraining failed. gone"] * told

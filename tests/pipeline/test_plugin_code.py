@@ -10,7 +10,6 @@ from nudgeflow.errors import InputError
 from nudgeflow.executors.docker.access import stage_access
 from nudgeflow.executors.pool.job import _plugin_paths
 from nudgeflow.executors.pool.storage import files_in
-from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.plugin_code import check_defined, read_plugin
 from nudgeflow.workspace.repository import Workspace
@@ -111,8 +110,3 @@ def test_a_plugin_that_cannot_load_is_refused_unrun(root, source, expected):
     (root / "workspace/mine.py").write_text(source)
     with pytest.raises(InputError, match=expected):
         pipeline(root).check_sources()
-
-
-def test_a_plugins_import_by_a_released_path_is_keyed_by_the_code_that_it_gets(root):
-    (root / "workspace/mine.py").write_text("from nudgeflow.files import read_json\n\ndef grade(p, r):\n    return 1\n")
-    assert read_plugin("mine:grade").own["nudgeflow.system.files"] == code_digest("nudgeflow.system.files")

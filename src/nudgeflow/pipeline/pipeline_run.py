@@ -31,7 +31,6 @@ class PipelineRun:
         self._included: deque[tuple[Manifest, int]] = deque()  # not sent yet, each with its time
         self._sending = threading.Lock()
         self.sender = BackgroundSender(pipeline.workspace, "run", self.deliver)
-        self.courier = self.sender  # its released name
 
     @cached_property
     def tracker(self) -> Tracker:

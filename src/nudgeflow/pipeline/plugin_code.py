@@ -9,8 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.compat import todays_modules
-from nudgeflow.pipeline.code import code_digest, imported_names, source_files
+from nudgeflow.pipeline.code import code_digest, imported_names
 from nudgeflow.pipeline.libraries import Versions, module_version
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value
@@ -75,10 +74,7 @@ def read_plugin(import_path: str) -> PluginCode:
         seen.add(name)
         package = name.partition(".")[0]
         if package == "nudgeflow":
-            module_path = name.removeprefix("nudgeflow.")
-            # A path that has moved has no file, and would hash as nothing.
-            places = [module_path] if source_files(name) else todays_modules(module_path)
-            code.own |= {f"nudgeflow.{place}": code_digest(place) for place in places}
+            code.own[name] = code_digest(name)
             continue
         if package in sys.stdlib_module_names and package != main.package:
             continue

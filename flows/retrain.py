@@ -16,13 +16,12 @@ from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.pipeline.request import ChampionMovedError
-from nudgeflow.pipeline.summary import Outcome, cached_summary, summarise_run
+from nudgeflow.pipeline.summary import VERDICT, Outcome, cached_summary, summarise_run
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.notify import notify_verdict
 from nudgeflow.workspace.datasets import provide_datasets
 
-VERDICT = ("evaluate", "gate", "register")
 MAX_REMATCHES = 3
 
 
@@ -54,5 +53,5 @@ def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_RE
         pipeline.unpin_champion()  # register may have run on another disk
         if not rematches:
             raise
-    print("The champion changed meanwhile, so the model is compared with the new one.", file=sys.stderr)
+    print("The registry changed meanwhile, so the model is judged again.", file=sys.stderr)
     return _reach_verdict(pipeline, run, rematches - 1)

@@ -14,6 +14,7 @@ from nudgeflow.flows.retrain import retrain
 from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
 from nudgeflow.pipeline.overrides import params_if_readable, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.report.formats import verdicts
 from nudgeflow.system.redaction import redact
 from nudgeflow.tasks.fetch import fetch_scheduled_revision
 from nudgeflow.tracking.notify import report_failure
@@ -68,4 +69,4 @@ def scheduled_retrain(workspace: str, overrides: list[str], wait: bool = False) 
     version = summary["model"]["version"]
     if summary["stages"][-1]["status"] == "cached":
         return Completed(name="Unchanged", message=f"Nothing has changed since version {version}.")
-    return Completed(message=f"Version {version}. {summary['gate']['reason']}")
+    return Completed(message=" ".join(verdicts(summary)))

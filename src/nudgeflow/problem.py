@@ -68,6 +68,11 @@ class Problem:
         return json.dumps(gold, ensure_ascii=False, sort_keys=True)
 
     @property
+    def label(self) -> str:
+        """Its class, if the task has classes. Option B of one question is not that of another."""
+        return self.gold_text if self.choices and not self.lettered else ""
+
+    @property
     def has_target(self) -> bool:
         """Whether SFT has something to learn from it."""
         return bool(self.solution or self.reply) or any(message.get("weight") for message in self.messages)
@@ -92,7 +97,7 @@ class Problem:
         return "\n\n".join(message["content"] for message in self.messages)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        values = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.compare}
         # 0, false and {} are golds.
         return {
             name: value for name, value in values.items() if value or (name == "answer" and value not in (None, ""))

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.gate import decide
+from nudgeflow.evaluation.betting import Wealth, error_share
+from nudgeflow.evaluation.gate import Evidence, Trial, decide
+from nudgeflow.evaluation.shipping import choose_stage
 
 DEFAULT = GateSettings()
 
@@ -12,57 +15,89 @@ def pair(gained, lost, same):
     return {side: {f"p{row}": both[n] for row, both in enumerate(outcomes)} for n, side in enumerate(sides)}
 
 
-def test_a_clear_gain_is_promoted():
-    decision = decide(DEFAULT, pair(30, 5, 165), {})
-    assert (decision["decision"], decision["delta"]) == ("promoted", 0.125)
-    assert decision["interval"][0] > 0
-    assert "+12.5" in decision["reason"]
+def judge(rows, settings=DEFAULT, **trial):
+    return decide(settings, Trial(rows, **trial), Evidence(error=error_share(settings.confidence, 1)))
 
 
-def test_an_identical_or_worse_model_is_not():
-    same, worse = decide(DEFAULT, pair(0, 0, 200), {}), decide(DEFAULT, pair(5, 30, 165), {})
-    assert (same["decision"], same["interval"]) == ("kept", [-0.01, 0.01])
-    assert worse["decision"] == "kept"
-    assert "worse" in worse["reason"]
+def test_there_are_three_outcomes():
+    better, same, worse = judge(pair(30, 5, 165)), judge(pair(0, 0, 200)), judge(pair(5, 30, 165))
+    assert (better.outcome, better.gain["delta"], better.objection) == ("better", 0.125, None)
+    assert (same.outcome, same.gain["interval"]) == ("undecided", [-0.01, 0.01])
+    assert (worse.outcome, worse.objection) == ("worse", "it is worse")
 
 
-def test_it_says_when_holdout_is_too_small():
-    for holdout in (pair(10, 0, 0), pair(6, 4, 90), pair(4, 6, 90), pair(0, 0, 0)):
-        decision = decide(DEFAULT, holdout, {})
-        assert decision["decision"] == "kept"
-        assert "too small" in decision["reason"]
+@pytest.mark.parametrize("counts", [(10, 0, 0), (6, 4, 90), (4, 6, 90), (0, 0, 0)])
+def test_it_says_when_the_rows_are_too_few(counts):
+    judgement = judge(pair(*counts))
+    assert judgement.outcome == "undecided"
+    assert "too few" in judgement.objection
+
+
+def test_evidence_adds_up_over_looks():
+    first = judge(pair(10, 4, 86))
+    second = decide(DEFAULT, Trial(pair(24, 8, 168)), first.evidence)
+    assert (first.outcome, judge(pair(24, 12, 164)).outcome, second.outcome) == ("undecided", "undecided", "better")
+    assert second.evidence.over_incumbent.log == pytest.approx(judge(pair(34, 12, 254)).evidence.over_incumbent.log)
+
+
+@pytest.mark.parametrize("margin", [-0.5, 0.0, 0.2])
+def test_a_model_at_the_margin_expects_to_keep_its_wealth(margin):
+    chance = (1 + margin) / 2  # of a win, against a loss
+    won, lost = (np.exp(Wealth().after([gain], margin).log) for gain in (1, -1))
+    assert chance * won + (1 - chance) * lost == pytest.approx(1)
+
+
+def test_all_attempts_share_one_budget():
+    assert sum(error_share(0.95, attempt) for attempt in range(1, 10_001)) == pytest.approx(0.05 * 10_000 / 10_001)
 
 
 def test_problems_that_either_model_trained_on_do_not_count():
-    decision = decide(DEFAULT, pair(30, 0, 170), {}, trained_on={f"p{row}" for row in range(30)} | {"elsewhere"})
-    assert (decision["decision"], decision["problems"], decision["seen_in_training"]) == ("kept", 170, 30)
+    judgement = judge(pair(30, 0, 170), trained_on={f"p{row}" for row in range(30)} | {"elsewhere"})
+    assert (judgement.outcome, judgement.gain["problems"]) == ("undecided", 170)
+
+
+def test_the_rows_of_a_group_are_one_piece_of_evidence():
+    one_customer = {f"p{row}": "customer" for row in range(30)}
+    assert judge(pair(30, 0, 170)).outcome == "better"
+    assert judge(pair(30, 0, 170), groups=one_customer).outcome == "undecided"
 
 
 def test_the_gain_must_exceed_min_gain():
-    assert decide(GateSettings(min_gain=0.1), pair(30, 5, 165), {})["decision"] == "kept"
+    assert judge(pair(30, 5, 165), GateSettings(min_gain=0.1)).outcome == "undecided"
 
 
 def test_a_guard_set_blocks_only_past_its_margin():
-    guards = {"svamp": pair(0, 3, 97)}
-    assert decide(GateSettings(guards={"svamp": 0.05}), pair(30, 5, 165), guards)["decision"] == "promoted"
-    blocked = decide(GateSettings(guards={"svamp": 0.02}), pair(30, 5, 165), guards)
-    assert blocked["decision"] == "kept"
-    assert "svamp" in blocked["reason"]
+    rows, guards = pair(30, 5, 165), {"svamp": pair(0, 3, 97)}
+    assert judge(rows, GateSettings(guards={"svamp": 0.05}), guards=guards).outcome == "better"
+    blocked = judge(rows, GateSettings(guards={"svamp": 0.02}), guards=guards)
+    assert blocked.outcome == "worse"
+    assert "svamp" in blocked.objection
 
 
-def test_an_equal_model_is_seldom_promoted():
-    rng = np.random.default_rng(0)
-    draws = rng.multinomial(100, [0.1, 0.1, 0.8], size=300)
-    assert sum(decide(DEFAULT, pair(*draw), {})["decision"] == "promoted" for draw in draws) <= 15
+@pytest.mark.parametrize(("right", "outcome"), [(188, "worse"), (190, "undecided"), (200, "better")])
+def test_a_model_must_beat_the_commonest_answer(right, outcome):
+    commonest = {f"p{row}": float(row < 188) for row in range(200)}
+    scores = {"candidate": {f"p{row}": float(row < right) for row in range(200)}}
+    judgement = judge(scores | {"incumbent": dict.fromkeys(commonest, 0.0)}, commonest=commonest)
+    assert judgement.outcome == outcome
+    assert outcome == "better" or "commonest answer" in judgement.objection
 
 
 def test_a_few_wins_and_no_loss_are_not_certainty():
-    assert decide(GateSettings(confidence=0.99), pair(5, 0, 25), {})["decision"] == "kept"  # a sign test gives 1 in 32
-    assert decide(GateSettings(min_gain=-0.02), pair(0, 0, 30), {})["decision"] == "kept"
-    assert decide(GateSettings(min_gain=-0.02), pair(0, 0, 300), {})["decision"] == "promoted"
+    assert judge(pair(5, 0, 25), GateSettings(confidence=0.99)).outcome == "undecided"  # a sign test gives 1 in 32
+    assert judge(pair(0, 0, 30), GateSettings(min_gain=-0.02)).outcome == "undecided"
+    assert judge(pair(0, 0, 300), GateSettings(min_gain=-0.02)).outcome == "better"
 
 
-def test_only_a_model_that_passes_awaits_approval():
-    settings = GateSettings(require_approval=True)
-    decisions = [decide(settings, holdout, {}) for holdout in (pair(30, 5, 165), pair(5, 30, 165))]
-    assert [(each["decision"], each["awaiting_approval"]) for each in decisions] == [("kept", True), ("kept", False)]
+def test_an_outage_cannot_carry_a_verdict():
+    rows = pair(12, 0, 88)
+    judgement = judge(rows | {"worst_case": {f"q{row}": (0.0, 1.0) for row in range(6)}})
+    assert (judge(rows).outcome, judgement.outcome) == ("better", "undecided")
+    assert "outage" in judgement.objection
+
+
+@pytest.mark.parametrize(("rl", "shipped"), [([0, 1, 0], "sft"), ([0, 0, 0], "sft"), ([0, 1, 1], "rl:a")])
+def test_rl_ships_only_if_it_is_ahead(rl, shipped):
+    results = {"sft": [1, 0, 0], "rl:a": rl}
+    rows = {stage: [{"id": str(n), "score": s} for n, s in enumerate(scores)] for stage, scores in results.items()}
+    assert choose_stage(rows)["shipped"] == shipped

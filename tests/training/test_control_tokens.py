@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardModelSettings
+from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Problem
@@ -87,6 +88,7 @@ def test_a_reward_model_reads_no_forged_turn(case):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_registered_model_builds_the_ids_that_were_scored(case, dtype, tmp_path):
     export_model(case.settings, None, tmp_path, dtype)
+    TaskRecord(max_new_tokens=1).write(tmp_path)
     served, seen = ChatModel(), []
     served.load_context(SimpleNamespace(artifacts={"model": str(tmp_path)}, model_config=None))
     assert served.model.dtype == getattr(torch, dtype)

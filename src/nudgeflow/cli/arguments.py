@@ -79,6 +79,11 @@ examples:
   nudgeflow approve
   nudgeflow approve 7 --by release-team
   nudgeflow approve 7 --decline "answers in the wrong language\""""
+PROMOTE_EXAMPLES = """The gate is not asked. After a rollback, this also lets the gate promote again.
+
+examples:
+  nudgeflow promote 7 --reason "it alone knows the new team"
+  nudgeflow promote champion --reason "the cause of the rollback is mended\""""
 UI_EXAMPLES = """examples:
   nudgeflow ui
   nudgeflow ui --no-browser --mlflow-port 5001"""
@@ -241,8 +246,13 @@ def add_approve(commands: Any) -> None:
     parser = _command(commands, "approve", "registry:review", summary, APPROVE_EXAMPLES)
     parser.add_argument("version", metavar="VERSION", nargs="?", help="needed only if several are waiting")
     parser.add_argument("--decline", metavar="REASON", help="keep the champion, and record why")
-    parser.add_argument("--by", metavar="NAME", help="who decides; by default git's user.email, or your login")
-    add_set_option(parser)
+    summary = "make any version the champion, and record why"
+    promote = _command(commands, "promote", "registry:promote_by_hand", summary, PROMOTE_EXAMPLES)
+    promote.add_argument("version", metavar="VERSION", help="a number, or an alias such as challenger")
+    promote.add_argument("--reason", metavar="TEXT", required=True, help="it is stored with the version")
+    for each in (parser, promote):
+        each.add_argument("--by", metavar="NAME", help="who decides; by default git's user.email, or your login")
+        add_set_option(each)
 
 
 def add_ui(commands: Any) -> None:

@@ -145,13 +145,13 @@ def _champion(pipeline: Pipeline) -> str:
                 list_artifacts(f"{experiment.artifact_location}/models")
             return "none yet"
         with tempfile.TemporaryDirectory() as scratch:
-            download_artifacts(f"models:/{registry.name}/{champion.version}/MLmodel", dst_path=scratch)
+            download_artifacts(f"models:/{registry.name}/{champion.number}/MLmodel", dst_path=scratch)
         if not (size := stored_bytes(registry, champion)):
             raise FileNotFoundError("the champion's files are missing")
     except Exception as error:  # each storage library has errors of its own
         remedy = "Check the object store behind MLflow, and its credentials."
         raise FatalError(f"MLflow's artifacts cannot be fetched ({str(error)[:300]}). {remedy}") from error
-    return f"version {champion.version} can be fetched, {size / 1e6:,.1f} MB"
+    return f"version {champion.number} can be fetched, {size / 1e6:,.1f} MB"
 
 
 def _workers(pipeline: Pipeline) -> str:

@@ -15,6 +15,7 @@ from nudgeflow.cli.stage import update
 from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SPLITS
+from nudgeflow.data.asking import CannotAskError
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.contest import Contest
 from nudgeflow.evaluation.examiner import Contestant, examining
@@ -62,7 +63,7 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
         models = {name: contestant(place, settings.model, registry, stack) for name, place in places.items()}
         stack.enter_context(leasing(workspace))
         for stage in ("ingest", "prepare"):
-            update(pipeline, pipeline.stage(stage))
+            update(pipeline, pipeline.stage(stage), is_tracked=False)
         graders = needed_graders(settings, ingested_kinds(pipeline.finished))
         check_sandbox(settings, graders)
         base, progress = (
@@ -79,7 +80,10 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
             for name in chosen or known
         }
         for model, contest in product(models.values(), contests.values()):
-            contest.answer(model)
+            try:
+                contest.answer(model)
+            except CannotAskError as error:
+                raise InputError(f"{model.name} cannot be scored on {contest.set_name}, as {error}.") from error
         for name, contest in contests.items():
             result["sets"][name] = _score(contest, models, folder / f"{name}.jsonl")
             result["notes"] += contest.notes

@@ -20,7 +20,7 @@ from nudgeflow.workspace.repository import Workspace
 
 
 def import_model(arguments: argparse.Namespace) -> None:
-    from nudgeflow.pipeline.named_models import as_place, model_settings, refuse_version
+    from nudgeflow.pipeline.named_models import as_place, imported_task, model_settings, refuse_version
     from nudgeflow.training.export import export_model, weights_sha256
 
     exit_on_sigterm()
@@ -32,12 +32,14 @@ def import_model(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
         folder = Path(scratch, "model")
         export_model(model, None, folder, settings.export.dtype)
+        (task := imported_task(model, settings)).write(folder)
         version = import_champion(registry, settings, folder, origin, weights_sha256(folder))
-    print(f"{arguments.model} is version {version.version}, and models:/{registry.name}@{ALIAS}.")
+    print(f"{arguments.model} is version {version.number}, and models:/{registry.name}@{ALIAS}.")
+    print(f"Its answers may be {task.max_new_tokens:,} tokens long, wherever it is scored or served.")
     if model.prompt_template or model.system_prompt:
         print("It is scored and served with the prompt template and system prompt that the settings give now.")
-    if before and before.version != version.version:
-        print(f"No gate compared it with version {before.version}, which `nudgeflow rollback` would restore.")
+    if before and before.number != version.number:
+        print(f"No gate compared it with version {before.number}, which `nudgeflow rollback` would restore.")
 
 
 def export(arguments: argparse.Namespace) -> None:
@@ -49,7 +51,7 @@ def export(arguments: argparse.Namespace) -> None:
     registry = Registry(
         workspace, parse_settings(read_params(workspace.params, arguments.overrides)).tracking.model_name
     )
-    number = str(registry.own_version(arguments.version or ALIAS).version)
+    number = str(registry.own_version(arguments.version or ALIAS).number)
     lineage = read_lineage(registry, number)
     with registry.weights(int(number)) as folder:
         files = _adapter_files(folder, lineage) if arguments.adapter else sorted(filter(Path.is_file, folder.iterdir()))

@@ -1,4 +1,4 @@
-"""`nudgeflow lineage`, `approve` and `rollback`: the commands that read or change the model registry."""
+"""`nudgeflow lineage`, `promote`, `approve` and `rollback`: the commands that read or change the model registry."""
 
 import argparse
 import getpass
@@ -8,11 +8,12 @@ from typing import Any
 
 from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.config.settings import Settings
 from nudgeflow.system.errors import InputError
-from nudgeflow.tracking.approval import approve, decline
 from nudgeflow.tracking.lineage import dataset_uses, read_lineage
 from nudgeflow.tracking.notify import notify
-from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.promotion import approve, decline, promote, roll_back
+from nudgeflow.tracking.registry import Registry, Version
 from nudgeflow.workspace.repository import Workspace
 
 MAX_CHARACTERS = 500  # MLflow limits a version's description, which quotes the name and the reason
@@ -82,8 +83,9 @@ def _use_row(use: dict[str, Any]) -> list[str]:
 
 def rollback(arguments: argparse.Namespace) -> None:
     registry = _open_registry(arguments.model)
-    withdrawn, restored = registry.roll_back()
-    print(f"{registry.name}@champion is version {restored} again. Version {withdrawn} will not be promoted anew.")
+    withdrawn, restored = roll_back(registry)
+    print(f"{registry.name}@champion is version {restored} again. Version {withdrawn} is withdrawn.")
+    print("Runs go on, but promote nothing until you do, with `nudgeflow approve` or `nudgeflow promote`.")
 
 
 def _open_registry(name: str) -> Registry:
@@ -93,20 +95,33 @@ def _open_registry(name: str) -> Registry:
 
 
 def review(arguments: argparse.Namespace) -> None:
-    workspace = Workspace.enter()
-    settings = parse_settings(read_params(workspace.params, arguments.overrides))
-    person = _one_line("--by", arguments.by) or workspace.git("config", "user.email") or _login()
-    objection = _one_line("--decline", arguments.decline)
-
-    registry = Registry(workspace, settings.tracking.model_name)
-    if objection:
+    registry, settings, person = _open_for_decision(arguments)
+    if objection := _one_line("--decline", arguments.decline):
         version = decline(registry, arguments.version, person, objection)
     else:
         version = approve(registry, arguments.version, person)
-    text = f"{registry.name}, version {version.version}. {version.tags['reason']}"
-    print(text, "The champion stays." if objection else f"It is now models:/{registry.name}@champion.", sep="\n")
-    model = {"name": registry.name, "version": int(version.version), "weights_sha256": version.tags["weights_sha256"]}
-    notify(settings.notify, "kept" if objection else "promoted", text, {"model": model, "reviewed_by": person})
+    _announce(settings, version, person)
+
+
+def promote_by_hand(arguments: argparse.Namespace) -> None:
+    reason = _one_line("--reason", arguments.reason) or ""
+    registry, settings, person = _open_for_decision(arguments)
+    _announce(settings, promote(registry, arguments.version, person, reason), person)
+
+
+def _open_for_decision(arguments: argparse.Namespace) -> tuple[Registry, Settings, str]:
+    workspace = Workspace.enter()
+    settings = parse_settings(read_params(workspace.params, arguments.overrides))
+    person = _one_line("--by", arguments.by) or workspace.git("config", "user.email") or _login()
+    return Registry(workspace, settings.tracking.model_name), settings, person
+
+
+def _announce(settings: Settings, version: Version, person: str) -> None:
+    is_promoted = version.facts["decision"] == "promoted"
+    text = f"{version.name}, version {version.number}. {version.facts['reason']}"
+    print(text, f"It is now models:/{version.name}@champion." if is_promoted else "The champion stays.", sep="\n")
+    model = {"name": version.name, "version": version.number, "weights_sha256": version.facts["weights_sha256"]}
+    notify(settings.notify, "promoted" if is_promoted else "kept", text, {"model": model, "reviewed_by": person})
 
 
 def _one_line(option: str, text: str | None) -> str | None:

@@ -14,11 +14,12 @@ from nudgeflow.cli.ports import LOOPBACK, answers, free_port
 from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.settings import Settings
+from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.vllm import guard
 from nudgeflow.sampling.vllm.server import ENTRY_POINT, interpreter, server_environment, vllm_is_installed
 from nudgeflow.system.errors import FatalError, InputError
-from nudgeflow.system.files import read_json
+from nudgeflow.system.files import read_json, write_json
 from nudgeflow.tracking.registry import ALIAS, Registry
 from nudgeflow.workspace.repository import Workspace
 
@@ -32,7 +33,7 @@ def serve(arguments: argparse.Namespace) -> None:
     workspace = Workspace.enter()
     settings = parse_settings(read_params(workspace.params, arguments.overrides))
     registry, engine = Registry(workspace, settings.tracking.model_name), settings.compute.engine
-    number = int(registry.own_version(arguments.version or ALIAS).version)
+    number = registry.own_version(arguments.version or ALIAS).number
     host, port = arguments.host, free_port(arguments.port, 8000, arguments.host)
     uses_vllm = engine.kind == "vllm" or (engine.kind == "auto" and vllm_is_installed(engine))
     if host not in (LOOPBACK, "localhost"):
@@ -47,12 +48,20 @@ def serve(arguments: argparse.Namespace) -> None:
         folder = weights.parent / "served" / registry.name
         folder.parent.mkdir()
         weights.rename(folder)
+        _default_to_scored_length(folder)
         command, environment = (_vllm if uses_vllm else _transformers)(settings, folder)
         command += [f"--host={host}", f"--port={port}"] + ["--trust-remote-code"] * settings.model.trust_remote_code
         print(f"Starting {'vLLM' if uses_vllm else 'transformers serve'}.", file=sys.stderr, flush=True)
         address = f"http://{host}:{port}"
         ready = f"Version {number} answers at {address}/v1 as the model {registry.name!r}. Ctrl-C stops it."
         _run((command, environment), folder.parent, workspace.state("logs") / f"serve-{port}.log", address, ready)
+
+
+def _default_to_scored_length(folder: Path) -> None:
+    """Both servers take the limit of a request that gives none from this file."""
+    task, path = TaskRecord.read(folder), folder / "generation_config.json"
+    assert task
+    write_json(path, read_json(path) | {"max_new_tokens": task.max_new_tokens})
 
 
 def _vllm(settings: Settings, folder: Path) -> Launch:

@@ -50,13 +50,13 @@ def _for_dvc(pipeline: Pipeline, name: str) -> None:
     write_json(path, {"stage": stage.name, "key": folder.name, "path": folder.as_posix()})
 
 
-def update(pipeline: Pipeline, stage: Stage) -> None:
+def update(pipeline: Pipeline, stage: Stage, is_tracked: bool = True) -> None:
     if pipeline.find(stage):
         print(f"{stage.name}: cached", file=sys.stderr)
         return
     print(f"{stage.name}: running", file=sys.stderr, flush=True)
     from nudgeflow.pipeline.runner import execute_stage
 
-    manifest = execute_stage(pipeline, stage, {})
+    manifest = execute_stage(pipeline, stage, {} if is_tracked else None)
     for line in [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]:
         print(line, file=sys.stderr)

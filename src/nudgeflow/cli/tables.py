@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nudgeflow.evaluation.intervals import format_difference
-from nudgeflow.report.formats import score_with_interval
+from nudgeflow.report.formats import score_with_interval, verdicts
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -52,23 +52,28 @@ def _print_set(name: str, scored: dict[str, Any]) -> None:
 
 def _print_verdict(summary: dict[str, Any]) -> None:
     name, version = summary["model"]["name"], summary["model"]["version"]
+    gate, aliases = summary["gate"], summary["aliases"] or {}
     if summary["stages"][-1]["status"] == "cached":
-        print(f"Nothing new to register: this model is version {version} of {name}. The gate said at the time:")
-        print(summary["gate"]["reason"])
+        print(f"Nothing new to register: this model is version {version} of {name}.")
+        print(gate["reason"] if summary["aliases"] is not None else f"The gate said at the time: {gate['reason']}")
     else:
-        print(summary["gate"]["reason"])
-        if summary["gate"]["decision"] == "promoted":
+        print(*verdicts(summary)[:-1], gate["reason"], sep="\n")
+        if gate["decision"] == "promoted":
             print(f"Registered as version {version}, now models:/{name}@champion.")
-        elif summary["gate"].get("awaiting_approval"):
+        elif gate["awaiting_approval"]:
             print(f"Registered as version {version}. `nudgeflow approve {version}` promotes it.")
         else:
-            print(f"Registered as version {version}, with no alias.")
+            alias = f"now models:/{name}@challenger" if gate["is_challenger"] else "with no alias"
+            print(f"Registered as version {version}, {alias}.")
+            print(f"To promote it all the same: nudgeflow promote {version} --reason TEXT")
+    if aliases.get("champion", version) != version:
+        print(f"The champion is version {aliases['champion']}.")
     if summary["report"]:
         print(f"Report: {summary['report']}")
     print("\nNext:")
     for command, purpose in [
         ("nudgeflow ui", "curves, the data report and the registry"),
         (f"nudgeflow lineage {name}@{version}", "where this model came from"),
-        ("nudgeflow data add NAME FILE", "your own data; then run with --set data.train=NAME"),
+        ("nudgeflow data add NAME FILE --append", "new rows, for the next run"),
     ]:
-        print(f"  {command:<32}  {purpose}")
+        print(f"  {command:<37}  {purpose}")

@@ -1,8 +1,16 @@
 """Settings of the stages after training, and of how they are recorded."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.rewards import GradersByDataset, RewardModelSettings
@@ -73,15 +81,25 @@ class EvaluationSettings(Section):
 
 class GateSettings(Section):
     confidence: float = Field(default=0.95, ge=0.5, le=0.999)
-    """The coverage of the two-sided intervals that the gate decides on."""
+    """The chance, at least, that a champion is never replaced by a model that is no better, however many try."""
     min_gain: float = Field(default=0.0, ge=-1, lt=1)
-    """The interval of the gain on holdout must lie above this. 0.01 is one point."""
+    """A model must be ahead by more than this, beyond chance. 0.01 is one point."""
     min_problems: int = Field(default=30, ge=2)
-    """With fewer usable holdout problems, the champion is kept."""
+    """With fewer usable problems, nothing is promoted."""
+    retired_labels: list[str] = []
+    """Labels that a new model may forget."""
     guards: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     """Benchmarks that must not regress, each with the largest drop allowed."""
     require_approval: bool = False
     """A model that passes is not promoted until a person runs `nudgeflow approve`."""
+
+    @field_validator("retired_labels", mode="before", json_schema_input_type=list[str | int | bool])
+    @classmethod
+    def _as_text(cls, labels: Any) -> Any:
+        """YAML reads the labels `3` and `true` as other types."""
+        if not isinstance(labels, list):
+            return labels
+        return [str(label).lower() if isinstance(label, int) else label for label in labels]
 
 
 class RetentionSettings(Section):

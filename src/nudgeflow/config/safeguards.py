@@ -61,8 +61,8 @@ def _cautions(settings: Settings) -> Iterator[str]:
     if any(phase.teacher for phase in settings.rl.phases) and not any(p.needs_teacher for p in settings.rl.phases):
         yield "Warning: `teacher` is set, but no phase has a method or a judge that uses one."
     if gate.confidence < LOW_CONFIDENCE:
-        chance = (1 - gate.confidence) / 2
-        yield f"Warning: gate.confidence is {gate.confidence:g}, so an equal model passes {chance:.0%} of the time."
+        chance = 1 - gate.confidence
+        yield f"Warning: gate.confidence is {gate.confidence:g}, so an equal model may pass {chance:.0%} of the time."
     for phase in settings.rl.phases:
         if phase.max_sampler_gap > WIDE_SAMPLER_GAP:
             yield f"Warning: max_sampler_gap is {phase.max_sampler_gap:g} nats a token, which even stale weights pass."

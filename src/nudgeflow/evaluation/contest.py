@@ -1,5 +1,6 @@
 """Puts one set of problems to several models, and scores them side by side."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean
@@ -13,6 +14,8 @@ from nudgeflow.explore.episode import Episode, Group
 from nudgeflow.models.frame import film
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.earning import settle
+from nudgeflow.rewards.graders import PerBatchGrader
 from nudgeflow.sampling import Response
 
 
@@ -50,6 +53,16 @@ class Contest:
             for name, rows in scored.items()
         }
 
+    def score_constant(self, response: str) -> list[Result]:
+        """What one and the same response earns on each problem. Nothing where only a win over a rival counts."""
+        problems = [each for each in self.problems if each.gold_text and not self.metric.counts_wins(each)]
+        if len(problems) < len(self.problems):
+            return []
+        grader = PerBatchGrader(self.examiner.grader, f"the commonest answer on {self.set_name}")
+        grades = map(settle, grader.grade(problems, [response] * len(problems)))
+        rows = zip(problems, grades, strict=True)
+        return [cast(Result, {"id": row.id, "score": self.metric.score(grade.reward)}) for row, grade in rows]
+
     def score_samples(self, model: Contestant, incumbent: Sequence[Result]) -> Iterator[tuple[list[float], float]]:
         """For each problem, the scores of its sampled answers and the share of them that was cut."""
         groups = self._run(model, sampled=True)
@@ -74,6 +87,8 @@ def _shown(episode: Episode) -> dict[str, Any]:
     shown = asdict(cast(Response, last.response))
     if last.history or last.feedback:
         shown |= {"text": episode.transcript, "tokens": episode.length, "turns": len(episode.turns)}
+    elif math.isfinite(logprob := sum(last.logprobs)):
+        shown |= {"confidence": round(math.exp(logprob), 4)}
     frames = [*(turn.frame for turn in episode.turns), last.last_seen and last.last_seen.frame]
     if frames[0]:
         shown |= {"film": film([frame.pixels for frame in frames if frame]), "instruction": frames[0].instruction}

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 
+from nudgeflow.config.environment import ToolsEnvironment
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.data.asking import CannotAskError, ask_as
 from nudgeflow.envs.opening import Task, open_task
+from nudgeflow.envs.tools.session import Session
 from nudgeflow.explore.collector import Attempt, Collector
 from nudgeflow.explore.episode import Episode, Group
 from nudgeflow.models.action_chat import chat_for
@@ -54,8 +58,22 @@ class Examiner:
     def metric(self) -> Metric:
         return Metric.of(self.settings.evaluation, self.settings.evaluation_rewards)
 
+    def environment_for(self, task: TaskRecord) -> Task:
+        """The present one, showing a model only the tools that it knows, in the words that it learnt them in."""
+        toolbox, then, now = self.task.toolbox, task.environment, self.settings.environment
+        if self.settings.gym or not (then or toolbox):
+            return self.task
+        assert now is None or isinstance(now, ToolsEnvironment)
+        if then is None and now and not (now.plugins or now.url):  # the graders give all the rewards
+            return Task()
+        if then and toolbox and task.tools and _names(task.tools) <= _names(toolbox.schemas):
+            return replace(self.task, toolbox=_Showing(task.tools, toolbox.session))
+        if then and now and not task.tools and then.tools == now.tools:
+            return self.task
+        raise CannotAskError("it was trained with other tools than `environment` has now")
+
     def run(self, model: Contestant, set_name: str, problems: Sequence[Problem], sampled: bool = False) -> list[Group]:
-        """For each problem, its greedy episode or its sampled ones."""
+        """For each problem, its greedy episode or its sampled ones. A model with a task record is asked by that."""
         settings, folder, label = self.settings, model.folder(), f"{model.name} on {set_name}"
         sampling = settings.evaluation.sampling if sampled else None
         size, temperature = (
@@ -79,11 +97,12 @@ class Examiner:
             digest_value([model.digest, precision, self.identity]),
             keeper=self.keeper,
         )
-        env, limit = (
-            self.task.envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True),
-            settings.evaluation.max_new_tokens,
-        )
-        collector = Collector(BatchSampler(engine), env, chat, limit, temperature, self.metric.truncated)
+        present = TaskRecord.of(settings)
+        task = (TaskRecord.read(folder) if folder and model.exported else None) or present
+        asked = ask_as(task, problems, present, settings.data)
+        problems = [replace(row, prompt=own.prompt) for row, own in zip(problems, asked, strict=True)]
+        env = self.environment_for(task).envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True)
+        collector = Collector(BatchSampler(engine), env, chat, task.max_new_tokens, temperature, self.metric.truncated)
         attempts = [[Attempt.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]
         if not settings.gym:
             return collector.collect(attempts)
@@ -92,6 +111,20 @@ class Examiner:
             groups += collector.collect(attempts[start : start + wave])
             groups[max(start, FILMED) :] = [list(map(_without_frames, group)) for group in groups[max(start, FILMED) :]]
         return groups
+
+
+@dataclass
+class _Showing:
+    """A toolbox under other descriptions."""
+
+    schemas: list[dict[str, Any]]
+    session: Callable[[], Session]
+
+    def close(self) -> None: ...
+
+
+def _names(tools: Sequence[dict[str, Any]]) -> set[str]:
+    return {tool["function"]["name"] for tool in tools}
 
 
 def _without_frames(episode: Episode) -> Episode:

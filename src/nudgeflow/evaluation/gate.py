@@ -1,23 +1,20 @@
-"""Decides whether the candidate replaces the incumbent."""
+"""Decides whether one model is better than the incumbent, worse, or cannot be told from it yet."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal, NotRequired, TypedDict
 
+from pydantic import BaseModel
+
 from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.betting import Wealth
 from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, paired_difference
 from nudgeflow.evaluation.scores import Result, scores_by_id
 
-HOLDOUT = "holdout"
-AWAITING = "Awaiting approval"  # how the reason starts until a person has decided
-
-
-class Decision(Difference):
-    decision: Literal["promoted", "kept"]
-    awaiting_approval: bool
-    reason: str
-    seen_in_training: int
-    guards: dict[str, Difference]
+Outcome = Literal["better", "worse", "undecided"]
 
 
 class Pair(TypedDict):
@@ -25,6 +22,40 @@ class Pair(TypedDict):
     incumbent: Scores
     # Problems that an outage left out, with the two scores that would be worst for the candidate.
     worst_case: NotRequired[Mapping[str, tuple[float, float]]]
+
+
+class Evidence(BaseModel, frozen=True):
+    """All that the rows so far say of one model against one champion."""
+
+    error: float  # its share of the error budget
+    over_incumbent: Wealth = Wealth()
+    over_commonest: Wealth = Wealth()
+
+    @property
+    def progress(self) -> float:
+        """The logarithm of how near it is to ruling out chance, which it does at 0."""
+        return self.over_incumbent.log + math.log(self.error)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One look at a model."""
+
+    rows: Pair  # none of them has been counted before
+    guards: Mapping[str, Pair] = field(default_factory=dict)
+    trained_on: Set[str] = frozenset()  # by either model
+    groups: Mapping[str, str] = field(default_factory=dict)  # for the rows that are not independent of others
+    commonest: Scores = field(default_factory=dict)  # of always giving the commonest answer
+    veto: str | None = None  # a reason to refuse it whatever it scores
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcome: Outcome
+    objection: str | None
+    gain: Difference
+    guards: dict[str, Difference]
+    evidence: Evidence
 
 
 def pair_results(candidate: Sequence[Result], incumbent: Sequence[Result]) -> Pair:
@@ -36,42 +67,36 @@ def pair_results(candidate: Sequence[Result], incumbent: Sequence[Result]) -> Pa
     return {"candidate": scores_by_id(candidate), "incumbent": scores_by_id(incumbent), "worst_case": worst_case}
 
 
-def decide(
-    settings: GateSettings,
-    holdout: Pair,
-    guards: Mapping[str, Pair],
-    trained_on: Set[str] = frozenset(),
-    incumbent: str = "the champion",
-    veto: str | None = None,
-) -> Decision:
-    """A paired bootstrap on the problems that neither model trained on. `veto` is a reason to refuse regardless."""
-
+def decide(settings: GateSettings, trial: Trial, before: Evidence) -> Judgement:
     def compare(pair: Pair) -> Difference:
-        unseen = {problem: score for problem, score in pair["candidate"].items() if problem not in trained_on}
+        unseen = {row: score for row, score in pair["candidate"].items() if row not in trial.trained_on}
         return paired_difference(unseen, pair["incumbent"], settings.confidence)
 
-    gain = compare(holdout)
-    guarded = {name: compare(guards[name]) for name in settings.guards}
-    objection = veto or _object_to_gain(settings, gain) or _object_to_guards(settings, guarded)
-    if not objection and (doubtful := sum(len(pair.get("worst_case", ())) for pair in (holdout, *guards.values()))):
-        # A judge may be slow on just the wrong answers, and leaving those out would flatter their model.
-        worst = {name: compare(_at_worst(guards[name])) for name in settings.guards}
-        if _object_to_gain(settings, compare(_at_worst(holdout))) or _object_to_guards(settings, worst):
-            objection = f"the {doubtful} problems that the grader's outage left out could change that verdict"
-    evidence = (
-        f"the new model scores {format_difference(gain)} points against {incumbent} "
-        f"on {gain['problems']} holdout problems ({100 * settings.confidence:g}% interval)"
+    gain, guarded = compare(trial.rows), {name: compare(trial.guards[name]) for name in settings.guards}
+    # A judge may be slow on just the wrong answers, and leaving those out would flatter their model.
+    evidence = _weigh(settings, trial, _at_worst(trial.rows), before)
+    guarded_at_worst = {name: compare(_at_worst(trial.guards[name])) for name in settings.guards}
+    fault = trial.veto or _object_to_guards(settings, guarded) or _object_to_loss(settings, gain, evidence)
+    doubt = _doubt(settings, evidence, guarded_at_worst)
+    if doubt and not _doubt(settings, _weigh(settings, trial, trial.rows, before), guarded):
+        doubtful = sum(len(pair.get("worst_case", ())) for pair in (trial.rows, *trial.guards.values()))
+        doubt = f"the {doubtful} problems that the grader's outage left out could change that verdict"
+    return Judgement("worse" if fault else "undecided" if doubt else "better", fault or doubt, gain, guarded, evidence)
+
+
+def _weigh(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
+    def gains_over(rival: Scores) -> list[float]:
+        by_group = defaultdict(list)
+        for row, score in pair["candidate"].items():
+            if row in rival and row not in trial.trained_on:
+                by_group[trial.groups.get(row, row)].append(score - rival[row])
+        return list(map(fmean, by_group.values()))
+
+    return Evidence(
+        error=before.error,
+        over_incumbent=before.over_incumbent.after(gains_over(pair["incumbent"]), settings.min_gain),
+        over_commonest=before.over_commonest.after(gains_over(trial.commonest), min(settings.min_gain, 0)),
     )
-    awaiting = settings.require_approval and not objection
-    passed = AWAITING if awaiting else "Promoted"
-    return {
-        **gain,
-        "decision": "kept" if objection or awaiting else "promoted",
-        "awaiting_approval": awaiting,
-        "reason": f"Not promoted: {evidence}; {objection}." if objection else f"{passed}: {evidence}.",
-        "seen_in_training": sum(problem in trained_on for problem in holdout["candidate"]),
-        "guards": guarded,
-    }
 
 
 def _at_worst(pair: Pair) -> Pair:
@@ -82,26 +107,40 @@ def _at_worst(pair: Pair) -> Pair:
     }
 
 
-def _object_to_gain(settings: GateSettings, gain: Difference) -> str | None:
-    low, high = gain["interval"]
-    if gain["problems"] < settings.min_problems:
-        return f"holdout is too small to tell, as gate.min_problems is {settings.min_problems}"
-    if low > settings.min_gain:
-        return None
-    if gain["delta"] > settings.min_gain:
-        # An interval narrows with the square root of the number of problems.
-        needed = math.floor(gain["problems"] * ((gain["delta"] - low) / (gain["delta"] - settings.min_gain)) ** 2) + 1
-        return f"holdout is too small to tell such a gain from chance, which takes roughly {needed} problems or more"
-    if high < 0:
+def _object_to_loss(settings: GateSettings, gain: Difference, evidence: Evidence) -> str | None:
+    if gain["interval"][1] < min(settings.min_gain, 0):
         return "it is worse"
-    no_gain = f"that is no gain above {100 * settings.min_gain:g} points" if settings.min_gain else "that is no gain"
-    return f"{no_gain}, though holdout is too small to rule one out" if high > settings.min_gain else no_gain
+    over = evidence.over_commonest
+    is_no_better = over.rows >= settings.min_problems and over.total_gain <= over.rows * min(settings.min_gain, 0)
+    if is_no_better and _commonest_leads(evidence):
+        return "always giving the commonest answer scores as much. It needs more rows, or more training"
+    return None
+
+
+def _commonest_leads(evidence: Evidence) -> bool:
+    """Otherwise beating the incumbent is the harder test, and the only one needed."""
+    over = evidence.over_commonest
+    return over.rows > 0 and over.total_gain < evidence.over_incumbent.total_gain
+
+
+def _doubt(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Difference]) -> str | None:
+    over = evidence.over_incumbent
+    if over.rows < settings.min_problems:
+        return f"{over.rows} independent rows are too few to tell, as gate.min_problems is {settings.min_problems}"
+    if not over.rules_out_chance(evidence.error):
+        if over.total_gain > settings.min_gain * over.rows:
+            return "these rows are too few to tell such a gain from chance"
+        above = f" above {100 * settings.min_gain:g} points" if settings.min_gain else ""
+        return f"that is no gain{above}, though these rows are too few to rule one out"
+    if _commonest_leads(evidence) and not evidence.over_commonest.rules_out_chance(evidence.error):
+        return "these rows are too few to tell it from always giving the commonest answer"
+    if empty := [name for name, gain in guarded.items() if not gain["problems"]]:
+        return f"the guard set {empty[0]} has no usable problem"
+    return _object_to_guards(settings, guarded)
 
 
 def _object_to_guards(settings: GateSettings, guarded: Mapping[str, Difference]) -> str | None:
     for name, margin in settings.guards.items():
-        if not guarded[name]["problems"]:
-            return f"the guard set {name} has no usable problem"
         if guarded[name]["delta"] < -margin:
             return f"on {name} it scores {format_difference(guarded[name])}, past the margin of {100 * margin:g} points"
     return None

@@ -5,12 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
-from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.evaluation.intervals import bootstrap_interval, paired_difference, pass_at_k, wilson_interval
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.earning import settle
 from nudgeflow.rewards.metric import Metric, same_rows
+from nudgeflow.system.files import read_json_lines
 
 
 class Result(TypedDict):
@@ -24,6 +23,7 @@ class Result(TypedDict):
     tokens: int
     truncated: bool
     unfinished_thinking: NotRequired[bool]
+    confidence: NotRequired[float]  # the probability that the model gave to an answer of one turn
     detail: NotRequired[str]  # what the grader said
     label: NotRequired[str]  # the one of the problem's choices that the answer gave
     parts: NotRequired[dict[str, float]]  # the grader's named scores: of fields, or of the graders in a list
@@ -40,15 +40,10 @@ def results_file(folder: Path, set_name: str, model: str) -> Path:
     return folder / "results" / set_name / f"{model.replace(':', '-')}.jsonl"
 
 
-def score(problem: Problem, grade: Grade, incumbent: Grade) -> float | None:
-    """One answer's score under the default graders."""
-    metric = Metric(rewards=RewardSettings())
-    return metric.scores([problem], {"": [settle(grade).reward]}, [settle(incumbent).reward])[""][0]
-
-
-def metric_name(problems: Sequence[Problem]) -> str:
-    """Its name under the default graders."""
-    return Metric(rewards=RewardSettings()).name(problems, [])
+def read_results(folder: Path) -> dict[str, dict[str, list[Result]]]:
+    """By set, then by model."""
+    sets = sorted((folder / "results").iterdir())
+    return {each.name: {file.stem: read_json_lines(file) for file in sorted(each.glob("*.jsonl"))} for each in sets}
 
 
 def score_models(

@@ -1,11 +1,17 @@
 """Which problems of a split or benchmark are scored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.questions import question_id
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import digest_value
+
+HOLDOUT = "holdout"
+# No dataset can have these names.
+NEW_ROWS = "new rows"  # which came after the champion and the challengers were trained
+EARLIER_ROWS = "earlier rows"  # which the champion was judged on, and the data no longer has
+COMMONEST = "commonest"  # in place of a model: the commonest answer of the training rows, given to every problem
 
 
 def distinct_problems(rows: Sequence[Problem], set_name: str, cap: int | None) -> tuple[list[Problem], list[str]]:
@@ -15,8 +21,17 @@ def distinct_problems(rows: Sequence[Problem], set_name: str, cap: int | None) -
         distinct = {each.id: each for each in _one_for_each_question(distinct.values())}
     repeats = len(rows) - len(distinct)
     notes = [f"{set_name} repeats a problem in {repeats} of its rows. Each problem is scored once."] if repeats else []
-    # An order that depends on neither the file's order nor the hash that chose the split.
-    return sorted(distinct.values(), key=lambda problem: digest_value(problem.id))[:cap], notes
+    return in_fixed_order(distinct.values())[:cap], notes
+
+
+def in_fixed_order(problems: Iterable[Problem]) -> list[Problem]:
+    """An order that depends on neither the file's order nor the hash that chose the split."""
+    return sorted(problems, key=lambda problem: digest_value(problem.id))
+
+
+def unmet_rows(rows: Iterable[Problem], met: Set[str]) -> list[Problem]:
+    """Those that can test a model which has met these ids: neither they nor their twins are among them."""
+    return [row for row in rows if row.id not in met and row.group not in met and met.isdisjoint(row.aliases)]
 
 
 def _one_for_each_question(problems: Iterable[Problem]) -> Iterable[Problem]:

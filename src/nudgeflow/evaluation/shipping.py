@@ -6,6 +6,7 @@ from typing import Any
 
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import Result, scores_by_id
+from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.rewards.metric import best_of
 from nudgeflow.system.errors import InputError
 
@@ -23,6 +24,8 @@ def choose_stage(results: Mapping[str, Sequence[Result]]) -> dict[str, Any]:
     if "sft" in scores:
         phase = best_of({stage: each for stage, each in values.items() if stage != "sft"})
         choice["rl_added"] = {"phase": phase, **paired_difference(scores[phase], scores["sft"])}
+        if choice["rl_added"]["delta"] <= ROUNDING:  # on a tie, RL has only had the chance to do harm unseen
+            choice["shipped"] = "sft"
     return choice
 
 
@@ -34,6 +37,6 @@ def describe_choice(choice: Mapping[str, Any]) -> str:
         f"its best phase, {added['phase']}, scores {format_difference(added)} points against SFT "
         f"on those {added['problems']} problems"
     )
-    if added["delta"] <= 0:
+    if added["delta"] <= ROUNDING:
         return f"{shipped} RL added nothing: {evidence}."
     return f"{shipped} RL is ahead{'' if added['interval'][0] > 0 else ', perhaps by chance'}: {evidence}."

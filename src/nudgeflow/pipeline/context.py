@@ -77,6 +77,12 @@ class Context:
         """Every row of validation, holdout or a benchmark."""
         return list(read_problems(self.inputs["prepare"].folder / evaluation_file(name)))
 
+    def scored_set(self, name: str) -> list[Problem]:
+        """As `evaluation_set`, or one that `evaluate` made up from the history of the champion."""
+        if name in (*SPLITS, *self.settings.benchmarks):
+            return self.evaluation_set(name)
+        return list(read_problems(self.inputs["evaluate"].folder / f"{name}.jsonl"))
+
     def trained(self, name: str) -> Path | None:
         """The output of an input stage that trained a model. None if there is no such stage, or it was skipped."""
         made = self.inputs.get(name)

@@ -28,6 +28,7 @@ def open_examiner(context: Context) -> Iterator[Examiner]:
     identity = [
         read["model"],
         read["compute"],
+        context.ingredients.get("masked"),
         code_digest(offline.__name__),
         *map(libraries.get, (*MODELLING, "vllm")),
     ]

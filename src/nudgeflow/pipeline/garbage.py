@@ -10,8 +10,7 @@ from pathlib import Path
 from nudgeflow.pipeline.leases import GC_LOCK, Lease, is_locked, read_leases
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.files import read_json
-from nudgeflow.tracking.lineage import LINEAGE
-from nudgeflow.tracking.registry import WEIGHTS_TAG, Registry
+from nudgeflow.tracking.registry import LINEAGE, Registry
 from nudgeflow.tracking.retention import expired_versions, remove_weights, stored_bytes
 from nudgeflow.workspace.repository import Workspace
 
@@ -48,9 +47,9 @@ def expire_weights(pipeline: Pipeline, dry_run: bool) -> dict[int, int]:
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
     with registry.lock():  # a rollback would change which are protected
         expired = [
-            each for each in expired_versions(registry, policy.versions) if each.tags.get(WEIGHTS_TAG) != "removed"
+            each for each in expired_versions(registry, policy.versions) if each.facts.get("weights") != "removed"
         ]
-        sizes = {int(version.version): stored_bytes(registry, version) for version in expired}
+        sizes = {version.number: stored_bytes(registry, version) for version in expired}
         for version in () if dry_run else expired:
             remove_weights(registry, version)
     return sizes
@@ -72,7 +71,7 @@ def _registered_keys(pipeline: Pipeline) -> set[str]:
     policy = pipeline.settings.retention
     expired = {version.run_id for version in expired_versions(registry, policy.outputs)} if policy else set()
     kept = (version for version in registry.all_versions() if version.run_id not in expired)
-    lineages = (registry.read(str(version.run_id), LINEAGE) for version in kept)
+    lineages = (registry.read(version.run_id, LINEAGE) for version in kept)
     return {stage["key"] for lineage in lineages for stage in lineage["stages"]}
 
 

@@ -13,6 +13,7 @@ from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.config.training import Phase
 from nudgeflow.pipeline.libraries import ACTING, GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 
@@ -21,6 +22,7 @@ Model = tuple[str, str | None]  # a hub name or folder, and its revision
 # What the settings do not tell, and keys.py looks up in the workspace.
 State = Literal["datasets", "graders", "kept_splits", "training", "registry", "standing"]
 EVERYTHING: tuple[str, ...] = ()
+ALL_SETS: tuple[str, ...] = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
 # The data settings that only `validate` reads, and those that only `prepare` does.
 CHECKING = ("solutions_checked", "expectations", "on_drift")
 SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold")
@@ -173,9 +175,10 @@ def _warm_start(settings: Settings) -> Stage | None:
 def _sft(settings: Settings) -> Stage | None:
     if not settings.sft:
         return None
-    read = _trainer(settings) | {"sft": keyed(settings.sft), "compute": keyed(settings.compute, "engine")}
+    unread = () if _start(settings) else ("old_rows",)
+    read = _trainer(settings) | {"sft": keyed(settings.sft, *unread), "compute": keyed(settings.compute, "engine")}
     prepared = ("sft.jsonl", "validation.jsonl") if settings.sft.validate_every else ("sft.jsonl",)
-    inputs = {"prepare": prepared, **_from_start(settings, "model")}
+    inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json")}
     stage = Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *_adapters(settings)])
     if not settings.sft.is_scored:
         return stage
@@ -208,19 +211,22 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
 
 def _export(settings: Settings, training: list[Stage]) -> Stage:
     candidates = training if settings.export.ship == "best" else training[-1:]
-    inputs = {stage.name: ("model",) for stage in candidates}
+    inputs = {"prepare": ("train.jsonl", "sft.jsonl"), **{stage.name: ("model",) for stage in candidates}}
     read: dict[str, Any] = {**section(settings, "export"), "model": _model(settings, "lora")}
+    read |= {"task": TaskRecord.of(settings).model_dump(mode="json", include={"max_new_tokens", "roles"})}
     if len(candidates) == 1:
         return Stage("export", inputs, read, libraries=MODELLING)
     read |= {"compute": _rollout_compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
-    stage = Stage("export", {"prepare": ("validation.jsonl",), **inputs}, read, libraries=_generating(settings))
+    inputs["prepare"] += ("validation.jsonl",)
+    stage = Stage("export", inputs, read, libraries=_generating(settings))
     return _scoring(stage, settings, settings.data.train_names, "max_new_tokens")
 
 
 def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
     scored = [stage for stage in training if stage.name == "sft" or settings.evaluation.phases != "none"]
     inputs = {
-        "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
+        "prepare": ALL_SETS,
+        **_from_start(settings, "trained_on.json"),
         **{stage.name: ("model",) for stage in scored},
         "export": EVERYTHING,
     }
@@ -232,8 +238,8 @@ def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
 
 
 def _gate(settings: Settings) -> Stage:
-    sets = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
-    inputs = {"prepare": sets, **_from_start(settings, "trained_on.json"), "export": EVERYTHING, "evaluate": EVERYTHING}
+    inputs = {"prepare": ALL_SETS, **_from_start(settings, "trained_on.json", "rows.json")}
+    inputs |= dict.fromkeys(("export", "evaluate"), EVERYTHING)
     return Stage("gate", inputs, section(settings, "gate"), libraries=["numpy"])
 
 
@@ -280,8 +286,8 @@ def section(settings: Settings, name: str) -> dict[str, Any]:
     return settings.model_dump(mode="json", include={name})
 
 
-def _from_start(settings: Settings, part: str) -> Inputs:
-    return {"start": (part,)} if _start(settings) else {}
+def _from_start(settings: Settings, *parts: str) -> Inputs:
+    return {"start": parts} if _start(settings) else {}
 
 
 def _grading(settings: Settings) -> Inputs:

@@ -17,7 +17,7 @@ from nudgeflow.pipeline.plugin_code import PluginCode, read_plugin
 from nudgeflow.pipeline.store import FORMAT, CacheEntry, Manifest, limits_passed
 from nudgeflow.rewards.databases import digest_databases
 from nudgeflow.system.files import digest_value, read_json, write_json
-from nudgeflow.system.redaction import public
+from nudgeflow.system.redaction import public, without_passwords
 from nudgeflow.workspace.datasets import dataset_digests
 from nudgeflow.workspace.repository import Workspace
 
@@ -56,7 +56,7 @@ class Keys:
         if "registry" in stage.state:
             ingredients["registry"] = self.workspace.registry_id()
         if "standing" in stage.state:
-            ingredients["standing"] = read_json(champion_pin(self.workspace, self.settings, ingredients))
+            ingredients["standing"] = read_pin(champion_pin(self.workspace, self.settings, ingredients))
         return self._with_limits(stage, ingredients)
 
     def declared(self, stage: Stage, finished: Finished) -> dict[str, Any]:
@@ -87,7 +87,9 @@ class Keys:
     def _recipe(self, stage: Stage) -> dict[str, Any]:
         """What the stage depends on, apart from earlier stages."""
         return {
-            "settings": public(stage.settings),
+            "settings": (shown := public(stage.settings)),
+            # Manifests are no place for what looks like a secret, but an edit to it in a prompt must count.
+            **({"masked": digest_value(real)} if (real := without_passwords(stage.settings)) != shown else {}),
             "code": code_digest(stage.module),
             "models": [self.fingerprint(*model) for model in stage.models],
             "plugins": {path: self.plugin(path).digest for path in stage.plugins},
@@ -119,8 +121,8 @@ class Keys:
 def champion_pin(workspace: Workspace, settings: Settings, candidate: Mapping[str, Any]) -> Path:
     """The file that says which champion a candidate, given as the ingredients of `evaluate`, is judged against.
 
-    It is written when the candidate is first evaluated, and dropped only if the champion changes before the
-    verdict is registered. So a candidate is judged once: neither its own promotion nor a rollback reopens it.
+    It is written when the candidate is first evaluated, and dropped if the registry changes before the
+    verdict is registered, or if that champion is rolled back. So its own promotion does not reopen the verdict.
     """
     candidate = {part: value for part, value in candidate.items() if part not in CIRCUMSTANCES}
     trial = [
@@ -135,6 +137,13 @@ def champion_pin(workspace: Workspace, settings: Settings, candidate: Mapping[st
 def unpin_champion(workspace: Workspace, settings: Settings, evaluated: Manifest) -> None:
     """Have the evaluated candidate judged anew, unless a run beside this one has seen to that already."""
     pin = champion_pin(workspace, settings, evaluated.ingredients)
-    with workspace.lock("pins"), suppress(FileNotFoundError):
-        if read_json(pin) == evaluated.ingredients["standing"]:
+    with workspace.lock("pins"):
+        if read_pin(pin) == evaluated.ingredients["standing"]:
             pin.unlink()
+
+
+def read_pin(pin: Path) -> dict[str, Any] | None:
+    """None also for one that a crash has left empty."""
+    with suppress(FileNotFoundError, ValueError):
+        return standing if isinstance(standing := read_json(pin), dict) and "champion" in standing else None
+    return None

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from nudgeflow.config.action_codec import CODEC_FILE
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.settings import Settings
+from nudgeflow.config.task_record import IMPORTED_ROOM, TASK_FILE, TaskRecord
 from nudgeflow.evaluation.examiner import Contestant
 from nudgeflow.models.loading import as_action_policy, stored_codec
-from nudgeflow.models.source import fingerprint, model_file
+from nudgeflow.models.source import BUILTIN, fingerprint, model_file
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, read_json
 from nudgeflow.tracking.registry import ALIAS, Registry
@@ -41,8 +43,8 @@ def contestant(name: str, base: ModelSettings, registry: Registry, downloads: Ex
         owner = version["uri"] or version["name"]
         registry = Registry(registry.workspace, owner) if owner else registry
         found = registry.own_version(version["bare"] or version["reference"])
-        download = cache(lambda: downloads.enter_context(registry.weights(int(found.version))))
-        return Contestant(name, found.tags["model_digest"], download, exported=True)
+        download = cache(lambda: downloads.enter_context(registry.weights(found.number)))
+        return Contestant(name, found.facts["model_digest"], download, exported=True)
     model = model_settings(name, base)
     digest = digest_value([fingerprint(model.name, model.revision), model.model_dump(mode="json")])
     if model == base:
@@ -50,6 +52,17 @@ def contestant(name: str, base: ModelSettings, registry: Registry, downloads: Ex
     if (_was_exported(model) or Path(model.name, CODEC_FILE).is_file()) and Path(model.name, "config.json").is_file():
         return Contestant(name, digest, lambda: Path(model.name), exported=True)
     return Contestant(name, digest, lambda: None, source=model)
+
+
+def imported_task(model: ModelSettings, settings: Settings) -> TaskRecord:
+    """The record that the model came with. Otherwise the workspace's, with room for answers of unknown length."""
+    stored = None if model.name in BUILTIN else model_file(model.name, model.revision, TASK_FILE)
+    if stored and (task := TaskRecord.read(stored.parent)):
+        return task
+    config = None if model.name in BUILTIN else model_file(model.name, model.revision, "tokenizer_config.json")
+    template = model.prompt_template or (read_json(config).get("prompt_template") if config else None)
+    room = max(settings.evaluation.max_new_tokens, IMPORTED_ROOM)
+    return TaskRecord.of(settings).model_copy(update={"prompt_template": template, "max_new_tokens": room})
 
 
 def refuse_version(name: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params, suggest
 from nudgeflow.pipeline.graph import Stage, build_graph, score_stage
-from nudgeflow.pipeline.keys import Keys, champion_pin, key_of, unpin_champion
+from nudgeflow.pipeline.keys import Keys, champion_pin, key_of, read_pin, unpin_champion
 from nudgeflow.pipeline.preflight import check_sources
 from nudgeflow.pipeline.store import CacheEntry, Manifest, StageOutput
 from nudgeflow.system.errors import FatalError, InputError
@@ -57,7 +57,7 @@ class Pipeline:
 
     def find(self, stage: Stage) -> Manifest | None:
         """The stage's output if it is in the cache. The stages before it must be finished."""
-        if stage.kind == "evaluate" and not self.champion_pin().exists():
+        if stage.kind == "evaluate" and not self.is_pinned():
             return None
         manifest = self.entry(stage, self.ingredients(stage)).manifest()
         if manifest is None and self.keys.versions_seen(stage):  # it may have run here, as under `dvc repro`
@@ -78,8 +78,8 @@ class Pipeline:
         self.finished[name] = manifest
         with suppress(InputError):  # a worker lacks the plugins of earlier stages, and has no use for the note
             self.keys.note_versions(self.stage(name), manifest.ingredients.get("libraries", {}))
-        if name == "evaluate" and not (pin := self.champion_pin()).exists():  # it may have run on another disk
-            write_json(pin, manifest.ingredients["standing"])
+        if name == "evaluate" and not self.is_pinned():  # it may have run on another disk
+            write_json(self.champion_pin(), manifest.ingredients["standing"])
         return manifest
 
     def entry(self, stage: Stage, ingredients: dict[str, Any]) -> CacheEntry:
@@ -93,6 +93,9 @@ class Pipeline:
         evaluated = self.finished.get("evaluate")
         candidate = evaluated.ingredients if evaluated else self.keys.declared(self.stage("evaluate"), self.finished)
         return champion_pin(self.workspace, self.settings, candidate)
+
+    def is_pinned(self) -> bool:
+        return read_pin(self.champion_pin()) is not None
 
     def unpin_champion(self) -> None:
         unpin_champion(self.workspace, self.settings, self.finished["evaluate"])

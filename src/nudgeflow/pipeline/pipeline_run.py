@@ -62,7 +62,7 @@ class PipelineRun:
             run_id = self._delivery.send(self.tracker)
             while self._included:
                 manifest, when = self._included[0]
-                deliver_late(self.tracker, manifest)
+                deliver_late(self.tracker, manifest, self.child_tags)
                 if not self.made(manifest):
                     Delivery(self._link(manifest, when)).send(self.tracker)
                 self._included.popleft()
@@ -82,7 +82,7 @@ class PipelineRun:
             record.points.extend(as_points({f"{prefix}/{key}": value for key, value in manifest.metrics.items()}))
         if "register" in finished:
             version, gate = finished["register"].result["version"], finished["gate"].result
-            verdict = "promoted" if gate["decision"] == "promoted" else "not promoted"
+            verdict = "promoted" if gate["decision"] == "promoted" else gate["outcome"]
             name = f"v{version} {'awaits approval' if gate.get('awaiting_approval') else verdict}"
             record.tags = record.tags | {"nudgeflow.version": str(version), NOTE_TAG: gate["reason"], NAME_TAG: name}
         record.end(status)

@@ -9,11 +9,13 @@ from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_graders
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
+from nudgeflow.pipeline.summary import cached_summary
 
 SHOWN = 4
 CAUSES = {
     "inputs": "the output of {}",
     "settings": "{}",
+    "masked": "a setting that is masked",
     "datasets": "data/{}",
     "plugins": "the plugin {}",
     "libraries": "the version of {}",
@@ -34,6 +36,8 @@ class Step(TypedDict):
 
 
 def plan_run(pipeline: Pipeline) -> list[Step]:
+    cached_summary(pipeline)  # which reopens a verdict against a champion that was rolled back
+    pipeline.finished.clear()
     steps: list[Step] = []
     waiting: list[str] = []
     for stage in pipeline.stages:
@@ -56,7 +60,7 @@ def plan_run(pipeline: Pipeline) -> list[Step]:
 
 
 def _why_unfinished(pipeline: Pipeline, stage: Stage) -> str:
-    if stage.kind == "evaluate" and not pipeline.champion_pin().exists():
+    if stage.kind == "evaluate" and not pipeline.is_pinned():
         return "this candidate has not been judged"
     ingredients = pipeline.ingredients(stage)
     if any(pipeline.entry(stage, ingredients).work.glob("checkpoints/step-*")):

@@ -8,27 +8,32 @@ from mlflow import MlflowClient
 from nudgeflow.data.profile import label_drift
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.scores import Result, results_file
+from nudgeflow.evaluation.sets import NEW_ROWS
 from nudgeflow.evaluation.shipping import describe_choice
 from nudgeflow.pipeline.context import Context
+from nudgeflow.pipeline.rivals import CHAMPION
 from nudgeflow.pipeline.summary import gather_notes
 from nudgeflow.problem import Problem
 from nudgeflow.report.charts import plotted_metrics
-from nudgeflow.report.evidence import Curve, Evidence, StageRecord, find_changes
+from nudgeflow.report.evidence import Curve, Evidence, StageRecord, find_changes, find_disputed
 from nudgeflow.report.formats import REPORT
 from nudgeflow.report.page import render_report
 from nudgeflow.system.files import read_json, read_json_lines
-from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage
+from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage, score_history
+from nudgeflow.tracking.registry import Version
 from nudgeflow.tracking.tracker import PARENT_TAG
 
+VERSIONS_SHOWN = 26
 
-def publish_report(context: Context, version: int, version_run_id: str) -> None:
-    client, inputs = context.run.tracker.client, context.inputs
+
+def publish_report(context: Context, version: Version) -> None:
+    client, inputs, version_run_id = context.run.tracker.client, context.inputs, version.run_id
     exported = inputs["export"].result
     choice = describe_choice(exported) if "validation" in exported else ""
     notes = gather_notes(context.settings, (each.manifest for each in context.earlier.values()))
     answers = {name: _answers(context, name) for name in inputs["evaluate"].result}
     evidence = Evidence(
-        lineage=read_lineage(context.registry, str(version)),
+        lineage=read_lineage(context.registry, str(version.number)),
         gate=inputs["gate"].result,
         evaluation=read_json(context.inputs["evaluate"].folder / "summary.json"),
         changes={name: find_changes(*each) for name, each in answers.items()},
@@ -39,6 +44,8 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
             name: {"incumbent": break_down(problems, before), "final": break_down(problems, after)}
             for name, (problems, before, after) in answers.items()
         },
+        history=score_history(context.registry, VERSIONS_SHOWN),
+        disputed=_disputed(context),
         label_drift=_label_drift(context),
         films={
             name: [pair for pair in zip(before, after, strict=True) if "film" in pair[0]]
@@ -57,11 +64,17 @@ def publish_report(context: Context, version: int, version_run_id: str) -> None:
 
 def _answers(context: Context, set_name: str) -> tuple[dict[str, Problem], list[Result], list[Result]]:
     """The problems by id, then the results of the incumbent and of the final model."""
-    problems = context.evaluation_set(set_name)
-    incumbent = "champion" if context.inputs["gate"].result["incumbent_version"] else "base"
-    evaluated = context.inputs["evaluate"].folder
+    problems = context.scored_set(set_name)
+    evaluated, incumbent = context.inputs["evaluate"].folder, context.inputs["gate"].result["incumbent"]
+    if not results_file(evaluated, set_name, incumbent).exists():  # a challenger has won, and sits no validation
+        incumbent = CHAMPION if results_file(evaluated, set_name, CHAMPION).exists() else "base"
     before, after = (read_json_lines(results_file(evaluated, set_name, model)) for model in (incumbent, "final"))
     return {problem.id: problem for problem in problems}, before, after
+
+
+def _disputed(context: Context) -> list[tuple[Problem, Result]]:
+    answers = results_file(context.inputs["evaluate"].folder, NEW_ROWS, CHAMPION)
+    return find_disputed(context.scored_set(NEW_ROWS), read_json_lines(answers)) if answers.exists() else []
 
 
 def _label_drift(context: Context) -> list[tuple[str, float, float]]:

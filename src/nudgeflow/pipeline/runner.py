@@ -17,15 +17,19 @@ from nudgeflow.pipeline.store import CacheEntry, Manifest
 from nudgeflow.system.files import digest_file, digest_files, write_json
 from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.record import numbers_in
-from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.registry import LINEAGE, Registry
+from nudgeflow.tracking.standing import Standing, read_standing
 from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
 
 
 def execute_stage(
-    pipeline: Pipeline, stage: Stage, tags: dict[str, str], beat: Callable[[], None] = lambda: None
+    pipeline: Pipeline, stage: Stage, tags: dict[str, str] | None, beat: Callable[[], None] = lambda: None
 ) -> Manifest:
-    """`tags` go on the stage's MLflow run. `beat` is called on progress, and while it waits for another run."""
-    if PARENT_TOKEN_TAG not in tags:  # a flow has checked them, where the whole workspace is
+    """`tags` go on the stage's MLflow run. With None, that run is left to the first pipeline run to use the output.
+
+    `beat` is called on progress, and while it waits for another run.
+    """
+    if PARENT_TOKEN_TAG not in (tags or {}):  # a flow has checked them, where the whole workspace is
         pipeline.check_sources()
     pin_champion(pipeline, stage)
     ingredients = pipeline.ingredients(stage, here=True)
@@ -53,8 +57,18 @@ def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
         return
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
     with registry.lock():
-        if not (pin := pipeline.champion_pin()).exists():
-            write_json(pin, registry.standing())
+        if not pipeline.is_pinned():
+            write_json(pipeline.champion_pin(), _judged_against(pipeline, registry) or read_standing(registry))
+
+
+def _judged_against(pipeline: Pipeline, registry: Registry) -> Standing | None:
+    """What a damaged pin held, if its candidate has been registered. Judging it anew would make a second version."""
+    pin = pipeline.champion_pin()
+    for version in reversed(registry.versions()) if pin.exists() else ():
+        if version.facts.get("pin") == pin.name:
+            gate = next(each for each in registry.read(version.run_id, LINEAGE)["stages"] if each["name"] == "gate")
+            return registry.read(gate["mlflow_run_id"], "gate.json")["standing"]
+    return None
 
 
 def _compute(
@@ -62,7 +76,7 @@ def _compute(
     stage: Stage,
     entry: CacheEntry,
     ingredients: dict[str, Any],
-    tags: dict[str, str],
+    tags: dict[str, str] | None,
     beat: Callable[[], None],
 ) -> Manifest:
     module, earlier = import_module(stage.module), pipeline.outputs_before(stage)
@@ -71,9 +85,10 @@ def _compute(
     plugin_files = {path: digest_file(code.main.file) for path, code in plugins.items()}
     plugin_modules = {each.name: digest_file(each.file) for each in imported}
     output, started, image = entry.begin(), time.monotonic(), os.environ.get("NUDGEFLOW_IMAGE")
-    tags = tags | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
+    is_deferred = tags is None
+    tags = (tags or {}) | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
     tags |= {"nudgeflow.image": image} if image else {}
-    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"])
+    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"], is_deferred)
     with run, closing(Progress(stage.name, beat)) as progress:
         if stage.kind == "register":  # the lineage links to every stage's run
             for each in earlier.values():

@@ -12,7 +12,7 @@ from nudgeflow.system.files import flush, write_json, write_text
 from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.delivery import BackgroundSender, Delivery
 from nudgeflow.tracking.record import MAX_TEXT, Point, Record, as_params, as_points, new_token, status_after
-from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, Tracker
+from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, PARENT_TOKEN_TAG, Tracker
 
 
 class StageRun:
@@ -23,8 +23,15 @@ class StageRun:
     """
 
     def __init__(
-        self, entry: CacheEntry, experiment: str, tags: Mapping[str, str], settings: Mapping[str, Any]
+        self,
+        entry: CacheEntry,
+        experiment: str,
+        tags: Mapping[str, str],
+        settings: Mapping[str, Any],
+        is_deferred: bool = False,
     ) -> None:
+        """A deferred run is kept in the manifest, as if MLflow had been away."""
+        self._is_deferred = is_deferred
         self._workspace, self._experiment, self._output = entry.workspace, experiment, entry.output
         self._journal = entry.work / "metrics.jsonl"
         self.record = Record(name=entry.stage, tags=dict(tags), params=as_params(settings))
@@ -44,7 +51,7 @@ class StageRun:
         if isinstance(error, Exception):
             self.record.tags = self.record.tags | {NOTE_TAG: redact(str(error))[:MAX_TEXT]}
         self.record.end(status_after(error))
-        arrived = self._sender.catch_up()
+        arrived = self._sender.catch_up() and not self._is_deferred
         self._sender.close()
         self.stored = {
             "mlflow_run_id": self._delivery.run_id or "",
@@ -97,13 +104,20 @@ class StageRun:
         return self._tracker
 
     def _send(self) -> None:
-        self._delivery.send(self._connect())
+        if not self._is_deferred:
+            self._delivery.send(self._connect())
 
 
-def deliver_late(tracker: Tracker, manifest: Manifest) -> None:
-    """Send what MLflow missed of a finished stage, and note the run in its manifest."""
+def deliver_late(tracker: Tracker, manifest: Manifest, adopter: Mapping[str, str] | None = None) -> None:
+    """Send what MLflow missed of a finished stage, and note the run in its manifest.
+
+    A run that has no parent gets the tags of `adopter`.
+    """
     if manifest.unsent is None:
         return
+    if adopter and PARENT_TOKEN_TAG not in manifest.unsent.tags:
+        manifest.unsent.tags = {**adopter, **manifest.unsent.tags}
+        manifest.parent_token = adopter[PARENT_TOKEN_TAG]
     folder = CacheEntry(tracker.workspace, manifest.stage, manifest.key).folder
     delivery = Delivery(manifest.unsent, folder)
     with tracker.workspace.lock("mlflow-late"):  # two runs that share the stage would make a run each

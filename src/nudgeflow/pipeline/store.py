@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from nudgeflow.pipeline.graph import Stage, slug
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.files import digest_value, flush, read_json, rename_durably, write_json
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.files import digest_file, digest_value, flush, read_json, rename_durably, write_json
 from nudgeflow.tracking.record import Record
 from nudgeflow.workspace.repository import Workspace
 
@@ -60,6 +60,12 @@ class StageOutput:
     def result(self) -> dict[str, Any]:
         return self.manifest.result
 
+    def verify(self) -> None:
+        """Before weights are scored or shipped. A damaged output is removed, so that the next run makes it anew."""
+        if damaged := [name for name, sha in self.manifest.files.items() if digest_file(self.folder / name) != sha]:
+            shutil.rmtree(self.folder)
+            raise FatalError(f"{self.folder / damaged[0]} was damaged, and is removed. Run again to make it anew.")
+
 
 @dataclass(frozen=True)
 class CacheEntry:
@@ -84,16 +90,23 @@ class CacheEntry:
         return self.work / "output"
 
     def manifest(self) -> Manifest | None:
-        """None unless the stage finished and its files are all still there."""
+        """None unless the stage finished and its files are all still as it left them."""
         try:
             fields = read_json(self.folder / MANIFEST)
             if fields.get("format", FORMAT) > FORMAT:
                 raise InputError(f"{self.folder} was written by a newer nudgeflow. Upgrade, or delete that folder.")
             manifest = Manifest.model_validate(fields)
-            intact = all((self.folder / name).stat().st_size == size for name, size in manifest.sizes.items())
+            intact = all(self._is_intact(name, manifest) for name in manifest.sizes)
         except (FileNotFoundError, ValueError):
             return None
         return manifest if intact else None
+
+    def _is_intact(self, name: str, manifest: Manifest) -> bool:
+        """Only a file that was written to after the manifest is hashed again."""
+        now, finished = (self.folder / name).stat(), (self.folder / MANIFEST).stat().st_mtime_ns
+        if now.st_size != manifest.sizes[name]:
+            return False
+        return now.st_mtime_ns <= finished or digest_file(self.folder / name) == manifest.files[name]
 
     def begin(self) -> Path:
         """An empty folder for this attempt's output. The caller holds the key's lock until it commits."""

@@ -1,7 +1,7 @@
 """What a finished run reports: the value that `--json` prints."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from nudgeflow.config.safeguards import cautions
 from nudgeflow.config.settings import Settings
@@ -9,6 +9,11 @@ from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.store import Manifest
 from nudgeflow.report.formats import REPORT
 from nudgeflow.system.redaction import without_credentials
+
+if TYPE_CHECKING:
+    from nudgeflow.tracking.registry import Registry
+
+VERDICT = ("evaluate", "gate", "register")
 
 
 class Outcome(TypedDict):
@@ -26,7 +31,46 @@ def cached_summary(pipeline: Pipeline) -> dict[str, Any] | None:
     """None if a stage has yet to run."""
     if not pipeline.find_all():
         return None
+    if _is_reopened(pipeline):
+        pipeline.unpin_champion()
+        for name in VERDICT:
+            del pipeline.finished[name]
+        return None
     return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
+
+
+def _registry(pipeline: Pipeline) -> "Registry | None":
+    """None if the server is away: a run with nothing to do does not wait for it."""
+    from nudgeflow.tracking.registry import Registry
+    from nudgeflow.tracking.tracker import server_is_away
+
+    workspace = pipeline.workspace
+    return None if server_is_away(workspace) else Registry(workspace, pipeline.settings.tracking.model_name)
+
+
+def _is_reopened(pipeline: Pipeline) -> bool:
+    from nudgeflow.tracking.standing import is_reopened
+
+    versions = registry.versions() if (registry := _registry(pipeline)) else []
+    own = [each for each in versions if each.number == pipeline.finished["register"].result["version"]]
+    return any(is_reopened(each, [other for other in versions if other.is_rolled_back]) for each in own)
+
+
+def _as_it_stands(pipeline: Pipeline) -> dict[str, Any]:
+    """The stages know what the gate said at the time. A person, or a later run, may have decided otherwise since."""
+    gate, registry = pipeline.finished["gate"].result, _registry(pipeline)
+    number = pipeline.finished["register"].result["version"]
+    version = next((each for each in registry.versions() if each.number == number), None) if registry else None
+    if registry is None or version is None:
+        return {"gate": gate, "aliases": None}
+    aliases, is_in = registry.aliases(), version.facts["decision"] == "promoted" and not version.is_rolled_back
+    now = {
+        "decision": "promoted" if is_in else "kept",
+        "awaiting_approval": version.is_awaiting,
+        "is_challenger": aliases.get("challenger") == number,
+        "reason": "Rolled back. Before that: " * version.is_rolled_back + version.facts["reason"],
+    }
+    return {"gate": gate | now, "aliases": aliases}
 
 
 def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id: str | None) -> dict[str, Any]:
@@ -41,7 +85,7 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
         "stages": stages,
         "model": finished["register"].result,
         "shipped": finished["export"].result["shipped"],
-        "gate": finished["gate"].result,
+        **_as_it_stands(pipeline),
         "evaluation": finished["evaluate"].result,
         "notes": gather_notes(pipeline.settings, finished.values()),
         "report": str(report) if report.exists() else None,

@@ -9,6 +9,8 @@ from typing import Any
 from nudgeflow.evaluation.scores import Result, scores_by_id
 from nudgeflow.problem import Problem
 
+CONFIDENT = 0.9
+
 Curve = list[tuple[int, float]]  # steps and values
 Rollout = dict[str, Any]  # a line of rollouts.jsonl
 
@@ -52,6 +54,18 @@ class Evidence:
     breakdowns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by set, then `final` or `incumbent`
     label_drift: Sequence[tuple[str, float, float]] = ()  # each label's share of the champion's data, and of this
     films: Mapping[str, Sequence[tuple[Result, Result]]] = field(default_factory=dict)  # by set: incumbent and final
+    history: Sequence[Mapping[str, Any]] = ()  # the newest versions, each with its `score`, `status` and `gain`
+    disputed: Sequence[tuple[Problem, Result]] = ()
+
+
+def find_disputed(problems: Sequence[Problem], results: Sequence[Result]) -> list[tuple[Problem, Result]]:
+    """The rows on which a model is sure of an answer that the gold calls wrong, the surest first."""
+    sure = [
+        (problem, result)
+        for problem, result in zip(problems, results, strict=True)
+        if result["score"] == 0 and problem.gold_text and result.get("confidence", 0) >= CONFIDENT
+    ]
+    return sorted(sure, key=lambda pair: -pair[1]["confidence"])
 
 
 def find_changes(problems: Mapping[str, Problem], incumbent: Sequence[Result], final: Sequence[Result]) -> Changes:

@@ -27,3 +27,9 @@ def shorten(text: str, limit: int) -> str:
         return text
     kept = limit // 2
     return f"{text[:kept]} [… {len(text) - 2 * kept:,} characters …] {text[-kept:]}"
+
+
+def verdicts(summary: Mapping[str, Any]) -> list[str]:
+    """Of the challengers, then of the run's own model."""
+    judged = [*summary["gate"]["challengers"], {**summary["gate"], "version": summary["model"]["version"]}]
+    return [f"Version {each['version']}. {each['reason']}" for each in judged]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nudgeflow.evaluation.intervals import format_difference
-from nudgeflow.report.formats import duration, score_with_interval
+from nudgeflow.report.formats import duration, score_with_interval, verdicts
 
 # Markup anywhere; what starts a list or a rule; and what a renderer would turn into a link or an emoji.
 ACTIVE = re.compile(r"[\\`*_\[\]<>|&~#$@]|^[-+=]|(?<=\d)[.)](?= |$)|:(?=\S)|(?<=www)\.", re.IGNORECASE)
@@ -19,7 +19,7 @@ def escape(text: object) -> str:
 def markdown_summary(summary: dict[str, Any]) -> str:
     """A page for the value that `nudgeflow run --json` prints."""
     model = summary["model"]
-    parts = [f"# {escape(model['name'])}, version {model['version']}", escape(summary["gate"]["reason"])]
+    parts = [f"# {escape(model['name'])}, version {model['version']}", *map(escape, verdicts(summary))]
     for name, scored in summary["evaluation"].items():
         parts += [f"## Scores on {escape(name)}", _scores(scored)]
     stages = [[each["name"], each["status"], each["attempts"], duration(each["seconds"])] for each in summary["stages"]]

@@ -1,23 +1,24 @@
-"""Scores the export, the models it came from and the champion, all on the same problems."""
+"""Scores the export, the models it came from, the champion and its challengers, all on the same problems."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import cache
+from dataclasses import asdict, replace
 from itertools import product
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.records import column_name
+from nudgeflow.evaluation.commonest import commonest_answer
 from nudgeflow.evaluation.contest import Contest
 from nudgeflow.evaluation.examiner import Contestant
-from nudgeflow.evaluation.gate import HOLDOUT
 from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
+from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS
 from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.examining import open_examiner, trained_models
+from nudgeflow.pipeline.rivals import EXAM, Rivals
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.system.files import write_json, write_json_lines
@@ -28,22 +29,33 @@ NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
 def run(context: Context) -> dict[str, Any]:
     settings, summary, slices = context.settings.evaluation, {}, {}
     shifts = context.settings.gym.shifts if context.settings.gym else {}
+    context.inputs["export"].verify()
     with ExitStack() as stack:
         examiner = stack.enter_context(open_examiner(context))
-        models = list(_contestants(context, stack))
-        names = (*SPLITS, *context.settings.benchmarks)
-        contests = {name: Contest(examiner, name, context.evaluation_set(name)) for name in names}
+        sets = {name: context.evaluation_set(name) for name in (*SPLITS, *context.settings.benchmarks)}
+        rivals = Rivals(context, examiner, sets, stack)
+        contests = {name: Contest(examiner, name, rows) for name, rows in (sets | rivals.sets).items()}
+        models = [*_own_models(context), *rivals.contestants]
 
         def takes_part(model: Contestant, set_name: str) -> bool:
+            if set_name in rivals.sets or model.name in rivals.challengers:
+                return rivals.needs(model.name, set_name)
             return set_name == "validation" or settings.phases == "all" or not model.name.startswith("rl:")
 
-        for model, set_name in product(models, names):
+        for model, set_name in product(models, contests):
             if takes_part(model, set_name):
-                contests[set_name].answer(model, sampled=bool(settings.sampling))
+                contests[set_name].answer(model, sampled=bool(settings.sampling) and set_name in sets)
+        commonest = commonest_answer([*context.problems("train"), *context.problems("sft")])
         for set_name, contest in contests.items():
-            results = _score_set(contest, [each for each in models if takes_part(each, set_name)])
-            for name, rows in results.items():
-                write_json_lines(results_file(context.output, set_name, name), rows)
+            sitting = [each for each in models if takes_part(each, set_name)]
+            results = _score_set(contest, sitting, rivals.incumbent, bool(settings.sampling) and set_name in sets)
+            constant = contest.score_constant(commonest) if commonest and set_name in (HOLDOUT, NEW_ROWS) else []
+            for name, rows in (results | {COMMONEST: constant}).items():
+                if rows:
+                    write_json_lines(results_file(context.output, set_name, name), rows)
+            context.notes += contest.notes
+            if set_name == NEW_ROWS:  # the new model has trained on them
+                continue
             scores = (row["score"] for rows in results.values() for row in rows)
             summary[set_name] = {
                 "metric": "success rate" if context.settings.gym else contest.metric.name(contest.problems, scores),
@@ -51,13 +63,14 @@ def run(context: Context) -> dict[str, Any]:
                 **compare_models(results),
             }
             slices[set_name] = {} if context.settings.gym else compare_slices(results)
-            context.notes += contest.notes
             if set_name == HOLDOUT:
                 context.notes += _holdout_notes(context, summary[set_name], contest.problems)
+        for name in rivals.sets:
+            write_json_lines(context.output / f"{name}.jsonl", map(asdict, contests[name].problems))
+        write_json(context.output / EXAM, rivals.record({name: each.problems for name, each in contests.items()}))
     for column in settings.slice_by or ():
         if not any(column_name(column) in columns for columns in slices.values()):
             context.notes.append(f"evaluation.slice_by names {column!r}, but no set has such a column of short values.")
-    write_json(context.output / "standing.json", context.ingredients["standing"])
     # Only the file has the slices, as every number in a stage's result becomes a metric in MLflow.
     write_json(context.output / "summary.json", {name: summary[name] | {"slices": slices[name]} for name in summary})
     context.run.attach(context.output / "results")
@@ -65,27 +78,24 @@ def run(context: Context) -> dict[str, Any]:
     return summary
 
 
-def _contestants(context: Context, stack: ExitStack) -> Iterator[Contestant]:
+def _own_models(context: Context) -> Iterator[Contestant]:
     export = context.inputs["export"]
     final = Contestant("final", export.manifest.digest(), lambda: export.folder, exported=True)
     yield Contestant("base", context.ingredients["models"][0], lambda: None)
     for model in trained_models(context):
         yield replace(final, name=model.name) if model.name == export.result["shipped"] else model
     yield final
-    if champion := context.ingredients["standing"]["champion"]:
-        download = cache(lambda: stack.enter_context(context.registry.weights(champion["version"])))
-        yield Contestant("champion", champion["model_digest"], download, exported=True)
 
 
-def _score_set(contest: Contest, models: Sequence[Contestant]) -> dict[str, list[Result]]:
-    incumbent = "champion" if models[-1].name == "champion" else "base"
+def _score_set(
+    contest: Contest, models: Sequence[Contestant], incumbent: str, sampled: bool
+) -> dict[str, list[Result]]:
     results = contest.score(models, incumbent)
-    if contest.settings.sampling:
-        for model in models:
-            sampled = contest.score_samples(model, results[incumbent])
-            for result, (scores, truncated) in zip(results[model.name], sampled, strict=True):
-                result["sample_scores"] = [] if result["score"] is None else scores
-                result["samples_truncated"] = truncated
+    for model in models if sampled else ():
+        samples = contest.score_samples(model, results[incumbent])
+        for result, (scores, truncated) in zip(results[model.name], samples, strict=True):
+            result["sample_scores"] = [] if result["score"] is None else scores
+            result["samples_truncated"] = truncated
     return results
 
 

@@ -1,7 +1,10 @@
-"""Chooses the training stage whose weights ship, and writes them as a plain Hugging Face folder."""
+"""Chooses the training stage whose weights ship, and writes them as a Hugging Face folder with its task record."""
 
 from typing import Any
 
+from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.data.asking import describe_task
+from nudgeflow.envs.opening import open_task
 from nudgeflow.evaluation.contest import Contest
 from nudgeflow.evaluation.shipping import choose_stage, describe_choice
 from nudgeflow.models.loading import model_at
@@ -22,4 +25,15 @@ def run(context: Context) -> dict[str, Any]:
     source = context.inputs[choice["shipped"]].folder / "model"
     dtype = export_precision(model_at(model, source), context.settings.export.dtype)
     export_model(model, source, context.output, dtype)
+    _task_record(context).write(context.output)
     return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}
+
+
+def _task_record(context: Context) -> TaskRecord:
+    settings, task = context.settings, TaskRecord.of(context.settings)
+    if settings.gym:
+        return task
+    with open_task(settings.environment, settings.rewards) as opened:
+        task = task.model_copy(update={"tools": opened.toolbox.schemas if opened.toolbox else []})
+    splits = [*["sft"] * bool(settings.sft), *["train"] * bool(settings.rl.phases)]
+    return describe_task(task, [row for split in splits for row in context.problems(split)])

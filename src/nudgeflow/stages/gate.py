@@ -1,63 +1,123 @@
-"""Decides, from the stored per-problem results, whether the export deserves the alias."""
+"""Decides, from the stored per-problem results, which model deserves the alias and which is tested further."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nudgeflow.data.questions import known_ids, seen_in_training
-from nudgeflow.evaluation.gate import HOLDOUT, Pair, decide, pair_results
-from nudgeflow.evaluation.scores import results_file
+from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.data.questions import known_ids
+from nudgeflow.evaluation.forgetting import labels_missing
+from nudgeflow.evaluation.scores import read_results
+from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS
+from nudgeflow.evaluation.succession import Entrant, Exam, Ledger, Round, Verdict, hold_round
+from nudgeflow.evaluation.verdict import Changes, Circumstances, Decision, no_verdict, word_verdict
 from nudgeflow.pipeline.context import Context
-from nudgeflow.system.files import read_json, read_json_lines, write_json
+from nudgeflow.pipeline.rivals import CHAMPION, EXAM
+from nudgeflow.problem import Problem
+from nudgeflow.system.files import read_json, write_json
+from nudgeflow.tracking.standing import LEDGER
+from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON, VersionRows, gold_hashes, prepared_rows
 
-TRAINED_ON = "trained_on.json"
+ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, and lets the gate promote again."
 
 
 def run(context: Context) -> dict[str, Any]:
-    settings = context.settings.gate
-    standing = read_json(context.inputs["evaluate"].folder / "standing.json")
-    champion = standing["champion"]
-    trained_on = _trained_on(context)
-    write_json(context.output / TRAINED_ON, sorted(trained_on))
-    if champion:
-        trained_on.update(context.registry.read(champion["run_id"], TRAINED_ON))
-    incumbent = "champion" if champion else "base"
-    pairs = {name: _pair(context, name, incumbent) for name in context.inputs["evaluate"].result}
-    for name in pairs:  # a problem may have been trained on under another system prompt
-        trained_on |= seen_in_training(context.evaluation_set(name), trained_on)
-    decision = decide(
-        settings,
-        pairs[HOLDOUT],
-        {name: pairs[name] for name in settings.guards},
-        trained_on,
-        f"the champion (version {champion['version']})" if champion else "the base model",
-        veto=_veto(context, standing["rolled_back"]),
-    )
-    for name, pair in pairs.items():
-        if seen := len(trained_on.intersection(pair["candidate"])):
+    settings, record = context.settings.gate, read_json(context.inputs["evaluate"].folder / EXAM)
+    standing, models, exam = record["standing"], record["models"], _exam(context)
+    rivals = {name: _rival(name, model) for name, model in models.items() if name != "final"}
+    champion, candidate = rivals.pop(CHAMPION, Entrant("base", "")), _candidate(context, record)
+    ledger = Ledger.model_validate(record["ledger"])
+    if record["obstacle"]:
+        decision: Decision = no_verdict(record["obstacle"], _changes(record, candidate, champion))
+        against, challengers = champion, []
+    else:
+        may_promote = not (settings.require_approval or standing["on_hold"])
+        held = hold_round(settings, exam, ledger, champion, list(rivals.values()), candidate, may_promote)
+        ledger, against, decision = held.ledger, held.candidate.against, _word(context, record, held, held.candidate)
+        challengers = [
+            {"version": models[each.entrant.name]["version"], **_word(context, record, held, each)}
+            for each in held.challengers
+        ]
+    seen = candidate.trained_on | against.trained_on
+    for name, problems in exam.problems.items():
+        if name != NEW_ROWS and (count := sum(problem.id in seen for problem in problems)):
             context.notes.append(
-                f"The new model or the champion was trained on {seen} problems of {name}. "
+                f"The new model or the champion was trained on {count} problems of {name}, or on their twins. "
                 "The reported scores include them, but the gate leaves them out."
             )
-    write_json(context.output / "gate.json", {**decision, "standing": standing, "key": context.entry.key})
+    _own_rows(context, exam, decision).write(context.output)
+    write_json(context.output / LEDGER, ledger.model_dump(mode="json"))
+    result = {
+        **decision,
+        "seen_in_training": sum(problem.id in seen for problem in exam.problems[HOLDOUT]),
+        "incumbent": against.name,
+        "incumbent_version": models.get(against.name, {}).get("version"),
+        "challengers": challengers,
+    }
+    has_obstacle = {"has_obstacle": bool(record["obstacle"])}
+    write_json(context.output / "gate.json", {**result, **has_obstacle, "standing": standing, "key": context.entry.key})
     context.run.attach(context.output / "gate.json")
-    return {**decision, "incumbent_version": champion["version"] if champion else None}
+    return result
 
 
-def _trained_on(context: Context) -> set[str]:
-    """The ids of the problems that the candidate or any of its ancestors was trained on."""
-    own = known_ids([*context.problems("train"), *context.problems("sft")])
-    start = context.trained("start")
-    return own.union(read_json(start / TRAINED_ON) if start else ())
+def _exam(context: Context) -> Exam:
+    results = read_results(context.inputs["evaluate"].folder)
+    problems = {}
+    for name, by_model in results.items():
+        rows = {problem.id: problem for problem in context.scored_set(name)}
+        problems[name] = [rows[result["id"]] for result in next(iter(by_model.values()))]
+    return Exam(problems, results)
 
 
-def _veto(context: Context, rolled_back: list[str]) -> str | None:
-    inputs = context.inputs
-    if inputs["export"].result["weights_sha256"] in rolled_back:
-        return "these same weights were rolled back"
-    if context.trained("start") and inputs["start"].result["weights_sha256"] in rolled_back:
-        return f"it continues version {inputs['start'].result['version']}, which was rolled back"
-    return None
+def _rival(name: str, model: Mapping[str, Any]) -> Entrant:
+    return Entrant(name, model["model_digest"], set(model["seen"]), model["labels"], set(model["judged"]))
 
 
-def _pair(context: Context, set_name: str, incumbent: str) -> Pair:
-    files = (results_file(context.inputs["evaluate"].folder, set_name, model) for model in ("final", incumbent))
-    return pair_results(*map(read_json_lines, files))
+def _candidate(context: Context, record: Mapping[str, Any]) -> Entrant:
+    export, rolled_back, veto = context.inputs["export"], record["standing"]["rolled_back"], None
+    if export.result["weights_sha256"] in rolled_back:
+        veto = "these same weights were rolled back"
+    elif context.trained("start") and (start := context.inputs["start"].result)["weights_sha256"] in rolled_back:
+        veto = f"it continues version {start['version']}, which was rolled back"
+    task = TaskRecord.read(export.folder)
+    assert task
+    return Entrant("final", export.manifest.digest(), set(record["models"]["final"]["seen"]), task.labels, veto=veto)
+
+
+def _word(context: Context, record: Mapping[str, Any], held: Round, verdict: Verdict) -> Decision:
+    settings, entrant, is_new = context.settings.gate, verdict.entrant, verdict is held.candidate
+    number = record["models"].get(verdict.against.name, {}).get("version")
+    needs_person = settings.require_approval or record["standing"]["on_hold"]
+    passes = verdict.judgement.outcome == "better"
+    circumstances = Circumstances(
+        rival=f"the champion (version {number})" if number else "the base model",
+        is_promoted=passes and not needs_person and (is_new or entrant == held.winner),
+        is_challenger=held.ledger.challenge is not None and held.ledger.challenge.model == entrant.digest,
+        is_awaiting=passes and needs_person,
+        remark=ON_HOLD if passes and record["standing"]["on_hold"] else "",
+    )
+    changes = _changes(record if is_new else {}, entrant, verdict.against, *verdict.classes)
+    return word_verdict(settings, verdict, changes, circumstances, is_new)
+
+
+def _changes(
+    record: Mapping[str, Any], entrant: Entrant, against: Entrant, won: Sequence[str] = (), lost: Sequence[str] = ()
+) -> Changes:
+    return {
+        "new_labels": labels_missing(entrant.labels, against.labels) if against.labels else [],
+        "corrected_rows": record.get("corrected_rows", 0),
+        "classes_won": list(won) if against.digest else [],
+        "classes_lost": list(lost),
+    }
+
+
+def _own_rows(context: Context, exam: Exam, decision: Decision) -> VersionRows:
+    """With those of its ancestors, whose weights it has."""
+    trained_on = known_ids([*context.problems("train"), *context.problems("sft")])
+    golds = gold_hashes(prepared_rows(context.inputs["prepare"].folder))
+    if start := context.trained("start"):
+        trained_on.update(read_json(start / TRAINED_ON))
+        golds = (read_json(start / ROWS)["golds"] or {}) | golds
+    # A person who promotes a model that has forgotten the earlier rows gives them up.
+    kept = (HOLDOUT,) if decision["outcome"] == "worse" else (HOLDOUT, EARLIER_ROWS)
+    judged: list[Problem] = [] if context.settings.gym else exam.rows(*kept)
+    return VersionRows(trained_on, golds, judged)

@@ -1,10 +1,9 @@
-"""Registers the export, promoted or not, moves the alias if the gate said so, and publishes the report."""
+"""Registers the export, promoted or not, moves the aliases as the gate said, and publishes the report."""
 
 import sys
 import traceback
 from typing import Any
 
-from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from nudgeflow.pipeline.context import Context
@@ -15,9 +14,12 @@ from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.system.errors import disk_was_full
 from nudgeflow.system.files import read_json, write_json, write_text
 from nudgeflow.system.redaction import redact
-from nudgeflow.tracking.approval import awaiting_tags
-from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, training_tags
+from nudgeflow.tracking.lineage import REPRODUCTION, training_facts
+from nudgeflow.tracking.promotion import crown, restate
+from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, Registry, Version
+from nudgeflow.tracking.standing import LEDGER, read_standing
 from nudgeflow.tracking.version_page import describe
+from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -25,68 +27,92 @@ def run(context: Context) -> dict[str, Any]:
     gate = read_json(context.inputs["gate"].folder / "gate.json")
     with registry.lock():
         # An attempt that died may have got this far already.
-        version = next(iter(registry.tagged("gate_key", gate["key"])), None)
-        if version is None or not _is_settled(context, version):
+        version = next((each for each in registry.versions() if each.facts["gate_key"] == gate["key"]), None)
+        if version is None or not (version.facts.get("settled") or version.is_rolled_back):
             _check_standing(context, gate, version)
             version = version or _add_version(context, gate)
-            if gate["decision"] == "promoted":
-                _check_standing(context, gate, version)  # the upload takes long, and other machines have other locks
-                registry.promote(version)
-        registry.tag(version, "settled", "true")
-    model = {"name": registry.name, "version": int(version.version), "weights_sha256": version.tags["weights_sha256"]}
+            _check_standing(context, gate, version)  # the upload takes long, and other machines have other locks
+            _carry_out(registry, gate, registry.note(version, begun="true"))
+            registry.note(version, settled="true")
+    model = {"name": registry.name, "version": version.number, "weights_sha256": version.facts["weights_sha256"]}
     write_json(context.output / "model.json", model)
     _try_to_report(context, version)
     return model
 
 
-def _check_standing(context: Context, gate: dict[str, Any], version: ModelVersion | None) -> None:
-    if context.registry.standing() != gate["standing"]:
-        if version:
-            context.registry.tag(version, "decision", "superseded")
+def _check_standing(context: Context, gate: dict[str, Any], version: Version | None) -> None:
+    registry, then = context.registry, gate["standing"]
+    now = read_standing(registry, without=version.number if version else None)
+    holds = now == then
+    if version and version.facts.get("begun"):  # then some of what has changed is this stage's own doing
+        ours = [version.number, *(each["version"] for each in gate["challengers"] if each["decision"] == "promoted")]
+        same_champion = now["champion"] == then["champion"] or registry.aliases().get(ALIAS) in ours
+        holds = same_champion and all(now[part] == then[part] for part in ("ledger_run", "rolled_back"))
+    if not holds:
+        if version and version.facts["decision"] != "promoted" and registry.aliases().get(ALIAS) != version.number:
+            registry.note(version, decision="superseded")
         unpin_champion(context.workspace, context.settings, context.inputs["evaluate"].manifest)
-        raise ChampionMovedError("The champion changed after this model was evaluated. Run again to compare.")
+        raise ChampionMovedError("The registry changed after this model was evaluated. Run again to compare.")
 
 
-def _is_settled(context: Context, version: ModelVersion) -> bool:
-    """Whether the gate's decision has been carried out, whatever has happened to the alias since."""
-    champion = context.registry.champion()
-    if champion is not None and champion.version == version.version:
-        return True
-    return version.tags["decision"] == "kept" or "settled" in version.tags or "rolled_back" in version.tags
+def _carry_out(registry: Registry, gate: dict[str, Any], version: Version) -> None:
+    if gate["has_obstacle"]:
+        return
+    champion, verdicts = gate["standing"]["champion"], {each["version"]: each for each in gate["challengers"]}
+    rival = str(champion["version"]) if champion else "base"
+    for number in (entry["version"] for entry in gate["standing"]["challengers"]):
+        challenger, verdict = registry.resolve(str(number)), verdicts.get(number)
+        if verdict is None:  # it has the new model's files, or cannot be asked any more
+            registry.note(challenger, decision="superseded")
+        elif challenger.facts["decision"] != "promoted":
+            challenger = restate(registry, challenger, verdict["reason"], **_verdict_facts(verdict, rival))
+            if verdict["decision"] == "promoted":
+                crown(registry, challenger)
+    if gate["decision"] == "promoted":
+        crown(registry, version)
+    going_on = [number for number, each in (verdicts | {version.number: gate}).items() if each["is_challenger"]]
+    registry.set_alias(CHALLENGER, going_on[0] if going_on else None)
 
 
-def _add_version(context: Context, gate: dict[str, Any]) -> ModelVersion:
-    settings, inputs = context.settings, context.inputs
+def _verdict_facts(verdict: dict[str, Any], rival: str) -> dict[str, str]:
+    gain = f"{100 * verdict['delta']:+.1f} over {'v' * rival.isdigit()}{rival}" if verdict["problems"] else ""
+    waits = {"approval": "awaiting"} if verdict["awaiting_approval"] else {}
+    return {"outcome": verdict["outcome"], "judged_against": rival, "gain": gain, **waits}
+
+
+def _add_version(context: Context, gate: dict[str, Any]) -> Version:
+    inputs, export = context.inputs, context.inputs["export"]
+    export.verify()
     lineage = trace(context)
     write_json(context.output / LINEAGE, lineage)
     write_text(context.output / REPRODUCTION, lineage["reproduce"])
     # With these, later runs need nothing but the registry to check for drift and to judge fairly.
-    profile, trained_on = inputs["validate"].folder / "profile.json", inputs["gate"].folder / "trained_on.json"
-    for path in (context.output / LINEAGE, context.output / REPRODUCTION, profile, trained_on):
+    records = [
+        inputs["validate"].folder / "profile.json",
+        *(inputs["gate"].folder / n for n in (TRAINED_ON, ROWS, LEDGER)),
+    ]
+    for path in (context.output / LINEAGE, context.output / REPRODUCTION, *records):
         context.run.attach(path)
-    export, champion = inputs["export"], gate["standing"]["champion"]
-    pin = champion_pin(context.workspace, settings, inputs["evaluate"].manifest.ingredients)
-    tags = {
-        "decision": gate["decision"],
+    score = inputs["evaluate"].result["holdout"]["models"]["final"]["score"]
+    facts = {
+        "decision": "kept",  # until it has the alias
         "reason": gate["reason"],
-        "judged_against": str(champion["version"]) if champion else "base",
+        **_verdict_facts(gate, str(gate["incumbent_version"] or "base")),
+        "score": "" if score is None else str(score),
         "gate_key": gate["key"],
-        "weights_sha256": export.result["weights_sha256"],
-        "shipped": export.result["shipped"],
-        "precision": export.result["precision"],
+        "has_ledger": "true",
+        "pin": champion_pin(context.workspace, context.settings, inputs["evaluate"].manifest.ingredients).name,
         "model_digest": export.manifest.digest(),
-        **training_tags(lineage),
-        **(awaiting_tags(pin) if gate["awaiting_approval"] else {}),
+        **{name: export.result[name] for name in ("weights_sha256", "shipped", "precision")},
+        **training_facts(lineage),
     }
-    limit = settings.evaluation.max_new_tokens
-    description = describe(lineage, gate["reason"])
-    return context.registry.add_version(export.folder, context.run.id, limit, tags, description)
+    return context.registry.add_version(export.folder, context.run.id, facts, describe(lineage, gate["reason"]))
 
 
-def _try_to_report(context: Context, version: ModelVersion) -> None:
+def _try_to_report(context: Context, version: Version) -> None:
     """The version stands whatever goes wrong here."""
     try:
-        publish_report(context, int(version.version), str(version.run_id))
+        publish_report(context, version)
     except Exception as error:
         if disk_was_full(error) or isinstance(error, MlflowException):
             raise  # these pass, and a retry finds the version

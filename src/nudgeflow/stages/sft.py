@@ -17,8 +17,10 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
 from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import read_json
 from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.ranks import on_ranks
+from nudgeflow.training.rehearsal import mix_with_old_rows
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -29,6 +31,8 @@ def run(context: Context) -> dict[str, Any]:
 def run_with(context: Context, sft: SftSettings) -> dict[str, Any]:
     if problems := context.problems("sft"):
         settings, inputs = context.settings, PhaseInputs()
+        if (start := context.trained("start")) and (new := set(read_json(start / "new.json"))):
+            problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
         if sft.validate_every:
             metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
             inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)

@@ -8,6 +8,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.needed_graders import check_sandbox
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.system.errors import InputError
+from nudgeflow.tracking.standing import read_standing
 from nudgeflow.tracking.tracker import server_is_away
 
 
@@ -37,5 +38,5 @@ def _champion_profile(context: Context) -> dict[str, Any] | None:
         )
         return None
     # Deliberately not in the key: data is checked for drift when it is new, not again after each promotion.
-    champion = context.registry.standing()["champion"]
+    champion = read_standing(context.registry)["champion"]
     return context.registry.read(champion["run_id"], "profile.json") if champion else None

@@ -23,13 +23,14 @@ _SECRETS = [
     re.compile(rf'("--(?:{_OPTION})",\s*")(?:[^"\\]|\\.)+(?=")', re.I),
 ]
 _YAML_SECRET = re.compile(rf"""(?<![\w-])(?:(?:{_OPTION}|authorization)["']?\s*:|--(?:{_OPTION})["']?\s*,)""", re.I)
+_ADDRESSES = ("url", "repo", "arguments")
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|AUTH_STRING|WEBHOOK_URL)$")
 
 
 def without_credentials(text: str) -> str:
     """Drops `user:password@` from URLs, and masks the values of options and query parameters named like secrets.
 
-    The result depends on the text alone, so it may go into a cache key. JSON stays JSON.
+    JSON stays JSON.
     """
     text = _USER_INFO.sub("", text)
     for pattern in _SECRETS:
@@ -40,6 +41,15 @@ def without_credentials(text: str) -> str:
 def public(value: Any) -> Any:
     """A JSON value without its credentials."""
     return json.loads(without_credentials(json.dumps(value, default=str)))
+
+
+def without_passwords(value: Any) -> Any:
+    """Settings with only their addresses and command lines masked. All other text may shape a model, and stays."""
+    if isinstance(value, list):
+        return list(map(without_passwords, value))
+    if isinstance(value, dict):
+        return {key: public(item) if key in _ADDRESSES else without_passwords(item) for key, item in value.items()}
+    return value
 
 
 def redact(message: str) -> str:

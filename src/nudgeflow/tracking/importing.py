@@ -4,55 +4,61 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities.model_registry import ModelVersion
-
 from nudgeflow.config.settings import Settings
 from nudgeflow.report.markdown import escape
-from nudgeflow.system.files import digest_files, digest_value, read_json
+from nudgeflow.system.files import read_json
 from nudgeflow.system.redaction import public
-from nudgeflow.tracking.lineage import LINEAGE
-from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.promotion import crown, lift_hold
+from nudgeflow.tracking.registry import LINEAGE, Registry, Version, folder_digest
+from nudgeflow.tracking.standing import read_standing
 from nudgeflow.tracking.tracker import NOTE_TAG, Tracker
+from nudgeflow.tracking.version_rows import TRAINED_ON
 
 
 def import_champion(
     registry: Registry, settings: Settings, folder: Path, origin: dict[str, str], weights_sha256: str
-) -> ModelVersion:
-    """`origin` has the model's name and fingerprint. If it is the champion already, nothing changes."""
-    digest, tracker = digest_value(digest_files(folder)), Tracker(registry.workspace, registry.name)
-    reason = f"Imported from {origin['name']}. No gate judged it."
-    precision = read_json(folder / "config.json")["dtype"]
+) -> Version:
+    """`origin` has the model's name and fingerprint. An import that was cut short is finished, not repeated."""
+    digest, tracker = folder_digest(folder), Tracker(registry.workspace, registry.name)
     with registry.lock():
-        champion = registry.standing()["champion"]
-        if champion and champion["model_digest"] == digest:
-            return registry.resolve(str(champion["version"]))
-        client = tracker.client
-        run_id = client.create_run(
-            tracker.experiment_id, tags={NOTE_TAG: escape(reason)}, run_name="import"
-        ).info.run_id
-        # What it was trained on is unknown, so no row is withheld from the gate and no drift is measured.
-        files: dict[str, Any] = {
-            LINEAGE: _lineage(registry, settings, origin, run_id, precision),
-            "trained_on.json": [],
-            "profile.json": None,
-        }
-        for name, content in files.items():
-            client.log_dict(run_id, content, name)
-        tags = {
-            "decision": "promoted",
-            "reason": reason,
-            "judged_against": str(champion["version"]) if champion else "base",  # what a rollback restores
-            "gate_key": f"import-{run_id}",
-            "weights_sha256": weights_sha256,
-            "shipped": "import",
-            "precision": precision,
-            "model_digest": digest,
-        }
-        version = registry.add_version(folder, run_id, settings.evaluation.max_new_tokens, tags, escape(reason))
-        registry.promote(version)
-    client.update_run(run_id, name=f"v{version.version} imported")
-    client.set_terminated(run_id)
+        champion = registry.champion() if read_standing(registry)["champion"] else None
+        same = [each for each in registry.versions() if each.facts["model_digest"] == digest]
+        unfinished = [
+            each for each in same if each.facts.get("shipped") == "import" and each.facts["decision"] == "kept"
+        ]
+        version = champion if champion in same else next(iter(unfinished), None)
+        version = crown(registry, version or _add_version(registry, tracker, settings, folder, origin, weights_sha256))
+        lift_hold(registry)
+    if version.facts.get("shipped") == "import":
+        tracker.client.update_run(version.run_id, "FINISHED", f"v{version.number} imported")
     return version
+
+
+def _add_version(
+    registry: Registry, tracker: Tracker, settings: Settings, folder: Path, origin: dict[str, str], weights_sha256: str
+) -> Version:
+    reason, client = f"Imported from {origin['name']}. No gate judged it.", tracker.client
+    precision = read_json(folder / "config.json")["dtype"]
+    run_id = client.create_run(tracker.experiment_id, tags={NOTE_TAG: escape(reason)}, run_name="import").info.run_id
+    client.set_terminated(run_id, "KILLED")  # unless we get to say otherwise
+    # What it was trained on is unknown, so no row is withheld from the gate and no drift is measured.
+    files: dict[str, Any] = {
+        LINEAGE: _lineage(registry, settings, origin, run_id, precision),
+        TRAINED_ON: [],
+        "profile.json": None,
+    }
+    for name, content in files.items():
+        client.log_dict(run_id, content, name)
+    facts = {
+        "decision": "kept",  # until it has the alias
+        "reason": reason,
+        "gate_key": f"import-{run_id}",
+        "weights_sha256": weights_sha256,
+        "shipped": "import",
+        "precision": precision,
+        "model_digest": folder_digest(folder),
+    }
+    return registry.add_version(folder, run_id, facts, escape(reason))
 
 
 def _lineage(

@@ -3,21 +3,18 @@
 from shlex import quote
 from typing import Any
 
-from mlflow.entities.model_registry import ModelVersion
-
 from nudgeflow.system.errors import InputError
-from nudgeflow.tracking.registry import Registry
+from nudgeflow.tracking.registry import LINEAGE, Registry, Version
 
 # Files of the version's run.
-LINEAGE = "lineage.json"
 REPRODUCTION = "reproduce.txt"
 ROLLOUTS = "rollouts.json"
 
 DATASET_TAG = "dataset."
 
 
-def training_tags(lineage: dict[str, Any]) -> dict[str, str]:
-    """A version's tags for what it was trained on and from."""
+def training_facts(lineage: dict[str, Any]) -> dict[str, str]:
+    """What a version was trained on and from."""
     trained_on = [dataset for dataset in lineage["datasets"] if dataset["role"] != "benchmark"]
     tags = {DATASET_TAG + dataset["name"]: dataset["dvc_hash"] or dataset["revision"] for dataset in trained_on}
     return tags | ({"started_from": str(lineage["started_from"]["version"])} if lineage["started_from"] else {})
@@ -26,9 +23,9 @@ def training_tags(lineage: dict[str, Any]) -> dict[str, str]:
 def read_lineage(registry: Registry, reference: str) -> dict[str, Any]:
     """`reference` is an alias or a version number."""
     version = registry.resolve(reference)
-    if "gate_key" not in version.tags:
-        raise InputError(f"nudgeflow did not register version {version.version} of {registry.name}: it has no lineage.")
-    lineage = registry.read(str(version.run_id), LINEAGE)
+    if not version.is_ours:
+        raise InputError(f"nudgeflow did not register version {version.number} of {registry.name}: it has no lineage.")
+    lineage = registry.read(version.run_id, LINEAGE)
     then, now = lineage["tracking_uri"], registry.workspace.tracking_uri
     if then.startswith("sqlite:") and now.startswith("sqlite:"):  # the embedded store moves with its workspace
         lineage["reproduce"] = lineage["reproduce"].replace(quote(then), quote(now))
@@ -37,15 +34,15 @@ def read_lineage(registry: Registry, reference: str) -> dict[str, Any]:
 
 def dataset_uses(registry: Registry) -> list[dict[str, Any]]:
     """Each dataset that each version in the store was trained on, itself or `through` a version that it began as."""
-    versions = sorted(registry.all_versions(), key=lambda version: (version.name, int(version.version)))
+    versions = registry.all_versions()
     aliases = {name: registry.client.get_registered_model(name).aliases for name in {each.name for each in versions}}
     known: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
     uses = []
     for version in versions:
-        number, parent = str(version.version), version.tags.get("started_from", "")
+        number, parent = str(version.number), version.facts.get("started_from", "")
         inherited = known.get((version.name, parent), {})
         datasets = {name: use | {"through": use["through"] or int(parent)} for name, use in inherited.items()}
-        for tag, dataset_version in version.tags.items():
+        for tag, dataset_version in version.facts.items():
             if (name := tag.removeprefix(DATASET_TAG)) != tag:
                 datasets[name] = {"dataset": name, "dataset_version": dataset_version, "through": None}
         known[version.name, number] = datasets
@@ -54,6 +51,23 @@ def dataset_uses(registry: Registry) -> list[dict[str, Any]]:
     return uses
 
 
-def _model(version: ModelVersion) -> dict[str, Any]:
-    model = {"name": version.name, "version": int(version.version), "rolled_back": "rolled_back" in version.tags}
-    return model | {key: version.tags[key] for key in ("weights_sha256", "decision", "reason")}
+def _model(version: Version) -> dict[str, Any]:
+    model = {"name": version.name, "version": version.number, "rolled_back": version.is_rolled_back}
+    reviewed = [key for key in ("reviewed_by", "reviewed_at") if key in version.facts]
+    return model | {key: version.facts[key] for key in ("weights_sha256", "decision", "reason", *reviewed)}
+
+
+def score_history(registry: Registry, most: int) -> list[dict[str, Any]]:
+    """The newest versions, each with its score on the holdout of its own time."""
+    return [
+        {"version": each.number, "status": each.status, "score": _score(registry, each), "gain": each.facts.get("gain")}
+        for each in registry.versions()[-most:]
+    ]
+
+
+def _score(registry: Registry, version: Version) -> float | None:
+    if "score" in version.facts:
+        return float(version.facts["score"]) if version.facts["score"] else None
+    stages = registry.read(version.run_id, LINEAGE)["stages"]  # an earlier format has it only among the metrics
+    runs = [registry.client.get_run(stage["mlflow_run_id"]) for stage in stages if stage["name"] == "evaluate"]
+    return runs[0].data.metrics.get("holdout/models/final/score") if runs else None

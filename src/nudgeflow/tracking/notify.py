@@ -33,10 +33,16 @@ def notify(settings: NotifySettings, event: Event, text: str, details: Mapping[s
 
 
 def notify_verdict(settings: NotifySettings, summary: Mapping[str, Any]) -> None:
-    model, gate = summary["model"], summary["gate"]
-    text = f"{model['name']}, version {model['version']}. {gate['reason']}"
-    event: Event = "awaiting" if gate.get("awaiting_approval") else gate["decision"]
-    notify(settings, event, text, {"model": model, "gate": gate})
+    """A message for the run's own model, after one for any challenger that has passed."""
+    own = summary["model"]
+    passed = [each for each in summary["gate"]["challengers"] if each["outcome"] == "better"]
+    for model, gate in [
+        *(({"name": own["name"], "version": each["version"]}, each) for each in passed),
+        (own, summary["gate"]),
+    ]:
+        text = f"{model['name']}, version {model['version']}. {gate['reason']}"
+        event: Event = "awaiting" if gate["awaiting_approval"] else gate["decision"]
+        notify(settings, event, text, {"model": model, "gate": gate})
 
 
 def report_failure(params: Mapping[str, Any], cause: str) -> None:

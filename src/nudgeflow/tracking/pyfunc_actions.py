@@ -1,6 +1,7 @@
 """The code that MLflow stores beside a registered action policy. It must never import nudgeflow."""
 
 import base64
+import hashlib
 import io
 import json
 import re
@@ -26,6 +27,12 @@ class ActionPolicy(PythonModel):
     def load_context(self, context: Any) -> None:
         folder = context.artifacts["model"]
         trusted = (context.model_config or {}).get("trust_remote_code") is True  # whoever loads it must opt in
+        if expected := (context.model_config or {}).get("weights_sha256"):
+            digest = hashlib.sha256()
+            for shard in sorted(Path(folder).glob("*.safetensors")):
+                digest.update(shard.read_bytes())
+            if digest.hexdigest() != expected:
+                raise ValueError("These weights are damaged: their hash is not that of the scored ones.")
         stored = json.loads(Path(folder, "action_codec.json").read_text())
         self.codec, self.token_ids, self.prompt = stored["codec"], stored["token_ids"], stored["prompt"]
         self.processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=trusted)

@@ -1,7 +1,9 @@
 """The code that MLflow stores beside a registered model's weights. It must never import nudgeflow."""
 
+import hashlib
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -21,13 +23,15 @@ PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{(\w[\w .-]*)\}")
 
 class ChatModel(PythonModel):
     """Gives one answer for each prompt. A prompt is a string, a list of `{role, content}` messages, or a row with
-    the columns that the model's prompt template names.
+    the columns that the model was trained on, which its task record turns into a request.
     """
 
     _skip_type_hint_validation = True
 
     def load_context(self, context: Any) -> None:
         folder = context.artifacts["model"]
+        _check_weights(Path(folder), (context.model_config or {}).get("weights_sha256"))
+        self.task = json.loads(Path(folder, "task.json").read_bytes())
         trusted = (context.model_config or {}).get("trust_remote_code") is True  # whoever loads it must opt in
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left", trust_remote_code=trusted)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
@@ -42,12 +46,12 @@ class ChatModel(PythonModel):
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
-        chats = _chats(model_input, self.tokenizer.init_kwargs.get("prompt_template") or "")
+        chats = [_request(self.task, row) for row in _rows(model_input)]
         batches = (chats[start : start + self.batch_size] for start in range(0, len(chats), self.batch_size))
         return [answer for batch in batches for answer in self._answer(batch, **params)]
 
     def _answer(self, chats: list[Any], max_new_tokens: int, temperature: float) -> list[str]:
-        ids = [self._prompt(chat) for chat in chats]
+        ids = [self._prompt(*chat) for chat in chats]
         prompts = self.tokenizer.pad({"input_ids": ids}, return_attention_mask=True, return_tensors="pt")
         prompts = prompts.to(self.model.device)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
@@ -63,14 +67,14 @@ class ChatModel(PythonModel):
         answers = tokens[:, prompts["input_ids"].shape[1] :]
         return list(self.tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def _prompt(self, chat: list[Any]) -> list[int]:
+    def _prompt(self, chat: list[Any], tools: list[Any]) -> list[int]:
         """The ids that it was scored on: a control token that a message spells stays text."""
-        text = "\n".join(str(value) for message in chat for value in message.values())
+        text = "\n".join(str(value) for message in chat for value in message.values()) + str(tools)
         spelled = any(token in text for token in self.control_tokens)
         if spelled and not hasattr(self.tokenizer, "sanitize_control_tokens"):
             raise ValueError("The prompt spells a control token. Remove it, or install transformers 5.25 or later.")
         options = {"add_generation_prompt": True, "sanitize_control_tokens": spelled, "return_dict": False}
-        return list(self.tokenizer.apply_chat_template(chat, **options))
+        return list(self.tokenizer.apply_chat_template(chat, tools=tools or None, **options))
 
 
 def _rows_affect_each_other(config: Any) -> bool:
@@ -80,39 +84,86 @@ def _rows_affect_each_other(config: Any) -> bool:
     return by_length or getattr(config, "attn_temperature_tuning", False)
 
 
-def _chats(prompts: Any, template: str = "") -> list[Any]:
-    columns = {found[2] for found in PLACEHOLDER.finditer(template) if found[2]}
-    if hasattr(prompts, "iloc") and prompts.ndim == 2:  # a data frame, which MLflow also makes of a list of dicts
-        if {"role", "content"} <= set(prompts) or (columns and columns <= set(prompts)):
-            rows = prompts.astype(object).where(prompts.notna(), None).to_dict("records")
-            prompts = [{key: cell for key, cell in row.items() if cell is not None or key in columns} for row in rows]
-        elif len(columns) > 1 and len(prompts.columns) > 1:
-            raise ValueError(f"The prompt template needs the columns {sorted(columns)}. Give them all.")
-        else:
-            prompts = prompts[next((name for name in ("prompt", "messages") if name in prompts), prompts.columns[0])]
-    elif isinstance(prompts, dict) and "messages" in prompts:
-        prompts = [prompts["messages"]]
-    elif isinstance(prompts, dict):
-        prompts = [prompts] if columns - {"prompt"} else prompts["prompt"]
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    if isinstance(prompts, str) or (prompts and isinstance(prompts[0], dict) and "role" in prompts[0]):
-        prompts = [prompts]
-    prompts = [_filled(template, prompt) if isinstance(prompt, dict) else prompt for prompt in prompts]
-    return [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt) for prompt in prompts]
+def _check_weights(folder: Path, expected: str | None) -> None:
+    digest = hashlib.sha256()
+    for shard in sorted(folder.glob("*.safetensors")) if expected else ():
+        with shard.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    if expected and digest.hexdigest() != expected:
+        raise ValueError("These weights are damaged: their hash is not that of the scored ones. Download them again.")
 
 
-def _filled(template: str, row: dict[str, Any]) -> Any:
-    """As in training. Without a template, a row is its `prompt` or its `messages`."""
-    if not template or "messages" in row or not isinstance(row.get("prompt", ""), str):
-        return row["messages" if "messages" in row else "prompt"]
+def _rows(given: Any) -> list[dict[str, Any]]:
+    """Any input as rows of named cells. A string or a conversation that comes alone has the name ``."""
+    if hasattr(given, "iloc") and given.ndim == 2:  # a data frame, which MLflow also makes of a list of dicts
+        is_unnamed = not any(isinstance(name, str) for name in given.columns) and len(given.columns) == 1
+        cells = given.astype(object).where(given.notna(), None)
+        given = cells.iloc[:, 0] if is_unnamed else cells.to_dict("records")
+    elif isinstance(given, dict) and len(given) == 1 and not isinstance(given.get("prompt", ""), str):
+        given = given["prompt"]
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str | dict):
+        given = [given]
+    elif given and isinstance(given[0], dict) and {"role", "content"} <= given[0].keys():
+        given = [[{key: cell for key, cell in message.items() if cell is not None} for message in given]]
+    return [
+        {_column_name(str(name)): cell for name, cell in row.items()} if isinstance(row, dict) else {"": row}
+        for row in given
+    ]
 
-    def text(cell: Any) -> str:
-        if cell is None or isinstance(cell, str):
-            return (cell or "").replace("\r\n", "\n").strip()
-        return json.dumps(cell.tolist() if hasattr(cell, "tolist") else cell, ensure_ascii=False, default=str)
 
-    return PLACEHOLDER.sub(lambda found: found[1] or text(row[found[2]]), template)
+def _request(task: dict[str, Any], row: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The messages and the tools that the row would have given in training."""
+    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) and row["tools"] else row.get("tools")
+    tools = task["tools"] if tools is None or not len(tools) else list(tools)
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    prompt = next((row[name] for name in ("", "messages", "prompt") if _is_conversation(row.get(name))), None)
+    messages = [{"role": "user", "content": _question(task, row)}] if prompt is None else list(prompt)
+    named = [_column_name(roles["system"]) for roles in task["roles"].values() if "system" in roles]
+    system = next(filter(None, (_text(row.get(name)) for name in (*named, "system"))), None)
+    return [{"role": "system", "content": system}] * bool(system and messages[0]["role"] != "system") + messages, tools
+
+
+def _question(task: dict[str, Any], row: dict[str, Any]) -> str:
+    template, parts, context = task["prompt_template"] or "", task["prompt_columns"], task["context_columns"]
+    names = {_column_name(found[2]) for found in PLACEHOLDER.finditer(template) if found[2]} - {"prompt"}
+    if names:
+        row = row | ({"prompt": row[parts[-1]]} if parts and parts[-1] in row else {})
+    needed = [*names, *["prompt"] * ("{prompt}" in template)] if names else [*parts, *context]
+    if not needed or not row.keys() >= set(needed):
+        return _finished_prompt(task, row, needed)
+    if names:
+        return PLACEHOLDER.sub(lambda found: found[1] or _text(row[_column_name(found[2])]), template)
+    question = "\n\n".join(filter(None, (_text(row[name]) for name in parts)))
+    for name in context:
+        text = _text(row[name])
+        if text not in ("", "[]", "{}", "<noinput>") and not (text in question and len(text.split()) >= 3):
+            question += "\n\n" + (text if name == "input" else f"{name.capitalize()}: {text}")
+    return question
+
+
+def _finished_prompt(task: dict[str, Any], row: dict[str, Any], needed: list[str]) -> str:
+    """Of a row that lacks the model's columns. Nothing is guessed, as an id would be answered like any other text."""
+    [name] = list(row) if len(row) == 1 else ["prompt"]
+    if name in row and name not in (task["columns"] or ()) and name not in needed and isinstance(row[name], str):
+        return row[name] if name == "" else _text(row[name])
+    wanted = f"the columns {sorted(needed)}, or " if needed else ""
+    raise ValueError(f"This model needs {wanted}finished prompts as a list of strings. It was given {list(row)}.")
+
+
+def _is_conversation(cell: Any) -> bool:
+    return hasattr(cell, "__iter__") and not isinstance(cell, str | dict)
+
+
+def _column_name(header: str) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", header.replace("\ufeff", "").strip().rstrip(":*").strip())
+    return re.sub(r"[\s-]+", "_", words).casefold()
+
+
+def _text(cell: Any) -> str:
+    if cell is None or isinstance(cell, str):
+        return (cell or "").replace("\r\n", "\n").strip()
+    return json.dumps(cell.tolist() if hasattr(cell, "tolist") else cell, ensure_ascii=False, default=str)
 
 
 mlflow.models.set_model(ChatModel())

@@ -1,41 +1,82 @@
-"""The MLflow Model Registry: versions, and the alias that marks the one in production."""
+"""The MLflow Model Registry: versions, what is known of each, and the aliases."""
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version as installed_version
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import mlflow
 from filelock import FileLock
+from mlflow.entities import Run, RunTag, ViewType
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from nudgeflow.config.action_codec import CODEC_FILE
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.files import read_json
+from nudgeflow.config.task_record import TASK_FILE, TaskRecord
+from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.system.files import digest_files, digest_value, read_json
+from nudgeflow.tracking.earlier_versions import FACT_TAGS, recover_task
 from nudgeflow.workspace.repository import Workspace
 
-ALIAS = "champion"
-WEIGHTS_TAG = "weights"  # only on a version whose weights `retention` has let go of
+ALIAS, CHALLENGER = "champion", "challenger"
+LINEAGE = "lineage.json"
+FACT = "nudgeflow.model."  # what the tags of a version's run begin with
 
 
-class Champion(TypedDict):
-    version: int
+@dataclass(frozen=True)
+class Version:
+    """Its `facts` are tags of its run, as the registry's pages show every tag of the version itself."""
+
+    name: str
+    number: int
     run_id: str
-    model_digest: str
+    facts: Mapping[str, str]
 
+    @property
+    def is_ours(self) -> bool:
+        return "gate_key" in self.facts
 
-class Standing(TypedDict):
-    """All that the gate knows of the registry. Its decision holds only while this does."""
+    @property
+    def is_rolled_back(self) -> bool:
+        return bool(self.facts.get("rolled_back"))
 
-    champion: Champion | None
-    rolled_back: list[str]  # the hashes of weights that a person has withdrawn
+    @property
+    def is_awaiting(self) -> bool:
+        return self.facts.get("approval") == "awaiting"
+
+    @property
+    def has_weights(self) -> bool:
+        return "weights" not in self.facts
+
+    @property
+    def predecessor(self) -> str:
+        """The number of the champion that it replaced, or `base`."""
+        return self.facts.get("replaced") or self.facts.get("judged_against", "base")
+
+    @property
+    def status(self) -> str:
+        facts = self.facts
+        if self.is_rolled_back:
+            return "rolled back"
+        if facts["decision"] == "promoted":
+            return "imported" if facts.get("shipped") == "import" else "promoted"
+        waiting = {"awaiting": "awaiting approval", "declined": "declined"}.get(facts.get("approval", ""))
+        is_final = facts["decision"] == "kept" and facts.get("outcome") in ("worse", "undecided")
+        return waiting or (facts["outcome"] if is_final else "not promoted")
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """Few and short, so that MLflow shows each in full."""
+        shown = {"outcome": self.status, **{key: self.facts.get(key) for key in ("gain", "weights")}}
+        shown |= {"score": f"{float(score):.1%}"} if (score := self.facts.get("score")) else {}
+        return {key: value for key, value in shown.items() if value}
 
 
 class Registry:
@@ -50,41 +91,64 @@ class Registry:
             self.client = mlflow.MlflowClient()
 
     def lock(self) -> FileLock:
-        """Hold this from reading the alias to moving it."""
+        """Hold this from reading an alias to moving it."""
         return self.workspace.lock("registry")
 
-    def champion(self) -> ModelVersion | None:
-        number = self._aliases().get(ALIAS)
-        return self.client.get_model_version(self.name, number) if number else None
+    def champion(self) -> Version | None:
+        return self.resolve(ALIAS) if ALIAS in self.aliases() else None
 
-    def standing(self) -> Standing:
-        withdrawn = sorted({version.tags["weights_sha256"] for version in self.tagged("rolled_back", "true")})
-        if (version := self.champion()) is None:
-            return {"champion": None, "rolled_back": withdrawn}
-        if "model_digest" not in version.tags:
-            raise InputError(f"nudgeflow did not register {self.name}@{ALIAS}. Set another tracking.model_name.")
-        champion = Champion(
-            version=int(version.version), run_id=str(version.run_id), model_digest=version.tags["model_digest"]
-        )
-        return {"champion": champion, "rolled_back": withdrawn}
+    def versions(self) -> list[Version]:
+        """Those of this model that nudgeflow registered, the oldest first."""
+        return self._search(f"name = '{self.name}'")
 
-    def all_versions(self) -> Iterator[ModelVersion]:
-        """Those that nudgeflow registered in this store, under any model's name."""
-        search = partial(self.client.search_model_versions, "tags.gate_key != ''", max_results=1000)
-        yield from (page := search())
-        while page.token:
-            yield from (page := search(page_token=page.token))
+    def all_versions(self) -> list[Version]:
+        """The same, under any model's name."""
+        return self._search("")
 
-    def tagged(self, key: str, value: str) -> list[ModelVersion]:
-        return list(self.client.search_model_versions(f"name = '{self.name}' and tags.{key} = '{value}'"))
+    def resolve(self, reference: str) -> Version:
+        """A version, by number or alias."""
+        with _tolerate("RESOURCE_DOES_NOT_EXIST"):
+            if number := reference if reference.isdigit() else self.aliases().get(reference):
+                return self._version(self.client.get_model_version(self.name, str(number)), {})
+        raise InputError(f"{self.name} has no version or alias {reference!r}. `nudgeflow ui` shows those it has.")
 
-    def tag(self, version: ModelVersion, key: str, value: str) -> None:
-        self.client.set_model_version_tag(self.name, version.version, key, value)
+    def own_version(self, reference: str) -> Version:
+        """As `resolve`, but one that nudgeflow registered."""
+        if reference == ALIAS and self.champion() is None:
+            raise InputError(f"{self.name} has no champion yet. Promote one with `nudgeflow run`, or name a version.")
+        if not (version := self.resolve(reference)).is_ours:
+            raise InputError(f"nudgeflow did not register version {version.number} of {self.name}. Name another.")
+        return version
 
-    def add_version(
-        self, model: Path, run_id: str, max_new_tokens: int, tags: Mapping[str, str], description: str
-    ) -> ModelVersion:
-        params = [ParamSpec("max_new_tokens", "long", max_new_tokens), ParamSpec("temperature", "double", 0.0)]
+    def aliases(self) -> dict[str, int]:
+        with _tolerate("RESOURCE_DOES_NOT_EXIST"):
+            return {alias: int(number) for alias, number in self.client.get_registered_model(self.name).aliases.items()}
+        return {}
+
+    def set_alias(self, alias: str, number: int | None) -> None:
+        if number is not None:
+            self.client.set_registered_model_alias(self.name, alias, str(number))
+        elif alias in self.aliases():
+            self.client.delete_registered_model_alias(self.name, alias)
+
+    def note(self, version: Version, **facts: str) -> Version:
+        """Record the facts, all or none, and bring the version's own tags into step."""
+        stored = self.client.get_model_version(self.name, str(version.number))
+        version = replace(version, facts={**self._version(stored, {}).facts, **facts})
+        self._write_facts(version.run_id, version.facts)
+        for key in [key for key in stored.tags if FACT_TAGS.fullmatch(key) or key == "gain"]:
+            if key not in version.tags:
+                self.client.delete_model_version_tag(self.name, stored.version, key)
+        for key, value in version.tags.items() - stored.tags.items():
+            self.client.set_model_version_tag(self.name, stored.version, key, value)
+        return version
+
+    def add_version(self, model: Path, run_id: str, facts: Mapping[str, str], description: str) -> Version:
+        if folder_digest(model) != facts["model_digest"]:
+            raise FatalError(f"The files in {model} are not those that were scored. Delete that folder, and run again.")
+        task = TaskRecord.read(model)
+        assert task
+        params = [ParamSpec("max_new_tokens", "long", task.max_new_tokens), ParamSpec("temperature", "double", 0.0)]
         acts = (model / CODEC_FILE).exists()
         packages = ("mlflow", "torch", "transformers", "jinja2", *["pillow"] * acts)
         mlflow.set_experiment(experiment_id=self.client.get_run(run_id).info.experiment_id)
@@ -95,7 +159,8 @@ class Registry:
             run_id=run_id,
             python_model=str(Path(__file__).with_name("pyfunc_actions.py" if acts else "pyfunc_model.py")),
             artifacts={"model": str(model)},
-            model_config={"trust_remote_code": False},  # a loader can override only the keys that were logged
+            # A loader can override only the keys that were logged.
+            model_config={"trust_remote_code": False, "weights_sha256": facts["weights_sha256"]},
             signature=ModelSignature(
                 outputs=None if acts else Schema([ColSpec("string")]), params=ParamSchema(params[acts:])
             ),
@@ -103,67 +168,78 @@ class Registry:
         )
         with _tolerate("RESOURCE_ALREADY_EXISTS"):
             self.client.create_registered_model(self.name)
-        return self.client.create_model_version(
-            self.name, logged.model_uri, run_id, dict(tags), description=description, model_id=logged.model_id
+        self._write_facts(run_id, facts)  # first, so that no version is ever seen without them
+        version = Version(self.name, 0, run_id, facts)
+        created = self.client.create_model_version(
+            self.name, logged.model_uri, run_id, version.tags, description=description, model_id=logged.model_id
         )
-
-    def promote(self, version: ModelVersion) -> None:
-        _require_weights(version)
-        self.client.set_registered_model_alias(self.name, ALIAS, version.version)
-
-    def roll_back(self) -> tuple[int, int]:
-        """Give the alias back to the version that the champion took it from. Returns both their numbers."""
-        with self.lock():
-            if (champion := self.champion()) is None:
-                raise InputError(f"{self.name} has no champion to roll back. `nudgeflow run` may promote one.")
-            if not (previous := champion.tags.get("judged_against", "")).isdigit():
-                raise InputError(f"Version {champion.version} is the first champion, so there is none to restore.")
-            restored = self.resolve(previous)
-            _require_weights(restored)
-            self.tag(champion, "rolled_back", "true")
-            self.promote(restored)
-        return int(champion.version), int(restored.version)
-
-    def resolve(self, reference: str) -> ModelVersion:
-        """A version, by number or alias."""
-        with _tolerate("RESOURCE_DOES_NOT_EXIST"):
-            if number := reference if reference.isdigit() else self._aliases().get(reference):
-                return self.client.get_model_version(self.name, number)
-        raise InputError(f"{self.name} has no version or alias {reference!r}. `nudgeflow ui` shows those it has.")
-
-    def own_version(self, reference: str) -> ModelVersion:
-        """As `resolve`, but one that nudgeflow registered."""
-        if reference == ALIAS and self.champion() is None:
-            raise InputError(f"{self.name} has no champion yet. Promote one with `nudgeflow run`, or name a version.")
-        if "gate_key" not in (version := self.resolve(reference)).tags:
-            raise InputError(f"nudgeflow did not register version {version.version} of {self.name}. Name another.")
-        return version
+        return replace(version, number=int(created.version))
 
     def read(self, run_id: str, artifact: str) -> Any:
         """A JSON file that was stored with a version."""
         with tempfile.TemporaryDirectory() as scratch:
             return read_json(Path(self.client.download_artifacts(run_id, artifact, scratch)))
 
+    def read_if_stored(self, run_id: str, artifact: str) -> Any:
+        is_stored = artifact in [each.path for each in self.client.list_artifacts(run_id)]
+        return self.read(run_id, artifact) if is_stored else None
+
     @contextmanager
-    def weights(self, version: int) -> Iterator[Path]:
-        """A version's Hugging Face folder."""
-        _require_weights(self.resolve(str(version)))
+    def weights(self, number: int) -> Iterator[Path]:
+        """A version's Hugging Face folder with its task record, checked to be the very files that were scored."""
+        version = self.resolve(str(number))
+        remedy = f"make them again with the commands that `nudgeflow lineage {self.name}@{number}` gives."
+        if not version.has_weights:
+            raise InputError(f"`retention` has removed the weights of version {number}. Choose another, or {remedy}")
         with tempfile.TemporaryDirectory(dir=self.workspace.state("tmp")) as scratch:
-            root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name}/{version}", dst_path=scratch))
-            yield root / mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
+            root = Path(mlflow.artifacts.download_artifacts(f"models:/{self.name}/{number}", dst_path=scratch))
+            folder = root / mlflow.models.Model.load(root).flavors["python_function"]["artifacts"]["model"]["path"]
+            if folder_digest(folder) != version.facts["model_digest"]:
+                raise InputError(
+                    f"The stored files of version {number} are damaged: their hash is not that of the files that were "
+                    f"scored. Restore MLflow's artifacts from a backup, choose another version, or {remedy}"
+                )
+            if not (folder / TASK_FILE).exists():
+                recover_task(folder, partial(self.read, version.run_id)).write(folder)
+            yield folder
 
-    def _aliases(self) -> dict[str, str]:
-        with _tolerate("RESOURCE_DOES_NOT_EXIST"):
-            return dict(self.client.get_registered_model(self.name).aliases)
-        return {}
+    def _write_facts(self, run_id: str, facts: Mapping[str, str]) -> None:
+        run = self.client.get_run(run_id)
+        if run.info.lifecycle_stage != "active":  # MLflow takes no tags for a run that was deleted in its UI
+            self.client.restore_run(run_id)
+        tags = [RunTag(FACT + key, value) for key, value in facts.items() if run.data.tags.get(FACT + key) != value]
+        self.client.log_batch(run_id, tags=tags)
 
-
-def _require_weights(version: ModelVersion) -> None:
-    if WEIGHTS_TAG in version.tags:
-        raise InputError(
-            f"`retention` has removed the weights of version {version.version}. Choose another, or make them again "
-            f"with the commands that `nudgeflow lineage {version.name}@{version.version}` gives."
+    def _search(self, where: str) -> list[Version]:
+        stored = list(_pages(partial(self.client.search_model_versions, where, max_results=1000)))
+        experiments = [self.client.get_experiment_by_name(name) for name in {each.name for each in stored}]
+        search = partial(
+            self.client.search_runs,
+            [each.experiment_id for each in experiments if each],
+            f"tags.`{FACT}gate_key` != ''",
+            ViewType.ALL,
         )
+        runs = {run.info.run_id: run for run in _pages(search)} if any(experiments) else {}
+        versions = (self._version(each, runs) for each in stored)
+        return sorted((each for each in versions if each.is_ours), key=lambda each: (each.name, each.number))
+
+    def _version(self, stored: ModelVersion, runs: Mapping[str, Run]) -> Version:
+        facts = {key: value for key, value in stored.tags.items() if FACT_TAGS.fullmatch(key)}
+        with _tolerate("RESOURCE_DOES_NOT_EXIST"):
+            tags = (runs.get(stored.run_id) or self.client.get_run(stored.run_id)).data.tags if stored.run_id else {}
+            facts |= {key.removeprefix(FACT): value for key, value in tags.items() if key.startswith(FACT)}
+        return Version(stored.name, int(stored.version), str(stored.run_id), facts)
+
+
+def folder_digest(folder: Path) -> str:
+    """As a stage's manifest gives it, so without that manifest."""
+    return digest_value({name: sha for name, sha in digest_files(folder).items() if name != "manifest.json"})
+
+
+def _pages(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 @contextmanager

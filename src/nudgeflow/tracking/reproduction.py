@@ -9,6 +9,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from nudgeflow.system.redaction import MASK
+
 
 def reproduction(lineage: dict[str, Any], weights_sha256: str) -> str:
     """It stops at the export, so nothing is registered or promoted."""
@@ -37,6 +39,8 @@ def _caveats(lineage: dict[str, Any]) -> list[str]:
     if lineage["git_dirty"]:
         files = lineage["plugins"] | lineage.get("plugin_modules", {})
         caveats += [f"Needs the file of {path} with SHA-256 {sha}." for path, sha in files.items()]
+    if MASK in json.dumps(lineage["params"]):
+        caveats.append(f"Where the settings below have {MASK}, text that looked like a secret was masked. Put it back.")
     caveats += [f"Needs {model['name']} at {model['fingerprint']}." for model in lineage["other_models"]]
     return [" ".join(caveat.split()) for caveat in caveats]
 

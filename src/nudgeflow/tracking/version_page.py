@@ -6,10 +6,12 @@ from urllib.parse import quote
 
 from nudgeflow.report.formats import REPORT
 from nudgeflow.report.markdown import escape
-from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
+from nudgeflow.tracking.lineage import REPRODUCTION, ROLLOUTS
+from nudgeflow.tracking.registry import LINEAGE
 from nudgeflow.tracking.tracker import run_link
 
-MAX_LENGTH = 4500  # MLflow's column holds 5,000, and an approval adds a few words
+MAX_LENGTH = 5000  # MLflow's limit
+REASON_LENGTH = 1500  # of that
 OVERFLOW = "- The rest is in the full lineage."
 
 
@@ -18,15 +20,21 @@ def describe(lineage: dict[str, Any], reason: str) -> str:
         stage["name"]: run_link(stage["mlflow_experiment_id"], stage["mlflow_run_id"]) for stage in lineage["stages"]
     }
     lines = [
-        f"{escape(reason[:500])}\n",
         f"{' · '.join(_main_links(lineage, links))}\n",
         *(_dataset(dataset, links) for dataset in lineage["datasets"]),
         f"- Stages: {' → '.join(_stage(stage, links) for stage in lineage['stages'])}",
         *(f"- {fact}" for fact in _facts(lineage)),
     ]
-    while len("\n".join(lines)) > MAX_LENGTH:
+    while len("\n".join(lines)) > MAX_LENGTH - REASON_LENGTH:
         lines[-2:] = [OVERFLOW]
-    return "\n".join(lines)
+    return with_reason("\n\n" + "\n".join(lines), reason)
+
+
+def with_reason(page: str, reason: str) -> str:
+    """In place of the page's first paragraph."""
+    rest = page.partition("\n\n")[2]
+    words, room = escape(reason), MAX_LENGTH - len(rest) - 4
+    return f"{words if len(words) <= room else words[:room].rpartition(' ')[0] + ' …'}\n\n{rest}"
 
 
 def _main_links(lineage: dict[str, Any], links: dict[str, str]) -> Iterator[str]:

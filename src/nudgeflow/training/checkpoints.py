@@ -22,7 +22,7 @@ from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json, rename_durably
 from nudgeflow.system.memory import free_host_bytes
-from nudgeflow.system.redaction import public
+from nudgeflow.system.redaction import without_passwords
 from nudgeflow.training.job import MODEL_FOLDER, Job, PhaseInputs
 from nudgeflow.training.tensor_files import files_written, local_part, read_format_1, read_tensors, write_tensors
 
@@ -58,7 +58,8 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
         (inputs.metric.pass_mark, inputs.metric.truncated, inputs.metric.max_new_tokens) if inputs.validation else None
     )
     wins = any(map(inputs.metric.counts_wins, inputs.validation))
-    present = hashlib.sha256(digest_value(public([job.seed, model, _chosen(settings, unkeyed), metric, wins])).encode())
+    shaping = [job.seed, model, _chosen(settings, unkeyed), metric, wins]
+    present = hashlib.sha256(digest_value(without_passwords(shaping)).encode())
     present.update(digest_value(sources).encode())
     if inputs.env:
         present.update(getattr(inputs.env, "__qualname__", type(inputs.env).__name__).encode())

@@ -1,4 +1,4 @@
-"""For gate.py: graders that fail on one model's answers, truncation, and partial credit.
+"""Graders that fail on one model's answers, truncation, and partial credit.
 
 In each hazard the two models truly earn the same, so every promotion is false. The answers take the product's own way
 from grades to the verdict.
@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.gate import decide, pair_results
+from nudgeflow.evaluation.betting import error_share
+from nudgeflow.evaluation.gate import Evidence, Pair, Trial, decide, pair_results
 from nudgeflow.evaluation.scores import score_models
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
@@ -71,13 +72,19 @@ HAZARDS = {
 }
 
 
+def passes(rows: Pair) -> bool:
+    """As the first model that tries, which has the largest share of the error budget."""
+    settings = GateSettings()
+    return decide(settings, Trial(rows), Evidence(error=error_share(settings.confidence, 1))).outcome == "better"
+
+
 def is_promoted(answers: Answers) -> bool:
     grades = {}
     for model, texts in zip(("champion", "final"), answers, strict=True):
         responses = [Response(RIGHT if text == CUT else text, 1, text == CUT) for text in texts.tolist()]
         grades[model] = earned_grades(Scripted(), PROBLEMS, responses, MEAN_REWARD.truncated)
     results = score_models(MEAN_REWARD, PROBLEMS, grades, "champion")
-    return decide(GateSettings(), pair_results(results["final"], results["champion"]), {})["decision"] == "promoted"
+    return passes(pair_results(results["final"], results["champion"]))
 
 
 def is_promoted_naively(answers: Answers) -> bool:
@@ -90,7 +97,7 @@ def is_promoted_naively(answers: Answers) -> bool:
         }
         for texts in answers
     )
-    return decide(GateSettings(), {"candidate": candidate, "incumbent": champion}, {})["decision"] == "promoted"
+    return passes({"candidate": candidate, "incumbent": champion})
 
 
 def false_promotions(rng: np.random.Generator, trials: int) -> dict[str, dict[str, float]]:

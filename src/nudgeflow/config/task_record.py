@@ -1,0 +1,69 @@
+"""How a model is asked: the record that is stored beside its weights, and goes wherever they go."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.prompt_template import PromptTemplate
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import write_json
+from nudgeflow.system.redaction import without_passwords
+
+TASK_FILE = "task.json"
+FORMAT = 1
+ASKING_ROLES = ("prompt", "system", "choices", "starter_code")
+IMPORTED_ROOM = 1024  # tokens, for a model that comes with no limit of its own
+
+
+class TaskRecord(BaseModel, frozen=True):
+    """The chat template holds the system prompt and the fixed text, and config.json the precision."""
+
+    format: int = FORMAT
+    max_new_tokens: int
+    prompt_template: str | None = None
+    roles: dict[str, dict[str, str]] = {}  # for each dataset, the columns that the settings gave a part in the prompt
+    environment: ToolsEnvironment | None = None
+    # The rest comes from the training rows, so an imported model lacks it.
+    columns: list[str] | None = None  # all that those rows had
+    prompt_columns: list[str] = []  # whose cells make the prompt, with an empty line between
+    context_columns: list[str] = []  # whose cells follow it
+    tools: list[dict[str, Any]] = []  # those that every request shows
+    labels: dict[str, int] = {}  # with the number of rows of each
+
+    @classmethod
+    def of(cls, settings: Any) -> "TaskRecord":
+        """What the settings alone tell."""
+        data = settings.data
+        return cls(
+            max_new_tokens=settings.evaluation.max_new_tokens,
+            prompt_template=settings.model.prompt_template,
+            roles={name: asking_roles(data.source(name).columns) for name in data.train_names},
+            environment=None if settings.gym else settings.environment,
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "TaskRecord | None":
+        if not (path := folder / TASK_FILE).is_file():
+            return None
+        try:
+            record = cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise InputError(
+                f"{path} is damaged, or is not nudgeflow's. Export the model again, or remove it."
+            ) from error
+        if record.format > FORMAT:
+            raise InputError(f"{path} was written by a newer nudgeflow. Upgrade.")
+        return record
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / TASK_FILE, without_passwords(self.model_dump(mode="json")))
+
+    @property
+    def template(self) -> PromptTemplate | None:
+        return None if self.prompt_template is None else PromptTemplate.parse(self.prompt_template)
+
+
+def asking_roles(columns: dict[Any, str]) -> dict[str, str]:
+    return {role: column for role, column in columns.items() if role in ASKING_ROLES}

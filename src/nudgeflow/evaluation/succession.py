@@ -1,0 +1,171 @@
+"""One run's round of the gate: the challengers on the new rows, then the new model on holdout.
+
+A ledger carries the evidence and the error budget from one run to the next.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.betting import error_share
+from nudgeflow.evaluation.forgetting import (
+    ClassChanges,
+    class_changes,
+    labels_missing,
+    object_to_lost_labels,
+    object_to_lost_rows,
+)
+from nudgeflow.evaluation.gate import Evidence, Judgement, Pair, Trial, decide, pair_results
+from nudgeflow.evaluation.scores import Result, scores_by_id
+from nudgeflow.evaluation.sets import COMMONEST, EARLIER_ROWS, HOLDOUT, NEW_ROWS
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.labels import label_key
+
+
+class Challenge(BaseModel, frozen=True):
+    model: str  # the digest of its files
+    min_gain: float  # what the evidence is evidence of
+    evidence: Evidence
+    counted: list[str] = []  # the rows and groups that it rests on
+
+
+class Ledger(BaseModel, frozen=True):
+    champion: str = ""  # the digest of its files; empty for the base model
+    attempts: int = 0  # the models that have tried to replace it
+    challenge: Challenge | None = None
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str  # in the results
+    digest: str
+    trained_on: Set[str] = frozenset()  # the scored rows that it was trained on, or on twins of
+    labels: Mapping[str, int] = field(default_factory=dict)  # the training rows of each
+    judged: Set[str] = frozenset()  # the rows of holdout that it was judged on
+    veto: str | None = None
+
+
+@dataclass(frozen=True)
+class Exam:
+    """What was asked in one run, and how it was answered."""
+
+    problems: Mapping[str, Sequence[Problem]]  # by set
+    results: Mapping[str, Mapping[str, Sequence[Result]]]  # by set, then by model
+
+    def pair(self, candidate: Entrant, incumbent: Entrant, *sets: str) -> Pair:
+        return pair_results(self._answers(candidate.name, sets), self._answers(incumbent.name, sets))
+
+    def scores(self, model: str, *sets: str) -> dict[str, float]:
+        return scores_by_id(self._answers(model, sets))
+
+    def rows(self, *sets: str) -> list[Problem]:
+        return [problem for name in sets for problem in self.problems.get(name, ())]
+
+    def _answers(self, model: str, sets: Sequence[str]) -> list[Result]:
+        return [result for name in sets for result in self.results.get(name, {}).get(model, ())]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    entrant: Entrant
+    against: Entrant
+    judgement: Judgement
+    classes: ClassChanges
+    challenge: Challenge
+
+
+@dataclass(frozen=True)
+class Round:
+    challengers: list[Verdict]
+    candidate: Verdict
+    winner: Entrant | None  # the challenger that takes the alias before the candidate is judged
+    ledger: Ledger
+
+
+def hold_round(
+    settings: GateSettings,
+    exam: Exam,
+    ledger: Ledger,
+    champion: Entrant,
+    challengers: Sequence[Entrant],
+    candidate: Entrant,
+    may_promote: bool = True,
+) -> Round:
+    """Without `may_promote`, the champion stays whoever wins."""
+    ledger = ledger if ledger.champion == champion.digest else Ledger(champion=champion.digest)
+    attempts, verdicts = ledger.attempts, []
+    for challenger in challengers:
+        challenge = ledger.challenge
+        if challenge is None or (challenge.model, challenge.min_gain) != (challenger.digest, settings.min_gain):
+            challenge = _new_challenge(settings, challenger, attempts := attempts + 1)
+        verdicts.append(_judge(settings, exam, challenger, champion, challenge, (HOLDOUT, NEW_ROWS)))
+    challenge = _new_challenge(settings, candidate, attempts := attempts + 1)
+    own = _judge(settings, exam, candidate, champion, challenge, (HOLDOUT,))
+    passed = [each for each in (own, *verdicts) if each.judgement.outcome == "better" and may_promote]
+    best = max(passed, key=lambda each: fmean(exam.scores(each.entrant.name, HOLDOUT).values() or [0]), default=None)
+    winner, contenders = None, [own, *verdicts]
+    if best and best is not own:
+        winner = champion = best.entrant
+        own = _judge(
+            settings, exam, candidate, champion, _new_challenge(settings, candidate, attempts := 1), (HOLDOUT,)
+        )
+        contenders = [own]
+    if may_promote and own.judgement.outcome == "better":
+        return Round(verdicts, own, winner, Ledger(champion=candidate.digest))
+    # The one that is nearest to passing goes on.
+    undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
+    undecided = [each for each in undecided if each.model != champion.digest]
+    goes_on = max(undecided, key=lambda each: each.evidence.progress, default=None)
+    return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
+
+
+def _new_challenge(settings: GateSettings, entrant: Entrant, attempt: int) -> Challenge:
+    evidence = Evidence(error=error_share(settings.confidence, attempt))
+    return Challenge(model=entrant.digest, min_gain=settings.min_gain, evidence=evidence)
+
+
+def _judge(
+    settings: GateSettings, exam: Exam, entrant: Entrant, champion: Entrant, challenge: Challenge, sets: Sequence[str]
+) -> Verdict:
+    trained_on, counted = entrant.trained_on | champion.trained_on, set(challenge.counted)
+    rows = exam.rows(*sets)
+    # One row of a group has spoken for the others.
+    spent = {problem.id for problem in rows if not counted.isdisjoint((problem.id, problem.group))}
+    classes, forgetting = _remembering(settings, exam, entrant, champion, trained_on)
+    trial = Trial(
+        rows=exam.pair(entrant, champion, *sets),
+        guards={name: exam.pair(entrant, champion, name) for name in settings.guards},
+        trained_on=trained_on | spent,
+        groups={problem.id: problem.group for problem in rows if problem.group},
+        commonest=exam.scores(COMMONEST, *sets),
+        veto=entrant.veto or forgetting,
+    )
+    judgement = decide(settings, trial, challenge.evidence)
+    counted.update(key for problem in rows for key in (problem.id, problem.group) if key)
+    challenge = challenge.model_copy(update={"evidence": judgement.evidence, "counted": sorted(counted)})
+    return Verdict(entrant, champion, judgement, classes, challenge)
+
+
+def _remembering(
+    settings: GateSettings, exam: Exam, entrant: Entrant, champion: Entrant, trained_on: Set[str]
+) -> tuple[ClassChanges, str | None]:
+    retired = set(map(label_key, settings.retired_labels))
+
+    def usable(*sets: str) -> list[Problem]:
+        return [each for each in exam.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired]
+
+    ours, theirs = (exam.scores(each.name, HOLDOUT, EARLIER_ROWS) for each in (entrant, champion))
+    classes = class_changes(usable(HOLDOUT, EARLIER_ROWS), ours, theirs)
+    if not champion.digest:  # the base model has learnt nothing that could be forgotten
+        return classes, None
+    missing = labels_missing(champion.labels, [*entrant.labels, *settings.retired_labels])
+    classes = classes._replace(lost=sorted({*classes.lost, *missing}))
+    earlier = usable(EARLIER_ROWS)
+    judged = [*(each for each in usable(HOLDOUT) if each.id in champion.judged), *earlier]
+    objection = object_to_lost_labels(missing, classes.lost)
+    if earlier or len(judged) < len(usable(HOLDOUT)):  # otherwise this is the comparison on holdout
+        objection = objection or object_to_lost_rows(judged, ours, theirs, settings.confidence, bool(earlier))
+    return classes, objection

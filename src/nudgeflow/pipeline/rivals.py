@@ -1,0 +1,191 @@
+"""The registered versions that a new model is scored beside, and the rows that their history adds to the exam."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from nudgeflow.config.pipeline import SAMPLE_DATASET
+from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.data.asking import CannotAskError, ask_as
+from nudgeflow.data.questions import known_ids, seen_in_training
+from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS, in_fixed_order, unmet_rows
+from nudgeflow.evaluation.succession import Ledger
+from nudgeflow.pipeline.context import Context
+from nudgeflow.problem import Problem
+from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import read_json
+from nudgeflow.tracking.standing import LEDGER, Entry, Standing
+from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes
+
+EXAM = "exam.json"
+CHAMPION = "champion"
+MOST_NEW_ROWS = 2000  # for a challenger. Any more wait for the next run
+MOST_REVIEWED_ROWS = 500  # with no challenger, the champion answers new rows only for the report
+
+
+@dataclass(frozen=True)
+class _Rival:
+    name: str
+    entry: Entry
+    folder: Path
+    task: TaskRecord
+    rows: VersionRows
+    own_ids: Mapping[str, str]  # each present row's id under its prompt template
+
+    def seen(self, rows: Sequence[Problem], everything: Sequence[Problem]) -> set[str]:
+        """The rows that it was trained on, or on twins of."""
+        trained_on = self.rows.trained_on
+        direct = [row for row in everything if self.own_ids.get(row.id, row.id) in trained_on]
+        return seen_in_training(rows, trained_on | known_ids(direct))
+
+    def met(self) -> set[str]:
+        """The present ids of the rows that the data had when it was trained."""
+        then = self.rows.trained_on.union(self.rows.golds or ())
+        return then | {row for row, own in self.own_ids.items() if own in then}
+
+
+class Rivals:
+    """`obstacle` says why the champion cannot be compared fairly, if so. Then no version takes part."""
+
+    def __init__(
+        self, context: Context, examiner: Examiner, sets: Mapping[str, Sequence[Problem]], downloads: ExitStack
+    ) -> None:
+        self._context, self._examiner, self._downloads = context, examiner, downloads
+        self._standing: Standing = context.ingredients["standing"]
+        self._task, self._holdout = TaskRecord.of(context.settings), sets[HOLDOUT]
+        self._trained = [*context.problems("train"), *context.problems("sft")]
+        self._outside_holdout = list({row.id: row for row in (*sets["validation"], *self._trained)}.values())
+        self._present = [*self._outside_holdout, *self._holdout]
+        self._asked = [*self._present, *chain.from_iterable(sets[name] for name in context.settings.benchmarks)]
+        run_id = self._standing["ledger_run"]
+        self._ledger = Ledger.model_validate(context.registry.read(run_id, LEDGER)) if run_id else Ledger()
+        self.obstacle: str | None = None
+        self._champion = self._fetch_champion()
+        self._challengers = [] if self.obstacle else list(self._fetch_challengers())
+        found = {} if context.settings.gym else {EARLIER_ROWS: self._earlier_rows(), NEW_ROWS: self._new_rows()}
+        self.sets = {name: rows for name, rows in found.items() if rows}
+
+    @property
+    def incumbent(self) -> str:
+        return CHAMPION if self._champion else "base"
+
+    @property
+    def challengers(self) -> list[str]:
+        return [each.name for each in self._challengers]
+
+    @property
+    def contestants(self) -> list[Contestant]:
+        def contestant(rival: _Rival) -> Contestant:
+            return Contestant(rival.name, rival.entry["model_digest"], lambda: rival.folder, exported=True)
+
+        return list(map(contestant, self._all))
+
+    def needs(self, model: str, set_name: str) -> bool:
+        """For the challengers, and for the sets that only the gate uses."""
+        if model in self.challengers:
+            return set_name != "validation"
+        return model == self.incumbent or (model, set_name) == ("final", EARLIER_ROWS)
+
+    def record(self, scored: Mapping[str, Sequence[Problem]]) -> dict[str, Any]:
+        """All that the gate needs to know of the registry."""
+        rows, champion = list(chain.from_iterable(scored.values())), self._champion
+        start = self._context.trained("start")
+        own = known_ids(self._trained).union(read_json(start / TRAINED_ON) if start else ())
+        own |= known_ids(row for row in self._present if row.id in own)
+        models: dict[str, Any] = {"final": {"seen": sorted(seen_in_training(rows, own))}}
+        for rival in self._all:
+            seen, labels = sorted(rival.seen(rows, [*self._asked, *rows])), self._labels_to_keep(rival)
+            ids = {row.id for row in rival.rows.judged}
+            judged = [row.id for row in scored[HOLDOUT] if rival.own_ids.get(row.id, row.id) in ids]
+            models[rival.name] = {**rival.entry, "seen": seen, "labels": labels, "judged": judged}
+        corrected = champion.rows.corrected(gold_hashes(self._present)) if champion else set()
+        return {
+            "standing": self._standing,
+            "ledger": self._ledger.model_dump(mode="json"),
+            "models": models,
+            "obstacle": self.obstacle or self._object_to_corrections(corrected),
+            "corrected_rows": len(corrected),
+        }
+
+    @property
+    def _all(self) -> list[_Rival]:
+        return [*filter(None, [self._champion]), *self._challengers]
+
+    def _fetch_champion(self) -> _Rival | None:
+        try:
+            return self._fetch(CHAMPION, entry) if (entry := self._standing["champion"]) else None
+        except CannotAskError as error:
+            self.obstacle = str(error)
+            return None
+
+    def _fetch_challengers(self) -> Iterator[_Rival]:
+        for entry in self._standing["challengers"]:
+            try:
+                if entry["model_digest"] != self._context.inputs["export"].manifest.digest():
+                    yield self._fetch(f"version {entry['version']}", entry)
+            except InputError as error:  # a challenger must not hold up the new model
+                self._context.notes.append(f"Version {entry['version']} can no longer challenge: {error}")
+
+    def _fetch(self, name: str, entry: Entry) -> _Rival:
+        registry = self._context.registry
+        folder = self._downloads.enter_context(registry.weights(entry["version"]))
+        task = TaskRecord.read(folder)
+        assert task
+        self._examiner.environment_for(task)
+        own = ask_as(task, self._asked, self._task, self._context.settings.data)
+        ids = {row.id: its.id for row, its in zip(self._asked, own, strict=True) if row.id != its.id}
+        return _Rival(name, entry, folder, task, VersionRows.fetch(registry, entry["run_id"]), ids)
+
+    def _earlier_rows(self) -> list[Problem]:
+        """A row that the data still has is scored on holdout with its newest gold, or has been trained on."""
+        if (champion := self._champion) is None:
+            return []
+        settings, present = self._context.settings, {row.id for row in self._asked} | set(champion.own_ids.values())
+        gone = [
+            row for row in champion.rows.judged if row.id not in present and not self._is_dropped_sample(row.dataset)
+        ]
+        rows = []
+        for row in gone:
+            with suppress(CannotAskError):
+                [asked] = ask_as(self._task, [row], champion.task, settings.data)
+                ask_as(champion.task, [asked], self._task, settings.data)
+                rows.append(asked)
+        if unasked := len(gone) - len(rows):
+            self._context.notes.append(
+                f"{unasked:,} rows that the champion was judged on lack a column of the prompt, and are left out."
+            )
+        return rows
+
+    def _new_rows(self) -> list[Problem]:
+        tested = self._challengers or [each for each in self._all if each.rows.golds]
+        if not tested:
+            return []
+        met = set().union(*(each.met() for each in self._all))
+        challenge = self._ledger.challenge
+        met.update(challenge.counted if challenge and self._challengers else ())
+        most = MOST_NEW_ROWS if self._challengers else MOST_REVIEWED_ROWS
+        return in_fixed_order(unmet_rows(self._outside_holdout, met))[:most]
+
+    def _is_dropped_sample(self, dataset: str) -> bool:
+        """The generated sample is there to be replaced."""
+        return dataset == SAMPLE_DATASET and dataset not in self._context.settings.data.names
+
+    def _labels_to_keep(self, rival: _Rival) -> Mapping[str, int]:
+        is_sample = bool(rival.task.roles) and all(map(self._is_dropped_sample, rival.task.roles))
+        return {} if is_sample else rival.task.labels
+
+    def _object_to_corrections(self, corrected: set[str]) -> str | None:
+        """The champion would be marked by golds that may well be a broken export's."""
+        shared = (
+            {row.id for row in self._present}.intersection(self._champion.rows.golds or ()) if self._champion else ()
+        )
+        if 2 * len(corrected) <= len(shared):
+            return None
+        return (
+            f"{len(corrected):,} of the {len(shared):,} rows that it knows have another gold now. "
+            "Check the newest file with `nudgeflow data diff`"
+        )

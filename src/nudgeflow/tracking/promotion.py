@@ -1,0 +1,147 @@
+"""Moves the champion's alias, for the gate or for a person, and records who decided and why."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from nudgeflow.evaluation.verdict import AWAITING
+from nudgeflow.system.errors import InputError
+from nudgeflow.tracking.registry import ALIAS, CHALLENGER, Registry, Version
+from nudgeflow.tracking.standing import read_standing
+from nudgeflow.tracking.version_page import with_reason
+
+
+def crown(registry: Registry, version: Version) -> Version:
+    """The caller holds the registry's lock. If this is cut short, it can be repeated."""
+    champion = registry.champion()
+    if champion is None or champion.number != version.number:
+        with registry.weights(version.number):  # which checks their hash
+            registry.note(version, replaced=str(champion.number) if champion else "base")
+            registry.set_alias(ALIAS, version.number)
+    if registry.aliases().get(CHALLENGER) == version.number:
+        registry.set_alias(CHALLENGER, None)
+    return registry.note(version, decision="promoted", rolled_back="")
+
+
+def restate(registry: Registry, version: Version, reason: str, **facts: str) -> Version:
+    """Give a version a new reason, on its page too."""
+    page = registry.client.get_model_version(registry.name, str(version.number)).description or ""
+    registry.client.update_model_version(registry.name, str(version.number), with_reason(page, reason))
+    return registry.note(version, reason=reason, **facts)
+
+
+def promote(registry: Registry, reference: str, person: str, reason: str) -> Version:
+    """Whatever the gate said."""
+    with registry.lock():
+        version = _sign(registry, registry.own_version(reference), person)
+        said = version.facts.get("gate_reason") or version.facts["reason"]
+        version = _crown_by_hand(registry, version)
+        told = f"Promoted by {person} ({reason}). Before that: {said}"
+        return restate(registry, version, told, gate_reason=said, approval="promoted")
+
+
+def approve(registry: Registry, reference: str | None, person: str) -> Version:
+    """Give a waiting version the alias. Without a reference, there must be just one to choose."""
+    with registry.lock():
+        version = _waiting_version(registry, reference)
+        if version.facts["weights_sha256"] in read_standing(registry)["rolled_back"]:
+            raise InputError(f"The weights of version {version.number} were rolled back. Decline it.")
+        if not _verdict_holds(version, registry.champion()):
+            unpin(registry, version)
+            raise InputError(
+                f"The champion has changed since version {version.number} was judged, so it cannot be approved. "
+                "`nudgeflow run`, with the data and settings that made it, now compares its weights with the present "
+                "champion. `nudgeflow promote` needs no verdict."
+            )
+        version = _crown_by_hand(registry, _sign(registry, version, person))
+        return _close(registry, version, "approved", f"Promoted with the approval of {person}")
+
+
+def decline(registry: Registry, reference: str | None, person: str, reason: str) -> Version:
+    with registry.lock():
+        version = _waiting_version(registry, reference)
+        if registry.aliases().get(ALIAS) == version.number:
+            raise InputError(f"Version {version.number} is the champion. `nudgeflow rollback` withdraws it.")
+        return _close(registry, _sign(registry, version, person), "declined", f"Declined by {person} ({reason})")
+
+
+def roll_back(registry: Registry) -> tuple[int, int]:
+    """Give the alias back to the version that the champion took it from. Returns both their numbers."""
+    with registry.lock():
+        if (champion := registry.champion()) is None:
+            raise InputError(f"{registry.name} has no champion to roll back. `nudgeflow run` may promote one.")
+        restored = restorable(registry, champion)
+        if restored is None:
+            raise InputError(
+                f"Version {champion.number} is the first champion, so there is none to restore. "
+                "`nudgeflow promote VERSION --reason TEXT` puts any other version in its place."
+            )
+        with registry.weights(restored.number):
+            registry.note(champion, rolled_back="true", holds=str(restored.number))
+            registry.set_alias(ALIAS, restored.number)
+        challenger = registry.aliases().get(CHALLENGER)
+        if challenger not in [each["version"] for each in read_standing(registry)["challengers"]]:
+            registry.set_alias(CHALLENGER, None)
+    return champion.number, restored.number
+
+
+def restorable(registry: Registry, champion: Version) -> Version | None:
+    """The last champion before this one that has not been rolled back itself."""
+    version, met = champion, {str(champion.number)}
+    while version.predecessor.isdigit() and version.predecessor not in met:
+        met.add(version.predecessor)
+        if not (version := registry.resolve(version.predecessor)).is_rolled_back:
+            return version
+    return None
+
+
+def lift_hold(registry: Registry) -> None:
+    """A person has chosen the champion, so the gate may promote again."""
+    for version in registry.versions():
+        if version.is_rolled_back and version.facts.get("holds") != "":
+            registry.note(version, holds="")
+
+
+def unpin(registry: Registry, version: Version) -> None:
+    """The next run with its data and settings judges its weights anew."""
+    if pin := version.facts.get("pin"):
+        (registry.workspace.state("pins") / Path(pin).name).unlink(missing_ok=True)
+
+
+def _crown_by_hand(registry: Registry, version: Version) -> Version:
+    version = crown(registry, version)
+    lift_hold(registry)
+    return version
+
+
+def _waiting_version(registry: Registry, reference: str | None) -> Version:
+    if reference is not None:
+        version = registry.own_version(reference)
+        if not version.is_awaiting:
+            raise InputError(f"Version {version.number} is not awaiting approval. {version.facts['reason']}")
+        return version
+    waiting, champion = [each for each in registry.versions() if each.is_awaiting], registry.champion()
+    if not waiting:
+        raise InputError(
+            f"No version of {registry.name} is awaiting approval. Runs wait if gate.require_approval is set."
+        )
+    # Never just the newest: a night may have added one since the person looked.
+    choices = [version for version in waiting if _verdict_holds(version, champion)] or waiting
+    if len(choices) > 1:
+        lines = [f"  {each.number}. {each.facts['reason']}" for each in choices]
+        raise InputError("\n".join(["Several versions are awaiting approval. Name one:", *lines]))
+    return choices[0]
+
+
+def _verdict_holds(version: Version, champion: Version | None) -> bool:
+    # It has the alias itself if an approval was cut short.
+    return (str(champion.number) if champion else "base") in (version.facts["judged_against"], str(version.number))
+
+
+def _sign(registry: Registry, version: Version, person: str) -> Version:
+    """Before the alias moves, so that it never moves in nobody's name."""
+    return registry.note(version, reviewed_by=person, reviewed_at=datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+def _close(registry: Registry, version: Version, approval: str, outcome: str) -> Version:
+    """Last, so that a command cut short can be repeated."""
+    return restate(registry, version, version.facts["reason"].replace(AWAITING, outcome, 1), approval=approval)

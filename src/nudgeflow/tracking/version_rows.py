@@ -1,0 +1,50 @@
+"""The rows that a version has met, stored with it so that later runs need nothing but the registry."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nudgeflow.problem import Problem, read_problems
+from nudgeflow.system.files import digest_value, write_json
+from nudgeflow.tracking.earlier_versions import prepared_folder
+from nudgeflow.tracking.registry import LINEAGE, Registry
+
+TRAINED_ON, ROWS = "trained_on.json", "rows.json"
+PREPARED = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl")
+
+
+@dataclass(frozen=True)
+class VersionRows:
+    trained_on: set[str]  # every id of the rows that it or its ancestors were trained on
+    golds: Mapping[str, str] | None  # a hash of each row's gold, in any split. None if that is not known
+    judged: Sequence[Problem]  # the rows that it was judged on
+
+    @classmethod
+    def fetch(cls, registry: Registry, run_id: str) -> "VersionRows":
+        trained_on = set(registry.read(run_id, TRAINED_ON))
+        if stored := registry.read_if_stored(run_id, ROWS):
+            return cls(trained_on, stored["golds"], [Problem(**row) for row in stored["judged"]])
+        if folder := prepared_folder(registry.workspace, registry.read(run_id, LINEAGE)):
+            return cls(trained_on, gold_hashes(prepared_rows(folder)), list(read_problems(folder / "holdout.jsonl")))
+        return cls(trained_on, None, [])
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / TRAINED_ON, sorted(self.trained_on))
+        write_json(folder / ROWS, {"golds": self.golds, "judged": list(map(asdict, self.judged))})
+
+    def corrected(self, golds: Mapping[str, str]) -> set[str]:
+        """The ids that have another gold now."""
+        return {row for row, gold in (self.golds or {}).items() if golds.get(row, gold) != gold}
+
+
+def prepared_rows(folder: Path) -> list[Problem]:
+    return [row for name in PREPARED for row in read_problems(folder / name)]
+
+
+def gold_hashes(rows: Iterable[Problem]) -> dict[str, str]:
+    """Of all that a row teaches. One prompt may have several preference pairs."""
+    taught = defaultdict(set)
+    for row in rows:
+        taught[row.id].add(repr((row.label or (row.gold_text, row.solution), row.tests, row.rejected, row.reply)))
+    return {row: digest_value(sorted(each))[:12] for row, each in sorted(taught.items())}

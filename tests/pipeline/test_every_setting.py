@@ -66,7 +66,7 @@ KEYED = {
     "ComputeSettings": "device precision",
     "EngineSettings": "kind arguments",
     "DataSettings": "sft benchmarks validation_share holdout_share max_prompt_tokens near_duplicate_threshold "
-    "solutions_checked on_drift",
+    "solutions_checked on_drift group_by",
     "WeightedDataset": "name weight",
     "Source": "layout columns encoding delimiter sheet hub repo path revision",
     "Chains": "steps rows seed",

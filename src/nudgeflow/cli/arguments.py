@@ -11,7 +11,7 @@ INIT_EXAMPLES = """examples:
   nudgeflow init trial --recipe smoke"""
 ADD_EXAMPLES = """examples:
   nudgeflow data add mine january.csv february.xlsx
-  nudgeflow run --set data.train=mine"""
+  nudgeflow data add mine march.csv --append"""
 DATA_IMPORT_EXAMPLES = """examples:
   nudgeflow data import demos ~/.minari/datasets/fetch/expert-v0
   nudgeflow data import demos ./pick-and-place --image observation.images.top"""
@@ -121,10 +121,13 @@ def add_init(commands: Any) -> None:
 
 
 def add_data_add(commands: Any) -> None:
-    summary = "version files in DVC as a dataset, replacing what it held"
+    summary = "version files in DVC as a dataset, or append them to one"
     parser = _command(commands, "add", "workspace:add", summary, ADD_EXAMPLES)
     parser.add_argument("name", metavar="NAME")
-    parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files, or folders of them")
+    parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="files or folders, the oldest first")
+    parser.add_argument(
+        "--append", action="store_true", help="keep the dataset's rows; a later gold replaces an earlier"
+    )
     summary = "convert Minari or LeRobot v3 episodes, and version them as a dataset"
     parser = _command(commands, "import", "workspace:import_episodes", summary, DATA_IMPORT_EXAMPLES)
     parser.add_argument("name", metavar="NAME")

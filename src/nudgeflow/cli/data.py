@@ -15,7 +15,7 @@ from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.prompt_template import PromptTemplate
 from nudgeflow.data.diff import describe, diff
-from nudgeflow.data.duplicates import DUPLICATE
+from nudgeflow.data.duplicates import NOT_FAULTS
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
 from nudgeflow.data.readers.folders import describe_unread
@@ -66,11 +66,8 @@ def _graders(counts: dict[str, Any]) -> str:
 def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
     if "unread" in counts:
         yield describe_unread("the folder", counts["unread"])
-    faulty = (
-        (counts["rows"] - counts["kept"] - counts["dropped"].get(DUPLICATE, 0)) / counts["rows"]
-        if counts["kept"]
-        else 0
-    )
+    faults = sum(count for reason, count in counts["dropped"].items() if reason not in NOT_FAULTS)
+    faulty = faults / counts["rows"] if counts["kept"] else 0
     if faulty > DataSettings().max_rejected_share:
         yield f"{faulty:.0%} of the rows are faulty, which stops a run unless `data.max_rejected_share` is raised."
     yield from counts.get("warnings", ())
@@ -142,7 +139,7 @@ def _dataset_at(name: str, options: Source) -> Iterator[tuple[Path, Source]]:
 
 
 def _first_faults(folder: Path) -> list[dict[str, str]]:
-    faults = (reject for reject in read_rejects(folder, NAME) if reject["reason"] != DUPLICATE)
+    faults = (reject for reject in read_rejects(folder, NAME) if reject["reason"] not in NOT_FAULTS)
     return [{key: fault[key] for key in ("place", "reason", "detail")} for fault in islice(faults, FAULTS_SHOWN)]
 
 

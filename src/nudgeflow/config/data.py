@@ -134,10 +134,12 @@ class DataSettings(Section):
     """The share of the training data on which checkpoints are chosen."""
     holdout_share: float = Field(default=0.1, gt=0, lt=1)
     """The share of the training data on which promotion is decided."""
+    group_by: str | None = Field(default=None, min_length=1)
+    """A column of the training data, such as a customer's id. Rows with one value in it share a split."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """Longer prompts are dropped, never cut."""
     max_rejected_share: float = Field(default=0.1, ge=0, le=1)
-    """The run stops when more of a dataset is faulty. Duplicates and overlap are dropped, but are not faults."""
+    """The run stops when more of a dataset is faulty. Duplicates, replaced rows and overlap are not faults."""
     near_duplicate_threshold: float = Field(default=0.75, gt=0, le=1)
     """The share of wording in common from which two prompts with the same numbers count as one problem."""
     solutions_checked: int = Field(default=100, ge=0)

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nudgeflow.config.data import DataSettings
-from nudgeflow.data.duplicates import CONFLICT, DUPLICATE
+from nudgeflow.data.duplicates import CONFLICT, DUPLICATE, NOT_FAULTS
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import IngestedRow, read_entries, read_unusable
 from nudgeflow.data.profile import QUANTILES, TRAITS, Profile, label_drift
@@ -52,7 +52,7 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
                 short_columns.append(problem.meta)
             if name in settings.train_names:
                 profile.add(problem)
-        text, fault = problem.text, reason if reason != DUPLICATE else None
+        text, fault = problem.text, None if reason in NOT_FAULTS else reason
         content = (problem.id, place, problem.kind, text, problem.gold_text or None, problem.solution, len(text))
         rows.append((*content, fault, detail, reason == DUPLICATE))
     for reject in read_unusable(ingested, name):
@@ -163,7 +163,7 @@ def _built_in_checks(settings: DataSettings) -> list[Check]:
 
 
 def _kept_rows(frame: pd.DataFrame, short_columns: list[dict[str, str]]) -> pd.DataFrame:
-    kept = frame[frame["fault"].isna() & ~frame["duplicate"]].reset_index(drop=True)
+    kept = frame[frame["detail"].isna()].reset_index(drop=True)
     for column, values in pd.DataFrame(short_columns).items():
         if column not in kept:
             numbers = pd.to_numeric(values, errors="coerce")

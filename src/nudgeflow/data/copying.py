@@ -1,6 +1,7 @@
-"""Copies the files and folders that a user names into a new dataset folder."""
+"""Copies the files and folders that a user names into a dataset's folder."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -16,11 +17,14 @@ from nudgeflow.data.readers.folders import (
     printable,
     unread_names,
 )
+from nudgeflow.data.readers.order import additions, read_order, write_order
 from nudgeflow.data.rows import DETECTION_ROWS, read_rows
 from nudgeflow.system.errors import InputError
+from nudgeflow.system.files import digest_file
 
 # Inside a dataset, DVC would take these for its own and leave out the data beside them.
 VERSION_CONTROL = (".git", ".hg", ".dvc", ".dvcignore", "dvc.yaml", "dvc.lock")
+APPENDED = re.compile(r"append-(\d+)")
 
 
 def copy_sources(sources: Sequence[Path], folder: Path) -> list[str]:
@@ -37,7 +41,28 @@ def copy_sources(sources: Sequence[Path], folder: Path) -> list[str]:
     unread = sorted([*left_out, *unread_names(folder)])
     if not any(files_read(folder)):
         raise no_data_files("What you named", unread)
+    write_order(folder, [[copy.name] for copy in copies if copy.exists()])
     return unread
+
+
+def new_append_folder(dataset: Path) -> Path:
+    """An empty folder in the dataset, which is read after all that it holds."""
+    order = read_order(dataset)
+    numbers = [int(found[1]) for names in order for name in names if (found := APPENDED.fullmatch(name))]
+    folder = dataset / f"append-{max(numbers, default=0) + 1:04}"
+    folder.mkdir()
+    write_order(dataset, [*order, [folder.name]])
+    return folder
+
+
+def ends_with(dataset: Path, appended: Path) -> bool:
+    """Whether the dataset's latest files have the same bytes as these, under any names."""
+
+    def contents(files: list[Path]) -> list[str]:
+        return sorted(digest_file(file) for path in files for file in (files_read(path) if path.is_dir() else [path]))
+
+    new = additions(appended)
+    return list(map(contents, additions(dataset)[-len(new) :])) == list(map(contents, new))
 
 
 def _walk(path: Path, name: Path, parents: Sequence[Path]) -> Iterator[tuple[Path, Path]]:

@@ -82,6 +82,9 @@ class Corpus:
         self._opening = " ".join(_common_start(texts)) + " "
         self._closing = " " + " ".join(_common_start([words[::-1] for words in texts])[::-1])
 
+    def problems(self) -> Iterable[Problem]:
+        return self._read()
+
     def wording(self, problem: Problem) -> Wording:
         parts = self._sentences(problem)
         own = self._own(parts)

@@ -1,51 +1,118 @@
-"""Finds repeated rows, and prompts whose rows disagree on the answer."""
+"""Settles which row stands for a prompt that has several: the latest addition decides, by a majority of its rows."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from nudgeflow.data.identity import digest, gold_key
 from nudgeflow.data.records import UnusableRowError
 from nudgeflow.problem import Problem
 
 DUPLICATE = "duplicate"
+REPLACED = "replaced by a later row"
 CONFLICT = "conflicting answers"
+NOT_FAULTS = (DUPLICATE, REPLACED)
+
+
+class _Copy(NamedTuple):
+    key: str
+    addition: int
+    gold: str
+    reference: int  # where there is no gold, a hash of the tests or the reply; else 0
+    teaches: int  # 2 for a worked solution, 1 for only the gold as a target, else 0
+    content: int  # a hash of what else training and graders read
 
 
 class DuplicateIndex:
-    """Says which rows repeat or contradict others. It keeps a few bytes of each, so a large dataset fits."""
+    """Says which rows repeat, correct or contradict others. It keeps a few bytes of each, so a large dataset fits."""
 
     def __init__(self) -> None:
         self.places: list[str] = []
-        self._keys: list[str] = []
-        self._golds: list[str] = []
-        self._kept: dict[str, int] = {}
-        self._solved: set[str] = set()
-        self._conflicts: dict[str, int] = {}
+        self._copies: list[_Copy] = []
+        self._first: dict[str, int] = {}
+        self._repeats: dict[str, list[int]] = defaultdict(list)
+        self._opposites: dict[str, str] = {}  # for a preference pair, the key of the opposite preference
+        self._settled: dict[str, dict[int, UnusableRowError]] = {}
 
-    def add(self, problem: Problem, place: str) -> None:
-        index, key, gold = len(self.places), _key(problem), gold_key(problem.gold_text)
+    def add(self, problem: Problem, place: str, addition: int = 0) -> None:
+        index, copy = len(self.places), _copy_of(problem, addition)
         self.places.append(place)
-        self._keys.append(key)
-        self._golds.append(gold)
-        if gold != self._golds[self._kept.setdefault(key, index)]:
-            self._conflicts.setdefault(key, index)
-        elif problem.has_target and key not in self._solved:  # of equal rows, keep one that SFT can use
-            self._kept[key] = index
-            self._solved.add(key)
+        self._copies.append(copy)
+        if self._first.setdefault(copy.key, index) != index:
+            self._repeats[copy.key].append(index)
+        if problem.rejected:
+            self._opposites[copy.key] = _key(problem, (problem.rejected, problem.solution))
 
     def problem_id(self, index: int) -> str:
-        return self._keys[index].partition(" ")[0]
+        return self._copies[index].key.partition(" ")[0]
 
     def fault(self, index: int) -> UnusableRowError | None:
-        """Why the problem added at `index` is dropped. Final only once every problem is added."""
-        key = self._keys[index]
-        kept = self._kept[key]
-        if key in self._conflicts:
-            other = self._conflicts[key] if self._golds[index] == self._golds[kept] else kept
-            return UnusableRowError(CONFLICT, f"{self.places[other]} gives the same prompt another answer; correct one")
-        return None if kept == index else UnusableRowError(DUPLICATE, f"same prompt as {self.places[kept]}")
+        """Why the problem added at `index` is dropped. Ask only once every problem is added."""
+        key = self._copies[index].key
+        if (opposite := self._opposites.get(key)) in self._first:
+            own, other = self._rows(key)[-1], self._rows(opposite)[-1]
+            if self._copies[other].addition > self._copies[own].addition:
+                return UnusableRowError(REPLACED, f"{self.places[other]} prefers the other reply")
+        if key not in self._repeats:
+            return None
+        if key not in self._settled:
+            self._settled[key] = self._settle(self._rows(key))
+        return self._settled[key].get(index)
+
+    def _rows(self, key: str) -> list[int]:
+        return [self._first[key], *self._repeats.get(key, ())]
+
+    def _settle(self, rows: list[int]) -> dict[int, UnusableRowError]:
+        """The rows to drop, of those with one prompt. A row that gives no answer overrules none."""
+        copies = {row: self._copies[row] for row in rows}
+        golds: dict[int, str | int] = {row: copy.gold for row, copy in copies.items() if copy.gold}
+        answers = golds or {row: copy.reference for row, copy in copies.items() if copy.reference}
+        answers = answers or dict.fromkeys(rows, "")
+        newest = max(copies[row].addition for row in answers)
+        latest = [row for row in answers if copies[row].addition == newest]
+        votes = Counter(answers[row] for row in latest)
+        # One addition's replies may differ and all be right, which its golds may not.
+        accepted = _majority(votes) if golds else set(votes)
+        examples = {answers[row]: row for row in reversed(latest)}
+        leaders = [examples[answer] for answer, _ in votes.most_common(2)]
+        agreeing = [row for row in answers if answers[row] in accepted]
+        kept = self._best(agreeing) if agreeing else None
+        faults = {}
+        for row in (row for row in rows if row != kept):
+            if kept is not None and (row not in answers or answers[row] in accepted):
+                faults[row] = UnusableRowError(DUPLICATE, f"same prompt as {self.places[kept]}")
+                continue
+            other = self.places[next(each for each in leaders if answers[each] != answers.get(row))]
+            if copies[row].addition < newest:
+                faults[row] = UnusableRowError(REPLACED, f"{other} gives the same prompt another answer")
+            else:
+                remedy = "correct one" if kept is None else "most of its rows agree with that, so correct this one"
+                faults[row] = UnusableRowError(CONFLICT, f"{other} gives the same prompt another answer; {remedy}")
+        return faults
+
+    def _best(self, rows: list[int]) -> int:
+        """The newest of those that teach most. If it only repeats an earlier row, that stays, and no output changes."""
+        best = max((self._copies[row] for row in rows), key=lambda copy: (copy.teaches, copy.addition))
+        return next(row for row in rows if self._copies[row].content == best.content)
 
 
-def _key(problem: Problem) -> str:
-    """One prompt may carry several preference pairs, and be asked with several sets of tools or calls."""
+def _majority(votes: Counter[str | int]) -> set[str | int]:
+    (answer, most), *others = votes.most_common(2)
+    return set() if others and others[0][1] == most else {answer}
+
+
+def _copy_of(problem: Problem, addition: int) -> _Copy:
+    gold, tests = gold_key(problem.gold_text), repr(problem.tests) if problem.tests else ""
+    reference = "" if gold else tests or (repr((problem.solution, problem.reply)) if problem.has_target else "")
+    teaches = 0
+    if problem.has_target:
+        teaches = 1 if gold and not problem.reply and gold_key(problem.solution or "") == gold else 2
+    content = hash((teaches, problem.solution, tests, repr((problem.reply, problem.columns))))
     pair = (problem.solution, problem.rejected) if problem.rejected else ()
+    return _Copy(_key(problem, pair), addition, gold, hash(reference) if reference else 0, teaches, content)
+
+
+def _key(problem: Problem, pair: tuple[str | None, ...]) -> str:
+    """One prompt may carry several preference pairs, and be asked with several sets of tools or calls."""
     calls = [message["tool_calls"] for message in problem.messages if "tool_calls" in message]
     besides = (pair, problem.tools, calls)
     return f"{problem.id} {digest(repr(besides))}" if any(besides) else problem.id

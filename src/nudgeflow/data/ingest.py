@@ -19,7 +19,7 @@ import orjson
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.prompt_template import PromptTemplate
 from nudgeflow.data.advice import SAMPLE_ROWS, Advice
-from nudgeflow.data.duplicates import CONFLICT, DuplicateIndex
+from nudgeflow.data.duplicates import CONFLICT, REPLACED, DuplicateIndex
 from nudgeflow.data.readers.folders import unread_names
 from nudgeflow.data.rows import Dataset
 from nudgeflow.problem import Problem
@@ -83,7 +83,7 @@ def ingest_files(
             if row.layout:
                 layouts[row.layout] += 1
             if problem := row.problem:
-                duplicates.add(problem, row.place)
+                duplicates.add(problem, row.place, row.addition)
                 traits.append((problem.kind, problem.has_target))
                 tasks.add(problem.task)
                 labels = max(labels, 0 if problem.lettered else len(problem.choices))
@@ -92,17 +92,19 @@ def ingest_files(
                 dropped[row.fault.reason] += 1
                 rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
     rows = len(traits) + dropped.total()
-    kept = Counter[tuple[str, bool]]()
+    kept, disputed = Counter[tuple[str, bool]](), set[str]()
     with (output / "index" / f"{name}.jsonl").open("wb") as index:
         for number, place in enumerate(duplicates.places):
-            if fault := None if keep_duplicates else duplicates.fault(number):
+            if (fault := duplicates.fault(number)) and (fault.reason == REPLACED or not keep_duplicates):
                 dropped[fault.reason] += 1
+                if fault.reason == CONFLICT:
+                    disputed.add(duplicates.problem_id(number))
                 index.write(json_line([duplicates.problem_id(number), place, fault.reason, fault.detail]))
             else:
                 kept[traits[number]] += 1
                 index.write(json_line([duplicates.problem_id(number), place, None, None]))
-    entries = read_entries(output, name) if dropped[CONFLICT] else ()
-    conflicting = islice((entry.problem for entry in entries if entry.reason == CONFLICT), 10 * SAMPLE_ROWS)
+    entries = read_entries(output, name, disputed.__contains__) if disputed else ()
+    conflicting = islice((entry.problem for entry in entries if entry.reason != REPLACED), 10 * SAMPLE_ROWS)
     found = {
         "tasks": sorted(tasks) if any(":" in task for task in tasks) else [],
         "labels": labels,

@@ -2,17 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
-from nudgeflow.data.duplicates import DUPLICATE
+from nudgeflow.data.duplicates import DUPLICATE, NOT_FAULTS, REPLACED
 from nudgeflow.data.ingest import IngestedRow, entry_reject_line, json_line, read_entries, read_unusable, reject_line
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.questions import KeptSplits
+from nudgeflow.data.relatives import Relatives, RelativesOfSet
 from nudgeflow.data.removals import Removals
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
@@ -95,7 +95,9 @@ class _RowFilter:
     ) -> None:
         self._settings, self._ingested, self._count_tokens, self._rejects = settings, ingested, count_tokens, rejects
         self._corpora = {name: Corpus(partial(self._distinct, name), kept) for name in settings.names}
+        self._relatives = Relatives(settings, ingested, self._corpora)
         self._sets: dict[str, EvaluationSet] = {}
+        self._relatives_of: dict[str, RelativesOfSet] = {}
         self._matched: dict[str, set[str]] = defaultdict(set)
         self._rows = Counter[str]()
         self._first_too_long: dict[str, str] = {}
@@ -116,10 +118,11 @@ class _RowFilter:
         for name in names:
             for entry in read_entries(self._ingested, name, partial(self._is_in, split, name) if split else None):
                 self._rows[name] += 1
-                self.removals.read(entry.problem)
+                if entry.reason != REPLACED:
+                    self.removals.read(entry.problem)
                 owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
-                    yield self._with_aliases(entry)
+                    yield self._marked(entry)
                 else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
 
@@ -142,7 +145,8 @@ class _RowFilter:
             prompts = Prompts([entry.problem for entry in batch], self._corpora)
             found: dict[int, str] = {}
             for name, evaluation_set in self._sets.items():
-                for row, match in evaluation_set.matches(prompts).items():
+                relatives = self._relatives_of[name].matches(prompts.problems)
+                for row, match in (relatives | evaluation_set.matches(prompts)).items():
                     self.overlap[name] += 1
                     self._matched[name].add(match.id)
                     found.setdefault(row, f"{name} has: {match.text[:200]}")
@@ -158,6 +162,7 @@ class _RowFilter:
         (folder / f"{name}.jsonl").write_bytes(b"".join(entry.line for entry in kept))
         problems = [entry.problem for entry in kept]
         self._sets[name] = EvaluationSet(problems, self._settings.near_duplicate_threshold, self._corpora)
+        self._relatives_of[name] = RelativesOfSet(problems, self._relatives)
         self.overlap[name] = 0
         return len(kept)
 
@@ -167,7 +172,7 @@ class _RowFilter:
     def check_faults(self) -> None:
         for name, example in self._first_too_long.items():
             dropped, rows = self.dropped[name], self._rows[name]
-            faulty = dropped.total() - dropped[DUPLICATE] - dropped[OVERLAP]
+            faulty = dropped.total() - sum(dropped[reason] for reason in (*NOT_FAULTS, OVERLAP))
             if faulty > self._settings.max_rejected_share * rows:
                 raise InputError(
                     f"Dataset {name!r} loses {faulty:,} of {rows:,} rows, {dropped[TOO_LONG]:,} of them for a prompt "
@@ -185,12 +190,11 @@ class _RowFilter:
                 yield problem
 
     def _is_in(self, split: str, name: str, problem_id: str) -> bool:
-        return split_of(self._corpora[name].questions.placing_id(problem_id), self._settings) == split
+        return split_of(self._relatives.placing_id(name, problem_id), self._settings) == split
 
-    def _with_aliases(self, entry: IngestedRow) -> IngestedRow:
-        if not (aliases := self._corpora[entry.problem.dataset].aliases(entry.problem)):
+    def _marked(self, entry: IngestedRow) -> IngestedRow:
+        if (problem := self._relatives.marked(entry.problem)) is entry.problem:
             return entry
-        problem = replace(entry.problem, aliases=aliases)
         return entry._replace(problem=problem, line=json_line(problem))
 
     def _fits(self, problem: Problem) -> bool:
@@ -199,7 +203,8 @@ class _RowFilter:
 
     def _drop(self, entry: IngestedRow, reason: str, detail: str) -> None:
         self.dropped[entry.problem.dataset][reason] += 1
-        self.removals.remove(entry.problem, reason)
+        if reason != REPLACED:  # a correction thins no class
+            self.removals.remove(entry.problem, reason)
         self._rejects.write(entry_reject_line(entry, reason, detail))
 
 
@@ -225,4 +230,9 @@ def _check_sizes(settings: DataSettings, sizes: dict[str, int], row_filter: _Row
                 "; dropped: " + ", ".join(f"{count} {reason}" for reason, count in dropped.items()) if dropped else ""
             )
             remedy = f", or raise `data.{split}_share`" if split in ("holdout", "validation") else ""
-            raise InputError(f"No row is left for {split}{lost}. Add more distinct problems{remedy}.")
+            together = (
+                f"with one {settings.group_by}" if settings.group_by else "that differ only in a reference number"
+            )
+            raise InputError(
+                f"No row is left for {split}{lost}. Add more distinct problems{remedy}. Rows {together} count as one."
+            )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nudgeflow.config.data import Source
 from nudgeflow.config.prompt_template import PromptTemplate
@@ -15,7 +15,7 @@ from nudgeflow.data.layouts import KNOWN_COLUMNS, Layout, detect, layout_named
 from nudgeflow.data.layouts.cells import as_json, unpack
 from nudgeflow.data.prompts import check_template, with_prompt
 from nudgeflow.data.readers import read_file
-from nudgeflow.data.readers.folders import find_files
+from nudgeflow.data.readers.order import additions
 from nudgeflow.data.records import RawRow, Record, UnusableRowError, column_name
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
@@ -33,12 +33,22 @@ class Row:
     problem: Problem | None  # None when the row is unusable
     fault: UnusableRowError | None
     warning: str | None = None  # what was odd about its line
+    file: Path = Path()
+    addition: int = 0  # a higher one was added later
 
     @property
     def quoted(self) -> str:
         """The row as text, for a rejects file."""
         cells = self.record.get("source") if self.record.keys() == {"source"} else self.record
         return cells if isinstance(cells, str) else json.dumps(cells, ensure_ascii=False, default=str)
+
+
+class _OpenFile(NamedTuple):
+    path: Path
+    name: str
+    addition: int
+    layout: Layout | None
+    rows: Iterator[RawRow]
 
 
 def read_rows(path: Path, source: Source | None = None, template: PromptTemplate | None = None) -> Iterator[Row]:
@@ -48,7 +58,7 @@ def read_rows(path: Path, source: Source | None = None, template: PromptTemplate
 
 @dataclass
 class Dataset:
-    """Files and folders that are read as one, and so share their labels."""
+    """Files and folders that are read as one, and so share their labels. Each path is later than those before it."""
 
     paths: list[Path]
     source: Source
@@ -57,21 +67,23 @@ class Dataset:
     _parsers: dict[str, Callable[[Record], Problem]] = field(default_factory=dict)
 
     def rows(self) -> Iterator[Row]:
-        for name, layout, raw_rows in self._files():
-            for raw in raw_rows:
-                row = self._row(f"{name}, {raw.position}", raw, layout)
-                row.warning = raw.warning
+        for file in self._files():
+            for raw in file.rows:
+                row = self._row(f"{file.name}, {raw.position}", raw, file.layout)
+                row.warning, row.file, row.addition = raw.warning, file.path, file.addition
                 yield row
 
-    def _files(self) -> Iterator[tuple[str, Layout | None, Iterator[RawRow]]]:
+    def _files(self) -> Iterator[_OpenFile]:
         named = [*self.source.columns.values(), *(self.template.columns if self.template else ())]
         known = KNOWN_COLUMNS | {column_name(column).split(".")[0] for column in named}
-        for path in self.paths:
-            for file in find_files(path):
+        ordered = ((path, files) for path in self.paths for files in additions(path))
+        for addition, (path, files) in enumerate(ordered):
+            for file in files:
                 raw_rows = read_file(file, self.source, lambda names: len(known.intersection(names)))
                 head = list(islice(raw_rows, DETECTION_ROWS))
                 name = os.fsencode(file.name if file == path else file.relative_to(path)).decode(errors="replace")
-                yield name, self._layout_of(file, [row.record for row in head if not row.fault]), chain(head, raw_rows)
+                layout = self._layout_of(file, [row.record for row in head if not row.fault])
+                yield _OpenFile(file, name, addition, layout, chain(head, raw_rows))
 
     def _layout_of(self, file: Path, records: list[Record]) -> Layout | None:
         """The layout of most rows, so that a row with a cell missing is reported and not taken for another kind."""
@@ -121,9 +133,9 @@ class Dataset:
 
     def _records(self, layout: Layout) -> Iterator[Record]:
         """All that have the layout, read anew."""
-        for _, usual, raw_rows in self._files():
-            records = (self._arranged(raw.record) for raw in raw_rows if not raw.fault)
-            yield from (record for record in records if self._own_layout(record, usual) is layout)
+        for file in self._files():
+            records = (self._arranged(raw.record) for raw in file.rows if not raw.fault)
+            yield from (record for record in records if self._own_layout(record, file.layout) is layout)
 
     def _arranged(self, record: Record) -> Record:
         return with_prompt(_mapped(record, self.source), record, self.template)

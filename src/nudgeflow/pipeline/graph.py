@@ -23,7 +23,7 @@ State = Literal["datasets", "graders", "kept_splits", "training", "registry", "s
 EVERYTHING: tuple[str, ...] = ()
 # The data settings that only `validate` reads, and those that only `prepare` does.
 CHECKING = ("solutions_checked", "expectations", "on_drift")
-SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold")
+SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold", "group_by")
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ def run(context: Context) -> dict[str, Any]:
 
 def _prepare_episodes(context: Context, gym: GymEnvironment) -> dict[str, Any]:
     """Each variant of the environment is tried, so that none fails after training."""
+    if context.settings.data.group_by:
+        raise InputError("Demonstrations are split by episode, so `data.group_by` cannot apply. Remove it.")
     shapes = set()
     for options in [
         {},

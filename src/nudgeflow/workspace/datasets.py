@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from nudgeflow.config.action_codec import ActionRange
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
-from nudgeflow.data.readers.folders import describe_unread
+from nudgeflow.data.readers.folders import describe_unread, files_read
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.workspace.dvc_cache import check_restored, check_storable, store_folder, unstored_files
@@ -61,6 +61,62 @@ def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str
     return version
 
 
+def append_dataset(
+    workspace: Workspace, name: str, sources: Sequence[Path], review: Callable[[Path, Path], str]
+) -> tuple[str, str]:
+    """Add the files after all that the dataset holds. Returns its DVC hash, and what changed.
+
+    `review` is given a draft of the dataset and the new part of it. It says what changes, or raises InputError.
+    """
+    from nudgeflow.data.copying import copy_sources, ends_with, new_append_folder
+
+    _check_addition(workspace, name, sources)
+    folder = workspace.dataset(name)
+    with workspace.lock(f"add-{name}"), tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+        if not folder.exists() and _pointer(workspace, name).exists():
+            _restore(workspace, name)
+        draft = appended = Path(scratch, "draft")
+        if folder.exists():
+            _check_recorded(workspace, name)
+        if has_files := folder.exists() and any(files_read(folder)):
+            shutil.copytree(folder, draft, copy_function=shutil.copyfile)
+            appended = new_append_folder(draft)
+        elif folder.exists() and any(folder.iterdir()):
+            raise InputError(f"data/{name} holds no data files to append to. To replace it, leave out --append.")
+        else:
+            draft.mkdir()
+        try:
+            unread = copy_sources(sources, appended)
+            if has_files and ends_with(folder, appended):
+                return _track(workspace, name), "Nothing changes: these are the files that were added last."
+            _check_named_files_are_read(sources, unread)
+            changes = review(draft, appended)
+        except InputError as error:  # the draft is gone by the time that this is read
+            cause = str(error).replace(f"{appended}/", "").replace(f"{appended.name}/", "")
+            raise InputError(f"{cause.replace(str(draft), f'data/{name}')} data/{name} is as it was.") from error
+        with _replacing(folder, draft, Path(scratch, "old")):
+            version = _track(workspace, name)
+    if unread:
+        print(f"warning: {describe_unread('what was appended', unread)}", file=sys.stderr)
+    return version, changes + (f" They are in data/{name}/{appended.name}." if has_files else "")
+
+
+def has_dataset(workspace: Workspace, name: str) -> bool:
+    """On disk, or where DVC can restore it from."""
+    return workspace.dataset(name).is_dir() or _pointer(workspace, name).exists()
+
+
+def is_generated_sample(workspace: Workspace, sample: SampleDataSettings) -> bool:
+    """Whether data/sample holds nothing of the user's own."""
+    folder = workspace.dataset(SAMPLE_DATASET)
+    if not folder.exists() or _sample_settings(workspace):
+        return True
+    # A clone has the files from DVC, and no record of having generated them.
+    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+        _write_sample(Path(scratch), sample)
+        return digest_files(Path(scratch)) == digest_files(folder)
+
+
 def track_dataset(workspace: Workspace, name: str) -> str:
     """The DVC hash of the dataset as it is now. Edits are recorded first, so the hash can always be restored."""
     recorded = _recorded(workspace, name)
@@ -101,21 +157,11 @@ def provide_datasets(workspace: Workspace, settings: Settings) -> None:
 
 def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
     """Write data/sample if it is absent, or was generated from other settings. A user's own files are left alone."""
-    from nudgeflow.data.generator import write_sample_data
-
     folder = workspace.dataset(SAMPLE_DATASET)
     with workspace.lock("sample"):
         if folder.exists() and _sample_settings(workspace) in (None, sample.model_dump()):
             return
-        if sample.style == "gridworld":
-            from nudgeflow.data.demonstrations.files import write_demonstrations
-            from nudgeflow.envs.gridworld import expert_steps
-
-            fresh = workspace.state("tmp") / "demonstrations.parquet"
-            write_demonstrations(fresh, expert_steps(sample.rows, sample.seed * sample.rows), ActionRange(discrete=4))
-        else:
-            fresh = workspace.state("tmp") / "problems.jsonl"
-            write_sample_data(fresh, sample.style, sample.rows, sample.seed)
+        fresh = _write_sample(workspace.state("tmp"), sample)
         folder.mkdir(parents=True, exist_ok=True)
         for old in {*folder.iterdir()} - {folder / fresh.name}:  # of another style
             old.unlink()
@@ -149,6 +195,21 @@ def open_dvc(workspace: Workspace) -> Iterator[Any]:
 
 def _pointer(workspace: Workspace, name: str) -> Path:
     return workspace.dataset(f"{name}.dvc")
+
+
+def _write_sample(folder: Path, sample: SampleDataSettings) -> Path:
+    from nudgeflow.data.generator import write_sample_data
+
+    if sample.style == "gridworld":
+        from nudgeflow.data.demonstrations.files import write_demonstrations
+        from nudgeflow.envs.gridworld import expert_steps
+
+        file = folder / "demonstrations.parquet"
+        write_demonstrations(file, expert_steps(sample.rows, sample.seed * sample.rows), ActionRange(discrete=4))
+    else:
+        file = folder / "problems.jsonl"
+        write_sample_data(file, sample.style, sample.rows, sample.seed)
+    return file
 
 
 def _sample_record(workspace: Workspace) -> Path:
@@ -228,6 +289,24 @@ def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) ->
             raise InputError(f"{source} contains the workspace. Name the data files, or their own folder.")
         if names.count(source.name) > 1:
             raise InputError(f"Two of the files are called {source.name}. Rename one.")
+
+
+def _check_recorded(workspace: Workspace, name: str) -> None:
+    """After `git pull` the folder may be behind its pointer, and appending to it would undo a colleague's append."""
+    recorded = _recorded(workspace, name)
+    if recorded is None or (name == SAMPLE_DATASET and _sample_settings(workspace)):
+        return
+    with open_dvc(workspace) as repo:
+        if store_folder(repo, workspace.dataset(name)) != recorded:
+            raise InputError(
+                f"data/{name} is not the version that data/{name}.dvc records. Before you append, run "
+                f"`dvc pull data/{name}` to get that version, or `dvc add data/{name}` to keep the folder as it is."
+            )
+
+
+def _check_named_files_are_read(sources: Sequence[Path], unread: Sequence[str]) -> None:
+    if skipped := [source.name for source in sources if source.name in unread]:
+        raise InputError(f"{skipped[0]} cannot be read as rows. `nudgeflow data check` on it says why.")
 
 
 def _restore(workspace: Workspace, name: str) -> None:

@@ -11,6 +11,7 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "metadata.json"}
 SET_ASIDE = (".", "_", "~$")  # how hidden files, Spark's working files and Excel's locks begin
 INCLUDE_LIST = ".nudgeflow-include"  # the files and folders beside it that are read whatever they are called
+ORDER_LIST = ".nudgeflow-order"  # the files and folders beside it, in the order that they were added
 APPS_FILES = {
     "question": "question.txt",
     "input_output": "input_output.json",
@@ -49,6 +50,7 @@ def files_read(folder: Path) -> Iterator[Path]:
         else:
             yield entry
     yield from folder.rglob(INCLUDE_LIST)
+    yield from folder.rglob(ORDER_LIST)
 
 
 def include(folder: Path, names: Sequence[str]) -> None:
@@ -112,7 +114,7 @@ def _entries(folder: Path, parents: Sequence[Path] = ()) -> Iterator[tuple[Path,
         is_read = (entry.name in included or is_read_by_name(entry)) and not leads_back(entry, parents)
         if is_read and entry.is_dir():
             yield from _entries(entry, parents)
-        elif entry.name != INCLUDE_LIST:
+        elif entry.name not in (INCLUDE_LIST, ORDER_LIST):
             yield entry, is_read
 
 

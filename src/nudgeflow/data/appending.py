@@ -1,0 +1,157 @@
+"""What appended files change in a dataset, and whether they can be read like the rest of it."""
+
+import tempfile
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from nudgeflow.config.data import DataSettings
+from nudgeflow.data.duplicates import CONFLICT, REPLACED, DuplicateIndex
+from nudgeflow.data.file_columns import FileColumns
+from nudgeflow.data.readers.folders import listed
+from nudgeflow.data.readers.order import additions
+from nudgeflow.data.records import column_name
+from nudgeflow.data.rows import Dataset, Row
+from nudgeflow.system.errors import InputError
+
+MANY_NEW_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Each appended row is counted once."""
+
+    new: int
+    corrected: int
+    repeated: int
+    faulty: int
+    new_labels: tuple[str, ...]
+
+    def describe(self) -> str:
+        faulty = f", {self.faulty:,} faulty (`nudgeflow data check` says why)" if self.faulty else ""
+        labels = f" New labels: {listed(self.new_labels)}." if self.new_labels else ""
+        return f"Rows: {self.new:,} new, {self.corrected:,} corrected, {self.repeated:,} repeated{faulty}.{labels}"
+
+
+class _File:
+    def __init__(self, has_own_prompt: bool) -> None:
+        self.columns = FileColumns(has_own_prompt)
+        self.rows: list[int] = []  # the usable ones, by their number in the dataset
+        self.golds = Counter[str]()  # of a general task
+        self.has_labels = False
+        self.unusable = 0
+        self.first_fault = ""
+
+    def see(self, row: Row, number: int) -> None:
+        if problem := row.problem:
+            self.rows.append(number)
+            self.columns.see(row.record, problem)
+            if problem.kind == "general" and not problem.lettered:
+                self.golds[problem.gold_text] += 1
+                self.has_labels |= bool(problem.choices)
+        elif row.fault:
+            self.unusable += 1
+            self.first_fault = self.first_fault or f"{row.place}: {row.fault.reason}; {row.fault.detail}"
+
+
+def review_append(dataset: Dataset, appended: Path, name: str, settings: DataSettings) -> Changes:
+    """`dataset` is one folder, which ends with the files under `appended`. Raises InputError if one does not fit."""
+    has_own_prompt = not (dataset.template and dataset.template.columns != ["prompt"])
+    has_own_prompt &= "prompt" not in dataset.source.columns
+    files: dict[Path, _File] = defaultdict(lambda: _File(has_own_prompt))
+    before, after = DuplicateIndex(), DuplicateIndex()
+    new_files = {path: files[path] for addition in additions(appended) for path in addition}
+    for row in dataset.rows():
+        files[row.file].see(row, len(after.places))
+        if row.problem:
+            after.add(row.problem, row.place, row.addition)
+            if row.file not in new_files:
+                before.add(row.problem, row.place, row.addition)
+    old_files = [file for path, file in files.items() if path not in new_files and file.rows]
+    known_ids = {before.problem_id(row) for row in range(len(before.places))}
+    for path, file in new_files.items():
+        has_new_rows = not known_ids.issuperset(map(after.problem_id, file.rows))
+        group_by = settings.group_by if has_new_rows and name in settings.train_names else None
+        if cause := _unreadable(file, settings) or _unlike(file, old_files) or _ungrouped(file, group_by):
+            raise InputError(f"{path} was not appended: {cause.replace('.NAME.', f'.{name}.')}.")
+    labels = {label for file in new_files.values() if file.has_labels for label in file.golds}
+    counts = _count(before, after)
+    return Changes(
+        new=counts["new"],
+        corrected=counts["corrected"],
+        repeated=counts["repeated"],
+        faulty=counts["faulty"] + sum(file.unusable for file in new_files.values()),
+        new_labels=tuple(sorted(labels.difference(*(file.golds for file in old_files)))),
+    )
+
+
+def review_demonstrations(dataset: Path, appended: Path) -> str:
+    """Episodes only accumulate. Reading them all shows that they share one codec."""
+    from nudgeflow.data.demonstrations.ingest import ingest_demonstrations
+
+    with tempfile.TemporaryDirectory() as scratch:
+        counts = ingest_demonstrations({"all": dataset, "new": appended}, Path(scratch))["datasets"]["new"]
+    if not counts["kept"]:
+        raise InputError(f"No appended step is usable: {', '.join(counts['dropped']) or 'there are none'}.")
+    return f"Steps: {counts['kept']:,} new, {counts['rows'] - counts['kept']:,} faulty."
+
+
+def _count(before: DuplicateIndex, after: DuplicateIndex) -> Counter[str]:
+    """The appended rows, by what they do to the rows that stood before."""
+    standing = [row for row in range(len(before.places)) if not before.fault(row)]
+    replaced = Counter(after.problem_id(row) for row in standing if _reason(after, row) == REPLACED)
+    still_kept = Counter(after.problem_id(row) for row in range(len(after.places)) if not after.fault(row))
+    added = still_kept - Counter(map(before.problem_id, standing))
+    counts = Counter[str]()
+    for row in range(len(before.places), len(after.places)):
+        key = after.problem_id(row)
+        if _reason(after, row) == CONFLICT:
+            counts["faulty"] += 1
+        elif replaced[key]:
+            replaced[key] -= 1
+            counts["corrected"] += 1
+        elif added[key]:
+            added[key] -= 1
+            counts["new"] += 1
+        else:
+            counts["repeated"] += 1
+    return counts
+
+
+def _reason(index: DuplicateIndex, row: int) -> str | None:
+    return fault.reason if (fault := index.fault(row)) else None
+
+
+def _unreadable(file: _File, settings: DataSettings) -> str | None:
+    """Judged alone, as a large dataset would hide a week that is mostly lost."""
+    rows = len(file.rows) + file.unusable
+    if not rows:
+        return "it has no rows. Give a file with a row for each problem, under a header if a table"
+    if not file.rows:
+        return f"none of its {rows:,} rows is usable. {file.first_fault}"
+    if file.unusable > settings.max_rejected_share * rows:
+        remedy = "Correct them, or raise `data.max_rejected_share`"
+        return f"{file.unusable:,} of its {rows:,} rows are faulty, such as {file.first_fault}. {remedy}"
+    return None
+
+
+def _unlike(file: _File, old_files: list[_File]) -> str | None:
+    differences = [file.columns.difference_from(old.columns) for old in old_files]
+    if differences and all(differences):
+        return differences[-1]
+    old_labels = sum((old.golds for old in old_files), Counter[str]())
+    if not old_labels or old_labels.total() < 3 * len(old_labels):  # they are no classes, or too few to tell
+        return None
+    gold, unknown = file.columns.gold, file.golds.keys() - old_labels.keys()
+    if len(unknown) >= max(MANY_NEW_LABELS, len(file.rows) / 2):
+        return "most of its golds occur once, where the dataset has labels. Check that its columns match its header"
+    if unknown and unknown == file.golds.keys() and all(gold != old.columns.gold for old in old_files):
+        usual = old_files[-1].columns.gold
+        return f"its gold would be `{gold}`, which has none of the dataset's labels. Put the labels in `{usual}`"
+    return None
+
+
+def _ungrouped(file: _File, group_by: str | None) -> str | None:
+    if group_by and column_name(group_by) not in file.columns.filled:
+        return f"it has no `{group_by}`, which `data.group_by` names. Add that column, empty where it is not known"
+    return None

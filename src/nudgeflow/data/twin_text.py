@@ -30,15 +30,15 @@ _CODE = r"(?:[a-z]{1,5}-?)?\d[a-z\d]{0,30}(?:-[a-z]{0,5}\d[a-z\d]{0,30}){0,6}"
 _WHOLE = r"(?![\w%]|[.,:/]\d)"  # and not the start of an amount, a time or a date
 REFERENCE = re.compile(
     rf"""
-    (?<![\w\#$€£-])(?:
+    (?P<bracket>[(\[])?(?<![\w\#$€£-])(?:
         (?:(?:my|our|your|the)\ )?(?:{_THING}\ )?ref(?:erence|\.)?{_MARK}?{_LINK}(?P<labelled>{_CODE})
         | (?P<thing>(?:(?:my|our|your|the)\ )?{_THING})
           (?:{_MARK}{_LINK}|\ ?\#\ ?|{_LINK}(?=[a-z-]{{0,6}}\d{{4}}))(?P<named>{_CODE})
         | (?P<alone>\#\d{{4,}}|(?-i:[A-Z]{{2,5}})-\d{{5,}}|(?:^|(?<=[.!?]\ ))\d{{5,}}(?=[.:]?[\ \t]*$))
-    ){_WHOLE}""",
+    ){_WHOLE}(?(bracket)[)\]])""",
     re.I | re.M | re.X,
 )
-CLAUSE_START, CLAUSE_END = re.compile(r"(?:^|[.,:;!?(\[\n])\s*\Z"), re.compile(r"[ \t]*(?:[.,:;!?)\]\n]|\Z)")
+CLAUSE_START, CLAUSE_END = re.compile(r"(?:^|[.,:;!?\n])\s*\Z"), re.compile(r"[ \t]*(?:[.,:;!?\n]|\Z)")
 SENTENCE_END = re.compile(r"[.!?:]+\s+|\n\s*|[\u3002\uff1f\uff01]")
 DIGIT = re.compile(r"\d")
 WORD = re.compile(r"[^\W\d_]+")
@@ -59,15 +59,14 @@ def after_openings(problem: Problem, text: str) -> Iterator[str]:
     """The text without its first short sentence, and without its second. These may only be an opening."""
     start = found = 0
     for end in SENTENCE_END.finditer(text) if _is_prose(problem) else ():
-        opening, rest = text[start : end.start()], text[end.end() :]
-        start = end.end()
+        opening, start = text[start : end.start()], end.end()
         if DIGIT.search(opening) or (words := _word_count(opening)) > MAX_OPENING_WORDS:
             return
         if words:
-            if found == MAX_OPENINGS or _word_count(rest) < max(MIN_WORDS_AFTER_OPENING, words):
+            if found == MAX_OPENINGS or _word_count(text[start:]) < max(MIN_WORDS_AFTER_OPENING, words):
                 return
             found += 1
-            yield rest
+            yield text[start:]
 
 
 def _is_prose(problem: Problem) -> bool:
@@ -82,7 +81,7 @@ def _without_reference(found: re.Match[str], gold: str) -> str:
     before = found.string[max(found.start() - 8, 0) : found.start()]
     is_clause = CLAUSE_START.search(before) and CLAUSE_END.match(found.string, found.end())
     # "Order 123." says nothing else, but "my order 123 is late" is about an order.
-    return " " if is_clause else f"{found['thing'] or ''} "
+    return " " if is_clause or found["bracket"] else f"{found['thing'] or ''} "
 
 
 def _word_count(text: str) -> int:

@@ -2,10 +2,17 @@ import json
 from pathlib import Path
 
 import pytest
+from inprocess import InProcess
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.ingest import ingest
 from nudgeflow.data.prepare import prepare
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    """A new workspace, to copy."""
+    return InProcess.init(tmp_path_factory.mktemp("template")).root
 
 
 @pytest.fixture

@@ -50,11 +50,6 @@ class Team(InProcess):
         return parse_settings(read_params(self.params)).data.train_names
 
 
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    return InProcess.init(tmp_path_factory.mktemp("template")).root
-
-
 @pytest.fixture
 def team(template, tmp_path):
     return Team(Path(shutil.copytree(template, tmp_path / "team")))
@@ -117,6 +112,7 @@ def test_a_file_that_does_not_fit_is_refused_with_the_cause(team):
         ("subject,body,priority", [("Hi", "x", "low")], "its gold would be `priority`, and the dataset's is `team`"),
         ("subject,body,team,label", [("Hi", "x", "a", "b")], "its gold would be `label`"),
         ("subject,body,sentiment", [("Hi", "x", "sad")], "none of the dataset's labels"),
+        ("subject,body,team", [("Hi", "", "a")], "its `body`, which holds the dataset's prompts, is empty"),
         ("body,team", [("x", "a")], "it has no `subject`"),
         ("subject,body,context,team", [("Hi", "x", "y", "a")], "its `context` would be part of its prompts"),
         ("subject,body,team", [("Hi", "a", f"my {'x' * n}") for n in range(1, 30)], "most of its golds occur once"),

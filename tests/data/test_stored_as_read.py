@@ -31,11 +31,6 @@ find .dvc/cache -type f | wc -l
 """
 
 
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    return InProcess.init(tmp_path_factory.mktemp("template")).root
-
-
 @pytest.fixture
 def shell(template, tmp_path):
     return InProcess(Path(shutil.copytree(template, tmp_path / "team")))

@@ -271,7 +271,9 @@ def test_swapping_the_dataset_reruns_what_depends_on_it(shell, first, tmp_path):
         for row in read_json_lines(tmp_path / "new.jsonl")
     ]
     (tmp_path / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    params = (shell.root / "params.yaml").read_text()
     shell("nudgeflow", "data", "add", "new", str(tmp_path / "new.jsonl"))
+    (shell.root / "params.yaml").write_text(params)  # the later tests train on the sample
     run = shell.run("data.train=new", "rl.phases=[{method: grpo, steps: 1}]")
     assert ran(run) == [*STAGES[:4], "rl:grpo", *STAGES[-4:]]
     assert any("SFT was skipped" in note for note in run["notes"])

@@ -106,7 +106,7 @@ def _copy_of(problem: Problem, addition: int) -> _Copy:
     teaches = 0
     if problem.has_target:
         teaches = 1 if gold and not problem.reply and gold_key(problem.solution or "") == gold else 2
-    content = hash((teaches, problem.solution, tests, repr((problem.reply, problem.columns))))
+    content = hash((teaches == 2 and problem.solution, teaches, tests, repr((problem.reply, problem.columns))))
     pair = (problem.solution, problem.rejected) if problem.rejected else ()
     return _Copy(_key(problem, pair), addition, gold, hash(reference) if reference else 0, teaches, content)
 

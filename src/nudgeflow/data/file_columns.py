@@ -52,6 +52,8 @@ class FileColumns:
         for role, new, old in roles:
             if new and old and new != old and (old in self.filled or new in earlier.filled):
                 return f"its {role} would be `{new}`, and the dataset's is `{old}`. Rename or remove `{new}`"
+        if earlier.filled[self.prompt] and not self.filled[self.prompt]:
+            return f"its `{self.prompt}`, which holds the dataset's prompts, is empty. Export it again"
         if missing := earlier._joined().difference(self.filled):
             return f"it has no `{min(missing)}`, which is part of the dataset's prompts. Add that column"
         if extra := self._joined().difference(earlier.filled):

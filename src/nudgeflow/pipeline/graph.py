@@ -25,7 +25,7 @@ EVERYTHING: tuple[str, ...] = ()
 ALL_SETS: tuple[str, ...] = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
 # The data settings that only `validate` reads, and those that only `prepare` does.
 CHECKING = ("solutions_checked", "expectations", "on_drift")
-SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold")
+SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold", "group_by")
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def test_the_report_lists_new_rows_that_the_champion_is_sure_are_wrong(shell):
 
 
 def test_a_file_that_replaces_the_data_starts_anew_and_has_forgotten(shell):
-    add(shell, tickets(300, ("pay", "ship", "law"), seed=1))
+    add(shell, tickets(300, ("pay", "ship", "law", "law"), seed=1))
     run = shell.run()
     gate = run["gate"]
     assert result_of(run, "start") == {"skipped": True} and any("no longer has" in note for note in run["notes"])

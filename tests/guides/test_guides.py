@@ -108,7 +108,7 @@ def test_a_researcher_works_from_the_clone(shell):
 
 
 def test_a_csv_of_tickets_becomes_a_served_model_in_six_commands(shell):
-    text = (ROOT / "docs/guides/tickets.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/guides/tickets.md").read_text(encoding="utf-8").partition("## The second week")[0]
     script = "".join(body for kind, body in BLOCK.findall(text) if kind == "sh")
     assert len(re.findall(r"^[a-z]", script, re.M)) <= 6
     del shell.environment["HF_HUB_OFFLINE"]  # the guide trains a pretrained model

@@ -18,6 +18,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.action_chat import ActionChat, chat_for
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import is_multimodal, load_model, model_at
+from nudgeflow.models.portability import make_portable
 from nudgeflow.models.size import export_precision
 from nudgeflow.models.source import ADAPTER_FOLDER, model_file
 from nudgeflow.models.tool_calls import declare_calls
@@ -26,6 +27,7 @@ from nudgeflow.system.files import write_json
 Weights = Iterable[tuple[str, Tensor]]
 
 SHARD_BYTES = 2 * 10**9
+FLATTENED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -43,7 +45,7 @@ def save_model(model: Any, weights: Weights | Mapping[str, Tensor], chat: Chat, 
     for shard in _shards(_by_layer(model, ((name, tensor.cpu()) for name, tensor in pairs))):
         dtype = dtype or next(tensor.dtype for tensor in shard.values() if tensor.is_floating_point())
         # It turns the names and layouts back into those of the model's files.
-        model.save_pretrained(folder, state_dict=shard, max_shard_size="1000GB")
+        model.save_pretrained(folder, state_dict=_with_towers_nested(model, shard), max_shard_size="1000GB")
         parts.append((folder / "model.safetensors").rename(folder / f"model.safetensors.{len(parts)}"))
     _name_shards(parts)
     model.config.dtype = dtype  # transformers wrote that of the parameters, which may be frozen in bfloat16
@@ -56,6 +58,7 @@ def save_model(model: Any, weights: Weights | Mapping[str, Tensor], chat: Chat, 
     for name in PROCESSOR_FILES if is_multimodal(model.config) and not isinstance(chat, ActionChat) else ():
         if source := model_file(chat.source.name, chat.source.revision, name):
             shutil.copyfile(source, folder / name)
+    make_portable(folder)
 
 
 def as_stored(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
@@ -69,6 +72,14 @@ def _by_layer(model: Any, weights: Weights) -> Iterator[dict[str, Tensor]]:
     untied = (pair for pair in weights if pair[0] not in model.all_tied_weights_keys)
     for _, pairs in groupby(untied, key=lambda pair: re.sub(r"(\.\d+)\..*|\.\w+$", r"\1", pair[0], count=1)):
         yield dict(pairs)
+
+
+def _with_towers_nested(model: Any, shard: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers 5 reads a tower's weights with or without this level in their names. Without it, 4 draws its own."""
+    for tower in (name for name, module in model.named_modules() if type(module).__name__ in FLATTENED_TOWERS):
+        flat = re.compile(rf"^{re.escape(tower)}\.(?!vision_model\.)")
+        shard = {flat.sub(f"{tower}.vision_model.", name): tensor for name, tensor in shard.items()}
+    return shard
 
 
 def _shards(layers: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

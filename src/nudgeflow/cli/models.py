@@ -21,7 +21,8 @@ from nudgeflow.workspace.repository import Workspace
 
 def import_model(arguments: argparse.Namespace) -> None:
     from nudgeflow.pipeline.named_models import as_place, model_settings, refuse_version
-    from nudgeflow.training.export import export_model, weights_sha256
+    from nudgeflow.training.checked_export import export_checked
+    from nudgeflow.training.export import weights_sha256
 
     exit_on_sigterm()
     refuse_version(arguments.model)
@@ -31,7 +32,7 @@ def import_model(arguments: argparse.Namespace) -> None:
     origin, before = {"name": model.name, "fingerprint": fingerprint(model.name, model.revision)}, registry.champion()
     with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
         folder = Path(scratch, "model")
-        export_model(model, None, folder, settings.export.dtype)
+        export_checked(model, folder, settings.export.dtype)
         version = import_champion(registry, settings, folder, origin, weights_sha256(folder))
     print(f"{arguments.model} is version {version.version}, and models:/{registry.name}@{ALIAS}.")
     if model.prompt_template or model.system_prompt:

@@ -16,6 +16,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.baked_prompt import with_prompt, without_prompt
 from nudgeflow.models.control_tokens import any_of, control_tokens, role_markers
 from nudgeflow.models.loading import load_config, load_tokenizer, under_adapters
+from nudgeflow.models.merging import tokens_needed
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.tool_turns import Tools, ToolTurns
 from nudgeflow.problem import Message, Problem
@@ -209,13 +210,15 @@ def _own_template(tokenizer: Any) -> str:
 
 def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None, float]:
     """The stop ids, the context length and the number of tokens that a model's files declare."""
-    if (model := under_adapters(model)).name in BUILTIN:
+    if (base := under_adapters(model)).name in BUILTIN:
         return [], 8192, math.inf
-    config, stops = load_config(model).get_text_config(), None
+    config, stops = load_config(base).get_text_config(), None
     with contextlib.suppress(OSError):  # the file is optional
-        stops = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
+        stops = GenerationConfig.from_pretrained(base.name, revision=base.revision or "main").eos_token_id
     length = getattr(config, "max_position_embeddings", None)
-    return [stops] if isinstance(stops, int) else list(stops or []), length, getattr(config, "vocab_size", math.inf)
+    tokens: Any = getattr(config, "vocab_size", math.inf)
+    tokens = tokens if base == model else tokens_needed(model, tokens)
+    return [stops] if isinstance(stops, int) else list(stops or []), length, tokens
 
 
 def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) -> None:

@@ -1,6 +1,5 @@
 """Loads the weights and the tokenizer that a `ModelSettings` names."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from transformers import (
 
 from nudgeflow.config.action_codec import CODEC_FILE, ActionCodec, ActionModel
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.merging import merge_adapter
 from nudgeflow.models.source import BUILTIN, VISION, adapter_base, model_file
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.system.errors import InputError
@@ -95,8 +95,8 @@ def stored_dtype(model: ModelSettings) -> torch.dtype:
 
 def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
     """A PEFT adapter is merged into its base."""
-    if base := adapter_base(model.name, model.revision):
-        return _merged(model, model.model_copy(update={"name": base[0], "revision": base[1]}), dtype)
+    if (base := under_adapters(model)) != model:
+        return merge_adapter(load_model(base, dtype), model)
     if model.name not in BUILTIN:
         return _from_pretrained(auto_class(load_config(model)), model, dtype=dtype).eval()
     tiny = tiny_model(model.name).eval()
@@ -105,19 +105,12 @@ def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
     return tiny
 
 
-def _merged(adapter: ModelSettings, base: ModelSettings, dtype: torch.dtype) -> Any:
-    from peft import PeftModel
-
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")  # or it would be merged as zeros
-            adapted = PeftModel.from_pretrained(load_model(base, dtype), adapter.name, revision=adapter.revision)
-        return adapted.merge_and_unload().requires_grad_(True).eval()
-    except (AttributeError, RuntimeError, UserWarning, ValueError) as error:
-        raise InputError(
-            f"The adapter {adapter.name} cannot be merged into its base {base.name}: {str(error)[:300]} "
-            "Merge it with PEFT yourself, and name the folder that you save."
-        ) from error
+def load_whole(model: ModelSettings, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """A model that is no adapter, and the weights that its files lack, which transformers has drawn at random."""
+    if model.name in BUILTIN:
+        return load_model(model, dtype), []
+    loaded, report = _from_pretrained(auto_class(load_config(model)), model, dtype=dtype, output_loading_info=True)
+    return loaded.eval(), sorted(report["missing_keys"])
 
 
 def _from_pretrained(auto: Any, model: ModelSettings, **options: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import gc
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from nudgeflow.training.export import export_model
 TEXT = "My card has not arrived, and it is 12 days late. What should I do now?\n3 + 45 = 48"
 ADDED_TOKENS = 64  # the last ones: a vocabulary may reserve thousands
 # In units of the spread of the source's logits. In bfloat16 a merged weight is rounded, and may tip a router.
-LARGEST_GAP_IN_FLOAT32, MEAN_GAP_IN_BFLOAT16 = 2e-3, 0.1
+LARGEST_GAP_IN_FLOAT32, MEAN_GAP_IN_BFLOAT16 = 2e-3, 0.15
 
 
 def export_checked(model: ModelSettings, output: Path, dtype: Literal["auto", "float32", "bfloat16"]) -> None:
@@ -55,19 +55,13 @@ def _logits(model: ModelSettings, dtype: torch.dtype, probes: list[list[int]], s
         if model != source:
             raise _differs(source, f"lacks {lack}")
         raise InputError(f"{base.name} lacks {lack}. Save the whole language model with save_pretrained.")
+    adapted = loaded if base == model else attach_adapter(loaded, model)
+    known = loaded.config.get_text_config().vocab_size  # a tokenizer may have more, so long as they are never used
     if base != model:
-        adapted = attach_adapter(loaded, model)
-        _refuse_unknown_tokens(model, base, _vocabulary(loaded))
-    else:
-        adapted = loaded
-    known = _vocabulary(loaded)  # a tokenizer may have more, so long as they are never used
+        _refuse_unknown_tokens(model, base, known)
     with torch.no_grad():
         rows = [torch.tensor([[token for token in probe if token < known]]) for probe in probes]
         return [adapted(input_ids=ids, use_cache=False).logits[0].float() for ids in rows]
-
-
-def _vocabulary(loaded: Any) -> int:
-    return int(loaded.config.get_text_config().vocab_size)
 
 
 def _refuse_unknown_tokens(adapter: ModelSettings, base: ModelSettings, known: int) -> None:

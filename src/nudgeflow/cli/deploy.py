@@ -7,6 +7,7 @@ from nudgeflow.cli.prefect_server import prefect_api
 from nudgeflow.cli.services import check_prefect
 from nudgeflow.executors.variables import require_servers
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.redaction import holds_secret, without_credentials
 from nudgeflow.workspace.datasets import provide_datasets
@@ -14,6 +15,7 @@ from nudgeflow.workspace.revision import resolve_revision
 
 
 def deploy(arguments: argparse.Namespace) -> None:
+    exit_on_sigterm()
     pipeline = Pipeline.load(arguments.overrides)
     _check_arguments(pipeline, arguments)
     with prefect_api(pipeline.workspace, scheduling=True) as wait_for_server:
@@ -36,7 +38,6 @@ def deploy(arguments: argparse.Namespace) -> None:
         address = without_credentials(os.environ["PREFECT_API_URL"])
         print(f"To run it now: PREFECT_API_URL={address} prefect deployment run {name}", flush=True)
         if arguments.serve:
-            print("Serving. Ctrl-C stops it.", flush=True)
             deployments.serve_schedule(pipeline.settings)
 
 

@@ -1,23 +1,20 @@
 """Tells a Prefect server about the flows, and runs the schedule on one machine."""
 
-import asyncio
 import shlex
-import signal
 import sys
-import time
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-import psutil
 from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
-from prefect.workers.process import ProcessWorker
 
+from nudgeflow.cli.schedule_worker import work_until_stopped
 from nudgeflow.cli.trigger import provide_trigger
+from nudgeflow.cli.waiting_runs import settle_waiting_runs
 from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.config.settings import Settings
 from nudgeflow.executors.pool.job_templates import ENTRY, job_variables
@@ -68,19 +65,24 @@ def deploy_stages(settings: Settings) -> None:
 
 
 def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSchedule | None) -> str:
-    """Returns the deployment's name. Any schedule that it had is replaced."""
+    """Returns the deployment's name. Any schedule that it had is replaced, with its overdue runs."""
     name, pool = pipeline.settings.tracking.model_name, schedule_pool(pipeline.settings)
     with get_client(sync_client=True) as client:
         provide_pool(client, pool, "process")
+        parameters, before = {"workspace": str(pipeline.workspace.root), "overrides": overrides}, {}
+        with suppress(ObjectNotFound):
+            before = client.read_deployment_by_name(f"{scheduled_retrain.name}/{name}").parameters
         deployment = _deploy(
             client,
             scheduled_retrain,
             name,
             work_pool_name=pool,
             schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule else [],
-            parameters={"workspace": str(pipeline.workspace.root), "overrides": overrides},
+            parameters=parameters,
             job_variables={"command": shlex.join([sys.executable, *ENTRY])},
         )
+        if cancelled := settle_waiting_runs(client, deployment, schedule, before, parameters):
+            print(f"Cancelled {cancelled} overdue run{'s' * (cancelled > 1)} of the earlier schedule.", file=sys.stderr)
         provide_trigger(name, deployment)
         if client.read_deployment(deployment).paused:
             print("The deployment is paused, and stays so. Resume it in Prefect's UI.", file=sys.stderr)
@@ -89,35 +91,7 @@ def deploy_schedule(pipeline: Pipeline, overrides: list[str], schedule: CronSche
 
 def serve_schedule(settings: Settings) -> None:
     """Be the schedule's worker, until SIGINT or SIGTERM."""
-    stop_seconds = settings.executor.grace_seconds + RECORDING_SECONDS
-    asyncio.run(_work_until_stopped(ProcessWorker(schedule_pool(settings)), stop_seconds))
-
-
-async def _work_until_stopped(worker: ProcessWorker, stop_seconds: float) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    working, stop = asyncio.create_task(worker.start(printer=lambda *_: None)), asyncio.create_task(signals.get())
-    await asyncio.wait([working, stop], return_when=asyncio.FIRST_COMPLETED)
-    if stop.done():
-        # A worker that stops kills its runs outright, so they go first. Ctrl-C has reached them already.
-        for run in _runs() if stop.result() == signal.SIGTERM else []:
-            with suppress(psutil.NoSuchProcess):
-                run.terminate()
-        deadline = time.monotonic() + stop_seconds
-        while _runs() and signals.empty() and time.monotonic() < deadline:
-            await asyncio.sleep(0.2)
-        working.cancel()
-    with suppress(asyncio.CancelledError):
-        await working
-
-
-def _runs() -> list[psutil.Process]:
-    runs = []
-    for child in psutil.Process().children():
-        with suppress(psutil.NoSuchProcess):
-            runs += [child] if child.cmdline()[1:] == ENTRY else []
-    return runs
+    work_until_stopped(schedule_pool(settings), settings.executor.grace_seconds + RECORDING_SECONDS)
 
 
 def _deploy(client: SyncPrefectClient, flow: Flow[..., Any], name: str, **options: Any) -> UUID:

@@ -17,6 +17,7 @@ from nudgeflow.system.processes import die_with_parent
 from nudgeflow.workspace.repository import Workspace
 
 START_SECONDS = 300
+STOP_SECONDS = 10
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def prefect_api(workspace: Workspace, scheduling: bool = False) -> Iterator[Call
     finally:
         server.terminate()
         try:
-            server.wait(10)
+            server.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             server.kill()
 

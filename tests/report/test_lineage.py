@@ -123,8 +123,13 @@ def test_a_person_clicks_from_the_version_to_its_dataset_and_its_report(shell, r
         version.screenshot(path=tmp_path / "version.png")
 
         with follow(version, "mine") as page:
+            expect(page.frame_locator("iframe").get_by_role("row", name="mine.jsonl 600")).to_be_visible()
+            expect(page.frame_locator("iframe").get_by_text(TOPICS[0]).first).to_be_visible()
+            page.screenshot(path=tmp_path / "rows.png")
+            page.get_by_role("tab", name="Overview").click()
             page.get_by_text(f"mine ({lineage['datasets'][0]['dvc_hash']})").click()
             expect(page.get_by_role("dialog").get_by_text("data/mine")).to_be_visible()
+            expect(page.get_by_role("dialog").get_by_text("600 rows")).to_be_visible()
             page.screenshot(path=tmp_path / "dataset.png")
         with follow(version, "validation report") as page:
             expect(page.frame_locator("iframe").locator("body")).to_contain_text("Successful Expectations")

@@ -14,6 +14,7 @@ from nudgeflow.pipeline.stage_run import deliver_late
 from nudgeflow.pipeline.store import Manifest
 from nudgeflow.system.files import write_text
 from nudgeflow.system.redaction import without_credentials
+from nudgeflow.tracking.dataset_inputs import as_datasets
 from nudgeflow.tracking.delivery import BackgroundSender, Delivery
 from nudgeflow.tracking.record import Record, as_params, as_points, now, status_after
 from nudgeflow.tracking.tracker import NOTE_TAG, PARENT_TAG, PARENT_TOKEN_TAG, PREFECT_TAG, Tracker, run_link
@@ -76,7 +77,7 @@ class PipelineRun:
     def end(self, status: str) -> None:
         finished, record = self._pipeline.finished, self._record
         if "ingest" in finished:
-            record.datasets.extend(finished["ingest"].result["datasets"])
+            record.datasets.extend(as_datasets(finished["ingest"].result))
         record.points.extend(as_points(_headline(finished)))
         for name, manifest in finished.items():
             prefix = name.replace(":", "-")

@@ -16,6 +16,7 @@ from nudgeflow.pipeline.stage_run import StageRun, deliver_late
 from nudgeflow.pipeline.store import CacheEntry, Manifest
 from nudgeflow.system.files import digest_file, digest_files, write_json
 from nudgeflow.system.redaction import redact
+from nudgeflow.tracking.dataset_inputs import as_datasets
 from nudgeflow.tracking.record import numbers_in
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
@@ -92,7 +93,7 @@ def _compute(
         )
         result = module.run(context)
         ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
-        run.record.datasets.extend(ingested["datasets"])
+        run.record.datasets.extend(as_datasets(ingested))
         # Totals get a prefix where they could be taken for a point on a curve of the same name.
         metrics = numbers_in({"total": result} if run.has_curves else result)
         run.log_metrics(metrics, step=0)

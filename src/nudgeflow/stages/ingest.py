@@ -1,14 +1,21 @@
 """Reads each dataset once, and records which version of it was read."""
 
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from nudgeflow.data.ingest import ingest
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
 from nudgeflow.pipeline.context import Context
+from nudgeflow.report.dataset_contents import demonstration_contents, problem_contents
+from nudgeflow.report.dataset_page import PAGES, dataset_page, render_dataset
+from nudgeflow.system.files import write_text
 from nudgeflow.system.redaction import without_credentials
 from nudgeflow.workspace.datasets import dataset_digests, track_dataset
 from nudgeflow.workspace.revision import fetched_folder
+
+LISTED_FILES = 10  # in MLflow's own view of a dataset. The page has all
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -42,4 +49,23 @@ def run(context: Context) -> dict[str, Any]:
         context.notes += [
             f"Warning: {name}: {each.replace('.NAME.', f'.{name}.')}" for each in count.get("warnings", ())
         ]
-    return {"datasets": datasets, "counts": counts["datasets"]}
+    details = {name: _describe(context, name, locations[name], count) for name, count in counts["datasets"].items()}
+    context.run.attach(context.output / PAGES)
+    return {"datasets": datasets, "counts": counts["datasets"], "details": details}
+
+
+def _describe(context: Context, name: str, location: Path, count: dict[str, Any]) -> dict[str, Any]:
+    """Writes the dataset's page. Returns what MLflow shows of it, as text, since a number would become a metric."""
+    read = demonstration_contents if context.settings.gym else problem_contents
+    contents = read(context.output, name, location)
+    write_text(context.output / dataset_page(name), render_dataset(name, contents, count))
+    files = {file: f"{rows:,}" for file, rows in islice(contents.rows_by_file.items(), LISTED_FILES)}
+    source = context.settings.data.source(name)
+    return {
+        "rows": f"{count['rows']:,}",
+        "files": f"{len(contents.rows_by_file):,}",
+        "rows_by_file": files,
+        "columns": contents.columns,
+        "hub": source.hub,
+        "path": source.path,
+    }

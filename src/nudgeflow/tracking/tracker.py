@@ -1,19 +1,20 @@
 """The calls to MLflow that runs are made of."""
 
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Run
+from mlflow.entities import Metric, Run
 from mlflow.exceptions import MlflowException
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
 from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import rename_durably
+from nudgeflow.tracking.dataset_inputs import MAX_DIGEST as MAX_DIGEST  # its released place
+from nudgeflow.tracking.dataset_inputs import dataset_input
 from nudgeflow.tracking.record import Record, as_points
 from nudgeflow.workspace.repository import Workspace
 
@@ -23,7 +24,6 @@ NOTE_TAG = "mlflow.note.content"
 TOKEN_TAG = "nudgeflow.token"
 PARENT_TOKEN_TAG = "nudgeflow.parent_token"  # known even while the parent has no id yet
 TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}  # it opens on runs, not on traces
-MAX_DIGEST = 36  # MLflow's limit
 PROBE_SECONDS = 3
 SQLITE = "sqlite:///"
 
@@ -71,12 +71,7 @@ class Tracker:
         self.client.log_batch(run_id, [Metric(*point) for point in as_points(metrics)])
 
     def log_datasets(self, run_id: str, datasets: Sequence[Mapping[str, Any]]) -> None:
-        inputs = []
-        for dataset in datasets:
-            digest = (dataset["dvc_hash"] or dataset["revision"])[:MAX_DIGEST]
-            source = "local" if dataset["dvc_hash"] else "remote"
-            inputs.append(DatasetInput(Dataset(dataset["name"], digest, source, json.dumps(dataset))))
-        self.client.log_inputs(run_id, inputs)
+        self.client.log_inputs(run_id, [dataset_input(dataset) for dataset in datasets])
 
     def log_path(self, run_id: str, path: Path) -> None:
         if path.is_dir():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
+from nudgeflow.report.dataset_page import dataset_page
 from nudgeflow.report.formats import REPORT
 from nudgeflow.report.markdown import escape
 from nudgeflow.tracking.lineage import LINEAGE, REPRODUCTION, ROLLOUTS
@@ -46,7 +47,8 @@ def _dataset(dataset: dict[str, Any], links: dict[str, str]) -> str:
     name, versions = dataset["name"], {"DVC hash": dataset["dvc_hash"], "revision": dataset["revision"]}
     known = ", ".join(f"{label} `{value}`" for label, value in versions.items() if value)
     checks = f"[validation report]({links['validate']}/artifacts/{quote(dataset['validation_report'])})"
-    return f"- Dataset [{escape(name)}]({links['ingest']}) ({dataset['role']}): {known}, {checks}"
+    page = f"{links['ingest']}/artifacts/{quote(dataset_page(name))}"
+    return f"- Dataset [{escape(name)}]({page}) ({dataset['role']}): {known}, {checks}"
 
 
 def _stage(stage: dict[str, Any], links: dict[str, str]) -> str:

@@ -131,7 +131,8 @@ def verify(rig: Rig, summary: dict[str, Any], reference: Reference) -> None:
         raise Defect(f"The weights differ: {', '.join(differing)}.")
     client, name = _mlflow(rig), summary["model"]["name"]
     versions = client.search_model_versions(f"name = '{name}'")
-    if [version.tags["weights_sha256"] for version in versions] != [reference.weights["export/model.safetensors"]]:
+    hashes = [client.get_run(each.run_id).data.tags["nudgeflow.model.weights_sha256"] for each in versions]
+    if hashes != [reference.weights["export/model.safetensors"]]:
         raise Defect(f"The registry has {len(versions)} versions, or one of other weights.")
     runs = client.search_runs([client.get_experiment_by_name(name).experiment_id])
     computed = [

@@ -117,17 +117,22 @@ class Team:
             return 0, 0
         return len(versions), int(self.mlflow.get_registered_model("nudgeflow").aliases.get("champion", 0))
 
-    def deserves_promotion(self) -> bool:
-        """By the newest verdict's own interval."""
+    def deserves_promotion(self, newest: int, champion: int) -> int:
+        """By the newest verdicts."""
         gate = read_json(
             max(self.root.glob(".nudgeflow/stages/gate/*/gate.json"), key=lambda path: path.stat().st_mtime)
         )
-        return bool(gate["interval"][0] > 0)
+        judged = [gate | {"version": newest}, *gate["challengers"]]
+        return int(next((each["version"] for each in judged if each["outcome"] == "better"), champion))
+
+    def fact(self, number: int, name: str) -> str:
+        run_id = self.mlflow.get_model_version("nudgeflow", str(number)).run_id
+        return str(self.mlflow.get_run(run_id).data.tags[f"nudgeflow.model.{name}"])
 
     def is_whole(self, number: int) -> bool:
         version = self.mlflow.get_model_version("nudgeflow", str(number))
         stored = self.folder.glob(f"mlartifacts/*/models/{version.source.rpartition('/')[2]}/**/*.safetensors")
-        return [digest_file(path) for path in stored] == [version.tags["weights_sha256"]]
+        return [digest_file(path) for path in stored] == [self.fact(number, "weights_sha256")]
 
 
 def until(what: str, condition: Any, seconds: float = DEADLINE_SECONDS) -> Any:
@@ -146,10 +151,10 @@ def spend_night(team: Team, night: str, fault: str | None) -> dict[str, Any]:
     expected = {"same": "Unchanged", "spoilt-file": "Failed"}.get(night, "Completed")
     if expected == "Completed":
         newest += 1
-        champion = newest if night == "more" and team.deserves_promotion() else champion
+        champion = team.deserves_promotion(newest, champion) if night == "more" else champion
     if (found := (state["name"], *team.standing())) != (expected, newest, champion):
         raise Defect(f"Expected {expected, newest, champion}, and found {found}: {state['message']}")
-    predecessor = team.mlflow.get_model_version("nudgeflow", str(champion)).tags["judged_against"] if champion else ""
+    predecessor = team.fact(champion, "replaced") if champion else ""
     if not all(team.is_whole(int(each)) for each in (str(champion or ""), predecessor) if each.isdigit()):
         raise Defect("The champion or its predecessor has lost its weights.")
     until("the run's processes to end", lambda: not team.strays(), 30)

@@ -80,7 +80,7 @@ def options(*overrides):
 
 
 def champion(registry):
-    return int(registry.champion().version)
+    return registry.champion().number
 
 
 @pytest.fixture(scope="module")
@@ -112,14 +112,14 @@ def test_benchmarks_are_marked_sampled_and_sliced(first):
 
 def test_a_model_that_passes_waits_for_approval(shell, registry, first, webhook):
     assert (result(first, "gate")["decision"], registry.champion()) == ("kept", None)
-    assert registry.resolve("1").tags["approval"] == "awaiting"
+    assert registry.resolve("1").facts["approval"] == "awaiting"
     shell("git", "config", "user.email", "a_b@localhost")
     assert "version 1" in shell("nudgeflow", "approve").stdout
     version = registry.champion()
     assert (
-        version.tags.items() >= {"decision": "promoted", "approval": "approved", "reviewed_by": "a_b@localhost"}.items()
+        version.facts.items() >= {"decision": "promoted", "approval": "approved", "reviewed_by": "a_b@localhost"}.items()
     )
-    assert "approval of a&#95;b&#64;localhost" in version.description
+    assert "approval of a&#95;b&#64;localhost" in shell.mlflow.get_model_version("nudgeflow", 1).description
     assert [(message["event"], message["model"]["version"]) for message in webhook] == [("promoted", 1)]
 
 
@@ -139,7 +139,7 @@ def test_new_training_continues_the_champion(first):
 
 
 def test_the_flow_judges_again_when_the_champion_moves(shell, registry, webhook):
-    from nudgeflow.tracking.approval import approve
+    from nudgeflow.tracking.promotion import approve
 
     pins = set(shell.root.glob(".nudgeflow/pins/*.json"))
     phase = ["data.holdout_share=0.15", "sft=off", "rl.phases=[{method: grpo, steps: 1}]"]
@@ -149,7 +149,7 @@ def test_the_flow_judges_again_when_the_champion_moves(shell, registry, webhook)
         time.sleep(0.02)
     approve(registry, None, "someone")
     done = shell.finish(flow)
-    assert "The champion changed meanwhile" in done.stderr
+    assert "The registry changed meanwhile" in done.stderr
     summary = json.loads(done.stdout)
     gate = summary["gate"]
     assert (summary["model"]["version"], gate["incumbent_version"], champion(registry)) == (3, 2, 2)
@@ -164,7 +164,7 @@ def test_the_flow_judges_again_when_the_champion_moves(shell, registry, webhook)
 
 
 def test_a_verdict_against_a_former_champion_cannot_be_approved(shell, registry):
-    from nudgeflow.tracking.approval import approve
+    from nudgeflow.tracking.promotion import approve
 
     assert result(run(*LATER, "seed=1"), "register")["version"] == 4
     with pytest.raises(InputError, match=r"(?s)Several.*3\. .*4\. "):
@@ -175,16 +175,16 @@ def test_a_verdict_against_a_former_champion_cannot_be_approved(shell, registry)
     assert champion(registry) == 3
     again = run(*LATER, "seed=1")
     assert (result(again, "start")["version"], result(again, "gate")["incumbent_version"]) == (2, 3)
-    assert result(again, "register")["weights_sha256"] == registry.resolve("4").tags["weights_sha256"]
+    assert result(again, "register")["weights_sha256"] == registry.resolve("4").facts["weights_sha256"]
 
 
 def test_a_declined_version_keeps_the_reason(shell, registry):
-    from nudgeflow.tracking.approval import approve
+    from nudgeflow.tracking.promotion import approve
 
     assert "--decline" in shell("nudgeflow", "approve", "--decline", " ", status=2).stderr
     shell("nudgeflow", "approve", "--decline", "too <b>terse</b>", "--by", "release-team")
-    assert registry.resolve("5").tags["reason"].startswith("Declined by release-team (too <b>terse</b>): the new model")
-    assert "<b>" not in registry.resolve("5").description
+    assert registry.resolve("5").facts["reason"].startswith("Declined by release-team (too <b>terse</b>): the new model")
+    assert "<b>" not in shell.mlflow.get_model_version("nudgeflow", 5).description
     for version, message in (("5", "not awaiting approval. Declined"), ("9", "no version")):
         with pytest.raises(InputError, match=message):
             approve(registry, version, "someone")
@@ -192,17 +192,20 @@ def test_a_declined_version_keeps_the_reason(shell, registry):
 
 
 def test_after_a_rollback_runs_continue_the_restored_champion(registry):
+    from nudgeflow.tracking.promotion import approve, roll_back
+
     unattended = [*LATER, "gate.require_approval=false", "gate.guards.sums=0.99"]
     assert result(run(*unattended, "seed=2", until="sft"), "start")["version"] == 3  # this run is interrupted
-    assert registry.roll_back() == (3, 2)
+    assert roll_back(registry) == (3, 2)
     resumed = result(run(*unattended, "seed=2", until="gate"), "gate")
     assert resumed["decision"] == "kept"
     assert "continues version 3, which was rolled back" in resumed["reason"]
 
     fresh = run(*unattended, "seed=3")
     assert (result(fresh, "start")["version"], result(fresh, "gate")["incumbent_version"]) == (2, 2)
-    assert champion(registry) == 6
-    assert registry.roll_back() == (6, 2)
+    assert (champion(registry), result(fresh, "gate")["awaiting_approval"]) == (2, True)
+    approve(registry, "6", "someone")
+    assert roll_back(registry) == (6, 2)
 
 
 def test_a_guard_set_stops_a_model_that_forgot(shell):

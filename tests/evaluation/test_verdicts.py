@@ -117,14 +117,15 @@ def test_sft_ships_when_rl_made_the_model_worse(shell):
     validation = run["evaluation"]["validation"]["models"]
     assert run["shipped"] == "sft"
     assert validation["rl:ruin"]["score"] < validation["sft"]["score"] == validation["final"]["score"]
-    first, version = (shell.mlflow.get_model_version("nudgeflow", number) for number in (1, run["model"]["version"]))
-    assert (version.tags["shipped"], version.tags["weights_sha256"]) == ("sft", first.tags["weights_sha256"])
+    first, version = (shell.json("lineage", f"nudgeflow@{number}") for number in (1, run["model"]["version"]))
+    assert (version["shipped"], version["model"]["weights_sha256"]) == ("sft", first["model"]["weights_sha256"])
     assert "RL added nothing: its best phase, rl:ruin" in Path(run["report"]).read_text()
     assert shell.run_until("export", RUINOUS, "export.ship=last").finished["export"].result["shipped"] == "rl:ruin"
 
 
 def test_holdout_has_no_part_in_the_choice(shell):
-    assert shell.run_until("ingest", RUINOUS).stage("export").inputs["prepare"] == ("validation.jsonl",)
+    read = shell.run_until("ingest", RUINOUS).stage("export").inputs["prepare"]
+    assert read == ("train.jsonl", "sft.jsonl", "validation.jsonl")
 
 
 def test_each_model_is_scored_in_the_precision_that_it_is_served_in(shell, monkeypatch):
@@ -140,8 +141,7 @@ def test_each_model_is_scored_in_the_precision_that_it_is_served_in(shell, monke
     monkeypatch.setattr(saved_models, "open_engine", noting)
     run = shell.run("export.dtype=bfloat16", "evaluation.max_problems=31")
     assert set(asked) == {(None, "bfloat16"), ("bfloat16", "bfloat16"), ("float32", "float32")}  # the last is champion
-    version = shell.mlflow.get_model_version("nudgeflow", run["model"]["version"])
-    assert version.tags["precision"] == shell.json("lineage", f"nudgeflow@{version.version}")["precision"] == "bfloat16"
+    assert shell.json("lineage", f"nudgeflow@{run['model']['version']}")["precision"] == "bfloat16"
 
 
 def test_scoring_by_the_reward_model_that_rl_optimised_is_warned_of(shell):

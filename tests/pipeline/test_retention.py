@@ -16,7 +16,7 @@ def registry(shell):
         shell.run("rl=off", "sft.epochs=0.1", "evaluation.max_problems=30", f"seed={seed}", verdict)
     with shell.inside():
         registry = Registry(Workspace(shell.root), "nudgeflow")
-        assert int(registry.champion().version) == 3
+        assert registry.champion().number == 3
         return registry
 
 
@@ -55,4 +55,4 @@ def test_old_weights_go_but_not_the_champions_its_predecessors_or_any_lineage(sh
 def test_a_rollback_never_reaches_a_version_without_weights(shell, registry):
     shell("nudgeflow", "rollback")
     assert "removed the weights of version 1" in shell("nudgeflow", "rollback", status=2).stderr
-    assert int(registry.champion().version) == 2 and "rolled_back" not in registry.champion().tags
+    assert registry.champion().number == 2 and not registry.champion().is_rolled_back

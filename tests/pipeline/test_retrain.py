@@ -257,7 +257,7 @@ def test_a_verdict_is_not_applied_to_another_champion(shell, second, monkeypatch
 
     _, gate, model = run("evaluate", "gate", "register")
     assert (gate["incumbent_version"], gate["decision"], model["version"]) == (1, "kept", 3)
-    assert "rolled back" in shell.mlflow.get_model_version("nudgeflow", "3").tags["reason"]
+    assert "rolled back" in shell.json("lineage", "nudgeflow@3")["model"]["reason"]
 
     shutil.rmtree(pipeline.folder("register"))  # as if it had died just before finishing
     assert run("register") == [model]

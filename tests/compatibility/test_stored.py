@@ -10,7 +10,7 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.pipeline.store import CacheEntry
-from nudgeflow.system.files import digest_file, read_json, read_json_lines
+from nudgeflow.system.files import digest_file, read_json, read_json_lines, write_json_lines
 from nudgeflow.workspace.repository import Workspace
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
@@ -72,6 +72,26 @@ def test_the_champion_answers_as_it_did(shell, told):
         mlflow.set_tracking_uri(shell.tracking_uri)
         champion = mlflow.pyfunc.load_model("models:/nudgeflow@champion")
     assert champion.predict([prompts[result["id"]] for result in results]) == [result["text"] for result in results]
+
+
+def test_an_export_has_a_task_record_and_suits_transformers_4(shell, tmp_path):
+    shell("nudgeflow", "export", tmp_path / "out")
+    assert read_json(tmp_path / "out/task.json")["max_new_tokens"] == 24
+    assert read_json(tmp_path / "out/config.json")["rope_theta"] == 10_000
+
+
+def test_the_champion_is_asked_in_its_own_form_and_on_the_rows_that_it_was_judged_on(shell, told, tmp_path):
+    copy = InProcess(shutil.copytree(shell.root, tmp_path / "copy", symlinks=True))
+    write_json_lines(tmp_path / "other.jsonl", [{"question": f"{n}0+1", "answer": f"#### {n}1"} for n in range(1, 99)])
+    copy("nudgeflow", "data", "add", "sample", tmp_path / "other.jsonl")
+    changed = ["sample_data=null", "sft=off", "evaluation.max_new_tokens=2", "model.start_from=champion"]
+    run = copy.run(*changed, "rl.phases=[{method: grpo, steps: 1}]")
+    before = told["runs"][-1]["evaluation"]["holdout"]["models"]["final"]
+    assert run["evaluation"]["earlier rows"]["models"]["champion"].items() >= before.items()
+    assert any("no longer has" in note for note in run["notes"]) and run["report"]
+    copy("nudgeflow", "promote", "1", "--reason", "as it was")
+    assert copy.mlflow.get_model_version("nudgeflow", 1).tags == {"outcome": "promoted"}
+    assert copy.json("lineage")["model"]["weights_sha256"] == told["runs"][0]["model"]["weights_sha256"]
 
 
 def test_a_checkpoint_resumes(shell):

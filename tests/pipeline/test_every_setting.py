@@ -78,7 +78,7 @@ KEYED = {
     "RewardModelSettings": "name revision max_tokens device",
     "RewardTrainingSettings": "epochs max_steps batch_size learning_rate",
     "SftSettings": "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows "
-    "validate_every validation_problems select_by keep patience",
+    "old_rows validate_every validation_problems select_by keep patience",
     "RlSettings": "start seed",
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "
     "group_size max_new_tokens temperature updates_per_step sampling_rounds truncated overlong_share old_logprobs "
@@ -115,7 +115,7 @@ KEYED = {
     "ExportSettings": "dtype ship",
     "EvaluationSettings": "max_new_tokens truncated pass_mark graders max_problems phases out_of_distribution slice_by",
     "SamplingSettings": "k temperature",
-    "GateSettings": "confidence min_gain min_problems guards require_approval",
+    "GateSettings": "confidence min_gain min_problems retired_labels guards require_approval",
     "TrackingSettings": "model_name",
 }
 # A setting takes the first of these, in a seeded order, that is valid and new.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.models.portability import make_portable
 from nudgeflow.models.source import ADAPTER_CONFIG, ADAPTER_FOLDER, adapter_base, fingerprint
 from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.system.commands import exit_on_sigterm
@@ -55,6 +56,7 @@ def export(arguments: argparse.Namespace) -> None:
     number = str(registry.own_version(arguments.version or ALIAS).number)
     lineage = read_lineage(registry, number)
     with registry.weights(int(number)) as folder:
+        make_portable(folder)  # an earlier release wrote these files for transformers 5 alone
         files = _adapter_files(folder, lineage) if arguments.adapter else sorted(filter(Path.is_file, folder.iterdir()))
         template = read_json(folder / "tokenizer_config.json").get("prompt_template")
         card = model_card(lineage, _scores(registry, lineage), template, arguments.adapter)

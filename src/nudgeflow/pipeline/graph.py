@@ -175,8 +175,7 @@ def _warm_start(settings: Settings) -> Stage | None:
 def _sft(settings: Settings) -> Stage | None:
     if not settings.sft:
         return None
-    unread = () if _start(settings) else ("old_rows",)
-    read = _trainer(settings) | {"sft": keyed(settings.sft, *unread), "compute": keyed(settings.compute, "engine")}
+    read = _trainer(settings) | {"sft": keyed(settings.sft), "compute": keyed(settings.compute, "engine")}
     prepared = ("sft.jsonl", "validation.jsonl") if settings.sft.validate_every else ("sft.jsonl",)
     inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json")}
     stage = Stage("sft", inputs, read, _base(settings), libraries=[*MODELLING, *_adapters(settings)])

@@ -1,6 +1,6 @@
 # SmolLM2-135M learns generated word problems, in minutes on a laptop's CPU. SFT learns from the rows that have a worked
 # solution. The other rows are worded differently and have only an answer, which RL can check.
-# To train on your own data: `nudgeflow data add NAME FILE`, then set data.train to NAME.
+# To train on your own data: `nudgeflow data add NAME FILE`.
 seed: 0
 
 model:

@@ -117,7 +117,8 @@ def test_a_model_that_passes_waits_for_approval(shell, registry, first, webhook)
     assert "version 1" in shell("nudgeflow", "approve").stdout
     version = registry.champion()
     assert (
-        version.facts.items() >= {"decision": "promoted", "approval": "approved", "reviewed_by": "a_b@localhost"}.items()
+        version.facts.items()
+        >= {"decision": "promoted", "approval": "approved", "reviewed_by": "a_b@localhost"}.items()
     )
     assert "approval of a&#95;b&#64;localhost" in shell.mlflow.get_model_version("nudgeflow", 1).description
     assert [(message["event"], message["model"]["version"]) for message in webhook] == [("promoted", 1)]
@@ -183,7 +184,9 @@ def test_a_declined_version_keeps_the_reason(shell, registry):
 
     assert "--decline" in shell("nudgeflow", "approve", "--decline", " ", status=2).stderr
     shell("nudgeflow", "approve", "--decline", "too <b>terse</b>", "--by", "release-team")
-    assert registry.resolve("5").facts["reason"].startswith("Declined by release-team (too <b>terse</b>): the new model")
+    assert (
+        registry.resolve("5").facts["reason"].startswith("Declined by release-team (too <b>terse</b>): the new model")
+    )
     assert "<b>" not in shell.mlflow.get_model_version("nudgeflow", 5).description
     for version, message in (("5", "not awaiting approval. Declined"), ("9", "no version")):
         with pytest.raises(InputError, match=message):

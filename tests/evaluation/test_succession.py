@@ -1,5 +1,7 @@
 """Rounds of the gate on scripted answers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,24 @@ def test_over_many_workspaces_a_gain_is_found_and_a_loss_is_not():
     rng = np.random.default_rng(0)
     assert sum(first_promotion(rng, lambda week: 0.05, 5) is not None for _ in range(60)) >= 42
     assert sum(first_promotion(rng, lambda week: -0.01, 10) is not None for _ in range(40)) <= 4
+
+
+def test_twins_do_not_make_one_missed_ticket_a_lost_class():
+    week = exam(holdout=(["rare"] * 3 + ["a"] * 97, {"champion": range(60), "newer": range(3, 100)}))
+    assert hold_round(DEFAULT, week, Ledger(), CHAMPION, [], NEWER).candidate.classes.lost == ["rare"]
+    week.problems[HOLDOUT][:3] = [replace(row, group="one ticket") for row in week.problems[HOLDOUT][:3]]
+    judgement = hold_round(DEFAULT, week, Ledger(), CHAMPION, [], NEWER).candidate.judgement
+    assert (judgement.outcome, judgement.gain["problems"]) == ("better", 98)
+
+
+def test_evidence_is_weighed_anew_when_its_golds_or_its_grader_change(ledger):
+    golds = dict.fromkeys(ledger.challenge.counted, "a")
+    challenge = ledger.challenge.resting_on(golds, "exact")
+    assert challenge.as_of(golds | {"later": "b"}, "exact") == challenge
+    for changed in ((golds | {"holdout41": "b"}, "exact"), (dict(list(golds.items())[1:]), "exact"), (golds, "choice")):
+        anew = challenge.as_of(*changed)
+        assert (anew.counted, anew.evidence.over_incumbent.rows, anew.evidence.error) == (
+            [],
+            0,
+            challenge.evidence.error,
+        )

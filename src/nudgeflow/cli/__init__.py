@@ -11,7 +11,7 @@ from nudgeflow.system.environment import quieten_dependencies
 EXAMPLES = """examples:
   nudgeflow init team && cd team
   nudgeflow data add mine problems.csv
-  nudgeflow run --set data.train=mine
+  nudgeflow run
   nudgeflow ui"""
 DATA_EXAMPLES = """examples:
   nudgeflow data check problems.xlsx

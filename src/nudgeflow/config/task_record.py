@@ -29,6 +29,7 @@ class TaskRecord(BaseModel, frozen=True):
     columns: list[str] | None = None  # all that those rows had
     prompt_columns: list[str] = []  # whose cells make the prompt, with an empty line between
     context_columns: list[str] = []  # whose cells follow it
+    adds_text: bool = False  # reading a row adds more than its cells to the prompt, such as lettered options
     tools: list[dict[str, Any]] = []  # those that every request shows
     labels: dict[str, int] = {}  # with the number of rows of each
 

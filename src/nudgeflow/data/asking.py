@@ -1,7 +1,7 @@
 """Describes how a model's training rows became requests, and asks any later row in that same way."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -31,6 +31,7 @@ def describe_task(task: TaskRecord, rows: Sequence[Problem]) -> TaskRecord:
     labels = Counter({row.id: row.label for row in rows if row.label}.values())
     shares_tools = bool(rows) and all(row.tools == rows[0].tools for row in rows)
     found: dict[str, Any] = {"columns": sorted(columns), "labels": dict(sorted(labels.items()))}
+    found |= {"adds_text": any(row.kind == "code" or row.lettered for row in rows)}
     found |= {"tools": task.tools or (rows[0].tools if shares_tools else [])}
     return task.model_copy(update=found | _prompt_parts(task, rows[:: len(rows) // SAMPLE_ROWS + 1]))
 
@@ -63,9 +64,20 @@ def _parts_of(task: TaskRecord, row: Problem) -> tuple[list[str], list[str]] | N
     return (prompt, context) if own and not rest.strip() else None
 
 
-def ask_as(task: TaskRecord, rows: Iterable[Problem], read_as: TaskRecord, data: DataSettings) -> list[Problem]:
-    """Rows that were read for one task, with the prompt and the id that they would have had for another."""
-    return [row if _is_same_form(task, read_as, row) else _read_again(task, row, data) for row in rows]
+def ask_as(task: TaskRecord, rows: Sequence[Problem], read_as: TaskRecord, data: DataSettings) -> dict[str, Problem]:
+    """By id, rows that were read for one task, with the prompt and the id that they would have had for another.
+
+    A row that has no such prompt is left out. If none has, that raises `CannotAskError`.
+    """
+    asked, obstacle = {}, None
+    for row in rows:
+        try:
+            asked[row.id] = row if _is_same_form(task, read_as, row) else _read_again(task, row, data)
+        except CannotAskError as error:
+            obstacle = obstacle or error
+    if obstacle and not asked:
+        raise obstacle
+    return asked
 
 
 def _is_same_form(task: TaskRecord, read_as: TaskRecord, row: Problem) -> bool:

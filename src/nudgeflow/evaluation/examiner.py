@@ -100,7 +100,7 @@ class Examiner:
         present = TaskRecord.of(settings)
         task = (TaskRecord.read(folder) if folder and model.exported else None) or present
         asked = ask_as(task, problems, present, settings.data)
-        problems = [replace(row, prompt=own.prompt) for row, own in zip(problems, asked, strict=True)]
+        problems = [replace(row, prompt=asked.get(row.id, row).prompt) for row in problems]
         env = self.environment_for(task).envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True)
         collector = Collector(BatchSampler(engine), env, chat, task.max_new_tokens, temperature, self.metric.truncated)
         attempts = [[Attempt.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]

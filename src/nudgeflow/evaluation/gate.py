@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.evaluation.betting import Wealth
-from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, paired_difference
+from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, mean_gain
 from nudgeflow.evaluation.scores import Result, scores_by_id
 
 Outcome = Literal["better", "worse", "undecided"]
@@ -69,8 +69,7 @@ def pair_results(candidate: Sequence[Result], incumbent: Sequence[Result]) -> Pa
 
 def decide(settings: GateSettings, trial: Trial, before: Evidence) -> Judgement:
     def compare(pair: Pair) -> Difference:
-        unseen = {row: score for row, score in pair["candidate"].items() if row not in trial.trained_on}
-        return paired_difference(unseen, pair["incumbent"], settings.confidence)
+        return mean_gain(_gains(trial, pair["candidate"], pair["incumbent"]), settings.confidence)
 
     gain, guarded = compare(trial.rows), {name: compare(trial.guards[name]) for name in settings.guards}
     # A judge may be slow on just the wrong answers, and leaving those out would flatter their model.
@@ -84,18 +83,21 @@ def decide(settings: GateSettings, trial: Trial, before: Evidence) -> Judgement:
     return Judgement("worse" if fault else "undecided" if doubt else "better", fault or doubt, gain, guarded, evidence)
 
 
-def _weigh(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
-    def gains_over(rival: Scores) -> list[float]:
-        by_group = defaultdict(list)
-        for row, score in pair["candidate"].items():
-            if row in rival and row not in trial.trained_on:
-                by_group[trial.groups.get(row, row)].append(score - rival[row])
-        return list(map(fmean, by_group.values()))
+def _gains(trial: Trial, candidate: Scores, rival: Scores) -> list[float]:
+    """One for each group of the rows that neither model trained on."""
+    by_group = defaultdict(list)
+    for row, score in candidate.items():
+        if row in rival and row not in trial.trained_on:
+            by_group[trial.groups.get(row, row)].append(score - rival[row])
+    return list(map(fmean, by_group.values()))
 
+
+def _weigh(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
+    gains, over_commonest = (_gains(trial, pair["candidate"], rival) for rival in (pair["incumbent"], trial.commonest))
     return Evidence(
         error=before.error,
-        over_incumbent=before.over_incumbent.after(gains_over(pair["incumbent"]), settings.min_gain),
-        over_commonest=before.over_commonest.after(gains_over(trial.commonest), min(settings.min_gain, 0)),
+        over_incumbent=before.over_incumbent.after(gains, settings.min_gain),
+        over_commonest=before.over_commonest.after(over_commonest, min(settings.min_gain, 0)),
     )
 
 

@@ -51,7 +51,10 @@ def bootstrap_interval(values: Sequence[float], confidence: float = 0.95, limits
 
 def paired_difference(candidate: Scores, other: Scores, confidence: float = 0.95) -> Difference:
     """The candidate's mean gain on the problems that both have a score for."""
-    gains = [score - other[problem] for problem, score in candidate.items() if problem in other]
+    return mean_gain([score - other[problem] for problem, score in candidate.items() if problem in other], confidence)
+
+
+def mean_gain(gains: Sequence[float], confidence: float) -> Difference:
     if not gains:
         return {"delta": 0.0, "interval": [-1.0, 1.0], "problems": 0}
     interval = bootstrap_interval(gains, confidence, limits=(-1, 1))

@@ -23,6 +23,7 @@ from nudgeflow.evaluation.scores import Result, scores_by_id
 from nudgeflow.evaluation.sets import COMMONEST, EARLIER_ROWS, HOLDOUT, NEW_ROWS
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.labels import label_key
+from nudgeflow.system.files import digest_value
 
 
 class Challenge(BaseModel, frozen=True):
@@ -30,6 +31,16 @@ class Challenge(BaseModel, frozen=True):
     min_gain: float  # what the evidence is evidence of
     evidence: Evidence
     counted: list[str] = []  # the rows and groups that it rests on
+    basis: str = ""  # a hash of their golds, and of how they were scored
+
+    def resting_on(self, golds: Mapping[str, str], scoring: str) -> "Challenge":
+        return self.model_copy(update={"basis": digest_value([scoring, list(map(golds.get, self.counted))])})
+
+    def as_of(self, golds: Mapping[str, str], scoring: str) -> "Challenge":
+        """If a row that it rests on has been corrected or withdrawn, or is scored otherwise, all are weighed anew."""
+        if self.resting_on(golds, scoring) == self:
+            return self
+        return Challenge(model=self.model, min_gain=self.min_gain, evidence=Evidence(error=self.evidence.error))
 
 
 class Ledger(BaseModel, frozen=True):
@@ -155,7 +166,9 @@ def _remembering(
     retired = set(map(label_key, settings.retired_labels))
 
     def usable(*sets: str) -> list[Problem]:
-        return [each for each in exam.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired]
+        """One row of each group and class, as twins are right or wrong together."""
+        rows = [each for each in exam.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired]
+        return list({(each.group or each.id, each.label): each for each in rows}.values())
 
     ours, theirs = (exam.scores(each.name, HOLDOUT, EARLIER_ROWS) for each in (entrant, champion))
     classes = class_changes(usable(HOLDOUT, EARLIER_ROWS), ours, theirs)

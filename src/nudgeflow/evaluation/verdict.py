@@ -23,6 +23,7 @@ class Changes(TypedDict):
 
 
 class Decision(Difference):
+    overall_delta: float | None  # over this look and those before
     outcome: Outcome
     decision: Literal["promoted", "kept"]
     awaiting_approval: bool
@@ -47,6 +48,7 @@ def word_verdict(
 ) -> Decision:
     judgement, (rival, is_promoted, is_challenger, awaiting, remark) = verdict.judgement, circumstances
     gain, wealth = judgement.gain, judgement.evidence.over_incumbent
+    overall = gain["delta"] if is_new else wealth.total_gain / max(wealth.rows, 1)
     if is_new:
         evidence = (
             f"the new model scores {format_difference(gain)} points against {rival} "
@@ -54,8 +56,8 @@ def word_verdict(
         )
     else:
         evidence = (
-            f"as the challenger it scores {format_difference(gain)} points against {rival} on {gain['problems']:,} "
-            f"further problems, and {100 * wealth.total_gain / max(wealth.rows, 1):+.1f} on all {wealth.rows:,} so far"
+            f"as the challenger it scores {100 * overall:+.1f} points against {rival} "
+            f"on {wealth.rows:,} problems, {gain['problems']:,} of them new in this run"
         )
     if is_promoted or awaiting:
         sentences = [f"{AWAITING if awaiting else 'Promoted'}: {evidence}.", *filter(None, [remark])]
@@ -67,6 +69,7 @@ def word_verdict(
         sentences.append(f"What changed: {told}.")
     return {
         **gain,
+        "overall_delta": overall,
         "outcome": judgement.outcome,
         "decision": "promoted" if is_promoted else "kept",
         "awaiting_approval": awaiting,
@@ -82,6 +85,7 @@ def no_verdict(obstacle: str, changes: Changes) -> Decision:
         "delta": 0.0,
         "interval": [-1.0, 1.0],
         "problems": 0,
+        "overall_delta": None,
         "outcome": "undecided",
         "decision": "kept",
         "awaiting_approval": False,

@@ -17,7 +17,7 @@ from nudgeflow.evaluation.succession import Ledger
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.system.errors import InputError
-from nudgeflow.system.files import read_json
+from nudgeflow.system.files import digest_value, read_json
 from nudgeflow.tracking.standing import LEDGER, Entry, Standing
 from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes
 
@@ -35,17 +35,18 @@ class _Rival:
     task: TaskRecord
     rows: VersionRows
     own_ids: Mapping[str, str]  # each present row's id under its prompt template
+    unasked: set[str]  # the rows whose cells for that template are empty
 
     def seen(self, rows: Sequence[Problem], everything: Sequence[Problem]) -> set[str]:
-        """The rows that it was trained on, or on twins of."""
+        """The rows that cannot judge it: those that it was trained on or on twins of, and those it cannot be asked."""
         trained_on = self.rows.trained_on
         direct = [row for row in everything if self.own_ids.get(row.id, row.id) in trained_on]
-        return seen_in_training(rows, trained_on | known_ids(direct))
+        return seen_in_training(rows, trained_on | known_ids(direct)) | self.unasked
 
     def met(self) -> set[str]:
         """The present ids of the rows that the data had when it was trained."""
         then = self.rows.trained_on.union(self.rows.golds or ())
-        return then | {row for row, own in self.own_ids.items() if own in then}
+        return then | self.unasked | {row for row, own in self.own_ids.items() if own in then}
 
 
 class Rivals:
@@ -59,10 +60,13 @@ class Rivals:
         self._task, self._holdout = TaskRecord.of(context.settings), sets[HOLDOUT]
         self._trained = [*context.problems("train"), *context.problems("sft")]
         self._outside_holdout = list({row.id: row for row in (*sets["validation"], *self._trained)}.values())
-        self._present = [*self._outside_holdout, *self._holdout]
-        self._asked = [*self._present, *chain.from_iterable(sets[name] for name in context.settings.benchmarks)]
+        self._present, self._sets = [*self._outside_holdout, *self._holdout], sets
+        self._golds = gold_hashes([*sets["validation"], *self._trained, *self._holdout])
+        self._asked = [*self._outside_holdout, *(row for name in sets if name != "validation" for row in sets[name])]
         run_id = self._standing["ledger_run"]
         self._ledger = Ledger.model_validate(context.registry.read(run_id, LEDGER)) if run_id else Ledger()
+        if challenge := self._ledger.challenge:
+            self._ledger = self._ledger.model_copy(update={"challenge": challenge.as_of(self._golds, self._scoring)})
         self.obstacle: str | None = None
         self._champion = self._fetch_champion()
         self._challengers = [] if self.obstacle else list(self._fetch_challengers())
@@ -102,14 +106,21 @@ class Rivals:
             ids = {row.id for row in rival.rows.judged}
             judged = [row.id for row in scored[HOLDOUT] if rival.own_ids.get(row.id, row.id) in ids]
             models[rival.name] = {**rival.entry, "seen": seen, "labels": labels, "judged": judged}
-        corrected = champion.rows.corrected(gold_hashes(self._present)) if champion else set()
+        corrected = champion.rows.corrected(self._golds) if champion else set()
         return {
             "standing": self._standing,
             "ledger": self._ledger.model_dump(mode="json"),
+            "scoring": self._scoring,
             "models": models,
             "obstacle": self.obstacle or self._object_to_corrections(corrected),
             "corrected_rows": len(corrected),
         }
+
+    @property
+    def _scoring(self) -> str:
+        ingredients, evaluation = self._context.ingredients, self._context.settings.evaluation
+        graders = [ingredients["settings"]["evaluation_rewards"], ingredients["plugins"], ingredients.get("databases")]
+        return digest_value([*graders, evaluation.pass_mark, evaluation.truncated])
 
     @property
     def _all(self) -> list[_Rival]:
@@ -136,9 +147,12 @@ class Rivals:
         task = TaskRecord.read(folder)
         assert task
         self._examiner.environment_for(task)
-        own = ask_as(task, self._asked, self._task, self._context.settings.data)
-        ids = {row.id: its.id for row, its in zip(self._asked, own, strict=True) if row.id != its.id}
-        return _Rival(name, entry, folder, task, VersionRows.fetch(registry, entry["run_id"]), ids)
+        own: dict[str, Problem] = {}
+        for rows in (*self._sets.values(), self._present):  # each set by itself, as it must be able to answer each
+            own |= ask_as(task, rows, self._task, self._context.settings.data)
+        ids = {row: its.id for row, its in own.items() if row != its.id}
+        unasked = {row.id for row in self._asked} - own.keys()
+        return _Rival(name, entry, folder, task, VersionRows.fetch(registry, entry["run_id"]), ids, unasked)
 
     def _earlier_rows(self) -> list[Problem]:
         """A row that the data still has is scored on holdout with its newest gold, or has been trained on."""
@@ -151,7 +165,7 @@ class Rivals:
         rows = []
         for row in gone:
             with suppress(CannotAskError):
-                [asked] = ask_as(self._task, [row], champion.task, settings.data)
+                asked = ask_as(self._task, [row], champion.task, settings.data)[row.id]
                 ask_as(champion.task, [asked], self._task, settings.data)
                 rows.append(asked)
         if unasked := len(gone) - len(rows):
@@ -176,13 +190,13 @@ class Rivals:
 
     def _labels_to_keep(self, rival: _Rival) -> Mapping[str, int]:
         is_sample = bool(rival.task.roles) and all(map(self._is_dropped_sample, rival.task.roles))
-        return {} if is_sample else rival.task.labels
+        # An earlier format took the letters of options for labels.
+        are_letters = rival.task.columns is None and any(row.lettered for row in self._holdout)
+        return {} if is_sample or are_letters else rival.task.labels
 
     def _object_to_corrections(self, corrected: set[str]) -> str | None:
         """The champion would be marked by golds that may well be a broken export's."""
-        shared = (
-            {row.id for row in self._present}.intersection(self._champion.rows.golds or ()) if self._champion else ()
-        )
+        shared = self._golds.keys() & (self._champion.rows.golds or {} if self._champion else {})
         if 2 * len(corrected) <= len(shared):
             return None
         return (

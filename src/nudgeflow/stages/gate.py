@@ -44,7 +44,10 @@ def run(context: Context) -> dict[str, Any]:
                 f"The new model or the champion was trained on {count} problems of {name}, or on their twins. "
                 "The reported scores include them, but the gate leaves them out."
             )
-    _own_rows(context, exam, decision).write(context.output)
+    golds = gold_hashes(prepared_rows(context.inputs["prepare"].folder))
+    _own_rows(context, exam, decision, golds).write(context.output)
+    if ledger.challenge:
+        ledger = ledger.model_copy(update={"challenge": ledger.challenge.resting_on(golds, record["scoring"])})
     write_json(context.output / LEDGER, ledger.model_dump(mode="json"))
     result = {
         **decision,
@@ -110,10 +113,9 @@ def _changes(
     }
 
 
-def _own_rows(context: Context, exam: Exam, decision: Decision) -> VersionRows:
+def _own_rows(context: Context, exam: Exam, decision: Decision, golds: dict[str, str]) -> VersionRows:
     """With those of its ancestors, whose weights it has."""
     trained_on = known_ids([*context.problems("train"), *context.problems("sft")])
-    golds = gold_hashes(prepared_rows(context.inputs["prepare"].folder))
     if start := context.trained("start"):
         trained_on.update(read_json(start / TRAINED_ON))
         golds = (read_json(start / ROWS)["golds"] or {}) | golds

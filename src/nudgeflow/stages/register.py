@@ -75,9 +75,13 @@ def _carry_out(registry: Registry, gate: dict[str, Any], version: Version) -> No
 
 
 def _verdict_facts(verdict: dict[str, Any], rival: str) -> dict[str, str]:
-    gain = f"{100 * verdict['delta']:+.1f} over {'v' * rival.isdigit()}{rival}" if verdict["problems"] else ""
-    waits = {"approval": "awaiting"} if verdict["awaiting_approval"] else {}
-    return {"outcome": verdict["outcome"], "judged_against": rival, "gain": gain, **waits}
+    delta = verdict["overall_delta"]
+    return {
+        "outcome": verdict["outcome"],
+        "judged_against": rival,
+        "gain": "" if delta is None else f"{100 * delta:+.1f} over {'v' * rival.isdigit()}{rival}",
+        "approval": "awaiting" if verdict["awaiting_approval"] else "",
+    }
 
 
 def _add_version(context: Context, gate: dict[str, Any]) -> Version:

@@ -130,6 +130,8 @@ def _question(task: dict[str, Any], row: dict[str, Any]) -> str:
     if names:
         row = row | ({"prompt": row[parts[-1]]} if parts and parts[-1] in row else {})
     needed = [*names, *["prompt"] * ("{prompt}" in template)] if names else [*parts, *context]
+    if task["adds_text"] and "" not in row:
+        raise ValueError("This model's prompts are more than a row's cells. Give finished ones, as a list of strings.")
     if not needed or not row.keys() >= set(needed):
         return _finished_prompt(task, row, needed)
     if names:

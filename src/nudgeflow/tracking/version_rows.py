@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from nudgeflow.problem import Problem, read_problems
+from nudgeflow.rewards.labels import label_key
 from nudgeflow.system.files import digest_value, write_json
 from nudgeflow.tracking.earlier_versions import prepared_folder
 from nudgeflow.tracking.registry import LINEAGE, Registry
@@ -46,5 +47,6 @@ def gold_hashes(rows: Iterable[Problem]) -> dict[str, str]:
     """Of all that a row teaches. One prompt may have several preference pairs."""
     taught = defaultdict(set)
     for row in rows:
-        taught[row.id].add(repr((row.label or (row.gold_text, row.solution), row.tests, row.rejected, row.reply)))
+        solution = None if label_key(row.solution or "") == label_key(row.gold_text) else row.solution
+        taught[row.id].add(repr((row.gold_text, solution, row.tests, row.rejected, row.reply)))
     return {row: digest_value(sorted(each))[:12] for row, each in sorted(taught.items())}

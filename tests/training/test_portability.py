@@ -121,9 +121,14 @@ def test_the_config_has_the_names_that_4_reads(tmp_path, name, wanted):
 
 
 def test_a_vision_tower_has_the_names_that_4_reads(tmp_path):
-    export_model(ModelSettings(name=str(exported("Gemma 3", tmp_path))), None, tmp_path / "again", "float32")
-    for folder in ("Gemma 3", "again"):
-        assert "vision_tower.vision_model.post_layernorm.weight" in load_file(tmp_path / folder / "model.safetensors")
+    weights = load_file(exported("Gemma 3", tmp_path) / "model.safetensors")
+    assert "vision_tower.vision_model.post_layernorm.weight" in weights
+
+
+@pytest.mark.parametrize("name", ["Gemma 3", "yarn with no factor", "longrope", "longrope of Phi", *TOKENIZERS])
+def test_an_export_of_an_export_has_the_same_bytes(tmp_path, name):
+    export_model(ModelSettings(name=str(first := exported(name, tmp_path))), None, tmp_path / "again", "float32")
+    assert digest_files(tmp_path / "again") == digest_files(first)
 
 
 def test_the_tokenizer_has_a_class_and_a_template_that_4_finds(tmp_path):

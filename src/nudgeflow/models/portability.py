@@ -4,13 +4,14 @@ transformers 5 renamed settings, and 4 silently takes a default for each one tha
 written, with values that leave the model as it is under 5.
 """
 
+import json
 import math
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.system.files import read_json, write_json
+from nudgeflow.system.files import read_json, write_text
 
 Json = dict[str, Any]
 
@@ -25,6 +26,7 @@ BASES_BY_LAYER = {
     "modernbert-decoder": ("global_rope_theta", "local_rope_theta"),
     "olmo3": ("rope_theta",),
 }
+PHI = ("phi3", "phi4_multimodal")
 _EXPERTS = {"num_local_experts": "num_experts"}
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 OLD_NAMES = {
@@ -48,7 +50,7 @@ def _edit(path: Path, change: Callable[[Json], None]) -> None:
         before = read_json(path)
         change(after := deepcopy(before))
         if after != before:
-            write_json(path, dict(sorted(after.items())))
+            write_text(path, json.dumps(after, indent=2, sort_keys=True) + "\n")
 
 
 def _port_config(config: Json) -> None:
@@ -87,23 +89,31 @@ def _rotary_settings(config: Json, rope: Json) -> Json:
 
 def _scaling(config: Json, rope: Json) -> Json:
     """5 prefers `rope_scaling` to its own `rope_parameters`, so nothing that it needs may be left out."""
+    _spell_out(config, rope)
     scaling = {name: value for name, value in rope.items() if name not in BESIDE_SCALING}
     kind = scaling.get("rope_type", "default")
     if kind in ("default", "axial") and scaling.keys() <= {"rope_type", "type"}:
-        return {"rope_scaling": None}  # spelled out, as some families scale by default
-    if kind not in ("yarn", "longrope"):
+        return {"rope_scaling": None}  # written, as some families scale by default
+    if kind != "longrope":
         return {"rope_scaling": scaling}
-    original = scaling["original_max_position_embeddings"]
+    original = "original_max_position_embeddings"
+    if config["model_type"] in PHI:  # 4 admits no keys but the type and the two lists
+        scaling = {name: value for name, value in scaling.items() if name not in ("rope_type", original, "factor")}
+    return {"rope_scaling": scaling, original: rope[original]}
+
+
+def _spell_out(config: Json, rope: Json) -> None:
+    """What 5 derives, and 4 would miss or derive otherwise."""
+    if (kind := rope.get("rope_type")) not in ("yarn", "longrope"):
+        return
+    original, factor = rope["original_max_position_embeddings"], rope.get("factor")
     stretch = config["max_position_embeddings"] / original
     if kind == "yarn":
-        return {"rope_scaling": scaling | {"factor": scaling.get("factor") or stretch}}
-    if (factor := scaling.get("factor")) not in (None, stretch) and scaling.get("attention_factor") is None:
-        # 4 would derive it from the stretch, and ignore the factor.
-        scaling["attention_factor"] = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-    if config["model_type"] in ("phi3", "phi4_multimodal"):  # 4 admits no keys but the type and the two lists
-        implied = {"rope_type", "original_max_position_embeddings", "factor"}
-        scaling = {name: value for name, value in scaling.items() if name not in implied} | {"type": kind}
-    return {"rope_scaling": scaling, "original_max_position_embeddings": original}
+        rope["factor"] = factor or stretch
+    elif factor not in (None, stretch) and rope.get("attention_factor") is None:
+        rope["attention_factor"] = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    if config["model_type"] in PHI:
+        rope["type"] = kind
 
 
 def _port_tokenizer(settings: Json, folder: Path) -> None:

@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):/opt/nudgeflow-ci/bin
 unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of interpreters
 
-.PHONY: demo test test-services test-slow test-full lint docs install
+.PHONY: demo test test-services test-slow test-full test-numerics lint docs install
 
 demo: $(INSTALLED)
 	$(BIN)/nudgeflow run
@@ -23,6 +23,14 @@ test-slow: $(INSTALLED)
 
 test-full: $(INSTALLED)
 	$(PYTEST) --numprocesses 3 -m ''
+
+# Another seed, or another CPU's rounding, shows up a test that passes by luck. oneDNN and MKL choose their own kernels.
+NUMERICAL := tests/training tests/objectives tests/explore tests/episodes/test_actions.py
+AVX2 := ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+SEEDS ?= 1 2
+test-numerics: $(INSTALLED)
+	for seed in $(SEEDS); do NUDGEFLOW_TEST_SEED=$$seed $(PYTEST) --numprocesses 2 $(NUMERICAL) || exit; done
+	$(AVX2) $(PYTEST) --numprocesses 2 $(NUMERICAL)
 
 # mypy and import-linter cannot follow flows/ and tasks/ into the package, so they read a merged copy.
 lint: $(INSTALLED)

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import seeds
 from filelock import FileLock
 from inprocess import InProcess
 
@@ -42,6 +43,10 @@ def pytest_addoption(parser):
 def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     runpy.run_path(STARTUP / "sitecustomize.py")  # for this process too
+
+
+def pytest_report_header():
+    return f"NUDGEFLOW_TEST_SEED={seeds.OFFSET}"
 
 
 def pytest_collection_modifyitems(items):

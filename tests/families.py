@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from plain_models import GROUPED, SMALL
+from seeds import seed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nudgeflow.models.tiny import tiny_tokenizer
@@ -37,7 +38,7 @@ class Family(NamedTuple):
         return AutoModelForImageTextToText if self.has_tower else AutoModelForCausalLM
 
     def save(self, folder, dtype=torch.float32):
-        torch.manual_seed(0)
+        torch.manual_seed(seed())
         model = self.auto.from_config(AutoConfig.for_model(self.model_type, **self.config), dtype=dtype)
         model.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from seeds import seed
+
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.data.generator import write_sample_data
@@ -21,7 +23,7 @@ EXACT = ComputeSettings(precision="float32", threads=1, engine={"kind": "builtin
 
 
 def sum_problems(folder, rows):
-    write_sample_data(folder / "sums.jsonl", "sums", rows, seed=0)
+    write_sample_data(folder / "sums.jsonl", "sums", rows, seed=seed())
     records = map(json.loads, (folder / "sums.jsonl").read_text().splitlines())
     return [
         Problem(row["question"], row["question"], answer=row["answer"].split("#### ")[1], solution=row["answer"])
@@ -45,8 +47,8 @@ class LetterGrader:
 class ShuffledGrader(LastLineGrader):
     """The same rewards, dealt to the wrong responses."""
 
-    def __init__(self):
-        self.rng = random.Random(0)
+    def __init__(self, number=0):
+        self.rng = random.Random(seed(number))
 
     def grade(self, problems, responses):
         grades = super().grade(problems, responses)
@@ -54,11 +56,21 @@ class ShuffledGrader(LastLineGrader):
         return grades
 
 
+class AlternatingGrader:
+    """Every other response is right, so a group has advantages whatever was drawn. `but_first` leaves one without."""
+
+    def __init__(self, but_first=False):
+        self.but_first = but_first
+
+    def grade(self, problems, responses):
+        right = [row % 2 and not (self.but_first and each.id == problems[0].id) for row, each in enumerate(problems)]
+        return [Grade.of("correct" if each else "wrong") for each in right]
+
+
 def job(output, log=None, model=TINY, checkpoints=None, **compute):
     report = (lambda step, steps, metrics: None) if log is None else (lambda step, steps, metrics: log.append(metrics))
-    return Job(
-        model=model, output=output, compute=EXACT.model_copy(update=compute), checkpoints=checkpoints, report=report
-    )
+    settings = EXACT.model_copy(update=compute)
+    return Job(model=model, output=output, compute=settings, seed=seed(), checkpoints=checkpoints, report=report)
 
 
 def phase(method, steps=2, **settings):
@@ -66,8 +78,8 @@ def phase(method, steps=2, **settings):
     return Phase(method=method, steps=steps, **(defaults | settings))
 
 
-def run_phase(job, phase, problems, sft, grader=None, validation=()):
-    inputs = PhaseInputs(start=sft, reference=sft, demonstrations=problems, validation=validation)
+def run_phase(job, phase, problems, sft, grader=None, validation=(), **more):
+    inputs = PhaseInputs(start=sft, reference=sft, demonstrations=problems, validation=validation, **more)
     return train_rl(job, phase, problems, grader or LastLineGrader(), inputs)
 
 

@@ -14,9 +14,9 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 110
     env:
-      # Every test runs at night, and when someone asks.
+      # Every test runs at night, and when someone asks. The numerical ones are then repeated with other seeds and kernels.
       TIER: ${{ (github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && 'full' || 'services' }}
     steps:
       - uses: actions/checkout@v4

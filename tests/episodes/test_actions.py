@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from acting import ARM, ARM_MODEL, GRID, GRID_MODEL, SEEDS
+from seeds import seed
 
 from nudgeflow.algorithms import Batch
 from nudgeflow.config.action_codec import ActionCodec
 from nudgeflow.config.parts import GaeAdvantage
-from nudgeflow.envs.gridworld import Gridworld
+from nudgeflow.envs.gridworld import FORWARD, PICK_UP, Gridworld
 from nudgeflow.envs.gym import GymEnvs
 from nudgeflow.errors import InputError
 from nudgeflow.models.action_chat import ActionChat
@@ -54,7 +55,7 @@ def test_gae_over_steps_by_hand():
 
 def test_no_held_out_layout_occurs_in_training():
     def layouts(env):
-        return {(env.reset(seed=seed), env.layout())[1] for seed in range(400)}
+        return {(env.reset(seed=seed(n)), env.layout())[1] for n in range(400)}
 
     training, held_out = layouts(Gridworld()), layouts(Gridworld(layouts="held-out"))
     assert len(held_out) > 20 and len(training) > 100 and not training & held_out
@@ -62,7 +63,7 @@ def test_no_held_out_layout_occurs_in_training():
 
 @pytest.mark.parametrize(("shift", "changed"), [("textured", "image"), ("name_other", "instruction")])
 def test_a_shift_changes_what_it_should_and_nothing_else(shift, changed):
-    usual, shifted = (Gridworld(**options).reset(seed=3)[0] for options in ({}, {shift: True}))
+    usual, shifted = (Gridworld(**options).reset(seed=seed(3))[0] for options in ({}, {shift: True}))
     assert [key for key in usual if not np.array_equal(usual[key], shifted[key])] == [changed]
 
 
@@ -73,7 +74,7 @@ def test_sampler_and_trainer_give_the_log_probabilities_of_plain_transformers(ma
     trainer.step(0)
     trainer.sampler.update(trainer.policy, 1)
     trainer.policy.save(tmp_path / "model")
-    episodes = [episode for [episode] in trainer.collect(1, np.random.default_rng(0))[0]]
+    episodes = [episode for [episode] in trainer.collect(1, np.random.default_rng(seed()))[0]]
     trained = trainer.learner.logprobs(None, [each.samples[0] for each in episodes], 1.0)
     for episode, logprobs_T in list(zip(episodes, trained, strict=True))[:3]:
         turn = episode.turns[0]
@@ -86,7 +87,7 @@ def test_sampler_and_trainer_give_the_log_probabilities_of_plain_transformers(ma
 
 def test_equal_placeholders_with_other_images_are_neither_merged_nor_shared(make_trainer):
     trainer = make_trainer(acting.phase("ppo"), ARM, ARM_MODEL)
-    [episode], *_ = trainer.collect(0, np.random.default_rng(0))[0]
+    [episode], *_ = trainer.collect(0, np.random.default_rng(seed()))[0]
     assert len(episode.samples) == len(episode.turns) == 3  # five steps, in chunks of two
     first, second = episode.samples[:2]
     one, other = trainer.learner.logprobs(None, [first, replace(first, frame=second.frame)], 1.0)
@@ -95,10 +96,13 @@ def test_equal_placeholders_with_other_images_are_neither_merged_nor_shared(make
 
 def test_a_truncated_episode_is_bootstrapped_from_its_true_last_frame_and_an_action_has_one_ratio(make_trainer):
     trainer = make_trainer(acting.phase("ppo", advantage={"gamma": 0.5, "lam": 0}), ARM, ARM_MODEL)
+    torch.manual_seed(seed())
     torch.nn.init.normal_(trainer.policy.value_head[-1].weight)
-    [episode] = group = trainer.collect(0, np.random.default_rng(0))[0][0]
+    [episode] = group = trainer.collect(0, np.random.default_rng(seed()))[0][0]
     batch = Batch([group], 0, estimates=trainer.team.estimate(group))
-    samples = [each for [each] in action_samples(batch, trainer.algorithm, trainer.team, np.random.default_rng(0))[0]]
+    samples = [
+        each for [each] in action_samples(batch, trainer.algorithm, trainer.team, np.random.default_rng(seed()))[0]
+    ]
     last = next(each for each in samples if each.frame is episode.turns[-1].frame)
     beyond = trainer.policy([replace(last, frame=episode.turns[-1].last_seen.frame)], 1.0, features=True).features_SH[
         0, 0
@@ -113,8 +117,9 @@ def test_a_truncated_episode_is_bootstrapped_from_its_true_last_frame_and_an_act
 
 def test_the_value_loss_alone_trains_the_backbone(make_trainer):
     trainer = make_trainer(acting.phase("ppo"))
+    torch.manual_seed(seed())
     torch.nn.init.normal_(trainer.policy.value_head[-1].weight, std=0.01)
-    sample = replace(trainer.collect(0, np.random.default_rng(0))[0][0][0].samples[0], value=(0.0, 1.0))
+    sample = replace(trainer.collect(0, np.random.default_rng(seed()))[0][0][0].samples[0], value=(0.0, 1.0))
     trainer.learner.accumulate(trainer.objective.terms([sample], [sample]))
     model = trainer.policy.network.model
     assert not model.lm_head.weight.grad.any()
@@ -122,7 +127,13 @@ def test_the_value_loss_alone_trains_the_backbone(make_trainer):
 
 
 @pytest.mark.parametrize("method", ["ppo", "refkl", "databc", "grpo", "nfpo", "gspo", "tic-grpo", "rft"])
-def test_each_method_updates_an_action_policy(method, tmp_path):
+def test_each_method_updates_an_action_policy(method, tmp_path, monkeypatch):
+    def step(env, action, real=Gridworld.step):
+        """Half of the episodes succeed. In the real task a random policy's may all fail, and teach nothing."""
+        won = action == PICK_UP
+        return real(env, action)[0], float(won), action in (FORWARD, PICK_UP), False, {"success": won}
+
+    monkeypatch.setattr(Gridworld, "step", step)
     log, group = [], {} if method in ("ppo", "refkl", "databc") else {"group_size": 8}
     assert acting.run_phase(acting.job(tmp_path, log), acting.phase(method, 1, **group))["updates"]
     assert log[0]["grad_norm"] > 0 and log[0]["sampler_gap"] < 1e-4
@@ -134,7 +145,7 @@ def test_replay_repeats_a_prefix_of_actions_and_trains_only_on_the_rest(make_tra
     failed = {each.problem.id: each for [each] in trainer.collect(0, np.random.default_rng([trainer.seed, 0]))[0]}
     trainer.stream.taken[""] = 0
     assert trainer.step(0)["stored_prefixes"]
-    for [episode] in trainer.collect(1, np.random.default_rng(0))[0]:
+    for [episode] in trainer.collect(1, np.random.default_rng(seed()))[0]:
         repeated = sum(turn.authors == (Author.REPLAY,) for turn in episode.turns)
         assert repeated and len(episode.samples) == len(episode.turns) - repeated
         assert np.array_equal(
@@ -169,7 +180,7 @@ def test_a_run_that_dies_in_the_middle_of_an_episode_resumes_to_the_same_weights
 def test_the_episodes_do_not_depend_on_how_many_run_at_once(make_trainer):
     def actions(concurrency):
         trainer = make_trainer(acting.phase("ppo"), GRID.model_copy(update={"concurrency": concurrency}))
-        return [[turn.tokens for turn in each.turns] for [each] in trainer.collect(0, np.random.default_rng(0))[0]]
+        return [[turn.tokens for turn in each.turns] for [each] in trainer.collect(0, np.random.default_rng(seed()))[0]]
 
     assert actions(3) == actions(64)
 

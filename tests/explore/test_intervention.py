@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedJudge, ScriptedModel, phase, play, segments
+from seeds import seed
 
 from nudgeflow.errors import InputError
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES, Intervention
@@ -23,8 +24,8 @@ def make(chat, judge, scripts=(WRONG, SUM.solution), group_size=2, **explore):
     return explorer
 
 
-def run(explorer, problems=(SUM,), correct=(False,), seed=0):
-    rng = np.random.default_rng(seed)
+def run(explorer, problems=(SUM,), correct=(False,), number=0):
+    rng = np.random.default_rng(seed(number))
     groups = play(explorer, explorer.engine, problems, 7, rng, correct)
     return groups[0], explorer.observe(groups, 7)
 
@@ -134,7 +135,7 @@ def test_a_judge_that_returns_no_verdicts_is_refused(chat):
 @pytest.mark.parametrize("controlled", [True, False])
 def test_the_controller_brings_the_share_into_its_band(chat, grader, controlled):
     explorer = make(chat, ReferenceJudge(grader), group_size=64, control_share=controlled)
-    shares = [run(explorer, [SUM] * 2, seed=seed)[1]["intervention_share"] for seed in range(16)]
+    shares = [run(explorer, [SUM] * 2, number=n)[1]["intervention_share"] for n in range(16)]
     assert shares[0] > 0.15
     assert (0.02 <= np.mean(shares[8:]) <= 0.04) == controlled
 

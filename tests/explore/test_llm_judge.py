@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedModel, phase, play, segments
+from seeds import seed
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.parts import LlmJudgeSettings
@@ -80,7 +81,7 @@ def test_a_judge_with_another_tokenizer(chat, tmp_path):
     judge = LanguageModelJudge(LocalChat(JudgesEngine(theirs), theirs), 8, 8, with_plan=False)
     settings = phase("mintrl", explore={"reviews": 1})
     explorer = Intervention(settings, chat, settings.explore, judge)
-    [[_, mixed]] = play(explorer, ScriptedEngine(chat, WRONG, SUM.solution), [SUM], 0, np.random.default_rng(0))
+    [[_, mixed]] = play(explorer, ScriptedEngine(chat, WRONG, SUM.solution), [SUM], 0, np.random.default_rng(seed()))
     assert ("corrector", "5+4=9\n") in segments(mixed, chat)
     assert mixed.turns[0].tokens == chat.response(SUM.solution) != theirs.response(SUM.solution)
 

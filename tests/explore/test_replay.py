@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from explore.scripted import SUM, WRONG, ScriptedEngine, phase, play, segments
+from seeds import seed
 
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
 from nudgeflow.explore.replay import Replay
@@ -15,7 +16,7 @@ OTHER = dataclasses.replace(SUM, id="other")
 
 @pytest.fixture
 def rng():
-    return np.random.default_rng(0)
+    return np.random.default_rng(seed())
 
 
 def tries(buffer):
@@ -119,7 +120,7 @@ def test_a_programs_prefix_is_bounded_by_its_share(chat, rng):
 
 def test_the_random_control_cuts_anywhere_within_the_guard(chat, rng):
     explorer = make(chat, "rrl-random", probability=0, buffer_size=99, states="generated")
-    for _ in range(100):
+    for _ in range(200):
         step(explorer, rng, False)
     assert sorted(map(len, stored(explorer))) == list(range(1, WRONG.index("#") + 1))
 
@@ -147,7 +148,8 @@ def test_the_chance_of_a_replay_rises_over_the_first_epoch(chat, rng):
     explorer = make(chat, problems=problems, probability=0.4, ramp_steps=None)
     assert [explorer.probability(number) for number in (0, 1, 4, 99)] == pytest.approx([0, 0.1, 0.4, 0.4])
     explorer.buffer.add(SUM.id, chat.continuation("2"))
-    assert 60 < sum(group[0].replayed for group in play(explorer, explorer.engine, [SUM] * 400, 2, rng)) < 100
+    replayed = sum(group[0].replayed for group in play(explorer, explorer.engine, [SUM] * 1600, 2, rng))
+    assert replayed / 1600 == pytest.approx(0.2, abs=0.05)  # five standard errors
 
 
 @pytest.mark.parametrize(("revisit", "expected"), [(False, ("other", 0)), (True, ("sum", 1))])

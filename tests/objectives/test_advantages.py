@@ -3,6 +3,7 @@ from statistics import fmean, stdev
 
 import pytest
 import torch
+from seeds import seed
 
 from nudgeflow.config import parts
 from nudgeflow.objectives import advantages
@@ -63,7 +64,7 @@ def test_mentor(step, alpha):
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (0.99, 0.95), (0.5, 0), (0, 1)])
 def test_gae_and_whitening(gamma, lam):
     lengths, rewards = [11, 1, 4], [1.0, 0.5, -1.0]
-    values_BT = torch.randn(3, 11, generator=torch.Generator().manual_seed(0))  # the padding holds noise
+    values_BT = torch.randn(3, 11, generator=torch.Generator().manual_seed(seed()))  # the padding holds noise
     mask_BT = torch.arange(11) < torch.tensor(lengths)[:, None]
     expected, targets = [], []
     for values, length, reward in zip(values_BT.tolist(), lengths, rewards, strict=True):

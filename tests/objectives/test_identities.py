@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from seeds import seed
 
 from nudgeflow.config import parts
 from nudgeflow.objectives import LossInputs, Totals
@@ -15,7 +16,7 @@ PREFIXES = [each for n in range(LENGTH) for each in itertools.product(range(1, K
 RESPONSES = [(*each, last) for each in PREFIXES for last in range(KINDS) if last == STOP or len(each) == LENGTH - 1]
 UNCLIPPED = {"factor_clip": 1e9, "trace_clip": (0, 1e9), "delta": 2}
 
-generator = torch.Generator().manual_seed(0)
+generator = torch.Generator().manual_seed(seed())
 OLD, DRIFT = torch.randn(2, len(PREFIXES), KINDS, generator=generator, dtype=torch.float64)
 REWARDS = torch.rand(len(RESPONSES), generator=generator, dtype=torch.float64)
 

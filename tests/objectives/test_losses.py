@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from objectives.slow_loops import LOSSES, Response, as_inputs, slope
+from seeds import seed
 
 from nudgeflow.config import parts
 from nudgeflow.objectives.losses import loss_function
@@ -37,9 +38,9 @@ each_loss = pytest.mark.parametrize(
 )
 
 
-def random_responses(seed):
+def random_responses(number):
     """From almost on-policy to far off it, so that every clip and mask is met on both sides."""
-    rng, responses = random.Random(seed), []
+    rng, responses = random.Random(seed(number)), []
     for drift in (1e-4, 0.05, 0.3, 2.0):
         for sign in (1, -1):
             old = [-0.05 - rng.expovariate(0.6) for _ in range(rng.randint(1, 9))]
@@ -56,9 +57,9 @@ def value_and_gradient(settings, inputs):
 
 
 @each_loss
-@pytest.mark.parametrize("seed", range(3))
-def test_value_and_gradient_equal_the_slow_loop(settings, seed):
-    responses = random_responses(seed)
+@pytest.mark.parametrize("number", range(3))
+def test_value_and_gradient_equal_the_slow_loop(settings, number):
+    responses = random_responses(number)
 
     def slow(responses):
         return LOSSES[settings.kind](responses, settings, MAX_LENGTH)
@@ -148,7 +149,7 @@ def test_mismatch_weights(kind, expected):
 @each_loss
 def test_icepop_scales_the_gradient_of_each_token_of_any_loss(settings):
     inputs = as_inputs(random_responses(2), MAX_LENGTH)
-    gaps_BT = torch.randn(inputs.mask_BT.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    gaps_BT = torch.randn(inputs.mask_BT.shape, generator=torch.Generator().manual_seed(seed()), dtype=torch.float64)
     weights_BT = mismatch_weights(inputs.old_logprobs_BT, inputs.old_logprobs_BT - gaps_BT, "icepop")
     weighted = dataclasses.replace(inputs, logprobs_BT=weigh_gradient(inputs.logprobs_BT, weights_BT))
     [gradient_BT] = torch.autograd.grad(loss_function(settings)(weighted).loss, inputs.logprobs_BT)

@@ -1,11 +1,13 @@
 """The packed trainer and the tree sampler against each model's own forward pass, on the best device present."""
 
+import itertools
 import random
 
 import pytest
 import sums
 import torch
 from plain_models import GROUPED, SMALL, naive_logprobs
+from seeds import seed
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nudgeflow.config.model import ModelSettings
@@ -41,7 +43,7 @@ ARCHITECTURES = {
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def architecture(request, tmp_path_factory):
     extra, takes_trees = ARCHITECTURES[request.param]
-    torch.manual_seed(0)
+    torch.manual_seed(seed())
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(request.param, **SMALL, **extra)).eval()
     folder = tmp_path_factory.mktemp(request.param)
     model.save_pretrained(folder)
@@ -51,7 +53,7 @@ def architecture(request, tmp_path_factory):
 
 def groups_of_samples():
     """Three prompts with one system prompt; responses that share openings, repeat, or contain one another."""
-    rng = random.Random(0)
+    rng = random.Random(seed())
 
     def tokens(count):
         return tuple(rng.randrange(2, 258) for _ in range(count))
@@ -78,7 +80,7 @@ def test_packed_logprobs_and_gradients_equal_the_naive_ones(architecture, recomp
     naive = torch.cat([naive_logprobs(model, sample, 0.7) for sample in samples])
     torch.testing.assert_close(packed, naive, atol=2e-4, rtol=0)
 
-    weights = torch.randn(len(naive), generator=torch.Generator().manual_seed(0))
+    weights = torch.randn(len(naive), generator=torch.Generator().manual_seed(seed()))
     model.zero_grad()
     (naive @ weights).backward()
     (packed @ weights).backward()
@@ -92,11 +94,12 @@ def test_sampler_logprobs_equal_the_models(architecture):
     model, settings, _ = architecture
     engine = open_engine(settings, sums.EXACT, stop_ids=frozenset(range(8)))
     prompts = [(9, 10, 11, 12, *range(20, 20 + length)) for length in (1, 3, 17, 40, 90)]
-    requests = [Request(prompt, 30 + seed, seed) for prompt in prompts for seed in range(3)]
+    shapes = itertools.product(prompts, (30, 2, 45))  # the short ones reach their limit, and most long ones stop
+    requests = [Request(prompt, limit, seed(n)) for n, (prompt, limit) in enumerate(shapes)]
     first = engine.generate(requests, 0.8)
     # As after a review: some rows are cut, corrected and resumed, with their lanes still in the cache.
     resumed = [
-        Request(request.prompt, 12, 99, (*done.tokens[: len(done.tokens) // 2], *[50, 51][: index % 3]))
+        Request(request.prompt, 12, seed(99), (*done.tokens[: len(done.tokens) // 2], *[50, 51][: index % 3]))
         for index, (request, done) in enumerate(zip(requests, first, strict=True))
         if index > 7
     ]

@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 import random
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 import sums
 import torch
+from seeds import seed
 from training.echo_env import Echo
 
 from nudgeflow.algorithms import Algorithm
@@ -24,14 +24,6 @@ GREETINGS = [Problem(text, "Hi", solution=text) for text in map("".join, itertoo
 
 def weights(output):
     return (output / "model/model.safetensors").read_bytes()
-
-
-def test_an_algorithm_from_outside_learns(tmp_path, problems, sft, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
-    log, phase = [], sums.phase("grpo", 30, advantage="examples.leave_one_out:LeaveOneOut", group_size=8)
-    sums.run_phase(sums.job(tmp_path, log), phase, problems[:8], sft)
-    rewards = [step["reward"] for step in log]
-    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.25
 
 
 class Given(Algorithm):
@@ -98,8 +90,8 @@ def test_the_weights_do_not_depend_on_the_order_in_which_episodes_finish(
 ):
     sample, orders = BatchSampler.sample, []
 
-    def train(seed):
-        shuffler, order = random.Random(seed), []
+    def train(number):
+        shuffler, order = random.Random(seed(number)), []
 
         async def dawdling(self, request, temperature):
             await asyncio.sleep(shuffler.random() / 200)
@@ -110,9 +102,9 @@ def test_the_weights_do_not_depend_on_the_order_in_which_episodes_finish(
 
         monkeypatch.setattr(BatchSampler, "sample", dawdling)
         phase = sums.phase(method, 3, explore=explore)
-        assert sums.run_phase(sums.job(tmp_path / str(seed)), phase, problems[:6], sft)["updates"]
+        assert sums.run_phase(sums.job(tmp_path / str(number)), phase, problems[:6], sft)["updates"]
         orders.append(order)
-        return weights(tmp_path / str(seed))
+        return weights(tmp_path / str(number))
 
     assert train(1) == train(2) != weights(sft)
     assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1])

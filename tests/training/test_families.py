@@ -39,7 +39,7 @@ def test_it_trains_and_its_export_is_a_whole_model_of_its_family(family, lora, p
     phase = sums.phase(
         "refkl", max_new_tokens=8, prompts_per_step=2, group_size=2, updates_per_step=1, truncated="grade"
     )
-    sums.run_phase(sums.job(tmp_path / "rl", log, model), phase, problems, tmp_path / "sft", sums.LetterGrader())
+    sums.run_phase(sums.job(tmp_path / "rl", log, model), phase, problems, tmp_path / "sft", sums.AlternatingGrader())
     assert all(step["sampler_gap"] < 1e-4 and step["grad_norm"] > 0 for step in log)
     export_model(model, tmp_path / "rl/model", out := tmp_path / "export", "float32")
 

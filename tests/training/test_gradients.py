@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import sums
 import torch
+from seeds import seed
 
 from nudgeflow.algorithms import Batch
 from nudgeflow.algorithms.imitation import demonstrations
@@ -41,7 +42,7 @@ def make_trainer(problems, sft, tmp_path):
 
 
 def groups_of(trainer):
-    batch = Batch(trainer.collect(0, np.random.default_rng(0))[1], 0, trainer.phase.overlong_share)
+    batch = Batch(trainer.collect(0, np.random.default_rng(seed()))[1], 0, trainer.phase.overlong_share)
     if trainer.critic:
         batch = replace(batch, estimates=trainer.learner.estimate(trainer.critic, batch.episodes, 1.0))
     return trainer.algorithm.samples(batch)
@@ -76,7 +77,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_split(make_trainer, met
 
 @pytest.mark.parametrize("method", ["grpo", "nfpo", "mintrl"])
 def test_skipping_rollouts_without_gradient_changes_nothing(make_trainer, method):
-    trainer = make_trainer(method)
+    trainer = make_trainer(method, sums.AlternatingGrader(but_first=True))
     samples = samples_of(trainer)
     useful = [sample for sample in samples if trainer.objective.gives_gradient(sample, first_update=True)]
     assert 0 < len(useful) < len(samples)
@@ -89,7 +90,7 @@ def guidance_strength(trainer, samples, limit):
     objective = trainer.objective
     objective.phase = objective.phase.model_copy(update={"max_new_tokens": limit})
     if objective.guidance.solved:
-        objective.guidance.solved = Stream(WORKED, seed=0)
+        objective.guidance.solved = Stream(WORKED, seed=seed())
     objective.guidance.coefficient = 0.0
     _, alone = gradient(trainer, objective.terms(samples, samples))
     objective.guidance.coefficient = 1.0
@@ -140,7 +141,8 @@ def logprobs_now(trainer, samples):
     ("method", "exact_sampler"), [("grpo", True), ("grpo", False), ("nfpo", False), ("ppo", False)]
 )
 def test_later_updates_compare_with_the_weights_that_sampled(make_trainer, method, exact_sampler):
-    trainer = make_trainer(method, updates_per_step=3, learning_rate=1e-3, skip_zero_advantage=False)
+    settings = {"updates_per_step": 3, "learning_rate": 1e-3, "skip_zero_advantage": False}
+    trainer = make_trainer(method, sums.AlternatingGrader(), **settings)
     trainer.updater.exact_sampler = exact_sampler
     groups = groups_of(trainer)
     samples = [sample for group in groups for sample in group]
@@ -214,6 +216,16 @@ def test_sft_trains_on_the_answer_and_its_end_of_turn_only(make_trainer):
     assert_same((0, ours), (0, loss_at(trainer, list(sample.tokens), range(len(sample.tokens))[-len("#### 2") - 1 :])))
 
 
+def test_the_gradient_in_bfloat16_is_that_of_float32_but_for_rounding(make_trainer, problems):
+    trainer = make_trainer("grpo")
+    terms = [imitation(trainer.policy, demonstrations(problems[:32], trainer.policy.chat))]
+    exact_loss, exact = gradient(trainer, terms)
+    trainer.policy.hardware = replace(trainer.policy.hardware, dtype=torch.bfloat16)
+    loss, rounded = gradient(trainer, terms)
+    assert loss == pytest.approx(exact_loss, rel=0.01)
+    assert 0 < (rounded - exact).norm() < 0.15 * exact.norm()
+
+
 def test_running_out_of_memory_halves_the_budget_and_gives_the_same_gradient(make_trainer):
     trainer = make_trainer("grpo")
     samples = samples_of(trainer)
@@ -268,8 +280,9 @@ def test_the_reference_is_released_when_its_coefficient_reaches_zero(make_traine
 
 
 def test_dynamic_sampling_refills_the_batch_within_its_bound(make_trainer):
-    sampled, kept = make_trainer("dapo").collect(0, np.random.default_rng(0))
+    trainer = make_trainer("dapo", sums.AlternatingGrader(but_first=True))
+    sampled, kept = trainer.collect(0, np.random.default_rng(seed()))
     assert len(kept) == 8 < len(sampled)
     assert all(len({rollout.reward for rollout in group}) == 2 for group in kept)
-    sampled, kept = make_trainer("dapo", max_new_tokens=3, sampling_rounds=3).collect(0, np.random.default_rng(0))
+    sampled, kept = make_trainer("dapo", max_new_tokens=3, sampling_rounds=3).collect(0, np.random.default_rng(seed()))
     assert (len(sampled), kept) == (24, [])

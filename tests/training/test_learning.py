@@ -8,6 +8,7 @@ import pytest
 import sums
 import torch
 from safetensors.torch import load_file
+from seeds import seed
 from transformers import AutoModelForCausalLM
 
 from nudgeflow.config.methods import PRESETS
@@ -22,10 +23,17 @@ def weights(output):
     return load_file(output / "model" / "model.safetensors")
 
 
-def accuracy(output, problems, samples=32):
+def accuracy(output, problems, samples=64):
     """The mean reward of unaided samples."""
     answers = respond(
-        sums.TINY, sums.EXACT, output / "model", problems, max_new_tokens=28, samples=samples, temperature=1
+        sums.TINY,
+        sums.EXACT,
+        output / "model",
+        problems,
+        max_new_tokens=28,
+        samples=samples,
+        temperature=1,
+        seed=seed(),
     )
     pairs = [(problem, each.text) for problem, row in zip(problems, answers, strict=True) for each in row]
     return fmean(grade.reward for grade in sums.LastLineGrader().grade(*zip(*pairs, strict=True)))
@@ -33,17 +41,18 @@ def accuracy(output, problems, samples=32):
 
 @pytest.fixture(scope="module")
 def few(problems):
-    return problems[:8]
+    """So few that a short run gains much more than runs differ by."""
+    return problems[:4]
 
 
 @pytest.fixture(scope="module")
 def before(sft, few):
-    return accuracy(sft, few, samples=128)  # every test here subtracts it, so its noise must be small
+    return accuracy(sft, few, samples=256)  # every test here subtracts it, so its noise must be small
 
 
-def learn(method, grader, output, sft, few, steps=20, seed=0, **settings):
-    phase = sums.phase(method, steps, prompts_per_step=8, group_size=8, updates_per_step=2, decay="linear", **settings)
-    totals = sums.run_phase(replace(sums.job(output), seed=seed), phase, few, sft, grader)
+def learn(method, grader, output, sft, few, steps=20, number=0, **settings):
+    phase = sums.phase(method, steps, group_size=16, updates_per_step=2, learning_rate=4e-4, decay="linear", **settings)
+    totals = sums.run_phase(replace(sums.job(output), seed=seed(number)), phase, few, sft, grader)
     return accuracy(output, few), totals
 
 
@@ -51,9 +60,16 @@ def learn(method, grader, output, sft, few, steps=20, seed=0, **settings):
 def test_rl_raises_the_reward(method, tmp_path, sft, few, before):
     settings = {"explore": {"probability": 0.2}} if method == "rrl" else {}
     after, totals = learn(method, sums.LastLineGrader(), tmp_path, sft, few, **settings)
-    assert after > before + 0.15  # over seeds and methods, runs gained 0.18 to 0.31
+    assert after > before + 0.15
     assert (totals.get("interventions", 0) > 0) == (method == "mintrl")
     assert (totals.get("replays", 0) > 0) == (method == "rrl")
+
+
+def test_an_algorithm_from_outside_learns(tmp_path, sft, few, before, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    outside = {"advantage": "examples.leave_one_out:LeaveOneOut"}
+    after, _ = learn("grpo", sums.LastLineGrader(), tmp_path, sft, few, steps=30, **outside)
+    assert after > before + 0.25
 
 
 def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few, before):
@@ -63,10 +79,9 @@ def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few,
     noise of `before`, the bound is about five standard errors from the shuffled mean, and four from the true one.
     """
     gains = []
-    for seed in range(4):
-        grader = sums.ShuffledGrader()
-        grader.rng.seed(seed)
-        after, totals = learn("grpo", grader, tmp_path_factory.mktemp("control"), sft, few, steps=5, seed=seed)
+    for number in range(4):
+        grader = sums.ShuffledGrader(number)
+        after, totals = learn("grpo", grader, tmp_path_factory.mktemp("control"), sft, few, steps=5, number=number)
         assert totals["updates"] > 4
         gains.append(after - before)
     assert fmean(gains) < 0.07
@@ -119,12 +134,12 @@ def test_a_non_finite_loss_stops_at_once(tmp_path, sft, problems):
 
 
 def test_each_epoch_meets_every_problem_and_weights_set_the_mix(problems):
-    stream = Stream(problems[:10], seed=1)
+    stream = Stream(problems[:10], seed=seed(1))
     first, second = stream.take(10), stream.take(10)
     assert first != second
     assert {each.id for each in first} == {each.id for each in second} == {each.id for each in problems[:10]}
     mixed = [replace(each, dataset="big" if index else "small") for index, each in enumerate(problems)]
-    assert sum(each.dataset == "small" for each in Stream(mixed, 1, {"big": 1, "small": 3}).take(40)) == 30
+    assert sum(each.dataset == "small" for each in Stream(mixed, seed(1), {"big": 1, "small": 3}).take(40)) == 30
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):

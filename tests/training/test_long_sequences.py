@@ -7,6 +7,7 @@ import pytest
 import sums
 import torch
 from plain_models import GROUPED, SMALL, naive_logprobs
+from seeds import seed
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nudgeflow.config.model import ModelSettings
@@ -35,7 +36,7 @@ CONFIGS = {
 
 
 def saved(kind, folder):
-    torch.manual_seed(0)
+    torch.manual_seed(seed())
     config = AutoConfig.for_model(kind, **SMALL, **GROUPED, **copy.deepcopy(CONFIGS[kind]))
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
@@ -51,7 +52,7 @@ def model(request, tmp_path_factory):
 
 
 def tokens(count):
-    return tuple(random.Random(0).choices(range(8, 258), k=count))
+    return tuple(random.Random(seed()).choices(range(8, 258), k=count))
 
 
 SAMPLES = [Sample(tokens(length), range(5, length)) for length in (70, 12, 40, THRESHOLD + 1, THRESHOLD, THRESHOLD - 1)]

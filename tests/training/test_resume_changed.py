@@ -20,7 +20,8 @@ PROBLEMS = [Problem("1", "1+1", answer="2")]
 
 
 def identity(tmp_path, phase, model=sums.TINY, **inputs):
-    return run_identity(sums.job(tmp_path, None, model, tmp_path), phase, PROBLEMS, PhaseInputs(**inputs))
+    job = replace(sums.job(tmp_path, None, model, tmp_path), seed=0)  # that of the recorded identity
+    return run_identity(job, phase, PROBLEMS, PhaseInputs(**inputs))
 
 
 def test_a_moved_model_and_a_new_password_are_the_same_run(tmp_path):

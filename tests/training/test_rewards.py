@@ -38,7 +38,8 @@ def test_a_graders_failure_counts_unless_it_is_an_outage(tmp_path, problems, sft
     ("settings", "reward", "left_out"), [({}, 0, 0), ({"truncated": "mask"}, None, 16), ({"truncated": "grade"}, 1, 0)]
 )
 def test_truncated_rollouts(tmp_path, problems, sft, settings, reward, left_out):
-    metrics = step(tmp_path, problems, sft, [Grade.of("correct")], max_new_tokens=3, **settings)
+    cold = {"max_new_tokens": 3, "temperature": 0.1}  # so that none stops early by chance
+    metrics = step(tmp_path, problems, sft, [Grade.of("correct")], **cold, **settings)
     assert (metrics["truncated_share"], metrics.get("reward"), metrics["ungraded_rollouts"]) == (1, reward, left_out)
 
 

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import sums
 import torch
+from seeds import seed
 
 from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.errors import InputError
@@ -25,7 +26,7 @@ def test_a_completion_does_not_depend_on_its_batch_or_on_the_memory(sft, problem
     model = model_at(sums.TINY, sft / "model")
     chat = Chat(model)
     prompts = chat.prompts([problem.messages for problem in problems[:6]])
-    requests = [Request(prompt, 28, 10 * row + seed) for row, prompt in enumerate(prompts) for seed in range(4)]
+    requests = [Request(prompt, 28, seed(10 * row + n)) for row, prompt in enumerate(prompts) for n in range(4)]
     engine = open_engine(model, sums.EXACT, chat.stop_ids)
     together = [done.tokens for done in engine.generate(requests, 1.0)]
     cramped = sums.EXACT.model_copy(update={"engine": EngineSettings(kind="builtin", memory_share=1e-9)})
@@ -42,7 +43,9 @@ def test_greedy_answers_are_those_of_generate(sft, problems):
     for problem, [response] in zip(problems, ours, strict=False):
         [prompt] = chat.prompts([problem.messages])
         tokens = model.generate(torch.tensor([prompt]), max_new_tokens=28)[0, len(prompt) :].tolist()
-        assert (response.text, response.tokens, response.truncated) == (chat.text(tokens), len(tokens), False)
+        assert (response.text, response.tokens) == (chat.text(tokens), len(tokens))
+        assert response.truncated == (tokens[-1] != chat.end_of_turn)
+    assert not all(response.truncated for [response] in ours)
 
 
 def saved(folder, template):

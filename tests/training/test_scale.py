@@ -12,6 +12,7 @@ import sums
 import torch
 from families import FAMILIES
 from safetensors.torch import load_file
+from seeds import seed
 
 from nudgeflow.algorithms import critic
 from nudgeflow.config.model import ModelSettings
@@ -33,7 +34,7 @@ from nudgeflow.training.ranks import on_ranks
 from nudgeflow.training.rl import RlTrainer
 
 STOPS = frozenset(range(12))
-REQUESTS = [Request((20, 21, 22, *range(30 + n, 36 + 2 * n)), 40, 9 * n + seed) for n in range(14) for seed in range(4)]
+REQUESTS = [Request((20, 21, 22, *range(30 + n, 36 + 2 * n)), 40, seed(9 * n + k)) for n in range(14) for k in range(4)]
 
 
 def sampled(engine):
@@ -96,11 +97,12 @@ def test_ranks_get_equal_tokens_and_not_equal_counts():
 
 
 def test_the_critic_learns_the_same_in_chunks(monkeypatch):
+    torch.manual_seed(seed())
     features, targets = list(torch.randn(60, 8).split(6)), torch.rand(60)
     values = []
     for chunk in (1000, 13):
         monkeypatch.setattr(critic, "CHUNK_TOKENS", chunk)
-        head = critic.Critic(8, CriticSettings(), 0, torch.device("cpu"))
+        head = critic.Critic(8, CriticSettings(), seed(), torch.device("cpu"))
         head.learn(features, torch.zeros(60), targets)
         values.append(torch.cat(head.values(features)))
     torch.testing.assert_close(*values)
@@ -154,14 +156,29 @@ def test_grading_and_a_refill_overtake_the_slowest_response_and_change_no_result
 
 
 def test_stale_rollouts_are_anchored_at_the_present_weights_and_weighted(tmp_path, sft, problems):
-    phase = sums.phase("nfpo", 3, max_staleness=1, updates_per_step=1, learning_rate=1e-3, max_sampler_gap=9)
+    """Importance weights average 1 however stale the sampler is, so each token's is read from its gradient."""
+    settings = {"updates_per_step": 1, "learning_rate": 1e-3, "max_sampler_gap": 9, "truncated": "grade"}
+    phase, passes = sums.phase("nfpo", 3, max_staleness=1, loss={"reduction": "token"}, **settings), []
+
+    def note(policy, arguments, scores):
+        scores.logprobs_S.retain_grad()
+        passes.append((arguments[0], scores.logprobs_S))
+
     with ExitStack() as resources:
         trainer = RlTrainer(
-            sums.job(tmp_path), phase, problems, sums.ShuffledGrader(), resources, PhaseInputs(start=sft)
+            sums.job(tmp_path), phase, problems, sums.AlternatingGrader(), resources, PhaseInputs(start=sft)
         )
+        trainer.learner.budget = 10_000  # one pass a step
+        trainer.policy.register_forward_hook(note)
         fresh, stale, _ = (trainer.step(step) for step in range(3))
     assert fresh["sampler_gap"] < 1e-4 < stale["sampler_gap"]
-    assert stale["approx_kl"] == 0 and stale["mismatch_weight"] != pytest.approx(1, abs=1e-4)
+    assert stale["approx_kl"] == 0
+    _, (samples, present_S), _ = passes
+    weights_S = (present_S.detach().cpu() - torch.cat([each.sampled_T for each in samples])).exp().clamp(max=2)
+    assert weights_S.min() < 0.9 and weights_S.max() > 1.1
+    unweighted_S = -torch.cat([each.advantages_T for each in samples]) / len(weights_S)
+    torch.testing.assert_close(present_S.grad.cpu() / unweighted_S, weights_S, atol=1e-5, rtol=1e-4)
+    assert stale["mismatch_weight"] == pytest.approx(weights_S.mean().item(), rel=1e-4)
     assert [group[0]["policy_version"] for group in trainer.shown.values()] == [0, 0, 1]
     with pytest.raises(ValueError, match="correction"):
         sums.phase("grpo", max_staleness=1, mismatch="none")

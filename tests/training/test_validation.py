@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.metric import Metric
 
 REPLAY = {"probability": 0.8, "ramp_steps": 0, "revisit": True}
 
@@ -42,7 +43,9 @@ def run(tmp_path, sft, problems):
                 os.kill(os.getpid(), signal.SIGTERM)
 
         grader = scores and ScriptedValidation(validation, scores, pause)
-        result = sums.run_phase(replace(job, report=report), phase, problems[:-12], sft, grader, validation)
+        metric = Metric(truncated="grade")  # or an answer that runs on would lower a scripted score
+        job = replace(job, report=report)
+        result = sums.run_phase(job, phase, problems[:-12], sft, grader, validation, metric=metric)
         return result, log, {path.name: path.read_bytes() for path in job.output.rglob("*.safetensors")}
 
     return run

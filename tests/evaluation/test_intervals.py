@@ -3,12 +3,21 @@ import itertools
 import numpy as np
 import pytest
 
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.evaluation.intervals import bootstrap_interval, paired_difference, pass_at_k, wilson_interval
-from nudgeflow.evaluation.scores import metric_name, score, summarise
+from nudgeflow.evaluation.scores import score_models, summarise
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.earning import settle
+from nudgeflow.rewards.metric import Metric
 
 MATH, DIALOGUE = Problem("a", "1+1", answer="2"), Problem("b", "Hello", kind="dialogue")
+METRIC = Metric(rewards=RewardSettings())
+
+
+def score(problem, grade, incumbent):
+    grades = {"final": [settle(grade)], "champion": [settle(incumbent)]}
+    return score_models(METRIC, [problem], grades, "champion")["final"][0]["score"]
 
 
 def result(problem, value, **more):
@@ -59,7 +68,11 @@ def test_dialogue_is_scored_by_wins_against_the_incumbent():
     ours = Grade("wrong", 0.3)
     rivals = [Grade("wrong", 0.2), Grade("wrong", 0.3), Grade("correct", 0.9), Grade.excuse("error", "away")]
     assert [score(DIALOGUE, ours, rival) for rival in rivals] == [1.0, 0.5, 0.0, None]
-    assert [metric_name(each) for each in ([MATH], [DIALOGUE], [MATH, DIALOGUE])] == ["accuracy", "win rate", "score"]
+    assert [METRIC.name(each, []) for each in ([MATH], [DIALOGUE], [MATH, DIALOGUE])] == [
+        "accuracy",
+        "win rate",
+        "score",
+    ]
 
 
 def test_sampled_answers_give_avg_and_pass_at_k():

@@ -3,7 +3,7 @@ import pytest
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
-from nudgeflow.evaluation.gate import decide, pair_results
+from nudgeflow.evaluation.gate import Evidence, Trial, decide, pair_results
 from nudgeflow.evaluation.intervals import bootstrap_interval
 from nudgeflow.evaluation.scores import score_models
 from nudgeflow.evaluation.shipping import choose_stage, describe_choice
@@ -31,7 +31,7 @@ def scores(*arguments, **rewards):
 
 def verdict(**rewards):
     scored = results(**rewards)
-    return decide(GateSettings(), pair_results(scored["final"], scored["champion"]), {})
+    return decide(GateSettings(), Trial(pair_results(scored["final"], scored["champion"])), Evidence(error=0.025))
 
 
 def test_an_outage_leaves_the_problem_out_for_all():
@@ -43,9 +43,9 @@ def test_an_outage_leaves_the_problem_out_for_all():
 
 
 def test_partial_credit_counts_unless_there_is_a_pass_mark():
-    assert verdict(champion=[0.2] * 100, final=[0.9] * 100)["decision"] == "promoted"
+    assert verdict(champion=[0.2] * 100, final=[0.9] * 100).outcome == "better"
     # More full marks, and a lower mean.
-    assert verdict(champion=[0.9] * 100, final=[1] * 30 + [0] * 70)["decision"] == "kept"
+    assert verdict(champion=[0.9] * 100, final=[1] * 30 + [0] * 70).outcome == "worse"
     assert scores(Metric(pass_mark=0.8), final=[0.7 + 0.1, 0.79, 1]) == [[1, 0, 1]]
 
 
@@ -63,18 +63,19 @@ def test_only_a_reward_model_has_a_win_rate():
 def test_a_judge_that_stalls_on_wrong_answers_cannot_promote_their_model():
     champion = [1] * 40 + [0] * 40 + [1] * 920
     flattered = verdict(champion=champion, final=[AWAY] * 40 + [1] * 960)
-    assert (flattered["decision"], flattered["problems"]) == ("kept", 960)
-    assert flattered["interval"][0] > 0
-    assert "40 problems that the grader's outage left out" in flattered["reason"]
-    assert verdict(champion=champion, final=[AWAY] * 3 + [1] * 997)["decision"] == "promoted"
-    assert verdict(champion=[AWAY] * 40 + champion[40:], final=[AWAY] * 40 + [1] * 960)["decision"] == "promoted"
+    assert (flattered.outcome, flattered.gain["problems"]) == ("undecided", 960)
+    assert flattered.gain["interval"][0] > 0
+    assert "40 problems that the grader's outage left out" in flattered.objection
+    assert verdict(champion=champion, final=[AWAY] * 3 + [1] * 997).outcome == "better"
+    assert verdict(champion=[AWAY] * 40 + champion[40:], final=[AWAY] * 40 + [1] * 960).outcome == "better"
 
 
-def test_the_best_stage_ships_and_the_later_of_equals():
+def test_the_best_stage_ships_and_sft_wins_a_tie():
     choice = choose_stage(results(sft=[1, 1, 0, 0], rl_a=[1, 0.5, 0, 1], rl_b=[1, 0, 0, AWAY]))
     assert (choice["shipped"], choice["rl_added"]["phase"], choice["rl_added"]["problems"]) == ("sft", "rl:a", 3)
     assert "RL added nothing: its best phase, rl:a, scores -16.7" in describe_choice(choice)
-    assert choose_stage(results(sft=[0.1, 0.2], rl_a=[0.3, 0], rl_b=[0, 0]))["shipped"] == "rl:a"
+    assert choose_stage(results(sft=[0.1, 0.2], rl_a=[0.3, 0], rl_b=[0, 0]))["shipped"] == "sft"
+    assert choose_stage(results(sft=[0, 0], rl_a=[0.1, 0.2], rl_b=[0.3, 0]))["shipped"] == "rl:b"
     for count, words in ((2, "RL is ahead, perhaps by chance:"), (40, "RL is ahead:")):
         assert words in describe_choice(choose_stage(results(sft=[0] * count, rl_a=[1] * count)))
     assert "rl_added" not in choose_stage(results(rl_a=[1], rl_b=[0]))

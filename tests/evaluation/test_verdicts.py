@@ -55,7 +55,8 @@ def shell(tmp_path_factory):
         write_json_lines(shell.root / f"data/{name}/rows.jsonl", rows(range(3000, 3200), solutions))
     (shell.root / "mine.py").write_text(GRADERS)
     (shell.root / "params.yaml").write_text(json.dumps(PARAMS))
-    assert shell.run()["gate"]["decision"] == "promoted"
+    assert "always giving the commonest answer scores as much" in shell.run()["gate"]["reason"]
+    shell("nudgeflow", "promote", "1", "--reason", "to have a champion")
     return shell
 
 

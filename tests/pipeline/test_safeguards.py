@@ -102,7 +102,7 @@ def test_settings_may_name_a_dataset_that_this_run_leaves_out(shell):
         (["evaluation.max_problems=4"], "no model can be promoted"),
         (["rewards.max_error_rate=1"], "never stops a run"),
         (["data.max_rejected_share=1"], "never stops a run"),
-        (["gate.confidence=0.5"], "an equal model passes 25% of the time"),
+        (["gate.confidence=0.5"], "an equal model may pass 50% of the time"),
         (["rl.max_sampler_gap=1000"], "even stale weights pass"),
         (["rl.phases.3.loss.delta=15"], "no token is masked"),
         (["compute.engine={kind: builtin, arguments: [--quick]}"], "settings for vLLM"),

@@ -22,7 +22,7 @@ def tokens(text):
     gain = {"delta": 0.125, "interval": [0.0, 0.25], "problems": 8}
     summary = {
         "model": {"name": text, "version": 2},
-        "gate": {"reason": text},
+        "gate": {"reason": text, "challengers": [{"version": 1, "reason": text}]},
         "evaluation": {text: {"metric": "accuracy", "models": models, "final_minus": {text: gain}}},
         "stages": [{"name": text, "status": "ran", "attempts": 1, "seconds": 119.7}],
         "notes": [text],

@@ -4,8 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.gate import decide
+from nudgeflow.evaluation.intervals import paired_difference
 from nudgeflow.evaluation.scores import compare_models, scores_by_id
 from nudgeflow.evaluation.slices import compare_slices
 from nudgeflow.problem import Problem
@@ -50,8 +49,9 @@ def evidence(text="plain", base=(0, 0, 1, 1, None), final=(1, 1, 0, 1, 1)):
     """A run with `text` wherever users' or models' words can be."""
     scored = {"base": results(base, text), "final": results(final, text)}
     problems = {str(row): Problem(str(row), text, answer=text) for row in range(len(base))}
-    pair = {"candidate": scores_by_id(scored["final"]), "incumbent": scores_by_id(scored["base"])}
-    gate = decide(GateSettings(guards={text: 0.1}), pair, {text: pair}, incumbent=text) | {"incumbent_version": None}
+    gain = paired_difference(scores_by_id(scored["final"]), scores_by_id(scored["base"]))
+    gate = gain | {"decision": "kept", "outcome": "undecided", "awaiting_approval": False, "incumbent_version": None}
+    gate |= {"reason": text, "guards": {text: gain}, "challengers": [{"version": 1, "reason": text}]}
     summary = {"metric": "accuracy", "distribution": "in", "slices": compare_slices(scored), **compare_models(scored)}
     rollouts = [rollout(0, text, ("replay", text), ("cut", text), ("corrector", text), ("policy", text))]
     lineage = {
@@ -65,7 +65,9 @@ def evidence(text="plain", base=(0, 0, 1, 1, None), final=(1, 1, 0, 1, 1)):
     }
     phase = StageRecord(f"rl:{text}", True, 4000, {"steps": 1}, text, {"reward": [(1, 0.5)]}, rollouts)
     changes = find_changes(problems, scored["base"], scored["final"])
-    return Evidence(lineage, gate, {text: summary}, {text: changes}, [phase], [text])
+    made = Evidence(lineage, gate, {text: summary}, {text: changes}, [phase], [text])
+    history = [{"version": n, "status": "worse", "score": score, "gain": None} for n, score in enumerate((None, 0.5))]
+    return replace(made, history=history, disputed=[(problems["0"], {"text": text, "confidence": 0.99})])
 
 
 def with_rollouts(rollouts):

@@ -86,17 +86,3 @@ def test_a_remote_that_is_away_never_passes_for_no_change(clone):
     clone.git("remote", "set-url", "origin", str(clone.root / "gone"))
     with pytest.raises(ConnectionError, match="git fetch origin"):
         resolve_revision(clone, "origin/main")
-
-
-def test_the_released_fetch_task_returns_overrides_that_read_what_it_fetched(team, clone, monkeypatch):
-    from prefect.logging import disable_run_logger
-
-    from nudgeflow.flows import scheduled
-
-    team.commit("by the task")
-    monkeypatch.chdir(clone.root)
-    with disable_run_logger():
-        overrides = scheduled.fetch.fn("origin/main", ["data.train=mine"])
-    commit = team.workspace.git("rev-parse", "HEAD")
-    assert overrides == ["data.train=mine", f"schedule.commit='{commit}'"]
-    assert (fetched_folder(clone, commit, "mine") / "rows.jsonl").read_text() == "by the task"

@@ -55,6 +55,8 @@ def _scores(scores: Mapping[str, Any], scored_on: str) -> Iterator[str]:
         return
     rows = ["| Set | Metric | This model | Base model | Problems |", "|---|---|---|---|---|"]
     for name, scored in scores.items():
+        if "base" not in scored["models"]:  # the champion's earlier rows
+            continue
         final, base = scored["models"]["final"], scored["models"]["base"]
         cells = [
             escape(name),

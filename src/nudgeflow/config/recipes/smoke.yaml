@@ -16,7 +16,7 @@ sft:
   learning_rate: 5.0e-3
   warmup_steps: 10
   batch_size: 16
-  epochs: 3
+  epochs: 5
 
 rl:
   learning_rate: 3.0e-5

@@ -106,7 +106,7 @@ def test_settings_may_name_a_dataset_that_this_run_leaves_out(shell):
         (["rl.max_sampler_gap=1000"], "even stale weights pass"),
         (["rl.phases.3.loss.delta=15"], "no token is masked"),
         (["compute.engine={kind: builtin, arguments: [--quick]}"], "settings for vLLM"),
-        (["sft.max_rows=16"], "SFT ends within 3 steps"),
+        (["sft.max_rows=16"], "SFT ends within 5 steps"),
         (["rl.teacher=larger"], "no phase has a method or a judge that uses one"),
     ],
 )

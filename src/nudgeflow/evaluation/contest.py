@@ -17,6 +17,7 @@ from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.earning import settle
 from nudgeflow.rewards.graders import PerBatchGrader
 from nudgeflow.sampling import Response
+from nudgeflow.system.errors import FatalError
 
 
 class Contest:
@@ -58,8 +59,11 @@ class Contest:
         problems = [each for each in self.problems if each.gold_text and not self.metric.counts_wins(each)]
         if len(problems) < len(self.problems):
             return []
-        grader = PerBatchGrader(self.examiner.grader, f"the commonest answer on {self.set_name}")
-        grades = map(settle, grader.grade(problems, [response] * len(problems)))
+        grader = PerBatchGrader(self.examiner.grader, f"copies of the commonest answer on {self.set_name}")
+        try:
+            grades = map(settle, grader.grade(problems, [response] * len(problems)))
+        except FatalError:  # the grader cannot read it, so it would earn nothing
+            return []
         rows = zip(problems, grades, strict=True)
         return [cast(Result, {"id": row.id, "score": self.metric.score(grade.reward)}) for row, grade in rows]
 

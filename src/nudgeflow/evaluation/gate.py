@@ -114,15 +114,15 @@ def _object_to_loss(settings: GateSettings, gain: Difference, evidence: Evidence
         return "it is worse"
     over = evidence.over_commonest
     is_no_better = over.rows >= settings.min_problems and over.total_gain <= over.rows * min(settings.min_gain, 0)
-    if is_no_better and _commonest_leads(evidence):
+    if is_no_better and _commonest_leads(settings, evidence):
         return "always giving the commonest answer scores as much. It needs more rows, or more training"
     return None
 
 
-def _commonest_leads(evidence: Evidence) -> bool:
-    """Otherwise beating the incumbent is the harder test, and the only one needed."""
+def _commonest_leads(settings: GateSettings, evidence: Evidence) -> bool:
+    """Otherwise beating the incumbent is the harder test, and the only one needed. A `min_gain` of -1 asks for none."""
     over = evidence.over_commonest
-    return over.rows > 0 and over.total_gain < evidence.over_incumbent.total_gain
+    return settings.min_gain > -1 and over.rows > 0 and over.total_gain < evidence.over_incumbent.total_gain
 
 
 def _doubt(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Difference]) -> str | None:
@@ -134,7 +134,7 @@ def _doubt(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Dif
             return "these rows are too few to tell such a gain from chance"
         above = f" above {100 * settings.min_gain:g} points" if settings.min_gain else ""
         return f"that is no gain{above}, though these rows are too few to rule one out"
-    if _commonest_leads(evidence) and not evidence.over_commonest.rules_out_chance(evidence.error):
+    if _commonest_leads(settings, evidence) and not evidence.over_commonest.rules_out_chance(evidence.error):
         return "these rows are too few to tell it from always giving the commonest answer"
     if empty := [name for name, gain in guarded.items() if not gain["problems"]]:
         return f"the guard set {empty[0]} has no usable problem"

@@ -44,7 +44,7 @@ def run(context: Context) -> dict[str, Any]:
         Chat(model).save(folder)  # with the chat template that the settings now ask for
     replace(rows, judged=[]).write(context.output)
     golds = {} if context.settings.gym else gold_hashes(context.problems("sft"))
-    new = (golds.keys() - rows.trained_on) | rows.corrected(golds)
+    new = (golds.keys() - rows.trained_on) | rows.changed(golds)
     write_json(context.output / "new.json", sorted(new))
     mix = f", on {len(new):,} new or corrected rows mixed with old ones" if new and context.settings.sft else ""
     context.notes.append(f"Training started from version {version.number}{mix}.")

@@ -12,6 +12,7 @@ from nudgeflow.tracking.earlier_versions import prepared_folder
 from nudgeflow.tracking.registry import LINEAGE, Registry
 
 TRAINED_ON, ROWS = "trained_on.json", "rows.json"
+HASH_LENGTH = 8
 PREPARED = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl")
 
 
@@ -36,6 +37,10 @@ class VersionRows:
 
     def corrected(self, golds: Mapping[str, str]) -> set[str]:
         """The ids that have another gold now."""
+        return {row for row in self.changed(golds) if golds[row][:HASH_LENGTH] != (self.golds or {})[row][:HASH_LENGTH]}
+
+    def changed(self, golds: Mapping[str, str]) -> set[str]:
+        """The ids that have another gold or another solution now."""
         return {row for row, gold in (self.golds or {}).items() if golds.get(row, gold) != gold}
 
 
@@ -44,9 +49,14 @@ def prepared_rows(folder: Path) -> list[Problem]:
 
 
 def gold_hashes(rows: Iterable[Problem]) -> dict[str, str]:
-    """Of all that a row teaches. One prompt may have several preference pairs."""
-    taught = defaultdict(set)
+    """For each id, the hash of its gold and then that of its solution. One prompt may have several preference pairs."""
+    golds, solutions = defaultdict(set), defaultdict(set)
     for row in rows:
-        solution = None if label_key(row.solution or "") == label_key(row.gold_text) else row.solution
-        taught[row.id].add(repr((row.gold_text, solution, row.tests, row.rejected, row.reply)))
-    return {row: digest_value(sorted(each))[:12] for row, each in sorted(taught.items())}
+        taught = (row.solution, row.rejected, row.reply)
+        golds[row.id].add(repr(row.gold_text or row.tests or taught))
+        solutions[row.id].add("" if label_key(row.solution or "") == label_key(row.gold_text) else repr(taught))
+    return {row: _short_hash(golds[row]) + _short_hash(solutions[row]) for row in sorted(golds)}
+
+
+def _short_hash(texts: set[str]) -> str:
+    return digest_value(sorted(texts))[:HASH_LENGTH]

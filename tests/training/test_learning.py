@@ -73,11 +73,7 @@ def test_an_algorithm_from_outside_learns(tmp_path, sft, few, before, monkeypatc
 
 
 def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few, before):
-    """Another CPU rounds otherwise, which is as good as another seed, so the bound is on a mean over seeds.
-
-    Over ten seeds, five steps gained 0.14 (deviation 0.02) on true rewards and -0.05 (0.04) on shuffled ones. With the
-    noise of `before`, the bound is about five standard errors from the shuffled mean, and four from the true one.
-    """
+    """One run may drift upwards by chance, so the bound is on a mean over seeds."""
     gains = []
     for number in range(4):
         grader = sums.ShuffledGrader(number)

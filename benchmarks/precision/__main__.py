@@ -48,7 +48,6 @@ from nudgeflow.training.sft import SftTrainer
 from nudgeflow.workspace.datasets import provide_datasets
 
 PRECISIONS = ("bfloat16", "float32")
-ARMS = ("undithered", "float32", "bfloat16")  # the first is bfloat16 without nudgeflow.models.dither
 FRESH_ROWS, LOSS_ROWS, FRESH_SEED = 200, 48, 1000
 SEEDS_DECODED_TWICE = 2  # decoding in float32 is slow
 
@@ -118,10 +117,9 @@ def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 def train_and_score(demo: Demo, grader: Grader, epochs: float, seed: int, arm: str, output: Path) -> dict:
     settings, losses, started = demo.settings, [], time.process_time()
     assert settings.sft
-    precision = "float32" if arm == "float32" else "bfloat16"
     job = Job(
         model=settings.model,
-        compute=settings.compute.model_copy(update={"precision": precision}),
+        compute=settings.compute.model_copy(update={"precision": arm}),
         output=output,
         seed=seed,
         report=lambda step, steps, metrics: losses.append(round(metrics["loss"], 4)),
@@ -129,7 +127,6 @@ def train_and_score(demo: Demo, grader: Grader, epochs: float, seed: int, arm: s
     on_cpu = pick_hardware(job.compute).device.type == "cpu" and torch.backends.mkldnn.is_available()
     with (
         patch.object(torch.nn.Linear, "forward", _linear) if on_cpu and arm == "float32" else nullcontext(),
-        patch("nudgeflow.training.learner.dither") if arm == "undithered" else nullcontext(),
     ):
         train_sft(job, settings.sft.model_copy(update={"epochs": epochs, "validate_every": None}), demo.train)
     figures = {}
@@ -201,34 +198,22 @@ def paired(first: list[float], second: list[float]) -> dict[str, Any]:
 
 def compare(runs: dict[str, list[dict]]) -> dict[str, dict[str, Any]]:
     rows = {}
-    for pair in (("undithered", "float32"), ("bfloat16", "float32"), ("bfloat16", "undithered")):
-        for name in ("validation score", "fresh score", "held-out loss"):
-            columns = ([run["figures"][f"{name} in bfloat16"] for run in runs[arm]] for arm in pair)
-            rows[f"trained {' - '.join(pair)}: {name}"] = paired(*columns)
-    twice = [run["figures"] for arm in ARMS for run in runs[arm][:SEEDS_DECODED_TWICE]]
+    for name in ("validation score", "fresh score", "held-out loss"):
+        columns = ([run["figures"][f"{name} in bfloat16"] for run in runs[arm]] for arm in PRECISIONS)
+        rows[f"trained {' - '.join(PRECISIONS)}: {name}"] = paired(*columns)
+    twice = [run["figures"] for arm in PRECISIONS for run in runs[arm][:SEEDS_DECODED_TWICE]]
     for name in ("validation score", "held-out loss"):
         columns = ([figures[f"{name} in {precision}"] for figures in twice] for precision in PRECISIONS)
         rows[f"decoded {' - '.join(PRECISIONS)}: {name}"] = paired(*columns)
     return rows
 
 
-def loss_gaps(runs: dict[str, list[dict]]) -> dict[str, list[float]]:
-    """For each seed, how far a step's training loss is from float32's on the same batch, on average."""
-
-    def gap(run: dict, exact: dict) -> float:
-        return fmean(
-            abs(ours - theirs) for ours, theirs in zip(run["training_loss"], exact["training_loss"], strict=True)
-        )
-
-    return {arm: list(map(gap, runs[arm], runs["float32"])) for arm in ARMS if arm != "float32"}
-
-
 def measure(folder: Path, seeds: int, epochs: float) -> dict[str, Any]:
-    demo, runs = prepare_demo(folder / "workspace"), {arm: [] for arm in ARMS}
+    demo, runs = prepare_demo(folder / "workspace"), {arm: [] for arm in PRECISIONS}
     if not (probe := folder / "first-update.json").exists():
         write_json(probe, first_update(demo))
     with open_grader(demo.settings.evaluation_rewards, None) as grader:
-        for seed, arm in product(range(seeds), ARMS):
+        for seed, arm in product(range(seeds), PRECISIONS):
             if not (path := folder / f"{epochs:g}-epochs-{seed}-{arm}.json").exists():
                 write_json(path, train_and_score(demo, grader, epochs, seed, arm, folder / "trained"))
             runs[arm].append({"seed": seed, **read_json(path)})
@@ -237,7 +222,6 @@ def measure(folder: Path, seeds: int, epochs: float) -> dict[str, Any]:
     setup = {"epochs": epochs, "rows": rows, "torch": torch.__version__}
     return setup | {
         "paired": compare(runs),
-        "loss_gaps": loss_gaps(runs),
         "first_update": read_json(probe),
         "runs": runs,
     }
@@ -263,8 +247,6 @@ def main() -> None:
     for name, row in results["paired"].items():
         interval = ", ".join(f"{end:+.3f}" for end in row["interval"])
         print(f"{name:50}{row['difference']:+.3f} [{interval}]")
-    for arm, gaps in results["loss_gaps"].items():
-        print(f"training loss's distance from float32's, {arm}: {', '.join(f'{gap:.3f}' for gap in gaps)}")
     for name, figure in results["first_update"].items():
         print(f"first update: {name}: {figure:.4f}")
 

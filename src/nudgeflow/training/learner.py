@@ -13,9 +13,8 @@ from torch import Tensor
 from nudgeflow.algorithms.base import Estimate
 from nudgeflow.algorithms.critic import Critic
 from nudgeflow.config.model import ComputeSettings
-from nudgeflow.config.training import OptimiserSettings, SftSettings
+from nudgeflow.config.training import OptimiserSettings
 from nudgeflow.explore.episode import Episode
-from nudgeflow.models.dither import dither
 from nudgeflow.models.optimiser import ScheduledAdamW
 from nudgeflow.models.packing import split_by_budget
 from nudgeflow.models.sample import Sample
@@ -64,9 +63,6 @@ class Learner(ScheduledAdamW):
         super().__init__(policy.trainable(), settings, steps)
         self.policy, self.world = policy, policy.world
         self.budget = compute.budget_on(policy.hardware.device.type)
-        # Not in RL, whose published learning rates were tuned without it.
-        if isinstance(settings, SftSettings) and policy.hardware.dtype == torch.bfloat16:
-            dither(self.parameters, self.world.rank)
 
     @property
     def weights(self) -> dict[str, Tensor]:

@@ -79,12 +79,12 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         rows, test = rows[TUNING_ROWS:], write_rows(folder / "tuning.csv", rows[:TUNING_ROWS])
     weeks = plan_weeks(rows, arguments.events, arguments.seed)
     team = Team(folder / "-".join(arguments.events), test, arguments.overrides)
-    runs = [team.retrain(f"week{number}", week.export) for number, week in enumerate(weeks, 1)]
     scratch = {}
     for number in arguments.from_scratch:
         good = weeks[number - 1].good_rows
         anew = Team(folder / f"scratch-{len(good)}", test, arguments.overrides)
         scratch[number] = anew.retrain("all", sorted(good))
+    runs = [team.retrain(f"week{number}", week.export) for number, week in enumerate(weeks, 1)]
     return {
         "weeks": [figures(week, runs[place], scratch.get(place + 1)) for place, week in enumerate(weeks)],
         "seed": arguments.seed,

@@ -35,7 +35,7 @@ class SftSettings(OptimiserSettings):
     """Rows in one optimiser step."""
     max_rows: PositiveInt | None = None
     """Train on a seeded sample of this many rows."""
-    old_rows: NonNegativeFloat = 1
+    old_rows: NonNegativeFloat = 0.5
     """When training continues a version, the old rows that are mixed in for each row that is new to it."""
     validate_every: PositiveInt | None = None
     """Measure loss and score on validation before the first step, after every this many, and after the last."""

@@ -126,10 +126,11 @@ def hold_round(
         contenders = [own]
     if may_promote and own.judgement.outcome == "better":
         return Round(verdicts, own, winner, Ledger(champion=candidate.digest))
-    # The one that is nearest to passing goes on.
+    # Of those that are ahead, the one that is nearest to passing goes on. If none is, the newest does.
     undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
     undecided = [each for each in undecided if each.model != champion.digest]
-    goes_on = max(undecided, key=lambda each: each.evidence.progress, default=None)
+    ahead = [each for each in undecided if each.evidence.over_incumbent.total_gain > 0]
+    goes_on = max(ahead, key=lambda each: each.evidence.progress, default=next(iter(undecided), None))
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
 
 

@@ -10,7 +10,7 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.pipeline.store import CacheEntry
-from nudgeflow.system.files import digest_file, read_json, read_json_lines, write_json_lines
+from nudgeflow.system.files import digest_file, read_json, read_json_lines, write_json, write_json_lines
 from nudgeflow.workspace.repository import Workspace
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
@@ -101,6 +101,8 @@ def test_a_checkpoint_resumes(shell):
 @pytest.mark.slow
 def test_a_new_model_is_judged_against_the_old_champion_on_the_old_data(shell, told):
     shutil.rmtree(shell.root / "data/sample")
+    pointer = {"path": "sample", "hash": "md5", "md5": told["lineage"]["datasets"][0]["dvc_hash"]}
+    write_json(shell.root / "data/sample.dvc", {"outs": [pointer]})
     run = shell.json("run", "--set", "sample_data=null", "--set", "sft.epochs=1", "--set", "rl.phases=[]")
     assert (run["model"]["version"], run["gate"]["incumbent_version"]) == (3, 2)
     before = told["runs"][-1]["evaluation"]["holdout"]["models"]["final"]

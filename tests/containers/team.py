@@ -38,7 +38,7 @@ class Team:
         params = yaml.safe_load((author.root / "params.yaml").read_text())
         params["data"]["train"], params["schedule"] = "mine", {"revision": "origin/main"}
         params["compute"] |= {"device": "cpu", "threads": 1, "checkpoint_seconds": 1}
-        params["sft"]["epochs"] *= 8  # long enough to be broken into
+        params["sft"]["epochs"] = 24  # long enough to be broken into
         params["rl"]["phases"] = [{"method": "nfpo", "steps": 150}]
         params["executor"] = executor | {"pool": {"lost_worker_seconds": 30, **executor.get("pool", {})}}
         (author.root / "params.yaml").write_text(yaml.safe_dump(params))

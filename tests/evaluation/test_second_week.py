@@ -52,7 +52,7 @@ def test_a_week_continues_the_champion_and_says_what_changed(shell):
     assert (gate["outcome"], run["aliases"]) == ("better", {"champion": 2})
     assert gate["changes"] == {"new_labels": ["law"], "corrected_rows": 1, "classes_won": ["law"], "classes_lost": []}
     assert "new labels 'law'; 1 corrected row; classes won 'law'" in gate["reason"]
-    assert 130 < new_rows < 180 and result_of(run, "sft")["steps"] == -(-new_rows * 2 * 6 // 16)
+    assert 130 < new_rows < 180 and result_of(run, "sft")["steps"] == -(-new_rows * 9 // 16)
     assert tags(shell, 2).keys() == {"outcome", "score", "gain"} and tags(shell, 2)["outcome"] == "promoted"
     assert all(len(f"{key}: {value}") <= 30 for key, value in tags(shell, 2).items())
     page = Path(run["report"]).read_text()

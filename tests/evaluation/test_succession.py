@@ -122,3 +122,9 @@ def test_evidence_is_weighed_anew_when_its_golds_or_its_grader_change(ledger):
             0,
             challenge.evidence.error,
         )
+
+
+def test_a_challenger_that_answers_as_the_champion_does_keeps_no_other_out():
+    week = exam(holdout=plain(50, champion=40, older=40, newer=40))
+    ledger = hold_round(DEFAULT, week, Ledger(), CHAMPION, [], OLDER).ledger
+    assert hold_round(DEFAULT, week, ledger, CHAMPION, [OLDER], NEWER).ledger.challenge.model == "newer"

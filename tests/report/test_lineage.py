@@ -158,7 +158,8 @@ def test_the_first_screen_has_the_runs_with_their_verdicts_and_scores(shell, run
         expect(metrics.nth(0)).to_have_text("score")
         expect(metrics.nth(1)).to_have_text("reward")
         page.goto(page.url.partition("#")[0] + "#/models/nudgeflow")
-        expect(page.get_by_text("judged_against")).to_be_visible()
+        for tag, value in (("outcome", "promoted"), ("score", "%"), ("gain", "over base")):
+            expect(page.get_by_role("status", name=tag)).to_contain_text(value)
 
 
 def test_a_fault_in_the_report_loses_no_version(shell, run, monkeypatch):

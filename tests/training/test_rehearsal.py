@@ -1,0 +1,23 @@
+from collections import Counter
+
+import pytest
+
+from nudgeflow.config.training import SftSettings
+from nudgeflow.problem import Problem
+from nudgeflow.training.rehearsal import mix_with_old_rows
+
+ROWS = [Problem(str(n), "") for n in range(1000)]
+SETTINGS = SftSettings(learning_rate=1e-3, epochs=3, batch_size=10, warmup_steps=30)
+
+
+@pytest.mark.parametrize(
+    ("new", "old_draws", "old_rows", "rate", "warmup"),
+    [(20, 30, 30, 1e-4, 1), (200, 300, 300, 2e-4, 18), (900, 300, 100, 9e-4, 30), (1000, 0, 0, 1e-3, 30)],
+)
+def test_new_rows_get_their_epochs_among_old_ones(new, old_draws, old_rows, rate, warmup):
+    new_ids = {row.id for row in ROWS[:new]}
+    mixed, settings = mix_with_old_rows(ROWS, new_ids, SETTINGS, seed=0)
+    draws = Counter(row.id for row in mixed)
+    old = [count for row, count in draws.items() if row not in new_ids]
+    assert {draws[row] for row in new_ids} == {3} and (sum(old), len(old)) == (old_draws, old_rows)
+    assert (settings.epochs, settings.learning_rate, settings.warmup_steps) == (1, pytest.approx(rate), warmup)

@@ -27,7 +27,9 @@ def family(request, tmp_path_factory):
 
 
 def stored(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    """An export names a vision tower's weights as transformers 4 does, with one more level."""
+    weights = (pair for file in folder.glob("*.safetensors") for pair in load_file(file).items())
+    return {name.replace("vision_tower.vision_model.", "vision_tower."): tensor for name, tensor in weights}
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])

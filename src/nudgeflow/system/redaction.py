@@ -23,7 +23,7 @@ _SECRETS = [
     re.compile(rf'("--(?:{_OPTION})",\s*")(?:[^"\\]|\\.)+(?=")', re.I),
 ]
 _YAML_SECRET = re.compile(rf"""(?<![\w-])(?:(?:{_OPTION}|authorization)["']?\s*:|--(?:{_OPTION})["']?\s*,)""", re.I)
-_ADDRESSES = ("url", "repo", "arguments")
+_HOLDS_PASSWORDS = re.compile(rf"url|repo|arguments|authorization|{_OPTION}", re.I)
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|AUTH_STRING|WEBHOOK_URL)$")
 
 
@@ -44,11 +44,12 @@ def public(value: Any) -> Any:
 
 
 def without_passwords(value: Any) -> Any:
-    """Settings with only their addresses and command lines masked. All other text may shape a model, and stays."""
+    """Settings with only their addresses, command lines and passwords masked. Other text may shape a model."""
     if isinstance(value, list):
         return list(map(without_passwords, value))
     if isinstance(value, dict):
-        return {key: public(item) if key in _ADDRESSES else without_passwords(item) for key, item in value.items()}
+        masked = public({key: item for key, item in value.items() if _HOLDS_PASSWORDS.fullmatch(str(key))})
+        return {key: masked[key] if key in masked else without_passwords(item) for key, item in value.items()}
     return value
 
 

@@ -27,9 +27,7 @@ def family(request, tmp_path_factory):
 
 
 def stored(folder):
-    """An export names a vision tower's weights as transformers 4 does, with one more level."""
-    weights = (pair for file in folder.glob("*.safetensors") for pair in load_file(file).items())
-    return {name.replace("vision_tower.vision_model.", "vision_tower."): tensor for name, tensor in weights}
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["full", "lora"])
@@ -46,6 +44,8 @@ def test_it_trains_and_its_export_is_a_whole_model_of_its_family(family, lora, p
     export_model(model, tmp_path / "rl/model", out := tmp_path / "export", "float32")
 
     before, after = stored(base), stored(out)
+    if any(name.startswith("vision_tower.") for name in before):  # an export names these as transformers 4 does
+        before = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in before.items()}
     assert len(list(out.glob("*.safetensors"))) > 1
     assert {name: each.shape for name, each in after.items()} == {name: each.shape for name, each in before.items()}
     moved = {name for name in before if not before[name].equal(after[name])}

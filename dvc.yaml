@@ -31,21 +31,10 @@ stages:
     - .nudgeflow/receipts/prepare.json:
         cache: false
         persist: true
-  start:
-    cmd: nudgeflow stage start --dvc
-    deps:
-    - .nudgeflow/receipts/prepare.json
-    params:
-    - params.yaml:
-    outs:
-    - .nudgeflow/receipts/start.json:
-        cache: false
-        persist: true
   sft:
     cmd: nudgeflow stage sft --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/start.json
     params:
     - params.yaml:
     outs:
@@ -56,7 +45,6 @@ stages:
     cmd: nudgeflow stage rl-on-policy --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/sft.json
     params:
     - params.yaml:
@@ -80,7 +68,6 @@ stages:
     cmd: nudgeflow stage evaluate --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/sft.json
     - .nudgeflow/receipts/rl-on-policy.json
     - .nudgeflow/receipts/export.json
@@ -94,7 +81,6 @@ stages:
     cmd: nudgeflow stage gate --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
-    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/export.json
     - .nudgeflow/receipts/evaluate.json
     params:

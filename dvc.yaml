@@ -31,10 +31,21 @@ stages:
     - .nudgeflow/receipts/prepare.json:
         cache: false
         persist: true
+  start:
+    cmd: nudgeflow stage start --dvc
+    deps:
+    - .nudgeflow/receipts/prepare.json
+    params:
+    - params.yaml:
+    outs:
+    - .nudgeflow/receipts/start.json:
+        cache: false
+        persist: true
   sft:
     cmd: nudgeflow stage sft --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/start.json
     params:
     - params.yaml:
     outs:
@@ -45,6 +56,7 @@ stages:
     cmd: nudgeflow stage rl-on-policy --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/sft.json
     params:
     - params.yaml:
@@ -68,6 +80,7 @@ stages:
     cmd: nudgeflow stage evaluate --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/sft.json
     - .nudgeflow/receipts/rl-on-policy.json
     - .nudgeflow/receipts/export.json
@@ -81,6 +94,7 @@ stages:
     cmd: nudgeflow stage gate --dvc
     deps:
     - .nudgeflow/receipts/prepare.json
+    - .nudgeflow/receipts/start.json
     - .nudgeflow/receipts/export.json
     - .nudgeflow/receipts/evaluate.json
     params:

@@ -5,6 +5,7 @@ seed: 0
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  start_from: champion  # each retraining continues it, on the new rows mixed with old ones
 
 sample_data: {style: reworded, rows: 1500}
 

@@ -23,7 +23,7 @@ class Team:
 
     def __init__(self, root: Path, test: Path, overrides: list[str]) -> None:
         self.root, self.test = root, test
-        self.options = [word for override in ["model.start_from=champion", *overrides] for word in ("--set", override)]
+        self.options = [word for override in overrides for word in ("--set", override)]
         if not root.exists():
             root.mkdir(parents=True)
             self.nudgeflow("init", ".", "--recipe", "classify")

@@ -44,7 +44,8 @@ class SftSettings(OptimiserSettings):
     select_by: Literal["score", "loss"] = "score"
     """What makes one checkpoint better than another. With `loss`, no answer is generated or graded."""
     keep: Literal["last", "best"] = "best"
-    """With `validate_every`, which weights SFT hands on: those that did best on validation, or its last."""
+    """With `validate_every`, which weights SFT hands on: those that did best on validation, or its last. A run
+    that continues a version on new rows always trains to the end, and hands on its last."""
     patience: PositiveInt | None = None
     """Stop early after this many validations in a row that do no better than the best so far."""
 

@@ -12,6 +12,7 @@ from nudgeflow.rewards.labels import label_key
 LEARNT_FROM = 3  # rows. A label with fewer may be a typing error
 FALSE_ALARMS = 0.05  # shared by all classes
 NOTABLE_CHANGE = 0.1  # of a class's rows
+NOTABLE_LOSS = 0.02  # of all rows. New classes always take a few rows from the old ones
 NAMED = 8
 KEEP_OLD_ROWS = "Keep the old rows, and add new ones with `nudgeflow data add NAME FILE --append`"
 REHEARSE_MORE = "Check the newest rows for wrong golds, raise sft.old_rows, or set model.start_from to base"
@@ -61,7 +62,8 @@ def object_to_lost_rows(
 ) -> str | None:
     """`judged` are the rows that the champion was judged on. They `are_gone` if the data no longer has them all."""
     ours = {problem.id: candidate[problem.id] for problem in judged if problem.id in candidate}
-    if (change := paired_difference(ours, incumbent, confidence))["interval"][1] >= 0:
+    change = paired_difference(ours, incumbent, confidence)
+    if change["delta"] > -NOTABLE_LOSS or change["interval"][1] >= 0:
         return None
     remedy = f"{KEEP_OLD_ROWS}. For another task, set another tracking.model_name" if are_gone else REHEARSE_MORE
     return (

@@ -19,6 +19,8 @@ def mix_with_old_rows(
 
     The new rows get their full epochs. An old row is drawn again only when all have been drawn. The rate is scaled
     by the new rows' share: at the full rate, a short run undoes more than it has the steps to learn again.
+
+    The pass is finished, and its last weights are kept: the version will count as having learnt every new row.
     """
     new = [problem for problem in problems if problem.id in new_ids]
     old = [problem for problem in problems if problem.id not in new_ids]
@@ -32,4 +34,4 @@ def mix_with_old_rows(
     warmup = min(settings.warmup_steps, int(WARMUP_SHARE * len(mixed) / settings.batch_size))
     rate = settings.learning_rate * max(1 - len(old) / len(problems), LEAST_RATE_SHARE)
     one_pass = {"epochs": 1, "max_rows": None, "warmup_steps": warmup, "learning_rate": rate}
-    return mixed, settings.model_copy(update=one_pass)
+    return mixed, settings.model_copy(update=one_pass | {"keep": "last", "patience": None})

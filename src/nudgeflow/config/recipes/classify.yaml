@@ -6,6 +6,7 @@ seed: 0
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  start_from: champion  # each retraining continues it, on the new rows mixed with old ones
   prompt_template: "Message: {prompt}"
   # The model's own chat template adds a fifth to the tokens of such short rows. Remove this line to use it.
   chat_template: "{% for turn in messages %}{{ turn.content }}{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"

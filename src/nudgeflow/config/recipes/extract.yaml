@@ -6,6 +6,7 @@ seed: 0
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  start_from: champion  # each retraining continues it, on the new rows mixed with old ones
   # Name your own columns here. In restaurants8k, `asked_for` lists the fields that the text replies to.
   prompt_template: "Message: {text}\n{asked_for}"
   # The model's own chat template adds a fifth to the tokens of such short rows. Remove this line to use it.

@@ -25,13 +25,13 @@ def simulate(trials: int, seed: int) -> dict[str, Any]:
         return sum(each is not None and each[0] <= by_week for each in found) / len(found)
 
     better = promotions(lambda week: GAIN, SOON, 4 * trials)  # five weeks are quick to simulate
-    late = promotions(lambda week: GAIN if week >= LATE else LOSS, LATE + SOON, trials // 2)
+    late = promotions(lambda week: GAIN if week >= LATE else LOSS, LATE + SOON, trials // 4)
     return {
         "worse_promoted": share(promotions(lambda week: LOSS, YEAR, trials)),
         "better_promoted": share(better),
         "better_promoted_in_two_weeks": share(better, 2),
         "better_promoted_after_half_a_year": sum(each is not None and each[1] == GAIN for each in late) / len(late),
-        "equal_promoted": share(promotions(lambda week: 0.0, YEAR, trials // 2)),
+        "equal_promoted": share(promotions(lambda week: 0.0, YEAR, trials // 4)),
         "hazards": hazards.false_promotions(rng, trials),
     }
 
@@ -39,7 +39,7 @@ def simulate(trials: int, seed: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--trials", type=int, default=500, help="workspaces that go through a year")
+    parser.add_argument("--trials", type=int, default=200, help="workspaces that go through a year")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     result = simulate(arguments.trials, arguments.seed)

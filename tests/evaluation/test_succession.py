@@ -96,6 +96,13 @@ def test_gains_on_new_rows_do_not_hide_losses_on_the_rows_that_the_champion_was_
     assert "-20.0" in judgement.objection
 
 
+@pytest.mark.parametrize(("lost", "outcome"), [(30, "better"), (90, "worse")])
+def test_a_small_loss_on_many_old_rows_does_not_strand_a_model_that_knows_more(lost, outcome):
+    champion = Entrant("champion", "champion", judged={f"holdout{n}" for n in range(3000)})
+    week = exam(holdout=([str(n) for n in range(3300)], {"champion": range(3000), "newer": range(lost, 3300)}))
+    assert hold_round(DEFAULT, week, Ledger(), champion, [], NEWER).candidate.judgement.outcome == outcome
+
+
 def test_over_many_workspaces_a_gain_is_found_and_a_loss_is_not():
     """Far from the benchmark's figures on either side, so that no draw decides it."""
     rng = np.random.default_rng(0)

@@ -44,7 +44,7 @@ def test_it_trains_and_its_export_is_a_whole_model_of_its_family(family, lora, p
     export_model(model, tmp_path / "rl/model", out := tmp_path / "export", "float32")
 
     before, after = stored(base), stored(out)
-    if any(name.startswith("vision_tower.") for name in before):  # an export names these as transformers 4 does
+    if kind is FAMILIES["Gemma 3"]:  # its SigLIP tower is exported under transformers 4's names
         before = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in before.items()}
     assert len(list(out.glob("*.safetensors"))) > 1
     assert {name: each.shape for name, each in after.items()} == {name: each.shape for name, each in before.items()}

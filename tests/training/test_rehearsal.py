@@ -21,3 +21,9 @@ def test_new_rows_get_their_epochs_among_old_ones(new, old_draws, old_rows, rate
     old = [count for row, count in draws.items() if row not in new_ids]
     assert {draws[row] for row in new_ids} == {3} and (sum(old), len(old)) == (old_draws, old_rows)
     assert (settings.epochs, settings.learning_rate, settings.warmup_steps) == (1, pytest.approx(rate), warmup)
+
+
+def test_the_pass_is_finished_so_that_no_new_row_is_left_unseen():
+    choosy = SftSettings(validate_every=5, patience=1)
+    _, settings = mix_with_old_rows(ROWS, {"1", "2"}, choosy, seed=0)
+    assert (choosy.keep, settings.keep, settings.patience, settings.validate_every) == ("best", "last", None, 5)

@@ -172,14 +172,14 @@ def _remembering(
         return list({(each.group or each.id, each.label): each for each in rows}.values())
 
     ours, theirs = (exam.scores(each.name, HOLDOUT, EARLIER_ROWS) for each in (entrant, champion))
-    classes = class_changes(usable(HOLDOUT, EARLIER_ROWS), ours, theirs)
+    holdout, earlier = usable(HOLDOUT), usable(EARLIER_ROWS)
+    classes = class_changes(usable(HOLDOUT, EARLIER_ROWS) if earlier else holdout, ours, theirs)
     if not champion.digest:  # the base model has learnt nothing that could be forgotten
         return classes, None
     missing = labels_missing(champion.labels, [*entrant.labels, *settings.retired_labels])
     classes = classes._replace(lost=sorted({*classes.lost, *missing}))
-    earlier = usable(EARLIER_ROWS)
-    judged = [*(each for each in usable(HOLDOUT) if each.id in champion.judged), *earlier]
+    judged = [*(each for each in holdout if each.id in champion.judged), *earlier]
     objection = object_to_lost_labels(missing, classes.lost)
-    if earlier or len(judged) < len(usable(HOLDOUT)):  # otherwise this is the comparison on holdout
+    if earlier or len(judged) < len(holdout):  # otherwise this is the comparison on holdout
         objection = objection or object_to_lost_rows(judged, ours, theirs, settings.confidence, bool(earlier))
     return classes, objection

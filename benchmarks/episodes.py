@@ -21,19 +21,18 @@ import torch
 from workloads import CACHE
 
 from nudgeflow.algorithms import Algorithm
-from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.actions import ActionRange
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase
 from nudgeflow.data.demonstrations.files import write_demonstrations
-from nudgeflow.data.demonstrations.ingest import ingest_demonstrations
-from nudgeflow.data.demonstrations.prepare import prepare_episodes
+from nudgeflow.data.demonstrations.ingest import ingest_demonstrations, prepare_episodes
 from nudgeflow.envs.gridworld import expert_steps
 from nudgeflow.envs.gym import GymEnvs
-from nudgeflow.evaluation.examiner import Contestant, examining
-from nudgeflow.pipeline.task_model import task_model
+from nudgeflow.evaluation.evaluator import SavedModel, open_evaluator
+from nudgeflow.models.loading import task_model
 from nudgeflow.problem import read_problems
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.training import Job, PhaseInputs, train_rl, train_sft
 
@@ -136,12 +135,12 @@ class Study:
         if not (self.prepared / f"{file}.jsonl").exists():
             return None
         if not (kept := output / f"{Path(file).name}.json").exists():
-            model = Contestant("", "", lambda: output / "model" if (output / "model").exists() else None)
-            with examining(
+            model = SavedModel("", "", lambda: output / "model" if (output / "model").exists() else None)
+            with open_evaluator(
                 self.settings, task_model(self.settings, self.prepared), None, progress=lambda *_: None
-            ) as examiner:
+            ) as evaluator:
                 write_json(
-                    kept, round(fmean(each.reward for [each] in examiner.run(model, file, self.problems(file))), 3)
+                    kept, round(fmean(each.reward for [each] in evaluator.run(model, file, self.problems(file))), 3)
                 )
         return read_json(kept)
 

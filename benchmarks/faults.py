@@ -23,7 +23,7 @@ from fault_rig import Defect, Rig, Server, Target, clean_environment, signal_all
 
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.pipeline.graph import build_graph
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.system.files import digest_file, write_json_lines
 
 SETTINGS = [

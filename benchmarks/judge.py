@@ -22,8 +22,7 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.parts import LlmJudgeSettings, TeacherJudgeSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.explore.judges import Judge
-from nudgeflow.explore.judges.chat_models import LocalChat
-from nudgeflow.explore.judges.language_model import LanguageModelJudge
+from nudgeflow.explore.judges.language_model import LanguageModelJudge, LocalChat
 from nudgeflow.explore.judges.reference import ReferenceJudge
 from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.models.chat import Chat

@@ -111,7 +111,7 @@ class Team:
         found = [each for each in psutil.process_iter(["cwd", "cmdline"]) if each.info["cwd"] == str(self.root)]
         return [each for each in found if each.pid != self.worker.pid and not is_gone(each)]
 
-    def standing(self) -> tuple[int, int]:
+    def registry_state(self) -> tuple[int, int]:
         """The newest version, and the champion. 0 stands for none."""
         if not (versions := self.mlflow.search_model_versions()):
             return 0, 0
@@ -146,13 +146,13 @@ def until(what: str, condition: Any, seconds: float = DEADLINE_SECONDS) -> Any:
 
 
 def spend_night(team: Team, night: str, fault: str | None) -> dict[str, Any]:
-    newest, champion = team.standing()
+    newest, champion = team.registry_state()
     state = team.run(fault)
     expected = {"same": "Unchanged", "spoilt-file": "Failed"}.get(night, "Completed")
     if expected == "Completed":
         newest += 1
         champion = team.deserves_promotion(newest, champion) if night == "more" else champion
-    if (found := (state["name"], *team.standing())) != (expected, newest, champion):
+    if (found := (state["name"], *team.registry_state())) != (expected, newest, champion):
         raise Defect(f"Expected {expected, newest, champion}, and found {found}: {state['message']}")
     predecessor = team.fact(champion, "replaced") if champion else ""
     if not all(team.is_whole(int(each)) for each in (str(champion or ""), predecessor) if each.isdigit()):

@@ -25,8 +25,8 @@ from payoff_arms import PHASES, SUPERVISED, converge, train_on
 from payoff_tasks import TASKS, Splits
 from workloads import CACHE, DATA, ROOT
 
-from nudgeflow.evaluation.examiner import Contestant, examining
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.evaluation.evaluator import SavedModel, open_evaluator
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.training import Job
 from nudgeflow.training.job import MODEL_FOLDER
@@ -80,10 +80,10 @@ class Run:
         """The score of each problem. An answer that cannot be graded has none of the credit."""
         if not (result := self.folder / "test.json").exists():
             quieten_dependencies()
-            splits, model = self.splits, Contestant(self.arm, "", lambda: self.folder / MODEL_FOLDER)
-            with examining(splits.settings, splits.settings.model, None, progress=lambda *_: None) as examiner:
-                answers = examiner.run(model, "test", splits.test)
-                write_json(result, [examiner.metric.score(episode.earned) or 0.0 for [episode] in answers])
+            splits, model = self.splits, SavedModel(self.arm, "", lambda: self.folder / MODEL_FOLDER)
+            with open_evaluator(splits.settings, splits.settings.model, None, progress=lambda *_: None) as evaluator:
+                answers = evaluator.run(model, "test", splits.test)
+                write_json(result, [evaluator.metric.score(episode.earned) or 0.0 for [episode] in answers])
         return read_json(result)
 
 

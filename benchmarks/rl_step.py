@@ -31,9 +31,9 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.packing import build_tree
+from nudgeflow.models.prefix_tree import build_tree
 from nudgeflow.problem import Problem
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 

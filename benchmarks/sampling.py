@@ -31,7 +31,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 

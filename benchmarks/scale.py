@@ -18,7 +18,7 @@ import scale_memory
 import scale_overlap
 from workloads import ROOT
 
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.training import Job
 from nudgeflow.training.rl import RlTrainer
 

@@ -21,7 +21,7 @@ import study_arms as design
 import study_report
 from study_arms import ARMS, Phase, Question
 
-from nudgeflow.comparison.summary import EQUAL_TIME, Run, summarise
+from nudgeflow.comparison.results import EQUAL_TIME, Run, summarise
 from nudgeflow.config.loading import recipe_file
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -8,9 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nudgeflow.comparison.plots import plot_curves
-from nudgeflow.comparison.summary import Run, summarise
-from nudgeflow.comparison.tables import Table, points, tables
+from nudgeflow.comparison.results import Run, Table, plot_curves, points, summarise, tables
 from nudgeflow.system.files import read_json, write_text
 
 RESULTS = Path(__file__).resolve().parent / "results"

@@ -6,11 +6,10 @@ from typing import Any
 from prefect import flow
 from prefect.runtime import flow_run
 
-from nudgeflow.comparison.plots import plot_curves, plot_scores
-from nudgeflow.comparison.summary import summarise
+from nudgeflow.comparison.results import plot_curves, plot_scores, summarise
 from nudgeflow.comparison.trials import RESULT, Study, StudyPlan, Trial
 from nudgeflow.pipeline.leases import leasing
-from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
+from nudgeflow.pipeline.runs import PipelineRun, pipeline_run
 from nudgeflow.system.files import write_json
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.record import numbers_in

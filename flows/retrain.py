@@ -14,8 +14,8 @@ from nudgeflow.config.safeguards import cautions
 from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.pipeline_run import PipelineRun, pipeline_run
 from nudgeflow.pipeline.request import ChampionMovedError
+from nudgeflow.pipeline.runs import PipelineRun, pipeline_run
 from nudgeflow.pipeline.summary import VERDICT, Outcome, cached_summary, summarise_run
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import run_stage

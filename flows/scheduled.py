@@ -14,8 +14,8 @@ from nudgeflow.flows.retrain import retrain
 from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
 from nudgeflow.pipeline.overrides import params_if_readable, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.redaction import redact
 from nudgeflow.report.formats import verdicts
-from nudgeflow.system.redaction import redact
 from nudgeflow.tasks.fetch import fetch_scheduled_revision
 from nudgeflow.tracking.notify import report_failure
 

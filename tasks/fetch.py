@@ -5,8 +5,8 @@ from typing import Any
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
+from nudgeflow.errors import InputError
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import InputError
 from nudgeflow.workspace.datasets import local_names
 from nudgeflow.workspace.revision import DataUnavailableError, fetch_dataset, resolve_revision
 
@@ -20,11 +20,11 @@ def fetch_scheduled_revision(pipeline: Pipeline) -> str | None:
     return configured(pipeline, schedule.revision)
 
 
-def _may_mend(task: Any, run: Any, state: Any) -> bool:
+def _is_retryable(task: Any, run: Any, state: Any) -> bool:
     return isinstance(state.data, DataUnavailableError) or not isinstance(state.data, InputError)
 
 
-@task(name="fetch", cache_policy=NO_CACHE, retry_condition_fn=_may_mend)
+@task(name="fetch", cache_policy=NO_CACHE, retry_condition_fn=_is_retryable)
 def fetch_task(pipeline: Pipeline, revision: str) -> str:
     commit = resolve_revision(pipeline.workspace, revision)
     get_run_logger().info("%s is at %s.", revision, commit)

@@ -12,15 +12,15 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import task_run
 from prefect.utilities.annotations import quote
 
-from nudgeflow.executors.base import Attempt, make_executor
-from nudgeflow.executors.supervisor import AttemptError, supervise
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.executors import make_executor
+from nudgeflow.executors.base import Attempt, AttemptError, supervise
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.pipeline_run import PipelineRun
 from nudgeflow.pipeline.request import LASTING_ERRORS, Reply, StageRequest, reply_path, secret_sections
+from nudgeflow.pipeline.runs import PipelineRun
 from nudgeflow.pipeline.summary import Outcome, cached_outcome
-from nudgeflow.system.errors import FatalError, InputError
-from nudgeflow.system.redaction import public
+from nudgeflow.redaction import public
 
 
 def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
@@ -38,11 +38,11 @@ def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
         raise FatalError(f"{cause}. No retries are left. Run again to resume from its last checkpoint.") from error
 
 
-def _may_mend(task: Any, run: Any, state: Any) -> bool:
+def _is_retryable(task: Any, run: Any, state: Any) -> bool:
     return not isinstance(state.data, InputError | FatalError)
 
 
-@task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_may_mend)
+@task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_retryable)
 def stage_task(pipeline: Pipeline, stage: Stage, run: PipelineRun, started: float) -> Outcome:
     attempt = task_run.run_count
     if attempt == 1 and (manifest := pipeline.find(stage)):
@@ -90,7 +90,7 @@ def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
     with tempfile.TemporaryDirectory(dir=pipeline.workspace.state("tmp")) as folder:
         path = Path(folder, "request.json")
         path.write_text(request.model_dump_json(), encoding="utf-8")
-        status = supervise(make_executor(pipeline.settings.executor), Attempt(pipeline, stage, path))
+        status = supervise(make_executor(pipeline.settings.executor.kind), Attempt(pipeline, stage, path))
         if reply_path(path).exists():
             return Reply.model_validate_json(reply_path(path).read_bytes())
         path.with_name("probe").write_text("?")  # if a full disk is why there is no reply, this names the cause

@@ -8,7 +8,7 @@ import numpy as np
 import sums
 import torch
 
-from nudgeflow.config.action_codec import ActionCodec, ActionModel
+from nudgeflow.config.actions import ActionCodec, ActionModel
 from nudgeflow.config.environment import GymEnvironment
 from nudgeflow.config.training import Phase
 from nudgeflow.envs.gridworld import expert_steps

@@ -48,7 +48,7 @@ class InProcess(Shell):
 
     def run(self, *overrides):
         """What `nudgeflow run --json --set ...` prints. There is no flow, so a stage's error is raised at once."""
-        from nudgeflow.pipeline.pipeline_run import pipeline_run
+        from nudgeflow.pipeline.runs import pipeline_run
 
         with self.inside():
             pipeline = _load(list(overrides))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 
 quieten_dependencies()
 

@@ -9,12 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.betting import error_share
-from nudgeflow.evaluation.gate import Evidence, Pair, Trial, decide, pair_results
+from nudgeflow.evaluation.gate import Evidence, Pair, Trial, decide, error_share, pair_results
 from nudgeflow.evaluation.scores import score_models
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.earning import earned_grades
+from nudgeflow.rewards.base import Grade, earned_grades
 from nudgeflow.rewards.metric import MEAN_REWARD
 from nudgeflow.rewards.worker import as_grade
 from nudgeflow.sampling import Response

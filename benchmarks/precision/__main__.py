@@ -29,7 +29,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.envs import graded_answers
-from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
@@ -40,7 +40,7 @@ from nudgeflow.problem import Problem, read_problems
 from nudgeflow.rewards.base import Grader
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.sampling import open_engine
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.system.files import read_json, read_json_lines, write_json
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.learner import imitation
@@ -144,7 +144,7 @@ def score(demo: Demo, grader: Grader, model: ModelSettings, precision: str) -> d
     with closing(open_engine(model, compute, chat.stop_ids)) as engine:
         collector = Collector(BatchSampler(engine), graded_answers(grader), chat, limit, 0.0, "zero")
         for name, problems in sets.items():
-            groups = collector.collect([[Attempt.keyed(problem)] for problem in problems])
+            groups = collector.collect([[PlannedEpisode.keyed(problem)] for problem in problems])
             figures[f"{name} score in {precision}"] = 100 * fmean(episode.earned for [episode] in groups)
     samples = demonstrations([each for each in demo.fresh if each.solution][:LOSS_ROWS], chat)
     with torch.no_grad():

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from nudgeflow.comparison.plots import plot_curves, plot_scores
-from nudgeflow.comparison.summary import EQUAL_TIME, estimate, summarise
-from nudgeflow.comparison.tables import tables
+from nudgeflow.comparison.results import EQUAL_TIME, estimate, plot_curves, plot_scores, summarise, tables
 
 
 def run(method, seed, scores, seconds):

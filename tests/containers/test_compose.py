@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nudgeflow.config.pool import PoolSettings
+from nudgeflow.config.executor import PoolSettings
 
 INFRA = Path(__file__).parents[2] / "infra"
 RUN_ONCE = {"archive", "bucket", "deploy"}

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from loopback import free_ports
 
-from nudgeflow.config.pool import PoolSettings
+from nudgeflow.config.executor import PoolSettings
 
 pytestmark = pytest.mark.slow
 

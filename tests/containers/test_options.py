@@ -10,9 +10,8 @@ from packaging.utils import canonicalize_name
 from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, ExecutorSettings
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.executors.docker.access import stage_access
-from nudgeflow.executors.docker.executor import calling_user, check_docker, gpu_requests
-from nudgeflow.executors.variables import stage_variables
+from nudgeflow.executors.base import stage_variables
+from nudgeflow.executors.docker.executor import calling_user, check_docker, gpu_requests, stage_access
 from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.workspace.repository import Workspace

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from inprocess import InProcess
 
-from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.actions import ActionRange
 from nudgeflow.config.loading import RECIPES, parse_settings, read_params
 from nudgeflow.data.demonstrations.files import write_demonstrations
 from nudgeflow.envs.gridworld import expert_steps
-from nudgeflow.pipeline.dvcfile import sync_dvc_file
+from nudgeflow.pipeline.scaffold import sync_dvc_file
 from nudgeflow.system.files import digest_files
 from nudgeflow.workspace.datasets import provide_datasets
 from nudgeflow.workspace.first_dataset import _with_train

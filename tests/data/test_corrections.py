@@ -7,7 +7,7 @@ import pytest
 from nudgeflow.config.data import Source
 from nudgeflow.data.duplicates import CONFLICT, DUPLICATE, REPLACED
 from nudgeflow.data.ingest import ingest_files, read_entries
-from nudgeflow.data.readers.order import write_order
+from nudgeflow.data.readers.folders import write_order
 from nudgeflow.data.validation import validate
 from nudgeflow.problem import read_problems
 

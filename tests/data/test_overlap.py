@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from nudgeflow.data.overlap import EvaluationSet, Prompts
-from nudgeflow.data.removals import describe_removals
+from nudgeflow.data.prepare import describe_removals
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.record import numbers_in
 

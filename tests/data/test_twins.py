@@ -7,11 +7,10 @@ from collections import defaultdict
 import pytest
 
 from nudgeflow.config.data import DataSettings
-from nudgeflow.data.identity import normalise
+from nudgeflow.data.identity import known_ids, normalise, question_id, seen_in_training
 from nudgeflow.data.prepare import split_of
-from nudgeflow.data.questions import known_ids, question_id, seen_in_training
-from nudgeflow.data.readers.order import write_order
-from nudgeflow.data.twin_text import twin_text
+from nudgeflow.data.readers.folders import write_order
+from nudgeflow.data.twins import twin_text
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem, read_problems
 

@@ -16,12 +16,12 @@ from acting import ARM, ARM_MODEL, GRID, GRID_MODEL, SEEDS
 from seeds import seed
 
 from nudgeflow.algorithms import Batch
-from nudgeflow.config.action_codec import ActionCodec
+from nudgeflow.config.actions import ActionCodec
 from nudgeflow.config.parts import GaeAdvantage
 from nudgeflow.envs.gridworld import FORWARD, PICK_UP, Gridworld
 from nudgeflow.envs.gym import GymEnvs
 from nudgeflow.errors import InputError
-from nudgeflow.models.action_chat import ActionChat
+from nudgeflow.models.actions import ActionChat
 from nudgeflow.models.sample import Author
 from nudgeflow.objectives.advantages import step_gae
 from nudgeflow.training import PhaseInputs

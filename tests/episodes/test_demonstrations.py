@@ -12,7 +12,7 @@ import pytest
 from inprocess import InProcess
 from minari.data_collector import EpisodeBuffer
 
-from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.actions import ActionRange
 from nudgeflow.data.demonstrations.files import read_steps, stored_range, write_demonstrations
 from nudgeflow.envs.gridworld import expert_steps
 from nudgeflow.errors import InputError

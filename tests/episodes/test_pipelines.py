@@ -14,11 +14,11 @@ import torch
 from inprocess import InProcess
 from PIL import Image
 
-from nudgeflow.config.action_codec import ActionCodec, ActionModel
+from nudgeflow.config.actions import ActionCodec, ActionModel
 from nudgeflow.config.environment import GymEnvironment
 from nudgeflow.data.demonstrations.files import write_demonstrations
 from nudgeflow.envs.gridworld import Gridworld
-from nudgeflow.envs.gym_spaces import make_environment
+from nudgeflow.envs.gym import make_environment
 from nudgeflow.models.frame import to_png
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.system.files import read_json, read_json_lines

@@ -22,10 +22,10 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.envs.opening import open_task
 from nudgeflow.errors import InputError
-from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.outages import GraderOutageError
+from nudgeflow.rewards.base import GraderOutageError
 from nudgeflow.sampling import Completion
 from nudgeflow.system.files import read_json_lines
 from nudgeflow.training import PhaseInputs, train_rl, train_sft
@@ -61,7 +61,7 @@ def play(*scripts, problem=PROBLEM, model=MODEL, rewards=None, **settings):
     chat, settings = Chat(model), ToolsEnvironment(**settings)
     with open_task(settings, RewardSettings(**rewards or {})) as task:
         collector = Collector(Script(chat, scripts), task.envs(sums.LastLineGrader(), False), chat, 200, 1.0, "zero")
-        return collector.collect([[Attempt(problem, seed=n) for n in range(len(scripts))]])[0]
+        return collector.collect([[PlannedEpisode(problem, seed=n) for n in range(len(scripts))]])[0]
 
 
 def feedback(episode):

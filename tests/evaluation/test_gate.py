@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.betting import Wealth, error_share
-from nudgeflow.evaluation.gate import Evidence, Trial, decide
-from nudgeflow.evaluation.shipping import choose_stage
+from nudgeflow.evaluation.gate import Evidence, Trial, Wealth, decide, error_share
+from nudgeflow.evaluation.scores import choose_stage
 
 DEFAULT = GateSettings()
 

@@ -7,8 +7,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.evaluation.intervals import bootstrap_interval, paired_difference, pass_at_k, wilson_interval
 from nudgeflow.evaluation.scores import score_models, summarise
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.earning import settle
+from nudgeflow.rewards.base import Grade, settle
 from nudgeflow.rewards.metric import Metric
 
 MATH, DIALOGUE = Problem("a", "1+1", answer="2"), Problem("b", "Hello", kind="dialogue")

@@ -5,8 +5,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
 from nudgeflow.evaluation.gate import Evidence, Trial, decide, pair_results
 from nudgeflow.evaluation.intervals import bootstrap_interval
-from nudgeflow.evaluation.scores import score_models
-from nudgeflow.evaluation.shipping import choose_stage, describe_choice
+from nudgeflow.evaluation.scores import choose_stage, describe_choice, score_models
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.metric import Metric

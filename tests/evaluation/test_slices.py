@@ -1,4 +1,4 @@
-from nudgeflow.evaluation.slices import LENGTH, assign_slices, compare_slices
+from nudgeflow.evaluation.breakdown import LENGTH, assign_slices, compare_slices
 from nudgeflow.problem import Problem
 
 PROBLEMS = [

@@ -130,16 +130,16 @@ def test_holdout_has_no_part_in_the_choice(shell):
 
 
 def test_each_model_is_scored_in_the_precision_that_it_is_served_in(shell, monkeypatch):
-    from nudgeflow.sampling import saved_models
+    from nudgeflow.sampling import offline
 
-    open_engine, asked = saved_models.open_engine, []
+    open_engine, asked = offline.open_engine, []
 
     def noting(model, compute, stop_ids):
         config = Path(model.name, "config.json")
         asked.append((read_json(config)["dtype"] if config.exists() else None, compute.precision))
         return open_engine(model, compute, stop_ids)
 
-    monkeypatch.setattr(saved_models, "open_engine", noting)
+    monkeypatch.setattr(offline, "open_engine", noting)
     run = shell.run("export.dtype=bfloat16", "evaluation.max_problems=31")
     assert set(asked) == {(None, "bfloat16"), ("bfloat16", "bfloat16"), ("float32", "float32")}  # the last is champion
     assert shell.json("lineage", f"nudgeflow@{run['model']['version']}")["precision"] == "bfloat16"

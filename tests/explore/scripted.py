@@ -9,7 +9,7 @@ from nudgeflow.explore.judges import Verdict
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.engines import BatchSampler
 
 SUM = Problem("sum", "What is 2 + 3 + 4?", answer="9", solution="2+3=5\n5+4=9\n#### 9")
 WRONG = "2+3=5\n5+4=8\n#### 8"

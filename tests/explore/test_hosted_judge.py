@@ -11,9 +11,13 @@ from loopback import HOST
 from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.config.rewards import RubricSettings
 from nudgeflow.errors import InputError
-from nudgeflow.explore.judges.base import Case, Verdict
-from nudgeflow.explore.judges.chat_models import MOST_UNANSWERED, EndpointChat, JudgeUnavailableError
-from nudgeflow.explore.judges.language_model import LanguageModelJudge
+from nudgeflow.explore.judges import Case, Verdict
+from nudgeflow.explore.judges.language_model import (
+    MOST_UNANSWERED,
+    EndpointChat,
+    JudgeUnavailableError,
+    LanguageModelJudge,
+)
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.rubric import RubricGrader
 

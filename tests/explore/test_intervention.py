@@ -53,7 +53,7 @@ def test_a_mixed_rollout_is_cut_corrected_and_resumed_and_the_control_is_not(cha
         "mixed_accuracy": 1,
         "review_rate": 1,
     }
-    explorer.hand_over(tmp_path)
+    explorer.save_output(tmp_path)
     assert chat.text(json.loads((tmp_path / ACCEPTED_PREFIXES).read_text())[SUM.id]) == "2+3=5\n"
 
 

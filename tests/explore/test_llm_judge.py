@@ -15,8 +15,15 @@ from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.errors import InputError
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Case, Verdict
-from nudgeflow.explore.judges.chat_models import EndpointChat, JudgeUnavailableError, LocalChat
-from nudgeflow.explore.judges.language_model import LanguageModelJudge, Question, read_correction, read_verdict
+from nudgeflow.explore.judges.language_model import (
+    EndpointChat,
+    JudgeUnavailableError,
+    LanguageModelJudge,
+    LocalChat,
+    Question,
+    read_correction,
+    read_verdict,
+)
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.sampling import open_engine
@@ -75,7 +82,7 @@ def test_a_judge_with_another_tokenizer(chat, tmp_path):
             self.scripts = [theirs.response("REVISE 2" if not self.batches else "5+4=9")]
             return super().generate(requests, temperature)
 
-        def rest(self):
+        def release_memory(self):
             pass
 
     judge = LanguageModelJudge(LocalChat(JudgesEngine(theirs), theirs), 8, 8, with_plan=False)

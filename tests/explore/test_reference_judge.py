@@ -9,8 +9,7 @@ import pytest
 
 from nudgeflow.data.rows import read_rows
 from nudgeflow.explore.judges import Case, Verdict
-from nudgeflow.explore.judges.arithmetic import calculations
-from nudgeflow.explore.judges.reference import ReferenceJudge
+from nudgeflow.explore.judges.reference import ReferenceJudge, calculations
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 

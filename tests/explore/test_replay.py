@@ -8,8 +8,7 @@ from explore.scripted import SUM, WRONG, ScriptedEngine, phase, play, segments
 from seeds import seed
 
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
-from nudgeflow.explore.replay import Replay
-from nudgeflow.explore.replay_buffer import ReplayBuffer
+from nudgeflow.explore.replay import Replay, ReplayBuffer
 
 OTHER = dataclasses.replace(SUM, id="other")
 
@@ -171,7 +170,7 @@ def test_revisit_swaps_in_a_problem_that_has_a_prefix(chat, rng, revisit, expect
 )
 def test_seeding_from_the_judge(chat, tmp_path, method, accepted, seeded):
     explorer = make(chat, method)
-    explorer.take_over(tmp_path)  # the phase before had no judge
+    explorer.load_previous(tmp_path)  # the phase before had no judge
     (tmp_path / ACCEPTED_PREFIXES).write_text(json.dumps({SUM.id: chat.continuation(accepted), "unknown": [5]}))
-    explorer.take_over(tmp_path)
+    explorer.load_previous(tmp_path)
     assert (stored(explorer), len(explorer.buffer)) == ([accepted] * seeded, seeded)

@@ -8,12 +8,10 @@ import pytest
 from fault_rig import Server, signal_all
 
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.pipeline_run import pipeline_run
 from nudgeflow.pipeline.runner import execute_stage
-from nudgeflow.pipeline.stage_run import StageRun
+from nudgeflow.pipeline.runs import StageRun, pipeline_run
 from nudgeflow.pipeline.store import CacheEntry
-from nudgeflow.tracking.delivery import Delivery
-from nudgeflow.tracking.tracker import PARENT_TAG, Tracker
+from nudgeflow.tracking.tracker import PARENT_TAG, Delivery, Tracker
 
 pytestmark = pytest.mark.slow
 

@@ -17,8 +17,8 @@ from nudgeflow.models.tiny import tiny_model
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import SECRETS_VARIABLE, StageRequest, secret_environment, secret_sections
 from nudgeflow.pipeline.runner import execute_stage
-from nudgeflow.rewards.classifier import Classifier
-from nudgeflow.system.redaction import holds_secret, public, redact, without_credentials
+from nudgeflow.redaction import holds_secret, public, redact, without_credentials
+from nudgeflow.rewards.reward_model import Classifier
 
 CANARY = "canary5ecret"
 
@@ -99,7 +99,7 @@ def test_a_failed_download_does_not_repeat_its_url(shell, dead_address, monkeypa
     pipeline = Pipeline.load(["data.train=far", f"data.sources.far={json.dumps(source)}"])
     with pytest.raises(InputError, match=dead_address) as caught:
         execute_stage(pipeline, pipeline.stage("ingest"), {})
-    assert CANARY not in str(caught.value) + json.dumps(pipeline.ingredients(pipeline.stage("ingest")))
+    assert CANARY not in str(caught.value) + json.dumps(pipeline.key_inputs(pipeline.stage("ingest")))
     assert leaks(shell.root) == []
 
 

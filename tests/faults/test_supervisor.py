@@ -9,8 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.supervisor import AttemptError, supervise
+from nudgeflow.executors.base import Attempt, AttemptError, supervise
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import heartbeat_path
 from nudgeflow.workspace.repository import Workspace
@@ -19,7 +18,7 @@ PATIENCE = 4
 PROGRAM = """
 import os, signal, subprocess, sys, threading, time
 from pathlib import Path
-from nudgeflow.pipeline.heartbeat import heartbeat
+from nudgeflow.pipeline.progress import heartbeat
 
 def for_longer_than_the_limit(work):
     end = time.monotonic() + {patience} + 3

@@ -15,11 +15,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import load_model, model_at
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_file, read_json
-from nudgeflow.training.checked_export import check_export, export_checked
+from nudgeflow.training.export import check_export, export_checked
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -9,10 +9,10 @@ import pytest
 
 from nudgeflow.algorithms.imitation import demonstrations_of
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Problem
-from nudgeflow.system.errors import InputError
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = ["llama3", "llama3_1", "qwen2_5", "qwen3", "gemma", "phi3", "cohere", "glm4moe", "gptoss", "deepseekv3"]

@@ -8,8 +8,7 @@ from seeds import seed
 
 from nudgeflow.config import parts
 from nudgeflow.objectives import LossInputs, Totals
-from nudgeflow.objectives.losses import loss_function
-from nudgeflow.objectives.nfpo import forward_trace
+from nudgeflow.objectives.losses import forward_trace, loss_function
 
 LENGTH, KINDS, STOP = 3, 3, 0
 PREFIXES = [each for n in range(LENGTH) for each in itertools.product(range(1, KINDS), repeat=n)]

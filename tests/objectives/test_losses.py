@@ -8,9 +8,8 @@ from objectives.slow_loops import LOSSES, Response, as_inputs, slope
 from seeds import seed
 
 from nudgeflow.config import parts
-from nudgeflow.objectives.losses import loss_function
-from nudgeflow.objectives.mismatch import mismatch_weights, weigh_gradient
-from nudgeflow.objectives.nfpo import forward_trace
+from nudgeflow.objectives.base import mismatch_weights, weigh_gradient
+from nudgeflow.objectives.losses import forward_trace, loss_function
 
 MAX_LENGTH = 12
 SETTINGS = [

@@ -7,7 +7,7 @@ import pytest
 # MLflow does this when it logs a model.
 INSISTENT_LIBRARY = """
 import warnings
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 
 quieten_dependencies()
 warnings.simplefilter("once", UserWarning)

@@ -341,12 +341,12 @@ class Training:
         with self.shell.inside():
             pipeline = Pipeline(self.pipeline.workspace, params)
             pipeline.finished, stage = dict(self.pipeline.finished), pipeline.stage(name)
-            ingredients = pipeline.ingredients(stage)
-            assert pipeline.entry(stage, ingredients).key == self.pipeline.finished[name].key
+            key_inputs = pipeline.key_inputs(stage)
+            assert pipeline.entry(stage, key_inputs).key == self.pipeline.finished[name].key
             run = SimpleNamespace(log_metrics=record, attach=lambda path: None)
             progress = SimpleNamespace(update=lambda *_: None)
             given = pipeline.workspace, params, pipeline.settings, pipeline.outputs_before(stage)
-            import_module(stage.module).run(Context(*given, stage, entry, ingredients, entry.begin(), run, progress))
+            import_module(stage.module).run(Context(*given, stage, entry, key_inputs, entry.begin(), run, progress))
         return steps
 
     def error(self, name):

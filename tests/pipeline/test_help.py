@@ -10,8 +10,7 @@ import pytest
 
 from nudgeflow.cli import build_parser, main
 from nudgeflow.config.loading import RECIPES, read_params, recipe_file
-from nudgeflow.config.reference import settings_reference
-from nudgeflow.config.schema import params_schema
+from nudgeflow.config.reference import params_schema, settings_reference
 
 DOCS = Path(__file__).parents[2] / "docs"
 

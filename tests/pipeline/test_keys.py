@@ -119,7 +119,7 @@ def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
     def keys():
         pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke"), overrides))
         pipeline.finished["ingest"] = finish(CacheEntry(pipeline.workspace, "ingest", "k"), rows="1")
-        return {stage.name: pipeline.entry(stage, pipeline.ingredients(stage)).key for stage in pipeline.stages[:3]}
+        return {stage.name: pipeline.entry(stage, pipeline.key_inputs(stage)).key for stage in pipeline.stages[:3]}
 
     for stage, name in edited.items():
         before = keys()
@@ -166,6 +166,6 @@ def test_only_a_whole_output_counts_as_finished(tmp_path):
 
 
 def test_planning_a_run_imports_no_heavy_library():
-    script = "import sys, nudgeflow.cli, nudgeflow.pipeline.summary, nudgeflow.pipeline.dvcfile; print(*sys.modules)"
+    script = "import sys, nudgeflow.cli, nudgeflow.pipeline.summary, nudgeflow.pipeline.scaffold; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "mlflow", "prefect", "dvc", "great_expectations"} & set(loaded)

@@ -9,7 +9,7 @@ import pytest
 from loopback import HOST, free_ports, webhook_of
 from ruamel.yaml import YAML
 
-from nudgeflow.config.notify import NotifySettings
+from nudgeflow.config.pipeline import NotifySettings
 from nudgeflow.pipeline.garbage import RESUMABLE_SECONDS
 from nudgeflow.tracking.notify import notify
 

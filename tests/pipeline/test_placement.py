@@ -9,9 +9,8 @@ import torch
 
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.executors.gpus import GPUS_VARIABLE, gpus_to_request, require_gpus
+from nudgeflow.executors.base import GPUS_VARIABLE, gpus_to_request, named_variables, require_gpus
 from nudgeflow.executors.pool.job_templates import job_variables
-from nudgeflow.executors.variables import named_variables
 
 
 def settings(compute=None, rewards=None, **executor):

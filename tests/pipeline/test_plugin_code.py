@@ -7,11 +7,11 @@ from unittest.mock import patch
 import pytest
 
 from nudgeflow.errors import InputError
-from nudgeflow.executors.docker.access import stage_access
+from nudgeflow.executors.docker.executor import stage_access
 from nudgeflow.executors.pool.job import _plugin_paths
 from nudgeflow.executors.pool.storage import files_in
+from nudgeflow.pipeline.code import check_defined, read_plugin
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.plugin_code import check_defined, read_plugin
 from nudgeflow.workspace.repository import Workspace
 
 FILES = {
@@ -54,7 +54,7 @@ def pipeline(root):
 def key(root):
     made = pipeline(root)
     made.finished["ingest"] = type("Ingested", (), {"digest": lambda *_: "", "result": {}})()
-    return made.entry(stage := made.stage("validate"), made.ingredients(stage)).key
+    return made.entry(stage := made.stage("validate"), made.key_inputs(stage)).key
 
 
 @pytest.mark.parametrize(

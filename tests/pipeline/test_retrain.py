@@ -19,8 +19,8 @@ from loopback import webhook_of
 
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
-from nudgeflow.pipeline.dvcfile import sync_dvc_file
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.scaffold import sync_dvc_file
 from nudgeflow.system.files import read_json_lines
 from nudgeflow.workspace.repository import Workspace
 

@@ -105,15 +105,15 @@ def test_a_worker_gets_the_modules_it_needs_and_keys_by_its_own_libraries(shell,
     with shell.inside():
         request, stage = tmp_path / "request.json", flow.stage(name)
         request.write_text(StageRequest(params=flow.params, finished={}, tags={}).model_dump_json())
-        pack(Attempt(flow, stage, request), flow.ingredients(stage), storage, "attempt")
+        pack(Attempt(flow, stage, request), flow.key_inputs(stage), storage, "attempt")
     job, worker = JobSpec.model_validate(storage.read(f"attempt/{JOB}")), InProcess(tmp_path / "worker")
     worker.root.mkdir()
     with worker.inside(), installed(tmp_path, "torch"):
         theirs = unpack(job, storage, Workspace(worker.root))
         for manifest in job.inputs:
             theirs.adopt(manifest.stage, manifest.key)
-        assert job.ingredients == theirs.ingredients(stage, here=True)
-    assert job.ingredients["libraries"]["torch"] == "99"
+        assert job.key_inputs == theirs.key_inputs(stage, here=True)
+    assert job.key_inputs["libraries"]["torch"] == "99"
     assert (worker.root / "marks.py").exists() == grades
 
 
@@ -131,6 +131,6 @@ def test_what_ran_with_an_image_s_own_libraries_is_found_again(shell, tmp_path):
                 if stage.name == "evaluate":
                     shutil.rmtree(flow.workspace.state("pins"))  # a worker's stay on its own disk
                 flow.adopt(stage.name, key)
-        assert flow.finished["sft"].ingredients["libraries"]["torch"] == "99"
+        assert flow.finished["sft"].key_inputs["libraries"]["torch"] == "99"
         assert cached_summary(Pipeline.load(overrides))["model"] == flow.finished["register"].result
     assert stale(shell, *overrides, "executor.gpu.image=trainer:2") == {"sft": "changed: the version of torch"}

@@ -9,9 +9,9 @@ import pytest
 from nudgeflow.cli import main
 from nudgeflow.config.loading import parse_settings, parse_yaml, read_params
 from nudgeflow.config.methods import PRESETS
-from nudgeflow.pipeline.dvcfile import dvc_stages, sync_dvc_file
 from nudgeflow.pipeline.graph import build_graph
-from nudgeflow.system.redaction import without_credentials
+from nudgeflow.pipeline.scaffold import dvc_stages, sync_dvc_file
+from nudgeflow.redaction import without_credentials
 from nudgeflow.workspace.datasets import provide_datasets, track_dataset
 from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import dvc_hash

@@ -6,10 +6,9 @@ import subprocess
 from mlflow import MlflowClient
 
 from nudgeflow.config.loading import read_params
-from nudgeflow.tracking.lineage import dataset_uses
+from nudgeflow.tracking.lineage import dataset_uses, reproduction
+from nudgeflow.tracking.pages import describe
 from nudgeflow.tracking.registry import Registry
-from nudgeflow.tracking.reproduction import reproduction
-from nudgeflow.tracking.version_page import describe
 from nudgeflow.workspace.repository import Workspace
 
 MODEL_COMMIT, DATA_COMMIT = "a" * 40, "b" * 40

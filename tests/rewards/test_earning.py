@@ -4,8 +4,7 @@ from sums import TINY
 from nudgeflow.algorithms.imitation import demonstrations
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.earning import earned_grades
+from nudgeflow.rewards.base import Grade, earned_grades
 from nudgeflow.rewards.worker import as_grade
 from nudgeflow.sampling import Response
 

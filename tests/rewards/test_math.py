@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.answers import MAX_ANSWER_CHARS, extract_answer
 from nudgeflow.rewards.arithmetic import compare_plainly, undecorate
+from nudgeflow.rewards.math_grader import MAX_ANSWER_CHARS, extract_answer
 from nudgeflow.rewards.pool import Pool
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

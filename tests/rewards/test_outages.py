@@ -12,9 +12,8 @@ from loopback import HOST
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import FatalError
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.earning import settle
+from nudgeflow.rewards.base import GraderOutageError, settle
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
-from nudgeflow.rewards.outages import GraderOutageError
 
 CLIENTS = {
     "urllib": "from urllib.request import build_opener, ProxyHandler\n"

@@ -9,8 +9,8 @@ from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.job import JOB, JobSpec, pack, unpack
-from nudgeflow.executors.pool.mirror import WorkMirror
 from nudgeflow.executors.pool.storage import DamagedFileError, Storage, prune_storage, stored_output, stored_work
+from nudgeflow.executors.pool.worker import WorkMirror
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import StageRequest
 from nudgeflow.pipeline.store import CacheEntry, Manifest
@@ -148,7 +148,7 @@ def job(storage, tmp_path, monkeypatch):
         )
     request = workspace.root / "request.json"
     request.write_text(StageRequest(params=params, finished={}, tags={}).model_dump_json())
-    pack(Attempt(pipeline, stage, request), pipeline.ingredients(stage), storage, "attempt")
+    pack(Attempt(pipeline, stage, request), pipeline.key_inputs(stage), storage, "attempt")
     return JobSpec.model_validate(storage.read(f"attempt/{JOB}"))
 
 
@@ -167,6 +167,6 @@ def test_a_worker_gets_the_models_and_weights_that_its_stage_reads(job, storage,
 
 
 def test_a_worker_with_other_code_is_refused(job, storage, tmp_path):
-    job.ingredients["code"] = "another"
+    job.key_inputs["code"] = "another"
     with pytest.raises(FatalError, match="another version of nudgeflow"):
         unpacked(job, storage, tmp_path / "worker")

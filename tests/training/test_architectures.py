@@ -14,7 +14,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network
-from nudgeflow.models.packing import build_tree, split_by_budget
+from nudgeflow.models.prefix_tree import build_tree, split_by_budget
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.tiny import tiny_tokenizer
 from nudgeflow.models.world import World

@@ -14,7 +14,7 @@ from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.classifier import Classifier
+from nudgeflow.rewards.reward_model import Classifier
 from nudgeflow.tracking.pyfunc_model import ChatModel
 from nudgeflow.training import export_model
 

@@ -16,7 +16,7 @@ from nudgeflow.config.training import SftSettings
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.metric import Metric
-from nudgeflow.sampling.sampler import BatchSampler
+from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.training import PhaseInputs, train_rl, train_sft
 
 GREETINGS = [Problem(text, "Hi", solution=text) for text in map("".join, itertools.product("xy", repeat=4))]

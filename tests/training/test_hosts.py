@@ -27,7 +27,9 @@ PHASE = sums.phase("refkl", 8, guidance={"off_at": 1})
 def train(folder, sft, log=None, **compute):
     job = sums.job(folder, log, checkpoints=folder / "checkpoints", checkpoint_seconds=0, device="cpu", **compute)
     problems = sums.sum_problems(folder, 100)
-    return on_ranks(partial(sums.run_phase, phase=PHASE, problems=problems, sft=sft), replace(job, meeting=folder))
+    return on_ranks(
+        partial(sums.run_phase, phase=PHASE, problems=problems, sft=sft), replace(job, rendezvous_folder=folder)
+    )
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.packing import split_by_budget
+from nudgeflow.models.prefix_tree import split_by_budget
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.tiny import tiny_tokenizer

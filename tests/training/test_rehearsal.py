@@ -4,7 +4,7 @@ import pytest
 
 from nudgeflow.config.training import SftSettings
 from nudgeflow.problem import Problem
-from nudgeflow.training.rehearsal import mix_with_old_rows
+from nudgeflow.training.sft import mix_with_old_rows
 
 ROWS = [Problem(str(n), "") for n in range(1000)]
 SETTINGS = SftSettings(learning_rate=1e-3, epochs=3, batch_size=10, warmup_steps=30)

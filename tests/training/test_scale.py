@@ -19,7 +19,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import CriticSettings
 from nudgeflow.envs import graded_answers
 from nudgeflow.errors import InputError
-from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.explore.episode import rewards_differ
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
@@ -59,7 +59,7 @@ def test_the_cache_keeps_to_its_budget_and_lanes_are_handed_on(unbounded, slots,
     assert tokens == unbounded[0] and logprobs == pytest.approx(unbounded[1], abs=1e-4)
     assert max(held) <= slots
     assert slots == 128 or sum(map(len, waves)) < len(REQUESTS) / 2  # most were admitted into a running wave
-    engine.rest()
+    engine.release_memory()
     assert not cache.layers
 
 
@@ -146,7 +146,9 @@ def test_grading_and_a_refill_overtake_the_slowest_response_and_change_no_result
         collector = Collector(both, graded_answers(both), chat, 8, 1.0, "zero", streaming=bool(until))
 
         def plan(first):
-            return [[Attempt(problems[n], seed=2 * n + member) for member in range(2)] for n in (first, first + 1)]
+            return [
+                [PlannedEpisode(problems[n], seed=2 * n + member) for member in range(2)] for n in (first, first + 1)
+            ]
 
         groups = collector.collect_until(plan, 5, 2, rewards_differ)
         return [[(episode.problem.id, episode.reward) for episode in group] for group in groups]

@@ -28,7 +28,7 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.saved_models import EngineKeeper
+from nudgeflow.sampling.offline import EngineKeeper
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.sampling.vllm.engine import VllmEngine
 from nudgeflow.system.files import read_json_lines
@@ -173,11 +173,11 @@ def test_only_a_server_that_shares_the_gpu_sleeps_and_it_wakes_when_used(engine)
     def sleeping():
         return engine.client.http.get("/is_sleeping").json()["is_sleeping"]
 
-    engine.rest()
+    engine.release_memory()
     assert not sleeping()
     engine.shares_gpu = True  # on a CPU, vLLM frees no memory but does stop answering
     for use in (lambda: engine.load_weights(Weights(1)), lambda: engine.generate([Request((5,), 2, 0)], 1.0)):
-        engine.rest()
+        engine.release_memory()
         assert sleeping()
         use()
         assert not sleeping()

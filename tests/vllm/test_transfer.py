@@ -16,7 +16,7 @@ from nudgeflow.models.sample import Sample
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.vllm import buckets, transfer
+from nudgeflow.sampling.vllm import transfer
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.training import Job
 from nudgeflow.training.policy import Policy
@@ -55,7 +55,7 @@ def test_weights_arrive_in_memory_and_a_damaged_or_partial_update_is_refused(own
     with opened as engine:
         check_sync(policy, engine)
         engine.shares_gpu = True  # on a CPU, vLLM frees no memory but does go through the motions
-        engine.rest(until_new_weights=True)
+        engine.release_memory(until_new_weights=True)
         with pytest.raises(RuntimeError, match="discarded"):
             engine.generate([REQUEST], 1.0)
         check_sync(policy, engine)
@@ -64,7 +64,7 @@ def test_weights_arrive_in_memory_and_a_damaged_or_partial_update_is_refused(own
         monkeypatch.setattr(policy, "stored_weights", lambda: everything[:-1])
         with pytest.raises(VllmError, match="not received"):
             engine.load_weights(policy)
-        monkeypatch.setattr(buckets, "checksum", lambda bucket: 0)
+        monkeypatch.setattr(transfer, "checksum", lambda bucket: 0)
         with pytest.raises(VllmError, match="checksum"):
             engine._senders[0].send(everything)
 

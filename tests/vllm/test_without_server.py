@@ -14,8 +14,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.engines import check_engine
-from nudgeflow.sampling.vllm.client import VllmError
-from nudgeflow.sampling.vllm.networks import check_private
+from nudgeflow.sampling.vllm.client import VllmError, check_private
 from nudgeflow.sampling.vllm.server import server_environment
 
 

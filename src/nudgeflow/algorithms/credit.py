@@ -11,12 +11,12 @@ from nudgeflow.algorithms.base import Algorithm, Batch, Estimate
 from nudgeflow.algorithms.critic import gae_of
 from nudgeflow.config import parts
 from nudgeflow.config.training import Phase
+from nudgeflow.errors import InputError
 from nudgeflow.explore.episode import Episode, Group
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
 from nudgeflow.objectives import advantages
 from nudgeflow.rewards.base import ROUNDING
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.plugins import load_plugin
 
 Logprobs = Callable[[Sequence[Sample]], list[Tensor]]  # of each sample's trained tokens, under a frozen model

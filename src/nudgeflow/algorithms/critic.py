@@ -99,9 +99,9 @@ class Critic:
     def tensors(self) -> dict[str, Tensor]:
         return adam_state(self.optimiser, self.parameters())
 
-    def hand_over(self, output: Path) -> None:
+    def save_output(self, output: Path) -> None:
         save_file(self.head.state_dict(), output / FILE)
 
-    def take_over(self, previous_output: Path) -> None:
+    def load_previous(self, previous_output: Path) -> None:
         if (previous_output / FILE).exists():
             self.head.load_state_dict(load_file(previous_output / FILE))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from nudgeflow.models.action_chat import ActionChat
+from nudgeflow.models.actions import ActionChat
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.targets import target

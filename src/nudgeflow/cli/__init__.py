@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nudgeflow.cli import arguments
-from nudgeflow.system.commands import exit_status
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import exit_status, quieten_dependencies
 
 EXAMPLES = """examples:
   nudgeflow init team && cd team

@@ -8,9 +8,9 @@ from typing import Any
 
 from nudgeflow.cli.services import flow_services
 from nudgeflow.cli.tables import print_table
-from nudgeflow.comparison.tables import tables
+from nudgeflow.comparison.results import tables
 from nudgeflow.comparison.trials import RESULT, Study, StudyPlan
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import read_json
 from nudgeflow.workspace.datasets import provide_datasets
 

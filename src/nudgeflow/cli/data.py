@@ -13,14 +13,14 @@ from typing import Any
 from nudgeflow.cli.sources import source_of, template_of
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.loading import parse_settings, read_params
-from nudgeflow.config.prompt_template import PromptTemplate
-from nudgeflow.data.diff import describe, diff
+from nudgeflow.config.model import PromptTemplate
 from nudgeflow.data.duplicates import NOT_FAULTS
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
+from nudgeflow.data.profile import describe, diff
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.workspace.repository import Workspace
 
 NAME = "files"  # of the dataset that the arguments make up

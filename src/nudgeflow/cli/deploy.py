@@ -5,11 +5,11 @@ import os
 
 from nudgeflow.cli.prefect_server import prefect_api
 from nudgeflow.cli.services import check_prefect
-from nudgeflow.executors.variables import require_servers
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.executors.base import require_servers
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.redaction import holds_secret, without_credentials
 from nudgeflow.system.commands import exit_on_sigterm
-from nudgeflow.system.errors import FatalError, InputError
-from nudgeflow.system.redaction import holds_secret, without_credentials
 from nudgeflow.workspace.datasets import provide_datasets
 from nudgeflow.workspace.revision import resolve_revision
 

@@ -17,13 +17,13 @@ from nudgeflow.cli.trigger import provide_trigger
 from nudgeflow.cli.waiting_runs import settle_waiting_runs
 from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.config.settings import Settings
+from nudgeflow.errors import InputError
 from nudgeflow.executors.pool.job_templates import ENTRY, job_variables
 from nudgeflow.executors.pool.pools import REGISTRY_LIMIT, provide_pool, stage_pools, worker_command
 from nudgeflow.executors.pool.storage import check_storage
 from nudgeflow.flows.scheduled import scheduled_retrain
 from nudgeflow.flows.stage import stage
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import InputError
 
 RECORDING_SECONDS = 15  # after a stage's grace, for the flow to record how it ended
 STOP_SECONDS = GRACE_SECONDS + RECORDING_SECONDS

@@ -14,10 +14,10 @@ from typing import Literal
 
 from nudgeflow.cli.services import check_mlflow, check_prefect
 from nudgeflow.config.executor import trains
-from nudgeflow.executors.gpus import require_gpus
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.executors.base import require_gpus
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import FatalError, InputError
-from nudgeflow.system.redaction import without_credentials
+from nudgeflow.redaction import without_credentials
 from nudgeflow.workspace.datasets import local_names, open_dvc
 from nudgeflow.workspace.revision import git_unattended
 
@@ -134,8 +134,8 @@ def _champion(pipeline: Pipeline) -> str:
     """MLflow answers even while its artifacts are out of reach."""
     from mlflow.artifacts import download_artifacts, list_artifacts
 
+    from nudgeflow.tracking.promotion import stored_bytes
     from nudgeflow.tracking.registry import Registry
-    from nudgeflow.tracking.retention import stored_bytes
 
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
     champion, experiment = registry.champion(), registry.client.get_experiment_by_name(registry.name)

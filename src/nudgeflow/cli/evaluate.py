@@ -16,22 +16,21 @@ from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.asking import CannotAskError
+from nudgeflow.errors import InputError
 from nudgeflow.evaluation.breakdown import break_down
-from nudgeflow.evaluation.contest import Contest
-from nudgeflow.evaluation.examiner import Contestant, examining
+from nudgeflow.evaluation.evaluator import SavedModel, SetScoring, open_evaluator
 from nudgeflow.evaluation.intervals import format_difference, paired_difference
 from nudgeflow.evaluation.scores import scores_by_id, summarise
+from nudgeflow.models.loading import task_model
 from nudgeflow.pipeline.context import evaluation_file
+from nudgeflow.pipeline.keys import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.leases import leasing
-from nudgeflow.pipeline.named_models import as_place, contestant
-from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
+from nudgeflow.pipeline.models import as_place, named_model
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.task_model import task_model
 from nudgeflow.problem import read_problems
 from nudgeflow.report.formats import score_with_interval
 from nudgeflow.system.commands import exit_on_sigterm
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.workspace.datasets import provide_datasets
@@ -60,7 +59,7 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
     provide_datasets(workspace, settings)
     registry = Registry(workspace, settings.tracking.model_name)
     with ExitStack() as stack:
-        models = {name: contestant(place, settings.model, registry, stack) for name, place in places.items()}
+        models = {name: named_model(place, settings.model, registry, stack) for name, place in places.items()}
         stack.enter_context(leasing(workspace))
         for stage in ("ingest", "prepare"):
             update(pipeline, pipeline.stage(stage), is_tracked=False)
@@ -70,23 +69,23 @@ def _evaluate(pipeline: Pipeline, places: dict[str, str], chosen: Sequence[str])
             task_model(settings, pipeline.folder("prepare")),
             stack.enter_context(closing(Progress("evaluate"))),
         )
-        examiner = stack.enter_context(
-            examining(settings, base, _reward_model(pipeline, graders), progress=progress.update)
+        evaluator = stack.enter_context(
+            open_evaluator(settings, base, _reward_model(pipeline, graders), progress=progress.update)
         )
         folder = Path(mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=workspace.state("evaluations")))
         result: dict[str, Any] = {"sets": {}, "notes": [], "answers": str(folder)}
-        contests = {
-            name: Contest(examiner, name, list(read_problems(pipeline.folder("prepare") / evaluation_file(name))))
+        scorings = {
+            name: SetScoring(evaluator, name, list(read_problems(pipeline.folder("prepare") / evaluation_file(name))))
             for name in chosen or known
         }
-        for model, contest in product(models.values(), contests.values()):
+        for model, scoring in product(models.values(), scorings.values()):
             try:
-                contest.answer(model)
+                scoring.answer(model)
             except CannotAskError as error:
-                raise InputError(f"{model.name} cannot be scored on {contest.set_name}, as {error}.") from error
-        for name, contest in contests.items():
-            result["sets"][name] = _score(contest, models, folder / f"{name}.jsonl")
-            result["notes"] += contest.notes
+                raise InputError(f"{model.name} cannot be scored on {scoring.set_name}, as {error}.") from error
+        for name, scoring in scorings.items():
+            result["sets"][name] = _score(scoring, models, folder / f"{name}.jsonl")
+            result["notes"] += scoring.notes
     return result
 
 
@@ -100,18 +99,18 @@ def _reward_model(pipeline: Pipeline, graders: Sequence[str]) -> Path | None:
     return pipeline.folder(stage.name)
 
 
-def _score(contest: Contest, models: dict[str, Contestant], answers: Path) -> dict[str, Any]:
+def _score(scoring: SetScoring, models: dict[str, SavedModel], answers: Path) -> dict[str, Any]:
     """The first model is the one that the others are compared with."""
     first = next(iter(models.values())).name
-    scored = contest.score(list(models.values()), first)
-    problems, baseline = {each.id: each for each in contest.problems}, scores_by_id(scored[first])
+    scored = scoring.score(list(models.values()), first)
+    problems, baseline = {each.id: each for each in scoring.problems}, scores_by_id(scored[first])
     rows = [
         {"model": name, "prompt": problems[row["id"]].prompt, "gold": problems[row["id"]].reference, **row}
         for name, model in models.items()
         for row in scored[model.name]
     ]
     write_json_lines(answers, rows)
-    metric = contest.metric.name(contest.problems, (row["score"] for row in rows))
+    metric = scoring.metric.name(scoring.problems, (row["score"] for row in rows))
     return {
         name: {"metric": metric, **summarise(scored[model.name]), **break_down(problems, scored[model.name])}
         | {

@@ -14,9 +14,9 @@ from nudgeflow.config.loading import apply_override, parse_settings, parse_yaml
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.rows import Dataset, Row
+from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.rewards.graders import open_grader
-from nudgeflow.system.errors import InputError
 
 BATCH_ROWS = 256
 NAME = "rows"  # of the dataset that the file makes up

@@ -4,7 +4,7 @@ import argparse
 import sys
 from contextlib import suppress
 
-from nudgeflow.system.errors import FatalError
+from nudgeflow.errors import FatalError
 from nudgeflow.training.ranks import join_hosts
 from nudgeflow.workspace.repository import Workspace
 

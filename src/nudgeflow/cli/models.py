@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.errors import InputError
 from nudgeflow.models.portability import make_portable
 from nudgeflow.models.source import ADAPTER_CONFIG, ADAPTER_FOLDER, adapter_base, fingerprint
 from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.system.commands import exit_on_sigterm
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.tracking.importing import import_champion
 from nudgeflow.tracking.lineage import read_lineage
-from nudgeflow.tracking.model_card import model_card
+from nudgeflow.tracking.pages import model_card
 from nudgeflow.tracking.registry import ALIAS, Registry
 from nudgeflow.workspace.repository import Workspace
 
 
 def import_model(arguments: argparse.Namespace) -> None:
-    from nudgeflow.pipeline.named_models import as_place, imported_task, model_settings, refuse_version
-    from nudgeflow.training.checked_export import export_checked
-    from nudgeflow.training.export import weights_sha256
+    from nudgeflow.pipeline.models import as_place, imported_task, model_settings, refuse_version
+    from nudgeflow.training.export import export_checked, weights_sha256
 
     exit_on_sigterm()
     refuse_version(arguments.model)

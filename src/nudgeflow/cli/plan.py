@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from nudgeflow.cli.tables import print_table
+from nudgeflow.errors import InputError
 from nudgeflow.models.source import fingerprint
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.sizing import machine_for, size_stages
-from nudgeflow.system.errors import InputError
 from nudgeflow.training.footprint import GB
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import httpx
 
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 

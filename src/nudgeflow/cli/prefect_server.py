@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from urllib.request import getproxies
 
-from nudgeflow.system.errors import FatalError
+from nudgeflow.errors import FatalError
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.workspace.repository import Workspace
 

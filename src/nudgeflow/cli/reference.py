@@ -11,7 +11,7 @@ import shtab
 from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import RECIPES
 from nudgeflow.config.methods import describe_presets
-from nudgeflow.config.schema import params_schema
+from nudgeflow.config.reference import params_schema
 
 
 def methods(arguments: argparse.Namespace) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.settings import Settings
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.tracking.lineage import dataset_uses, read_lineage
 from nudgeflow.tracking.notify import notify
 from nudgeflow.tracking.promotion import approve, decline, promote, roll_back

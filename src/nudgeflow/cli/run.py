@@ -9,9 +9,8 @@ from nudgeflow.cli.services import flow_services
 from nudgeflow.cli.tables import print_summary, print_table
 from nudgeflow.pipeline.overrides import conceal, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.pipeline.plan import plan_run
 from nudgeflow.pipeline.preflight import check_fit
-from nudgeflow.pipeline.summary import cached_summary
+from nudgeflow.pipeline.summary import cached_summary, plan_run
 from nudgeflow.workspace.datasets import provide_datasets
 
 

@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from nudgeflow.cli.ports import LOOPBACK, answers, free_port
-from nudgeflow.config.action_codec import CODEC_FILE
+from nudgeflow.config.actions import CODEC_FILE
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.sampling.vllm import guard
 from nudgeflow.sampling.vllm.server import ENTRY_POINT, interpreter, server_environment, vllm_is_installed
-from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.tracking.registry import ALIAS, Registry
 from nudgeflow.workspace.repository import Workspace

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nudgeflow.cli.prefect_server import prefect_api
-from nudgeflow.executors.base import make_executor
-from nudgeflow.executors.variables import require_servers
+from nudgeflow.errors import FatalError
+from nudgeflow.executors import make_executor
+from nudgeflow.executors.base import require_servers
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import FatalError
-from nudgeflow.system.redaction import without_credentials
+from nudgeflow.redaction import without_credentials
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def flow_services(pipeline: Pipeline) -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with prefect_api(pipeline.workspace) as wait_for_server:
         # Three slow starts overlap: the server's, the executor's, and this process's imports.
-        make_executor(pipeline.settings.executor).warm_up()
+        make_executor(pipeline.settings.executor.kind).warm_up()
         gc.disable()  # importing makes many objects and little garbage
         from prefect.events.worker import EventsWorker
         from prefect.exceptions import TerminationSignal

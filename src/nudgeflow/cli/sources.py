@@ -5,8 +5,8 @@ import argparse
 from pydantic import ValidationError
 
 from nudgeflow.config.data import Source
-from nudgeflow.config.prompt_template import PromptTemplate
-from nudgeflow.system.errors import InputError
+from nudgeflow.config.model import PromptTemplate
+from nudgeflow.errors import InputError
 
 
 def source_of(arguments: argparse.Namespace) -> Source:

@@ -3,12 +3,12 @@
 import argparse
 import sys
 
+from nudgeflow.errors import InputError
 from nudgeflow.executors.attempt import run_attempt
-from nudgeflow.pipeline.dvcfile import receipt, sync_dvc_file
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.scaffold import receipt, sync_dvc_file
 from nudgeflow.system.commands import exit_on_sigterm
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json
 from nudgeflow.workspace.datasets import provide_datasets
 

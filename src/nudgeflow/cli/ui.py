@@ -15,9 +15,9 @@ from mlflow.exceptions import MlflowException
 
 from nudgeflow.cli.ports import LOOPBACK, answers, free_port
 from nudgeflow.config.loading import parse_settings, read_params
-from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import without_credentials
 from nudgeflow.system.processes import die_with_parent
-from nudgeflow.system.redaction import without_credentials
 from nudgeflow.tracking.tracker import Tracker, server_is_away
 from nudgeflow.workspace.repository import Workspace
 

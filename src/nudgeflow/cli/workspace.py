@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nudgeflow.config.action_codec import CODEC_FILE, ActionRange
+from nudgeflow.config.actions import CODEC_FILE, ActionRange
 from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.settings import Settings
-from nudgeflow.pipeline.dvcfile import sync_dvc_file
-from nudgeflow.pipeline.scaffold import create_workspace
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
+from nudgeflow.pipeline.scaffold import create_workspace, sync_dvc_file
 from nudgeflow.system.files import read_json
 from nudgeflow.workspace.datasets import add_dataset, append_dataset, has_dataset
 from nudgeflow.workspace.first_dataset import train_on_if_first

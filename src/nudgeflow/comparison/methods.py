@@ -9,7 +9,7 @@ from typing import Any
 
 from nudgeflow.config.loading import parse_yaml
 from nudgeflow.config.training import DEFAULT_PHASES
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 OWN_SCHEDULE = "schedule"
 BEFORE_RL = "sft"

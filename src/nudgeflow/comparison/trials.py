@@ -7,14 +7,14 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_serializer
 
 from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
-from nudgeflow.comparison.summary import Curve, Run
+from nudgeflow.comparison.results import Curve, Run
 from nudgeflow.config.base import Section
+from nudgeflow.errors import InputError
 from nudgeflow.pipeline.graph import Stage, score_stage
 from nudgeflow.pipeline.keys import KEY_LENGTH
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import InputError
+from nudgeflow.redaction import MASK, holds_secret
 from nudgeflow.system.files import digest_value
-from nudgeflow.system.redaction import MASK, holds_secret
 
 RESULT = "comparison.json"
 ONLY_AT_THE_ENDS = 10**9  # as `validate_every`: before the first step, and after the last

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from nudgeflow.config.settings import Settings
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 RECIPES = Path(__file__).with_name("recipes")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.base import Section
-from nudgeflow.config.endpoint import EndpointSettings
+from nudgeflow.config.rewards import EndpointSettings
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 Share = Annotated[float, Field(ge=0, le=1)]

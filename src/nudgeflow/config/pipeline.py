@@ -1,4 +1,4 @@
-"""Settings of the stages after training, and of how they are recorded."""
+"""Settings of the stages after training, of how they are recorded, and of whom to tell."""
 
 from typing import Any, Literal, Self
 
@@ -17,6 +17,8 @@ from nudgeflow.config.rewards import GradersByDataset, RewardModelSettings
 
 SAMPLE_DATASET = "sample"
 SPLITS = ("validation", "holdout")
+
+Event = Literal["failed", "promoted", "awaiting", "kept"]
 
 
 class SampleDataSettings(Section):
@@ -114,3 +116,10 @@ class RetentionSettings(Section):
 class TrackingSettings(Section):
     model_name: str = Field(default="nudgeflow", pattern=r"^\w[\w.-]*$")
     """The name in the MLflow Model Registry, and of the MLflow experiment."""
+
+
+class NotifySettings(Section):
+    webhook_variable: str = "NUDGEFLOW_WEBHOOK_URL"
+    """The environment variable that holds the webhook's URL, which is a secret. While it is unset, nobody is told."""
+    events: list[Event] = ["failed", "promoted", "awaiting"]
+    """What is worth a message. `awaiting` is a model that passed the gate and waits for approval."""

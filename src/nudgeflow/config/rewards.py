@@ -7,6 +7,8 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -14,11 +16,23 @@ from pydantic import (
 )
 
 from nudgeflow.config.base import Section
-from nudgeflow.config.endpoint import EndpointSettings
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 GENERAL_GRADERS = ("exact", "choice", "json", "regex", "sql", "rubric")
 BUILT_IN_GRADERS = ("math", "code", "reward-model", *GENERAL_GRADERS)
+
+
+class EndpointSettings(Section):
+    api_key_variable: str | None = None
+    """The environment variable that holds the endpoint's key."""
+    reasoning_tokens: NonNegativeInt = 4096
+    """Further tokens for each reply, once the endpoint's model is seen to think before it answers."""
+    concurrency: PositiveInt = 16
+    """Requests to the endpoint in flight at once."""
+    timeout_seconds: PositiveFloat = 60
+    """The longest wait for one reply."""
+    rate_limit_seconds: NonNegativeFloat = 900
+    """How long one request waits while the endpoint answers 429, too many requests."""
 
 
 class RubricSettings(EndpointSettings):

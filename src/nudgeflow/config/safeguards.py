@@ -11,7 +11,7 @@ from nudgeflow.config.loading import suggest
 from nudgeflow.config.parts import AnnealedGuidance, DppoLoss, LlmJudgeSettings, NfpoLoss, ReplayExplore
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.config.settings import Settings
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 LOW_CONFIDENCE = 0.8
 WIDE_SAMPLER_GAP = 2.0

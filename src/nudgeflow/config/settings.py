@@ -7,19 +7,18 @@ from pydantic import Field, field_validator, model_validator
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.environment import Environment, GymEnvironment
-from nudgeflow.config.executor import ExecutorSettings, runs_model, trains
+from nudgeflow.config.executor import ExecutorSettings, ScheduleSettings, runs_model, trains
 from nudgeflow.config.model import ComputeSettings, ModelSettings
-from nudgeflow.config.notify import NotifySettings
 from nudgeflow.config.pipeline import (
     SPLITS,
     EvaluationSettings,
     ExportSettings,
     GateSettings,
+    NotifySettings,
     RetentionSettings,
     SampleDataSettings,
     TrackingSettings,
 )
-from nudgeflow.config.pool import ScheduleSettings
 from nudgeflow.config.rewards import GENERAL_GRADERS, RewardSettings, entries_of
 from nudgeflow.config.training import RlSettings, SftSettings
 

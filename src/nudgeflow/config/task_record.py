@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from nudgeflow.config.environment import ToolsEnvironment
-from nudgeflow.config.prompt_template import PromptTemplate
-from nudgeflow.system.errors import InputError
+from nudgeflow.config.model import PromptTemplate
+from nudgeflow.errors import InputError
+from nudgeflow.redaction import without_passwords
 from nudgeflow.system.files import write_json
-from nudgeflow.system.redaction import without_passwords
 
 TASK_FILE = "task.json"
 FORMAT = 1

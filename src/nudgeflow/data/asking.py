@@ -7,15 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from nudgeflow.config.data import DataSettings, Source
-from nudgeflow.config.prompt_template import cell_text
+from nudgeflow.config.model import cell_text
 from nudgeflow.config.task_record import ASKING_ROLES, TaskRecord, asking_roles
 from nudgeflow.data.layouts.cells import PROMPT_COLUMNS, TEXT_COLUMNS
 from nudgeflow.data.layouts.problems import CONTEXT_COLUMNS
-from nudgeflow.data.prompts import HEADINGS, OWN_PROMPT
 from nudgeflow.data.records import UnusableRowError, column_name
-from nudgeflow.data.rows import read_record
+from nudgeflow.data.rows import HEADINGS, OWN_PROMPT, read_record
+from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
-from nudgeflow.system.errors import InputError
 
 SAMPLE_ROWS = 200
 JOINED_UNASKED = frozenset({*CONTEXT_COLUMNS, *HEADINGS})  # these enter the prompt wherever a file has them

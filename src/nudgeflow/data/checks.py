@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nudgeflow.config.data import DataSettings
+from nudgeflow.data.demonstrations.ingest import faulty_episodes, read_ingested
 from nudgeflow.data.duplicates import CONFLICT, DUPLICATE, NOT_FAULTS
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import IngestedRow, read_entries, read_unusable
@@ -20,6 +21,8 @@ EMPTY_CELLS = ["no prompt", "no answer", "no tests", "empty reply"]
 CHARACTERS_PER_TOKEN = 5  # generous: preparation counts the real tokens
 DRIFT_FACTOR = 2.0
 DRIFT_SHARE = 0.2
+
+STEP_COLUMNS = ["place", "episode", "seed", "step", "instruction", "height", "width", "dimensions", "fault", "detail"]
 
 
 @dataclass(frozen=True)
@@ -180,3 +183,31 @@ def _solution_verdicts(entries: Iterable[IngestedRow], size: int, grader: Grader
     pairs = zip(sample, grades, strict=True)
     # A grader's own failure says nothing about the solution.
     return {row: grade.verdict for row, grade in pairs if grade.verdict != "error" and not grade.is_outage}
+
+
+def demonstration_table(settings: DataSettings, ingested: Path, name: str) -> Table:
+    faults = faulty_episodes(read_ingested(ingested, name))
+    rows = [
+        {key: step.get(key) for key in STEP_COLUMNS}
+        | {"dimensions": len(step["action"]) if isinstance(step["action"], list) else 1}
+        | {"fault": faults.get(step["episode"]), "detail": step["episode"]}
+        for step in read_ingested(ingested, name)
+    ]
+    mostly, share = max(1 - settings.max_rejected_share - 1e-9, 0), f"{100 * settings.max_rejected_share:g}%"
+    sound, one = "expect_column_values_to_be_null", "expect_column_unique_value_count_to_be_between"
+    checks = [
+        Check("expect_table_row_count_to_be_between", {"min_value": 1}, True, "it has no steps", "Check the files."),
+        Check(
+            sound,
+            {"column": "fault", "mostly": mostly},
+            True,
+            f"more than {share} of the steps are in faulty episodes",
+            "Correct them, or raise `data.max_rejected_share`.",
+        ),
+        Check(sound, {"column": "fault"}, False, "some episodes are faulty", "They are dropped."),
+        *(
+            Check(one, {"column": side, "max_value": 1}, False, f"the images differ in {side}", "Check the camera.")
+            for side in ("height", "width")
+        ),
+    ]
+    return Table(name, pd.DataFrame(rows, columns=STEP_COLUMNS), [*checks, *own_checks(settings, name)])

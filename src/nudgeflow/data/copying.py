@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from nudgeflow.data.readers.folders import (
+    additions,
     files_read,
     include,
     is_read_by_name,
@@ -15,11 +16,12 @@ from nudgeflow.data.readers.folders import (
     list_folder,
     no_data_files,
     printable,
+    read_order,
     unread_names,
+    write_order,
 )
-from nudgeflow.data.readers.order import additions, read_order, write_order
 from nudgeflow.data.rows import DETECTION_ROWS, read_rows
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file
 
 # Inside a dataset, DVC would take these for its own and leave out the data beside them.

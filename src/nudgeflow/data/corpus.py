@@ -11,10 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from nudgeflow.data.identity import digest, gold_key
+from nudgeflow.data.identity import KeptSplits, Questions, digest, gold_key, sentences
 from nudgeflow.data.layouts.code import without_instructions
-from nudgeflow.data.questions import KeptSplits, Questions
-from nudgeflow.data.sentences import sentences
 from nudgeflow.problem import Problem
 
 FEATURES = 2**22

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.data import Chains
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import write_json_lines
 
 _CHAIN_TOP = 49  # `builtin:small` has one token for each number up to this

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from nudgeflow.config.data import Source
 from nudgeflow.data.generator import write_chains
 from nudgeflow.data.readers.folders import include, is_data_file, listed
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file
 
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|dev)(?![a-z])")

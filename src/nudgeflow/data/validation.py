@@ -20,8 +20,8 @@ from nudgeflow.config.data import DataSettings
 from nudgeflow.data.checks import Check, Table, dataset_tables, drift_table
 from nudgeflow.data.ingest import read_rejects, reject_line
 from nudgeflow.data.profile import Profile
+from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import Grader
-from nudgeflow.system.errors import InputError
 
 EXAMPLES = 3  # rows named in a finding
 

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nudgeflow.envs.base import Action, Env, EnvFactory, Observation, Step
-    from nudgeflow.envs.graded_answer import graded_answers
+    from nudgeflow.envs.base import Action, Env, EnvFactory, Observation, Step, graded_answers
 
 __all__ = ["Action", "Env", "EnvFactory", "Observation", "Step", "graded_answers"]
 
@@ -13,6 +12,6 @@ def __getattr__(name: str) -> Any:
     """On first use, so that the process which holds tools, and forks for each episode, does without torch."""
     if name not in __all__:
         raise AttributeError(name)
-    from nudgeflow.envs import base, graded_answer
+    from nudgeflow.envs import base
 
-    return getattr(graded_answer if name == "graded_answers" else base, name)
+    return getattr(base, name)

@@ -1,13 +1,15 @@
-"""What every environment offers. Observations and actions are token ids, so sampled text is never encoded again."""
+"""What every environment offers, and the one of a single graded answer. Observations and actions are token ids."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Protocol
 
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.frame import Frame
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.system.batching import Batched
 
 
 class Observation(NamedTuple):
@@ -49,3 +51,34 @@ class Env(Protocol):
 
 # Such as a class whose constructor takes the policy's `Chat`. Its `concurrency`, if any, caps the episodes at a time.
 EnvFactory = Callable[[Chat], Env]
+
+
+@dataclass
+class GradedAnswer:
+    prompt: Batched[Problem, Tokens]
+    grade: Batched[tuple[Problem, str], Grade]
+
+    async def reset(self, problem: Problem, seed: int) -> Tokens:
+        self.problem = problem
+        return await self.prompt(problem)
+
+    async def step(self, action: Action) -> Step:
+        return Step(await self.grade((self.problem, action.text)))
+
+
+def in_batches(grader: Grader) -> Batched[tuple[Problem, str], Grade]:
+    def grade_all(answers: list[tuple[Problem, str]]) -> list[Grade]:
+        return grader.grade([problem for problem, _ in answers], [text for _, text in answers])
+
+    return Batched(grade_all, order=3)
+
+
+def graded_answers(grader: Grader) -> EnvFactory:
+    """Its episodes share their calls of the tokenizer, and of the grader, which waits until all have answered."""
+
+    @cache
+    def prompt(chat: Chat) -> Batched[Problem, Tokens]:
+        return Batched(chat.prompts_of, key=id)
+
+    grade = in_batches(grader)
+    return lambda chat: GradedAnswer(prompt(chat), grade)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nudgeflow.system.extras import import_extra
+from nudgeflow.system.plugins import import_extra
 
 gymnasium = import_extra("gymnasium", "actions", "The gridworld")
 minigrid_envs = import_extra("minigrid.envs", "actions", "The gridworld")

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 from nudgeflow.config.environment import Environment, GymEnvironment
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.envs.base import EnvFactory
-from nudgeflow.envs.graded_answer import graded_answers
+from nudgeflow.envs.base import EnvFactory, graded_answers
 from nudgeflow.envs.gym import GymEnvs
-from nudgeflow.envs.tools.episode import ToolEnvs, with_tools
+from nudgeflow.envs.tools.episode import Toolbox, ToolEnvs, with_tools
 from nudgeflow.envs.tools.hosted import HostedToolbox
 from nudgeflow.envs.tools.openenv import OpenEnvToolbox
-from nudgeflow.envs.tools.session import Toolbox
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 

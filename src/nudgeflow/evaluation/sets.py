@@ -1,9 +1,10 @@
-"""Which problems of a split or benchmark are scored."""
+"""Which problems of a split or benchmark are scored, and the constant answer that a model must beat on them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from nudgeflow.config.pipeline import SPLITS
-from nudgeflow.data.questions import question_id
+from nudgeflow.data.identity import question_id
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import digest_value
 
@@ -12,6 +13,8 @@ HOLDOUT = "holdout"
 NEW_ROWS = "new rows"  # which came after the champion and the challengers were trained
 EARLIER_ROWS = "earlier rows"  # which the champion was judged on, and the data no longer has
 COMMONEST = "commonest"  # in place of a model: the commonest answer of the training rows, given to every problem
+
+LEAST_SHARE = 0.01  # a rarer answer scores too little to be worth grading
 
 
 def distinct_problems(rows: Sequence[Problem], set_name: str, cap: int | None) -> tuple[list[Problem], list[str]]:
@@ -38,3 +41,16 @@ def _one_for_each_question(problems: Iterable[Problem]) -> Iterable[Problem]:
     """Rows whose golds differ ask different things."""
     ordered = sorted(problems, key=lambda problem: problem.id)
     return {(question_id(problem), problem.gold_text): problem for problem in ordered}.values()
+
+
+def commonest_answer(rows: Sequence[Problem]) -> str | None:
+    """The commonest gold of the training rows, written as a response."""
+    golds = Counter(row.gold_text for row in rows if row.gold_text)
+    if not golds:
+        return None
+    gold = min(golds, key=lambda each: (-golds[each], each))
+    if golds[gold] < max(2, LEAST_SHARE * len(rows)):
+        return None
+    having = [row for row in rows if row.gold_text == gold]
+    solutions = [row.solution for row in having if row.solution]  # these have the form that the grader reads
+    return min(solutions, key=len, default=f"#### {gold}" if having[0].kind == "math" else gold)

@@ -10,7 +10,6 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.betting import error_share
 from nudgeflow.evaluation.forgetting import (
     ClassChanges,
     class_changes,
@@ -18,7 +17,7 @@ from nudgeflow.evaluation.forgetting import (
     object_to_lost_labels,
     object_to_lost_rows,
 )
-from nudgeflow.evaluation.gate import Evidence, Judgement, Pair, Trial, decide, pair_results
+from nudgeflow.evaluation.gate import Evidence, Judgement, Pair, Trial, decide, error_share, pair_results
 from nudgeflow.evaluation.scores import Result, scores_by_id
 from nudgeflow.evaluation.sets import COMMONEST, EARLIER_ROWS, HOLDOUT, NEW_ROWS
 from nudgeflow.problem import Problem

@@ -1,20 +1,61 @@
-"""The stage's side of an attempt: reads the flow's request, runs the stage, and leaves the reply."""
+"""The stage's side of an attempt: reads the request, runs the stage and leaves the reply. It ends with the flow."""
 
+import multiprocessing
 import os
+import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-from nudgeflow.executors.gpus import require_gpus
-from nudgeflow.executors.lifeline import GRACE_VARIABLE
-from nudgeflow.pipeline.heartbeat import heartbeat
+from setproctitle import setproctitle
+
+from nudgeflow.config.executor import GRACE_SECONDS
+from nudgeflow.errors import InputError, disk_was_full
+from nudgeflow.executors.base import require_gpus
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.progress import heartbeat
 from nudgeflow.pipeline.request import Reply, StageRequest, heartbeat_path, reply_path
-from nudgeflow.system.commands import exit_on_sigterm, exit_status
-from nudgeflow.system.environment import quieten_dependencies
-from nudgeflow.system.errors import InputError, disk_was_full
+from nudgeflow.redaction import print_traceback
+from nudgeflow.system.commands import exit_on_sigterm, exit_status, quieten_dependencies
 from nudgeflow.system.files import write_json
-from nudgeflow.system.redaction import print_traceback
 from nudgeflow.workspace.repository import Workspace
+
+GRACE_VARIABLE = "NUDGEFLOW_GRACE_SECONDS"
+
+
+def run_as_child(command: Callable[[], int], arguments: list[str], environment: dict[str, str]) -> None:
+    """Run the command under the title `nudgeflow ARGUMENTS`, in a process group that can be killed as one."""
+    os.setsid()
+    os.dup2(2, 1)  # standard output is the flow's, for its JSON
+    os.environ.update(environment)
+    setproctitle(" ".join(["nudgeflow", *arguments]))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # the server that forked it blocks that
+    flow = multiprocessing.parent_process()
+    assert flow
+    stop_with_flow(flow.join, _kill_group)
+    try:
+        sys.exit(command())
+    finally:
+        if not flow.is_alive():
+            _kill_group()
+
+
+def stop_with_flow(wait_for_its_end: Callable[[], object], kill: Callable[[], object]) -> None:
+    """Once the flow has gone, ask this process to checkpoint and stop. If it takes too long, call `kill`."""
+
+    def watch() -> None:
+        wait_for_its_end()
+        os.kill(os.getpid(), signal.SIGTERM)  # not its graders, which a step that is updating still needs
+        time.sleep(float(os.environ.get(GRACE_VARIABLE, GRACE_SECONDS)))
+        kill()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _kill_group() -> None:
+    os.killpg(0, signal.SIGKILL)
 
 
 def run_attempt(name: str, request: Path) -> int:

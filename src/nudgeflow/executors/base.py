@@ -1,12 +1,28 @@
-"""An executor starts one attempt at a stage. Watching it is the supervisor's job, and retrying it is Prefect's."""
+"""What all executors share: starting an attempt with its variables and GPUs, and watching it. Prefect retries it."""
 
+import os
+import re
+import sys
+import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from nudgeflow.config.executor import ExecutorSettings, Resources
+from nudgeflow.config.executor import Resources, runs_model
+from nudgeflow.config.parts import LlmJudgeSettings
+from nudgeflow.config.settings import Settings
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.request import heartbeat_path
+from nudgeflow.system.commands import NO_CHATTER, NO_TELEMETRY
+
+POLL_SECONDS = 1.0
+
+FORWARDED = re.compile(r"(MLFLOW|AWS|HF)_\w+|VLLM_API_KEY|OMP_NUM_THREADS|(?i:(https?|all|no)_proxy)")
+
+GPUS_VARIABLE = "NUDGEFLOW_GPUS"  # how many the container or worker was meant to have
 
 
 @dataclass(frozen=True)
@@ -43,15 +59,100 @@ class Executor(Protocol):
     def start(self, attempt: Attempt) -> Running: ...
 
 
-def make_executor(settings: ExecutorSettings) -> Executor:
-    if settings.kind == "docker":
-        from nudgeflow.executors.docker.executor import DockerExecutor
+class AttemptError(Exception):
+    """The attempt failed or was stopped, for a reason that may pass."""
 
-        return DockerExecutor()
-    if settings.kind == "pool":
-        from nudgeflow.executors.pool.executor import PoolExecutor
 
-        return PoolExecutor()
-    from nudgeflow.executors.process import ProcessExecutor
+def supervise(executor: Executor, attempt: Attempt) -> int:
+    """Returns the attempt's exit status. Both of its clocks start when the executor has started it."""
+    name, timeout = attempt.stage.name, attempt.resources.timeout_seconds
+    grace = attempt.pipeline.settings.executor.grace_seconds
+    with closing(executor.start(attempt)) as running:
+        try:
+            status = _watch(running, attempt)
+        except AttemptError:
+            raise  # what has hung cannot save anything
+        except BaseException:
+            running.terminate()
+            print(f"{name}: stopping. Training saves a checkpoint first; Ctrl-C skips that.", file=sys.stderr)
+            running.wait(grace)
+            raise
+        if status is None:
+            running.terminate()  # training writes a checkpoint first
+            if (status := running.wait(grace)) != 0:
+                raise AttemptError(f"{name} was stopped after {timeout:g} s, its timeout_seconds.")
+    return status or 0
 
-    return ProcessExecutor()
+
+def _watch(running: Running, attempt: Attempt) -> int | None:
+    """The exit status, or None when the time is up."""
+    timeout, patience = attempt.resources.timeout_seconds, attempt.pipeline.settings.executor.heartbeat_seconds
+    started = heard = time.monotonic()
+    last_beat = None
+    while (status := running.wait(POLL_SECONDS)) is None:
+        # Only a change counts, since another machine's clock may have set the time.
+        if (beat := _modified(heartbeat_path(attempt.request))) != last_beat:
+            last_beat, heard = beat, time.monotonic()
+        if time.monotonic() - heard > patience:
+            raise AttemptError(
+                f"{attempt.stage.name} has hung: it showed no sign of work for {patience:g} s "
+                "(executor.heartbeat_seconds)."
+            )
+        if timeout and time.monotonic() - started > timeout:
+            return None
+    return status
+
+
+def _modified(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def stage_variables(settings: Settings) -> dict[str, str]:
+    """Those that are set here, with their values."""
+    named = {*NO_TELEMETRY, *NO_CHATTER, *named_variables(settings)}
+    return {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
+
+
+def named_variables(settings: Settings) -> list[str]:
+    """Those that the settings ask for."""
+    judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
+    sections = (settings.rewards, settings.evaluation_rewards)
+    rubrics = [rewards.of(entry).rubric for rewards in sections for entry in rewards.entries]
+    keys = [each.api_key_variable for each in (*judges, settings.rewards.rubric, *rubrics) if each]
+    return list(dict.fromkeys([*settings.executor.environment, *filter(None, keys)]))
+
+
+def require_servers() -> None:
+    """Workers cannot reach the stores that are embedded in a workspace."""
+    if not os.environ.get("PREFECT_API_URL"):
+        raise InputError("The pool executor needs a Prefect server. Set PREFECT_API_URL, or executor.kind=process.")
+    if not os.environ.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+        raise InputError(
+            "The pool executor needs an MLflow server. Set MLFLOW_TRACKING_URI to its http address, "
+            "both where the flow runs and on every worker."
+        )
+
+
+def gpus_to_request(settings: Settings, stage: str) -> int:
+    """On each host of a pool."""
+    chosen = settings.executor.resources(stage).gpus
+    return settings.gpus_used(stage) if chosen is None else chosen
+
+
+def require_gpus(settings: Settings, stage: str) -> None:
+    """`auto` would fall back on the CPU, and train for days without a word."""
+    if not int(os.environ.get(GPUS_VARIABLE) or 0) or settings.compute.device != "auto" or not runs_model(stage):
+        return
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        remedy = "Check the driver with `nvidia-smi`" if torch.version.cuda else "Use the GPU image"
+        raise FatalError(
+            f"A GPU was asked for, but torch {torch.__version__} cannot use one: {str(error).rstrip('.')}. {remedy}. "
+            "To train on the CPU, set compute.device=cpu."
+        ) from error

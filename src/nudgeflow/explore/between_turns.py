@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from nudgeflow.envs.tools.episode import opening_of
-from nudgeflow.explore.collector import Attempt, Continue, act_alone
+from nudgeflow.explore.collector import Continue, PlannedEpisode, act_alone
 from nudgeflow.explore.episode import Episode, Group, Review, Turn, graded
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Case
@@ -28,7 +28,7 @@ END_OF_TURN = -1  # in a stored prefix
 class TurnReplay(Replay):
     """A prefix is the first actions of an episode. Repeating them from the same start leads to the same state."""
 
-    def take_over(self, previous_output: Path) -> None:
+    def load_previous(self, previous_output: Path) -> None:
         """A judge's accepted prefixes are parts of one turn."""
 
     def candidates(self, groups: Sequence[Group], step: int) -> list[Group]:
@@ -59,9 +59,9 @@ class TurnIntervention(Intervention):
 
     _act_unwatched = staticmethod(act_alone)
 
-    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+    def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
         """A new episode, as the judge must see each turn before the environment does."""
-        return Attempt(problem, partial(self._act_watched, problem), assisted=True)
+        return PlannedEpisode(problem, partial(self._act_watched, problem), assisted=True)
 
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         turn, index = await write(turn, None), len(turn.history)

@@ -14,9 +14,9 @@ from nudgeflow.explore.episode import Episode, Group, Turn
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.earning import Truncation, forfeit, settle
+from nudgeflow.rewards.base import Truncation, forfeit, settle
+from nudgeflow.sampling.engines import Sampler
 from nudgeflow.sampling.responses import Response, problem_seed
-from nudgeflow.sampling.sampler import Sampler
 from nudgeflow.system.batching import run_together
 
 # Lets the policy continue a turn's action: by at most so many tokens, or to its end.
@@ -30,7 +30,7 @@ async def act_alone(turn: Turn, write: Continue) -> Turn:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class PlannedEpisode:
     """An episode that is yet to run."""
 
     problem: Problem
@@ -40,13 +40,13 @@ class Attempt:
     env_seed: int = 0
 
     @classmethod
-    def keyed(cls, problem: Problem, seed: int = 0, member: int = 0) -> "Attempt":
+    def keyed(cls, problem: Problem, seed: int = 0, member: int = 0) -> "PlannedEpisode":
         """For scoring a model: seeded by its problem alone."""
         return cls(problem, seed=problem_seed(problem, seed, member), env_seed=zlib.crc32(problem.id.encode()))
 
 
 # Gives a round of groups. It is told how many were planned before.
-Planner = Callable[[int], Sequence[Sequence[Attempt]]]
+Planner = Callable[[int], Sequence[Sequence[PlannedEpisode]]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Collector:
     ranks_per_engine: int = 1  # of which the first runs episodes
     streaming: bool = False  # no episode waits for another: the grader and the judge work while sampling goes on
 
-    def collect(self, groups: Sequence[Sequence[Attempt]]) -> list[Group]:
+    def collect(self, groups: Sequence[Sequence[PlannedEpisode]]) -> list[Group]:
         """Each engine's rank runs a portion of the episodes. Rank 0 gets them all, and the others none."""
         attempts = [attempt for group in groups for attempt in group]
         engine, place = divmod(self.world.rank, self.ranks_per_engine)
@@ -103,10 +103,10 @@ class Collector:
                 break
         return await asyncio.gather(*tasks)
 
-    async def _run_group(self, attempts: Sequence[Attempt]) -> Group:
+    async def _run_group(self, attempts: Sequence[PlannedEpisode]) -> Group:
         return list(map(_episode, attempts, await asyncio.gather(*map(self._run, attempts))))
 
-    async def _run(self, attempt: Attempt) -> tuple[Turn, ...]:
+    async def _run(self, attempt: PlannedEpisode) -> tuple[Turn, ...]:
         env = self.env(self.chat)
         try:
             return await self._take_turns(attempt, env)
@@ -114,7 +114,7 @@ class Collector:
             if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
                 await closing
 
-    async def _take_turns(self, attempt: Attempt, env: Env) -> tuple[Turn, ...]:
+    async def _take_turns(self, attempt: PlannedEpisode, env: Env) -> tuple[Turn, ...]:
         turns, history = list[Turn](), tuple[str, ...]()
         seen = _observation(await env.reset(attempt.problem, attempt.env_seed))
         for index in itertools.count():
@@ -146,5 +146,5 @@ def _observation(given: Tokens | Observation | None) -> Observation:
     return given if isinstance(given, Observation) else Observation(tuple(given or ()))
 
 
-def _episode(attempt: Attempt, turns: tuple[Turn, ...]) -> Episode:
+def _episode(attempt: PlannedEpisode, turns: tuple[Turn, ...]) -> Episode:
     return Episode(attempt.problem, turns, attempt.assisted)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt
+from nudgeflow.explore.collector import PlannedEpisode
 from nudgeflow.explore.episode import Episode, Group, Turn
 from nudgeflow.problem import Problem
 
@@ -22,15 +22,15 @@ class Exploration:
         self.phase = phase
         self.state: dict[str, Any] = {}  # all that outlives a step, as JSON; checkpoints save it
 
-    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
+    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
         """A group of attempts for each problem."""
-        return [[Attempt(problem)] * self.phase.group_size for problem in problems]
+        return [[PlannedEpisode(problem)] * self.phase.group_size for problem in problems]
 
     def follow_up(self, groups: Sequence[Group], rng: np.random.Generator) -> dict[int, list[Turn]]:
         """By a group's place, the first turns of the episodes that get another try through `retry`."""
         return {}
 
-    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+    def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
         raise NotImplementedError
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
@@ -46,5 +46,5 @@ class Exploration:
     ) -> dict[str, float]:
         return {}
 
-    def hand_over(self, output: Path) -> None:
+    def save_output(self, output: Path) -> None:
         """Write what the next phase may use."""

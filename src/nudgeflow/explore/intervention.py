@@ -12,19 +12,19 @@ import numpy as np
 
 from nudgeflow.config.parts import InterventionExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt, Continue
+from nudgeflow.errors import InputError
+from nudgeflow.explore.collector import Continue, PlannedEpisode
 from nudgeflow.explore.episode import Group, Review, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.judges import Case, Judge, Verdict
 from nudgeflow.explore.metrics import rescue_metrics
 from nudgeflow.explore.steps import first_word, step_ends
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.packing import shared_length
+from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Completion
 from nudgeflow.system.batching import Batched
-from nudgeflow.system.errors import InputError
 
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
 
@@ -36,10 +36,12 @@ class Intervention(Exploration):
         self.state = {"review_rate": 1.0, "accepted": {}}
         self._review = Batched(self._review_all, key=lambda case: case.key)  # the episodes of a group often agree
 
-    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
-        def attempt(problem: Problem, assisted: bool) -> Attempt:
+    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
+        def attempt(problem: Problem, assisted: bool) -> PlannedEpisode:
             watched = assisted and rng.random() < self.state["review_rate"]
-            return Attempt(problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted)
+            return PlannedEpisode(
+                problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted
+            )
 
         if self.settings.only_failed:
             return super().plan(problems, step, rng)
@@ -56,14 +58,14 @@ class Intervention(Exploration):
             chosen[place] = list(distinct.values())[: self.settings.mixed_count(len(group))]
         return chosen
 
-    def retry(self, problem: Problem, failed: Turn) -> Attempt:
+    def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
         """The failed response is reviewed as it stands, which saves sampling another."""
 
         async def act(blank: Turn, write: Continue) -> Turn:
             draft = blank.extend(Completion(list(failed.tokens), list(failed.logprobs), failed.finished))
             return await self._act_watched(problem, draft, write)
 
-        return Attempt(problem, act, assisted=True)
+        return PlannedEpisode(problem, act, assisted=True)
 
     async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         settled, reviews = 0, list[Review]()  # `settled` tokens were accepted, or written by the judge
@@ -137,5 +139,5 @@ class Intervention(Exploration):
             "review_rate": rate,
         }
 
-    def hand_over(self, output: Path) -> None:
+    def save_output(self, output: Path) -> None:
         (output / ACCEPTED_PREFIXES).write_text(json.dumps(self.state["accepted"], sort_keys=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from nudgeflow.config.parts import MentorExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt, Continue
+from nudgeflow.explore.collector import Continue, PlannedEpisode
 from nudgeflow.explore.episode import Group, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.metrics import rescue_metrics
@@ -27,10 +27,13 @@ class Mentor(Exploration):
         self.state = {"threshold": 999.0}  # no entropy has been seen, so the teacher is all but silent
         self._sample_mixed = Batched(self._sample_all, order=2)
 
-    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
+    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
         mixed = self.settings.mixed_count(self.phase.group_size)
         controls = self.phase.group_size - mixed
-        return [[Attempt(each)] * controls + [Attempt(each, self._act_mixed, True)] * mixed for each in problems]
+        return [
+            [PlannedEpisode(each)] * controls + [PlannedEpisode(each, self._act_mixed, True)] * mixed
+            for each in problems
+        ]
 
     async def _act_mixed(self, turn: Turn, write: Continue) -> Turn:
         completion, entropies = await self._sample_mixed(turn.request())

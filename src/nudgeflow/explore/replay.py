@@ -5,23 +5,64 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 from torch import Tensor
 
 from nudgeflow.config.parts import ReplayExplore
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt, Continue
+from nudgeflow.explore.collector import Continue, PlannedEpisode
 from nudgeflow.explore.episode import Episode, Group, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
 from nudgeflow.explore.metrics import means
-from nudgeflow.explore.replay_buffer import ReplayBuffer
 from nudgeflow.explore.steps import answer_start, states_answer
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.sample import Author
 from nudgeflow.models.targets import target
 from nudgeflow.problem import Problem
+
+
+class StoredPrefix(TypedDict):
+    tokens: list[int]
+    tries: int
+
+
+class ReplayBuffer:
+    def __init__(self, entries: dict[str, list[StoredPrefix]], size: int) -> None:
+        self.entries = entries  # by problem id, oldest first
+        self.size = size
+
+    def add(self, problem: str, tokens: Sequence[int]) -> None:
+        """A full buffer evicts the prefix that failed most often; among equals, the oldest."""
+        entries = self.entries.setdefault(problem, [])
+        if any(entry["tokens"] == list(tokens) for entry in entries):
+            return
+        if len(entries) >= self.size:
+            entries.remove(max(entries, key=lambda entry: entry["tries"]))
+        entries.append({"tokens": list(tokens), "tries": 0})
+
+    def draw(self, problem: str, least_tried: bool, rng: np.random.Generator) -> list[int]:
+        entries = self.entries[problem]
+        if least_tried:
+            fewest = min(entry["tries"] for entry in entries)
+            entries = [entry for entry in entries if entry["tries"] == fewest]
+        entry = entries[rng.integers(len(entries))]
+        entry["tries"] += 1
+        return entry["tokens"]
+
+    def retire(self, problem: str, tokens: Sequence[int]) -> None:
+        """The exit rule: a prefix that has been solved leaves."""
+        remaining = [entry for entry in self.entries.pop(problem, []) if entry["tokens"] != list(tokens)]
+        if remaining:
+            self.entries[problem] = remaining
+
+    def __contains__(self, problem: str) -> bool:
+        return problem in self.entries
+
+    def __len__(self) -> int:
+        return sum(map(len, self.entries.values()))
 
 
 class Replay(Exploration):
@@ -40,7 +81,7 @@ class Replay(Exploration):
     def probability(self, step: int) -> float:
         return self.settings.probability * (step / self.ramp_steps if step < self.ramp_steps else 1)
 
-    def take_over(self, previous_output: Path) -> None:
+    def load_previous(self, previous_output: Path) -> None:
         """Store the prefixes that the judge of the phase before accepted."""
         path = previous_output / ACCEPTED_PREFIXES
         accepted = json.loads(path.read_text()) if self.settings.seed_from_judge and path.exists() else {}
@@ -49,7 +90,7 @@ class Replay(Exploration):
             if problem in self.problems and short and not states_answer(self.chat.text(tokens)):
                 self.buffer.add(problem, tokens)
 
-    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[Attempt]]:
+    def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
         buffer, groups = self.buffer, []
         for problem in problems:
             replay = rng.random() < self.probability(step)
@@ -57,7 +98,7 @@ class Replay(Exploration):
                 problem = self.problems[sorted(buffer.entries)[rng.integers(len(buffer.entries))]]
             least_tried = self.settings.draw == "least-tried"
             prefix = buffer.draw(problem.id, least_tried, rng) if replay and problem.id in buffer else []
-            groups.append([Attempt(problem, partial(self._act_after, prefix))] * self.phase.group_size)
+            groups.append([PlannedEpisode(problem, partial(self._act_after, prefix))] * self.phase.group_size)
         return groups
 
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:

@@ -1,9 +1,10 @@
-"""The order in which problems are met: a pure function of the seed and of how many have been taken."""
+"""The seeded order in which problems are met, and the curriculum that skips those always or never solved."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nudgeflow.explore.episode import Group, graded, rewards_differ
 from nudgeflow.problem import Problem
 
 
@@ -30,3 +31,25 @@ class Stream:
             self._orders[name] = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(pool))
         self.taken[name] += 1
         return pool[self._orders[name][1][offset]]
+
+
+class Curriculum:
+    def __init__(self, skip_chance: float) -> None:
+        self.skip_chance = skip_chance
+        self.is_varied: dict[str, bool] = {}  # of each problem's last group; checkpoints save it
+
+    def take(self, stream: Stream, count: int) -> list[Problem]:
+        chosen: list[Problem] = []
+        while len(chosen) < count:
+            [problem] = stream.take(1)
+            if self.is_varied.get(problem.id, True) or self._draw(stream) >= self.skip_chance:
+                chosen.append(problem)
+        return chosen
+
+    def outcomes(self, groups: Sequence[Group]) -> dict[str, bool]:
+        """What `is_varied` is to be updated with. A replayed group says nothing about the whole problem."""
+        fresh = [group for group in graded(groups) if len(group) > 1 and not group[0].replayed]
+        return {group[0].problem.id: rewards_differ(group) for group in fresh} if self.skip_chance else {}
+
+    def _draw(self, stream: Stream) -> float:
+        return np.random.default_rng([stream.seed, sum(stream.taken.values()), 1]).random()

@@ -13,14 +13,20 @@ import jinja2
 from transformers import GenerationConfig
 
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.models.baked_prompt import with_prompt, without_prompt
-from nudgeflow.models.control_tokens import any_of, control_tokens, role_markers
+from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_config, load_tokenizer, under_adapters
 from nudgeflow.models.merging import tokens_needed
 from nudgeflow.models.source import BUILTIN
-from nudgeflow.models.tool_turns import Tools, ToolTurns
+from nudgeflow.models.templates import (
+    Tools,
+    ToolTurns,
+    any_of,
+    control_tokens,
+    role_markers,
+    with_prompt,
+    without_prompt,
+)
 from nudgeflow.problem import Message, Problem
-from nudgeflow.system.errors import InputError
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"

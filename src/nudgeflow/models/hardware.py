@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from nudgeflow.config.model import ComputeSettings
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.memory import host_bytes
+from nudgeflow.errors import InputError
+from nudgeflow.system.processes import host_bytes
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,29 @@
-"""Loads the weights and the tokenizer that a `ModelSettings` names."""
+"""Loads the weights and the tokenizer that a `ModelSettings` names, or just its shape and size."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
     AutoTokenizer,
 )
 
-from nudgeflow.config.action_codec import CODEC_FILE, ActionCodec, ActionModel
+from nudgeflow.config.actions import CODEC_FILE, ActionCodec, ActionModel
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.settings import Settings
+from nudgeflow.errors import InputError
 from nudgeflow.models.merging import merge_adapter
 from nudgeflow.models.source import BUILTIN, VISION, adapter_base, model_file
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json
+
+LARGE = 10**9  # parameters
 
 
 def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
@@ -32,6 +36,13 @@ def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
     other = ModelSettings(name=str(place), trust_remote_code=model.trust_remote_code)
     codec = model.codec if isinstance(model, ActionModel) else stored_codec(other) if Path(place).is_dir() else None
     return as_action_policy(other, codec) if codec else other
+
+
+def task_model(settings: Settings, prepared: Path) -> ModelSettings:
+    """The base model as a run trains it. An action policy also has the codec that `prepare` worked out."""
+    if not settings.gym:
+        return settings.model
+    return as_action_policy(settings.model, ActionCodec(**read_json(prepared / CODEC_FILE)["codec"]))
 
 
 def as_action_policy(model: ModelSettings, codec: ActionCodec) -> ActionModel:
@@ -125,3 +136,40 @@ def _from_pretrained(auto: Any, model: ModelSettings, **options: Any) -> Any:
             f"Cannot load {model.name} as a causal language model: {str(error).splitlines()[0]} "
             "Check its files; if it brings its own code, set model.trust_remote_code."
         ) from error
+
+
+def skeleton(model: ModelSettings) -> Any:
+    """The model on the `meta` device, where its parameters have shapes and take no memory."""
+    model = under_adapters(model)
+    with torch.device("meta"):
+        if model.name in BUILTIN:
+            return tiny_model(model.name)
+        config = load_config(model)
+        return auto_class(config).from_config(config, trust_remote_code=model.trust_remote_code)
+
+
+def classifier_size(model: ModelSettings) -> int:
+    """The parameters of a reward model, which may be an encoder."""
+    if model.name in BUILTIN:
+        return int(skeleton(model).num_parameters())
+    with torch.device("meta"):
+        return int(
+            AutoModel.from_config(load_config(model), trust_remote_code=model.trust_remote_code).num_parameters()
+        )
+
+
+def export_precision(model: ModelSettings, dtype: str) -> Literal["float32", "bfloat16"]:
+    """What `export.dtype` means for this model."""
+    is_halved = skeleton(model).num_parameters() >= LARGE if dtype == "auto" else dtype == "bfloat16"
+    return "bfloat16" if is_halved else "float32"
+
+
+def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Of keys and values. The layers of some models, such as Gemma 4, differ in their heads."""
+    differ, numbers = getattr(config, "is_heterogeneous", False), 0
+    for index in range(config.num_hidden_layers):
+        layer = config.per_layer_config[index] if differ else config
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        numbers += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * width
+    return int(numbers * dtype.itemsize)

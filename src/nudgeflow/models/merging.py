@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.source import ADAPTER_CONFIG, adapter_base, model_file
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json
 
 _BY_TOKEN = r"\.(embed_tokens|embed_in|embed_out|embeddings|tok_embeddings|word_embeddings|wte|lm_head)\."

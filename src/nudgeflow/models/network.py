@@ -1,9 +1,14 @@
-"""Any causal LM of transformers, as a trunk that gives features and a head that gives logits."""
+"""Any causal LM of transformers, as a trunk that gives features and a head that gives logits.
+
+The mask is what plain transformers applies. The `sliding_window` argument of an attention call is not: some models
+leave it out, and some pass one that their mask ignores.
+"""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -11,20 +16,76 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from nudgeflow.models import windows
-from nudgeflow.models.attention import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan
-from nudgeflow.models.layers import decoder_of
-from nudgeflow.models.packing import build_tree
-from nudgeflow.models.positions import length_threshold, reset_dynamic_rope
+from nudgeflow.models.layers import decoder_of, in_float32
+from nudgeflow.models.prefix_tree import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan, build_tree
 from nudgeflow.models.sample import Sample
-from nudgeflow.models.upcasting import in_float32
+
+WINDOW_PROBE = "nudgeflow_windows"
+FAR = 2**20  # a position beyond any window
+
+MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> visible
 
 log = logging.getLogger(__name__)
 
 _PROBE = [[3, 4, 5, 6, 7, 8, 9, 10], [3, 4, 11, 12, 13, 14, 15, 16], [17, 18, 19, 20, 21, 22, 23, 24]]
 # Settings under which attention changes only at lengths that no probe reaches: scaling by index, and sparse keys.
 _BEYOND_THE_PROBE = ("attn_temperature_tuning", "index_topk", "keep_window_size")
+
+
+def length_threshold(config: Any) -> float:
+    """The most tokens that a sequence may have and still share a forward pass with others of another length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    thresholds = [math.inf]
+    for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:  # by layer type, or one
+        kind = parameters.get("rope_type", "")
+        if kind == "longrope" or "long_mscale" in parameters:
+            thresholds.append(parameters["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            thresholds.append(config.max_position_embeddings)
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales by an index that counts padding
+        thresholds.append(config.floor_scale - 1)
+    return min(thresholds)
+
+
+def reset_dynamic_rope(model: nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, which would reach the next one."""
+    rotary: Any
+    for rotary in (module for module in model.modules() if hasattr(module, "original_max_seq_len")):
+        for name, length in list(vars(rotary).items()):
+            if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
+                layer_type = name.removesuffix("max_seq_len_cached")
+                setattr(rotary, f"{layer_type}inv_freq", getattr(rotary, f"{layer_type}original_inv_freq"))
+                setattr(rotary, name, rotary.original_max_seq_len)
+
+
+def _rule_as_mask(*, mask_function: MaskRule, **_: Any) -> MaskRule:
+    return mask_function
+
+
+def _note_window(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: MaskRule | None, **_: Any
+) -> tuple[Tensor, None]:
+    module.masked_window = None if attention_mask is None else _window(attention_mask, query.device)
+    return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+
+@lru_cache(maxsize=4)  # layers share their rules
+def _window(rule: MaskRule, device: torch.device) -> int | None:
+    keys, zero = torch.arange(FAR + 2, device=device), torch.tensor(0, device=device)
+    queries = keys[-2:, None]
+    visible, distance = rule(zero, zero, queries, keys), queries - keys
+    if visible.equal(distance >= 0):
+        return None
+    window = int(visible[0].sum())
+    if not visible.equal((distance >= 0) & (distance < window)):
+        raise NotImplementedError("its attention mask is neither causal nor a sliding window")
+    return window
+
+
+AttentionMaskInterface.register(WINDOW_PROBE, _rule_as_mask)
+AttentionInterface.register(WINDOW_PROBE, _note_window)
 
 
 class Network(nn.Module):
@@ -152,7 +213,7 @@ class Network(nn.Module):
         if found := [name for name in _BEYOND_THE_PROBE if getattr(self.config, name, None)]:
             return f"its attention depends on the sequence's length ({found[0]})"
         try:
-            self.config._attn_implementation = windows.IMPLEMENTATION
+            self.config._attn_implementation = IMPLEMENTATION
             self.trunk(self.tensor(_PROBE[0])[None])
             self.config._attn_implementation = IMPLEMENTATION
             if self._matches(self._probe_tree(), expected):

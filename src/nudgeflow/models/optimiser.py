@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from nudgeflow.config.training import OptimiserSettings, Phase
-from nudgeflow.system.errors import FatalError
+from nudgeflow.errors import FatalError
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 VALUE_HEAD = "value_head."  # an action policy's, which has a learning rate of its own

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.actions import network_for
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.layers import blocks_of
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import Network, tempered
 from nudgeflow.models.sample import Sample
-from nudgeflow.models.vision_network import network_for
 from nudgeflow.models.world import World
 
 

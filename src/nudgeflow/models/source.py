@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_value, read_json
 
 TINY, SMALL, VISION = "builtin:tiny", "builtin:small", "builtin:vision"

@@ -6,14 +6,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat, Tokens
-from nudgeflow.models.control_tokens import any_of, break_up
 from nudgeflow.models.loading import load_config
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.targets import target
-from nudgeflow.models.tool_turns import CALLING, QUESTION, RESULT, TOOLS, Tools
+from nudgeflow.models.templates import CALLING, QUESTION, RESULT, TOOLS, Tools, any_of, break_up
 from nudgeflow.problem import Message
-from nudgeflow.system.errors import InputError
 
 _PROBE: list[Any] = [QUESTION, CALLING, RESULT]
 

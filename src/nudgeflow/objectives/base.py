@@ -1,4 +1,4 @@
-"""What a policy loss receives and returns."""
+"""What a policy loss receives and returns, and the weights that correct for a sampler that differs a little."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +9,9 @@ from torch import Tensor
 from nudgeflow.config.parts import Reduction
 
 Averaging = Reduction | Literal["sum"]  # `sum` adds up each response's tokens, and averages over the responses
+
+TRUNCATION = 2.0
+ICEPOP_BAND = (0.5, 5.0)
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,16 @@ class LossInputs:
 class LossOutput:
     loss: Tensor
     metrics: dict[str, Tensor] = field(default_factory=dict)  # values of tokens or responses; their mean is logged
+
+
+def mismatch_weights(trainer_logprobs: Tensor, sampler_logprobs: Tensor, kind: str) -> Tensor:
+    """Each token's ratio of trainer to sampler, bounded. Tokens that were not sampled (NaN) weigh 1."""
+    ratio = (trainer_logprobs - sampler_logprobs).nan_to_num(0.0).exp()
+    if kind == "icepop":
+        return torch.where((ratio >= ICEPOP_BAND[0]) & (ratio <= ICEPOP_BAND[1]), ratio, 0.0)
+    return ratio.clamp(max=TRUNCATION) if kind == "truncate" else torch.ones_like(ratio)
+
+
+def weigh_gradient(logprobs: Tensor, weights: Tensor) -> Tensor:
+    """The same values, with each token's gradient scaled. This weights any loss, also one over whole responses."""
+    return logprobs.detach() + weights * (logprobs - logprobs.detach())

@@ -9,7 +9,7 @@ from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.stage_run import StageRun
+from nudgeflow.pipeline.runs import StageRun
 from nudgeflow.pipeline.store import CacheEntry, StageOutput
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
@@ -34,7 +34,7 @@ class Context:
     earlier: Mapping[str, StageOutput]  # every stage before, for the lineage and the report. Others read `inputs`
     stage: Stage
     entry: CacheEntry
-    ingredients: dict[str, Any]
+    key_inputs: dict[str, Any]
     output: Path
     run: StageRun
     progress: Progress

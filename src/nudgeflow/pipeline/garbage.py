@@ -10,8 +10,8 @@ from pathlib import Path
 from nudgeflow.pipeline.leases import GC_LOCK, Lease, is_locked, read_leases
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.files import read_json
+from nudgeflow.tracking.promotion import expired_versions, remove_weights, stored_bytes
 from nudgeflow.tracking.registry import LINEAGE, Registry
-from nudgeflow.tracking.retention import expired_versions, remove_weights, stored_bytes
 from nudgeflow.workspace.repository import Workspace
 
 RESUMABLE_SECONDS = 7 * 24 * 3600  # how long a stopped run's work is kept for it

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from nudgeflow.config.action_codec import CODEC_FILE
+from nudgeflow.config.actions import CODEC_FILE
 from nudgeflow.config.keyed import keyed
 from nudgeflow.config.pipeline import EvaluationSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.config.training import Phase
-from nudgeflow.pipeline.libraries import ACTING, GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
+from nudgeflow.pipeline.code import ACTING, GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 
 Inputs = Mapping[str, tuple[str, ...]]
 Model = tuple[str, str | None]  # a hub name or folder, and its revision

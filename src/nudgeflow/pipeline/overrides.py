@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import SecretStr
 
 from nudgeflow.config.loading import read_params
+from nudgeflow.errors import InputError
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.redaction import holds_secret
+from nudgeflow.redaction import holds_secret
 from nudgeflow.tracking.notify import report_error
 from nudgeflow.workspace.repository import Workspace
 

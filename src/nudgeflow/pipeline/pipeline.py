@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params, suggest
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import Stage, build_graph, score_stage
 from nudgeflow.pipeline.keys import Keys, champion_pin, key_of, read_pin, unpin_champion
 from nudgeflow.pipeline.preflight import check_sources
 from nudgeflow.pipeline.store import CacheEntry, Manifest, StageOutput
-from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import write_json
 from nudgeflow.workspace.repository import Workspace
 
@@ -59,9 +59,9 @@ class Pipeline:
         """The stage's output if it is in the cache. The stages before it must be finished."""
         if stage.kind == "evaluate" and not self.is_pinned():
             return None
-        manifest = self.entry(stage, self.ingredients(stage)).manifest()
+        manifest = self.entry(stage, self.key_inputs(stage)).manifest()
         if manifest is None and self.keys.versions_seen(stage):  # it may have run here, as under `dvc repro`
-            manifest = self.entry(stage, self.ingredients(stage, here=True)).manifest()
+            manifest = self.entry(stage, self.key_inputs(stage, here=True)).manifest()
         if manifest:
             self.finished[stage.name] = manifest
         return manifest
@@ -77,21 +77,21 @@ class Pipeline:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
         self.finished[name] = manifest
         with suppress(InputError):  # a worker lacks the plugins of earlier stages, and has no use for the note
-            self.keys.note_versions(self.stage(name), manifest.ingredients.get("libraries", {}))
+            self.keys.note_versions(self.stage(name), manifest.key_inputs.get("libraries", {}))
         if name == "evaluate" and not self.is_pinned():  # it may have run on another disk
-            write_json(self.champion_pin(), manifest.ingredients["standing"])
+            write_json(self.champion_pin(), manifest.key_inputs["standing"])
         return manifest
 
-    def entry(self, stage: Stage, ingredients: dict[str, Any]) -> CacheEntry:
-        return CacheEntry(self.workspace, stage.name, key_of(ingredients))
+    def entry(self, stage: Stage, key_inputs: dict[str, Any]) -> CacheEntry:
+        return CacheEntry(self.workspace, stage.name, key_of(key_inputs))
 
-    def ingredients(self, stage: Stage, here: bool = False) -> dict[str, Any]:
+    def key_inputs(self, stage: Stage, here: bool = False) -> dict[str, Any]:
         """Everything that the stage's key hashes, where its executor runs it or else `here`, in this process."""
-        return self.keys.ingredients(stage, self.finished, here)
+        return self.keys.key_inputs(stage, self.finished, here)
 
     def champion_pin(self) -> Path:
         evaluated = self.finished.get("evaluate")
-        candidate = evaluated.ingredients if evaluated else self.keys.declared(self.stage("evaluate"), self.finished)
+        candidate = evaluated.key_inputs if evaluated else self.keys.declared(self.stage("evaluate"), self.finished)
         return champion_pin(self.workspace, self.settings, candidate)
 
     def is_pinned(self) -> bool:

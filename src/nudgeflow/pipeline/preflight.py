@@ -11,15 +11,14 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardModelSettings, RewardSettings
 from nudgeflow.config.safeguards import refuse_ineffective
 from nudgeflow.config.settings import Settings
+from nudgeflow.errors import InputError
 from nudgeflow.models.source import BUILTIN
+from nudgeflow.pipeline.code import check_defined
 from nudgeflow.pipeline.graph import Stage
-from nudgeflow.pipeline.keys import Finished, Keys
-from nudgeflow.pipeline.needed_graders import check_sandbox, ingested_kinds, needed_graders
-from nudgeflow.pipeline.plugin_code import check_defined
+from nudgeflow.pipeline.keys import Finished, Keys, check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.rewards.pool import Worker
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value
-from nudgeflow.system.memory import host_bytes
+from nudgeflow.system.processes import host_bytes
 from nudgeflow.workspace.datasets import local_names
 from nudgeflow.workspace.repository import Workspace
 

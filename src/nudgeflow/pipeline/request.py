@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nudgeflow.system.errors import FatalError, InputError, disk_was_full, refused_access
-from nudgeflow.system.redaction import public, redact
+from nudgeflow.errors import FatalError, InputError, disk_was_full, refused_access
+from nudgeflow.redaction import public, redact
 
 SECRETS_VARIABLE = "NUDGEFLOW_SECRET_SETTINGS"
 

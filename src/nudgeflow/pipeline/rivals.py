@@ -10,15 +10,15 @@ from typing import Any
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import CannotAskError, ask_as
-from nudgeflow.data.questions import known_ids, seen_in_training
-from nudgeflow.evaluation.examiner import Contestant, Examiner
+from nudgeflow.data.identity import known_ids, seen_in_training
+from nudgeflow.errors import InputError
+from nudgeflow.evaluation.evaluator import Evaluator, SavedModel
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS, in_fixed_order, unmet_rows
 from nudgeflow.evaluation.succession import Ledger
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import digest_value, read_json
-from nudgeflow.tracking.standing import LEDGER, Entry, Standing
+from nudgeflow.tracking.registry_state import LEDGER, Entry, RegistryState
 from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes
 
 EXAM = "exam.json"
@@ -53,17 +53,17 @@ class Rivals:
     """`obstacle` says why the champion cannot be compared fairly, if so. Then no version takes part."""
 
     def __init__(
-        self, context: Context, examiner: Examiner, sets: Mapping[str, Sequence[Problem]], downloads: ExitStack
+        self, context: Context, evaluator: Evaluator, sets: Mapping[str, Sequence[Problem]], downloads: ExitStack
     ) -> None:
-        self._context, self._examiner, self._downloads = context, examiner, downloads
-        self._standing: Standing = context.ingredients["standing"]
+        self._context, self._evaluator, self._downloads = context, evaluator, downloads
+        self._registry_state: RegistryState = context.key_inputs["standing"]
         self._task, self._holdout = TaskRecord.of(context.settings), sets[HOLDOUT]
         self._trained = [*context.problems("train"), *context.problems("sft")]
         self._outside_holdout = list({row.id: row for row in (*sets["validation"], *self._trained)}.values())
         self._present, self._sets = [*self._outside_holdout, *self._holdout], sets
         self._golds = gold_hashes([*sets["validation"], *self._trained, *self._holdout])
         self._asked = [*self._outside_holdout, *(row for name in sets if name != "validation" for row in sets[name])]
-        run_id = self._standing["ledger_run"]
+        run_id = self._registry_state["ledger_run"]
         self._ledger = Ledger.model_validate(context.registry.read(run_id, LEDGER)) if run_id else Ledger()
         if challenge := self._ledger.challenge:
             self._ledger = self._ledger.model_copy(update={"challenge": challenge.as_of(self._golds, self._scoring)})
@@ -82,11 +82,11 @@ class Rivals:
         return [each.name for each in self._challengers]
 
     @property
-    def contestants(self) -> list[Contestant]:
-        def contestant(rival: _Rival) -> Contestant:
-            return Contestant(rival.name, rival.entry["model_digest"], lambda: rival.folder, exported=True)
+    def saved_models(self) -> list[SavedModel]:
+        def saved_model(rival: _Rival) -> SavedModel:
+            return SavedModel(rival.name, rival.entry["model_digest"], lambda: rival.folder, exported=True)
 
-        return list(map(contestant, self._all))
+        return list(map(saved_model, self._all))
 
     def needs(self, model: str, set_name: str) -> bool:
         """For the challengers, and for the sets that only the gate uses."""
@@ -108,7 +108,7 @@ class Rivals:
             models[rival.name] = {**rival.entry, "seen": seen, "labels": labels, "judged": judged}
         corrected = champion.rows.corrected(self._golds) if champion else set()
         return {
-            "standing": self._standing,
+            "standing": self._registry_state,
             "ledger": self._ledger.model_dump(mode="json"),
             "scoring": self._scoring,
             "models": models,
@@ -118,8 +118,8 @@ class Rivals:
 
     @property
     def _scoring(self) -> str:
-        ingredients, evaluation = self._context.ingredients, self._context.settings.evaluation
-        graders = [ingredients["settings"]["evaluation_rewards"], ingredients["plugins"], ingredients.get("databases")]
+        key_inputs, evaluation = self._context.key_inputs, self._context.settings.evaluation
+        graders = [key_inputs["settings"]["evaluation_rewards"], key_inputs["plugins"], key_inputs.get("databases")]
         return digest_value([*graders, evaluation.pass_mark, evaluation.truncated])
 
     @property
@@ -128,13 +128,13 @@ class Rivals:
 
     def _fetch_champion(self) -> _Rival | None:
         try:
-            return self._fetch(CHAMPION, entry) if (entry := self._standing["champion"]) else None
+            return self._fetch(CHAMPION, entry) if (entry := self._registry_state["champion"]) else None
         except CannotAskError as error:
             self.obstacle = str(error)
             return None
 
     def _fetch_challengers(self) -> Iterator[_Rival]:
-        for entry in self._standing["challengers"]:
+        for entry in self._registry_state["challengers"]:
             try:
                 if entry["model_digest"] != self._context.inputs["export"].manifest.digest():
                     yield self._fetch(f"version {entry['version']}", entry)
@@ -146,7 +146,7 @@ class Rivals:
         folder = self._downloads.enter_context(registry.weights(entry["version"]))
         task = TaskRecord.read(folder)
         assert task
-        self._examiner.environment_for(task)
+        self._evaluator.environment_for(task)
         own: dict[str, Problem] = {}
         for rows in (*self._sets.values(), self._present):  # each set by itself, as it must be able to answer each
             own |= ask_as(task, rows, self._task, self._context.settings.data)

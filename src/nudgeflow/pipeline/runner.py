@@ -12,15 +12,14 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.pipeline.stage_run import StageRun, deliver_late
+from nudgeflow.pipeline.runs import StageRun, deliver_late
 from nudgeflow.pipeline.store import CacheEntry, Manifest
+from nudgeflow.redaction import redact
 from nudgeflow.system.files import digest_file, digest_files, write_json
-from nudgeflow.system.redaction import redact
-from nudgeflow.tracking.dataset_inputs import as_datasets
 from nudgeflow.tracking.record import numbers_in
 from nudgeflow.tracking.registry import LINEAGE, Registry
-from nudgeflow.tracking.standing import Standing, read_standing
-from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
+from nudgeflow.tracking.registry_state import RegistryState, read_registry_state
+from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG, as_datasets
 
 
 def execute_stage(
@@ -33,10 +32,10 @@ def execute_stage(
     if PARENT_TOKEN_TAG not in (tags or {}):  # a flow has checked them, where the whole workspace is
         pipeline.check_sources()
     pin_champion(pipeline, stage)
-    ingredients = pipeline.ingredients(stage, here=True)
-    entry = pipeline.entry(stage, ingredients)
+    key_inputs = pipeline.key_inputs(stage, here=True)
+    entry = pipeline.entry(stage, key_inputs)
     with _holding(entry, beat):
-        manifest = entry.manifest() or _compute(pipeline, stage, entry, ingredients, tags, beat)
+        manifest = entry.manifest() or _compute(pipeline, stage, entry, key_inputs, tags, beat)
     pipeline.finished[stage.name] = manifest
     return manifest
 
@@ -59,10 +58,10 @@ def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
     with registry.lock():
         if not pipeline.is_pinned():
-            write_json(pipeline.champion_pin(), _judged_against(pipeline, registry) or read_standing(registry))
+            write_json(pipeline.champion_pin(), _judged_against(pipeline, registry) or read_registry_state(registry))
 
 
-def _judged_against(pipeline: Pipeline, registry: Registry) -> Standing | None:
+def _judged_against(pipeline: Pipeline, registry: Registry) -> RegistryState | None:
     """What a damaged pin held, if its candidate has been registered. Judging it anew would make a second version."""
     pin = pipeline.champion_pin()
     for version in reversed(registry.versions()) if pin.exists() else ():
@@ -76,7 +75,7 @@ def _compute(
     pipeline: Pipeline,
     stage: Stage,
     entry: CacheEntry,
-    ingredients: dict[str, Any],
+    key_inputs: dict[str, Any],
     tags: dict[str, str] | None,
     beat: Callable[[], None],
 ) -> Manifest:
@@ -89,7 +88,7 @@ def _compute(
     is_deferred = tags is None
     tags = (tags or {}) | {"nudgeflow.stage": stage.name, "nudgeflow.key": entry.key}
     tags |= {"nudgeflow.image": image} if image else {}
-    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, ingredients["settings"], is_deferred)
+    run = StageRun(entry, pipeline.settings.tracking.model_name, tags, key_inputs["settings"], is_deferred)
     with run, closing(Progress(stage.name, beat)) as progress:
         if stage.kind == "register":  # the lineage links to every stage's run
             for each in earlier.values():
@@ -101,7 +100,7 @@ def _compute(
             earlier,
             stage,
             entry,
-            ingredients,
+            key_inputs,
             output,
             run,
             progress,
@@ -116,7 +115,7 @@ def _compute(
     manifest = Manifest(
         stage=stage.name,
         key=entry.key,
-        ingredients=ingredients,
+        ingredients=key_inputs,
         files=files,
         sizes={name: (output / name).stat().st_size for name in files},
         result=result,

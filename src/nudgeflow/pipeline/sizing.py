@@ -8,14 +8,13 @@ from nudgeflow.config.loading import parse_settings
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase
+from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.loading import model_at
-from nudgeflow.models.size import classifier_size, export_precision
+from nudgeflow.models.loading import classifier_size, export_precision, model_at
 from nudgeflow.pipeline.graph import Stage, build_graph
-from nudgeflow.sampling.saved_models import WHOLE_CARD
+from nudgeflow.sampling.offline import WHOLE_CARD
 from nudgeflow.sampling.vllm.server import vllm_is_installed
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.memory import host_bytes
+from nudgeflow.system.processes import host_bytes
 from nudgeflow.training.footprint import (
     CUDA_PROCESS,
     GB,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import Stage, slug
-from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import digest_file, digest_value, flush, read_json, rename_durably, write_json
 from nudgeflow.tracking.record import Record
 from nudgeflow.workspace.repository import Workspace
@@ -19,13 +19,13 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, validate_by_name=True, serialize_by_alias=True):
     """What a finished stage stores beside its files: what they were made from, and what came of it."""
 
     format: int = FORMAT
     stage: str
     key: str
-    ingredients: dict[str, Any]  # what the key is the hash of
+    key_inputs: dict[str, Any] = Field(alias="ingredients")  # what the key is the hash of
     files: dict[str, str]  # the SHA-256 of each output file
     sizes: dict[str, int]
     result: dict[str, Any]

@@ -1,15 +1,98 @@
-"""The HTML report: one file with no script, which asks for nothing else."""
+"""The HTML report and the layout of its charts. It is one file with no script, which asks for nothing else."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from nudgeflow.evaluation.intervals import format_difference
-from nudgeflow.report.charts import Axis, charts
-from nudgeflow.report.evidence import Evidence, distinct, had_help, sample_groups
+from nudgeflow.report.evidence import Curve, Evidence, StageRecord, distinct, had_help, sample_groups
 from nudgeflow.report.formats import duration, score_with_interval, shorten
 
+MAX_POINTS = 150
+TITLES = {
+    "reward": "Reward of unaided rollouts",
+    "varied_group_share": "Share of groups whose rewards differ",
+    "response_length": "Response length, in tokens",
+    "entropy": "Entropy of the policy, in nats a token",
+    "approx_kl": "Approximate KL from the policy that sampled",
+    "intervention_share": "Share of tokens that the judge wrote",
+    "tokens_per_second": "Tokens a second",
+    "loss": "SFT loss",
+}
+
 STAGE_COLOURS = ("#4c6ef5", "#e8890c", "#9c4dcc", "#0c9c8a", "#d6457f", "#7a8b1f")
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: list[float]
+
+    @classmethod
+    def covering(cls, values: Sequence[float]) -> "Axis":
+        """Round ticks that span the values and zero."""
+        low, high = min(0, *values), max(0, *values)
+        rough = (high - low or 1) / 4
+        power = 10 ** math.floor(math.log10(rough))
+        gap = next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power >= rough)
+        first = math.floor(low / gap)
+        return cls([index * gap for index in range(first, max(math.ceil(high / gap), first + 1) + 1)])
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+@dataclass(frozen=True)
+class Line:
+    stage: str
+    left: float  # where the stage begins and ends
+    right: float
+    points: list[tuple[float, float]]  # from the top left
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    axis: Axis
+    steps: int
+    lines: list[Line]
+
+
+def plotted_metrics(stage: str) -> list[str]:
+    # The losses of RL methods are on scales of their own, so they make no curve across phases.
+    if stage.startswith("rl:"):
+        return [metric for metric in TITLES if metric != "loss"]
+    return ["loss"] if stage == "sft" else []
+
+
+def charts(stages: Sequence[StageRecord]) -> list[Chart]:
+    found = (_chart(metric, [each for each in stages if metric in plotted_metrics(each.name)]) for metric in TITLES)
+    return [chart for chart in found if chart]
+
+
+def _chart(metric: str, stages: Sequence[StageRecord]) -> Chart | None:
+    """One metric, with the stages end to end."""
+    curves = [_thinned(stage.curves.get(metric, [])) for stage in stages]
+    if not any(curves):
+        return None
+    axis = Axis.covering([value for curve in curves for _, value in curve])
+    total, done, lines = sum(stage.totals["steps"] for stage in stages), 0, []
+    for stage, curve in zip(stages, curves, strict=True):
+        points = [(round(100 * (done + step - 0.5) / total, 2), 100 - axis.place(value)) for step, value in curve]
+        start, done = done, done + stage.totals["steps"]
+        lines.append(Line(stage.name, round(100 * start / total, 2), round(100 * done / total, 2), points))
+    return Chart(TITLES[metric], axis, total, lines)
+
+
+def _thinned(curve: Curve) -> list[tuple[float, float]]:
+    """A long curve as the means of runs of steps."""
+    finite = sorted(point for point in curve if math.isfinite(point[1]))
+    size = math.ceil(len(finite) / MAX_POINTS) or 1
+    runs = (finite[start : start + size] for start in range(0, len(finite), size))
+    return [(fmean(step for step, _ in run), fmean(value for _, value in run)) for run in runs]
 
 
 def render_report(evidence: Evidence) -> bytes:

@@ -11,9 +11,8 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from nudgeflow.rewards.arithmetic import NOT_A_UNIT, RELATIVE_TOLERANCE, close
+from nudgeflow.rewards.arithmetic import FUNCTIONS, NOT_A_UNIT, RELATIVE_TOLERANCE, close
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.literals import FUNCTIONS
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its alarm is off; the pool keeps the time
 

@@ -1,14 +1,34 @@
-"""Compares plain numbers and sums exactly, so that most answers need neither sympy nor a worker."""
+"""Compares numbers, sums, words and dates as people type them, so that most answers need no sympy and no worker."""
 
 import ast
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
 from fractions import Fraction
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from nudgeflow.rewards.literals import MATHS_NAMES, compare_literals
-from nudgeflow.rewards.spelling import OTHER_SCRIPTS, in_ascii, without_bold
+OTHER_SCRIPTS = "\u0400-\u1cff\u3040-\ud7af"  # Cyrillic to Hangul: letters that formulas do not use
+FULL_WIDTH = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+PUNCTUATION = {"\N{MINUS SIGN}": "-", "\N{IDEOGRAPHIC FULL STOP}": ".\n", "\N{DEVANAGARI DANDA}": ".\n", "\r": ""}
+PUNCTUATION |= {"\N{IDEOGRAPHIC COMMA}": ", ", "\N{ARABIC COMMA}": ", ", "\N{IDEOGRAPHIC SPACE}": " "}
+PUNCTUATION |= {"\N{ARABIC DECIMAL SEPARATOR}": ".", "\N{ARABIC THOUSANDS SEPARATOR}": ",", "\N{NO-BREAK SPACE}": " "}
+ASCII = FULL_WIDTH | str.maketrans(PUNCTUATION)
+LIST_COMMA = re.compile("(?<![\uff10-\uff19])\N{FULLWIDTH COMMA}")  # only among full-width digits does it group them
+MYRIADS = dict.fromkeys("万萬만", 10**4) | dict.fromkeys("亿億억", 10**8)
+IN_MYRIADS = re.compile(rf"(?<![\d.,])(?:\d{{1,4}}(?:\.\d{{1,8}})?[{''.join(MYRIADS)}]){{1,2}}(?:\d{{4}}(?!\d))?")
+BOLD_COMMAND = re.compile(r"\\(?:mathbf|boldsymbol|bm|pmb)\s?\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+BOLD_MARKS = re.compile(r"(?<![\w)}])\*\*([^*\n]+)\*\*(?![\d(])")  # `2**3` is a power
+
+FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
+MATHS_NAMES = rf"{FUNCTIONS}|sqrt|pi"
+DATE = r"\d{4}-\d\d?-\d\d?|\d{4}/\d\d?/\d\d?|\d\d?(?:-\d\d?-|/\d\d?/|\.\d\d?\.)\d{4}"
+UNAMBIGUOUS_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%d %b %Y")
+SHORT_WORDS = ("no", "on", "up", "in")
 
 DECIMALS = 6  # math-verify's rounding
 RELATIVE_TOLERANCE = 1e-4  # rounding alone would make all tiny values equal
@@ -38,6 +58,74 @@ NOT_A_UNIT = re.compile(
 POWER_OF_TEN = re.compile(r"(?<![\d.^])10 ?(?:\^|\*\*) ?(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?![\d.]))")
 SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 NEEDS_ALGEBRA = re.compile(rf"\\[A-Za-z]|[\^!|√π²³{{]|\*\*|{MATHS_NAMES}|[\d)] ?\(")
+
+
+def in_ascii(text: str) -> str:
+    """Digits and punctuation only. Unicode's own folding would also turn `2²` into `22`."""
+    text = LIST_COMMA.sub(", ", text).translate(ASCII)
+    if text.isascii():
+        return text
+    text = re.sub(r"[^\D0-9]", lambda digit: str(unicodedata.decimal(digit[0])), text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda fraction: " " + unicodedata.normalize("NFKD", fraction[0]), text)
+    return IN_MYRIADS.sub(_sum_of_myriads, text.replace("\N{FRACTION SLASH}", "/"))
+
+
+def without_bold(formula: str) -> str:
+    return re.sub(r"\\bf\b ?", "", BOLD_MARKS.sub(r"\1", BOLD_COMMAND.sub(r" \1", formula)))
+
+
+def _sum_of_myriads(number: re.Match[str]) -> str:
+    terms = re.findall(r"([\d.]+)(\D?)", number[0])
+    total = sum((Decimal(count) * MYRIADS.get(scale, 1) for count, scale in terms), Decimal())
+    return f"{total.normalize():f}"
+
+
+def compare_literals(gold: str, answer: str) -> bool | None:
+    """Whether the two are equal, or None if neither is a date and the gold is not words. Both are without styles."""
+    dates = _read_date(gold), _read_date(answer)
+    if any(dates):
+        return dates[0] == dates[1]
+    expected, given = (_items(text) for text in (gold, answer.rpartition("=")[2]))
+    if not all(
+        any(map(_is_word, item.split())) and re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", item) for item in expected
+    ):
+        return None
+    order = list if gold.startswith(("(", "[")) else sorted
+    return order(map(str.casefold, expected)) == order(map(str.casefold, given))
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in re.split(r", ?(?:and )?| and ", text.strip("()[] "))]
+
+
+def _is_word(letters: str) -> bool:
+    """As against a product of variables, such as `ab`, `xyz`, `mgh` or `kT`."""
+    if re.fullmatch(rf"(?:{MATHS_NAMES})[a-z]?|inf(?:ty|inity)?|oo", letters) or re.fullmatch(
+        "[\u0370-\u03ff]{1,2}", letters
+    ):
+        return False
+    if not letters.isascii() or letters.casefold() in SHORT_WORDS or (letters.isupper() and len(letters) > 1):
+        return True
+    has_one_case = letters.islower() or letters.istitle()
+    return (
+        len(letters) > 2
+        and has_one_case
+        and letters not in ascii_lowercase
+        and bool(re.search("(?i)[aeiouy]", letters))
+    )
+
+
+def _read_date(text: str) -> tuple[int, ...] | None:
+    """Year, month and day; or, where day and month could be either way round, the numbers as they stand."""
+    plain = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|,", "", text)
+    if not re.search(r"\d{4}", plain):
+        return None
+    for layout in UNAMBIGUOUS_DATES:
+        with suppress(ValueError):
+            return datetime.strptime(plain, layout).timetuple()[:3]
+    if re.fullmatch(DATE, text) and sorted(numbers := tuple(map(int, re.findall(r"\d+", text))))[1] <= 31:
+        return numbers
+    return None
 
 
 class Number(NamedTuple):
@@ -118,7 +206,7 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
     words = [unstyle(text).strip("() ").casefold() for text in (gold, answer)]
     if words[0] == words[1] and re.fullmatch(r"[^\W\d_]{2,}[\w '-]*|[a-e]", words[0]):  # a name, a word, a choice
         return True
-    if all(re.fullmatch(r"[^\W\d_]{4,}", word) for word in words):  # as products, `east` and `seat` would be equal
+    if all(re.fullmatch(r"[^\W\d_]{4,}", word) for word in words):  # as products, `east` and `node_rank` would be equal
         return False
     return None
 

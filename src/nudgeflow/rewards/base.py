@@ -1,9 +1,9 @@
-"""What a grader is, as training and evaluation see it."""
+"""What a grader is, what a response earns in training and evaluation alike, and which failures are outages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from nudgeflow.config.rewards import RewardSettings, WeightedGrader, entries_of
 from nudgeflow.problem import Problem
@@ -15,6 +15,22 @@ GRADER_OF_KIND = {"math": "math", "code": "code", "dialogue": "reward-model", "g
 CLOCK_FACTOR = 4
 # Rewards this close are equal: a sum of parts such as 0.7 + 0.2 + 0.1 misses its mark by rounding.
 ROUNDING = 1e-6
+
+Truncation = Literal["zero", "mask", "grade"]
+
+# By name, since a grader may use any client: the standard library, requests, httpx, aiohttp or a provider's own.
+TRANSPORT_ERRORS = {
+    "ConnectionError",
+    "TimeoutError",
+    "gaierror",
+    "URLError",
+    "IncompleteRead",
+    "Timeout",
+    "TransportError",
+    "ClientConnectionError",
+    "APIConnectionError",
+}
+BAD_REQUEST = (400, 413, 422)  # the service is there, and refuses this very response
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +88,59 @@ def usual_grader(settings: RewardSettings, kind: str, fitting: str = "") -> str:
 
 
 _alone = cache(entries_of)
+
+
+class Generated(Protocol):
+    """A response as a sampler gives it."""
+
+    @property
+    def text(self) -> str: ...
+    @property
+    def truncated(self) -> bool: ...
+    @property
+    def unfinished_thinking(self) -> bool: ...
+
+
+def earned_grades(
+    grader: Grader, problems: Sequence[Problem], responses: Sequence[Generated], truncated: Truncation
+) -> list[Grade]:
+    """The grader sees only the responses that can earn something, so that a cut one cannot break it."""
+    grades = [forfeit(response, truncated) for response in responses]
+    rows = [row for row, grade in enumerate(grades) if grade is None]
+    given = iter(grader.grade([problems[row] for row in rows], [responses[row].text for row in rows]) if rows else ())
+    return [grade or settle(next(given)) for grade in grades]
+
+
+def settle(grade: Grade) -> Grade:
+    """A response that its grader cannot read counts against its model. Were it left out, garbage would cost nothing."""
+    return replace(grade, reward=0.0) if grade.reward is None and not grade.excused else grade
+
+
+def forfeit(response: Generated, truncated: Truncation) -> Grade | None:
+    """The grade of a response that can earn nothing. Its grader never sees it, so that a cut one cannot break it."""
+    if response.truncated and truncated == "mask":
+        return Grade.excuse("unusable", "truncated")
+    if response.truncated and truncated == "zero":
+        return Grade.of("wrong", "truncated")
+    return Grade.of("wrong", "its thinking never ends") if response.unfinished_thinking else None
+
+
+class GraderOutageError(RuntimeError):
+    """A grader was away for too many responses. Unlike a broken one, it may be back when the stage is retried."""
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a failed connection, a wait or a failing service lies behind the error."""
+    while error is not None:
+        if (status := _http_status(error)) is not None:
+            return status not in BAD_REQUEST
+        if any(kind.__name__ in TRANSPORT_ERRORS for kind in type(error).__mro__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _http_status(error: Any) -> int | None:
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)

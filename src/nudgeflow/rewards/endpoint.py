@@ -7,8 +7,8 @@ from typing import Any
 
 import httpx
 
-from nudgeflow.config.endpoint import EndpointSettings
-from nudgeflow.system.errors import InputError
+from nudgeflow.config.rewards import EndpointSettings
+from nudgeflow.errors import InputError
 
 LONGEST_PAUSE = 60.0
 # Error codes, and vLLM's words, for a fault of this one text. The next may pass.

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings, WeightedGrader
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, Grader, GradeVerdict, graders_of
+from nudgeflow.rewards.base import Grade, Grader, GraderOutageError, GradeVerdict, graders_of
 from nudgeflow.rewards.labels import grade_choice
 from nudgeflow.rewards.matching import grade_exact
 from nudgeflow.rewards.math_grader import MathGrader
-from nudgeflow.rewards.outages import GraderOutageError
 from nudgeflow.rewards.pool import Pool
 from nudgeflow.rewards.sql_grader import SqlGrader
-from nudgeflow.system.errors import FatalError, InputError
 
 MIN_SAMPLE = 20  # at the default rate, one early failure does not stop a stage
 

@@ -11,11 +11,10 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from nudgeflow.config.rewards import GraderOptions
+from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.matching import text_key
-from nudgeflow.rewards.replies import after_thinking, last_fenced
-from nudgeflow.system.errors import InputError
+from nudgeflow.rewards.matching import after_thinking, last_fenced, text_key
 
 NO_EXTRA_FIELDS = "no extra fields"
 OPENING = re.compile(r"\{\s*[\"'}]|\[\s*[-\d\"{\[\]tfn]")

@@ -7,10 +7,10 @@ from functools import lru_cache
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from nudgeflow.config.prompt_template import cell_text
+from nudgeflow.config.model import cell_text
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.replies import after_thinking, announced, unwrappings
+from nudgeflow.rewards.matching import after_thinking, announced, unwrappings
 
 SEPARATOR = re.compile(r"[\s_]+|(?<=\w)-(?=\w)")
 # A label ends where a word does. Scripts without spaces have no such ends.

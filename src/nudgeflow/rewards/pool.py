@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import CLOCK_FACTOR, Grade
-from nudgeflow.system.errors import InputError
 
 START_SECONDS = 300
 

@@ -10,10 +10,9 @@ import httpx
 
 from nudgeflow.config.rewards import RubricSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.base import Grade, is_outage
 from nudgeflow.rewards.endpoint import ChatEndpoint, RefusedTextError
-from nudgeflow.rewards.outages import is_outage
-from nudgeflow.rewards.replies import after_thinking
+from nudgeflow.rewards.matching import after_thinking
 from nudgeflow.system.files import digest_value, read_json, write_json
 
 FULL_MARKS = 10

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import CLOCK_FACTOR
 from nudgeflow.rewards.guest import launch
-from nudgeflow.system.errors import InputError
 
 NOBODY = 65534
 START_SECONDS = 30

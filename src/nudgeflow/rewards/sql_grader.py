@@ -1,5 +1,7 @@
 """The `sql` grader: a query is correct when it returns the rows that the gold does."""
 
+import glob
+import hashlib
 import re
 import sqlite3
 import time
@@ -10,13 +12,13 @@ from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.config.prompt_template import cell_text
+from nudgeflow.config.model import PLACEHOLDER, cell_text
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.databases import database_of
+from nudgeflow.rewards.matching import after_thinking, last_fenced
 from nudgeflow.rewards.pool import Pool
-from nudgeflow.rewards.replies import after_thinking, last_fenced
 from nudgeflow.rewards.sql_golds import gold_queries, orders_its_rows, query_key
 
 Rows = list[tuple[Any, ...]]
@@ -26,6 +28,35 @@ QUERY_START = re.compile(r"(?im)^\s*\(?(?:select|with)\b|\b(?-i:SELECT|WITH)\b")
 MAX_ROWS = 1_000_000
 MAX_COLUMN_ORDERS = 1000
 DIGITS = 9  # significant ones, as a sum depends on the order of its terms
+
+
+def database_of(problem: Problem, setting: str) -> Path:
+    def cell(found: re.Match[str]) -> str:
+        name = cell_text(problem.columns.get(re.sub(r"[\s-]+", "_", found[2] or "").casefold()))
+        if not re.fullmatch(r"\w[\w .-]*", name):
+            raise InputError(
+                f"rewards.database has {found[0]}, but the row {problem.text[:60]!r} has {name!r} there. Give each row "
+                f"a plain name in that column, or use one of: {', '.join(problem.columns) or '(none)'}."
+            )
+        return name
+
+    if not (path := Path(PLACEHOLDER.sub(cell, setting))).is_file():
+        raise InputError(f"There is no database {path}. Put it there, or correct rewards.database.")
+    return path.resolve()
+
+
+def digest_databases(setting: str) -> str:
+    """Of every file that it may name, so that changed data is graded anew."""
+    digest = hashlib.sha256()
+    names = sorted(glob.glob(PLACEHOLDER.sub("*", glob.escape(setting))))  # noqa: PTH207, as it may be absolute
+    if not (files := [Path(name) for name in names if Path(name).is_file()]):
+        raise InputError(f"There is no database {setting}. Put it there, or correct rewards.database.")
+    for path in files:
+        for part in filter(Path.is_file, (path, path.with_name(f"{path.name}-wal"))):
+            with part.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").digest()
+                digest.update(part.name.encode() + content if file.tell() else b"")  # reading may leave an empty log
+    return digest.hexdigest()
 
 
 class SqlGrader:

@@ -15,9 +15,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from nudgeflow.rewards.base import CLOCK_FACTOR, ROUNDING, Grade
-from nudgeflow.rewards.outages import is_outage
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
+from nudgeflow.rewards.base import CLOCK_FACTOR, ROUNDING, Grade, is_outage
 from nudgeflow.system.plugins import load_plugin
 
 

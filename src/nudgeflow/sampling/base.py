@@ -59,7 +59,7 @@ class Engine(Protocol):
         """Wake up, take the policy's weights, and forget what was computed with the old ones."""
         ...
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         """A batch is over. The engine may give its memory back until it is next used."""
         ...
 

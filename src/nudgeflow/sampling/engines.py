@@ -1,18 +1,21 @@
-"""Chooses and starts an engine."""
+"""Chooses and starts an engine, and the sampler through which episodes ask it for tokens."""
 
 import subprocess
+from collections.abc import Callable
+from functools import cache
+from typing import Protocol
 
-from nudgeflow.config.action_codec import ActionModel
+from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import FatalError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.sampling.base import Engine
+from nudgeflow.sampling.base import Completion, Engine, Request, Weights
 from nudgeflow.sampling.builtin.actions import ActionEngine
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
-from nudgeflow.sampling.vllm.client import VllmClient
+from nudgeflow.sampling.vllm.client import VllmClient, check_private
 from nudgeflow.sampling.vllm.engine import VllmEngine
-from nudgeflow.sampling.vllm.networks import check_private
 from nudgeflow.sampling.vllm.server import interpreter, vllm_is_installed
-from nudgeflow.system.errors import FatalError
+from nudgeflow.system.batching import Batched
 
 
 def open_engine(
@@ -55,3 +58,52 @@ def uses_vllm(compute: ComputeSettings) -> bool:
     if settings.kind != "auto":
         return settings.kind == "vllm"
     return bool(settings.url) or (pick_hardware(compute).device.type == "cuda" and vllm_is_installed(settings))
+
+
+class Sampler(Protocol):
+    """Serves one request at a time, so that each episode can advance at its own pace."""
+
+    version: int  # the number of training steps behind its weights
+
+    async def sample(self, request: Request, temperature: float) -> Completion: ...
+
+    def update(self, weights: Weights, version: int) -> None: ...
+
+    def sleep(self) -> None:
+        """It may give its memory back, and needs an `update` before it is next used."""
+
+
+class BatchSampler:
+    """A `Sampler` on an `Engine`, which gets the requests of all waiting episodes as one batch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.version = engine, 0
+        self._batched: Callable[[float], Batched[Request, Completion]] = cache(
+            lambda temperature: Batched(lambda batch: engine.generate(batch, temperature), order=1)
+        )
+
+    async def sample(self, request: Request, temperature: float) -> Completion:
+        return await self._batched(temperature)(request)
+
+    def update(self, weights: Weights, version: int) -> None:
+        self.engine.load_weights(weights)
+        self.version = version
+
+    def sleep(self) -> None:
+        self.engine.release_memory()
+
+
+class StreamingSampler(BatchSampler):
+    """vLLM does its own batching, so each request goes to it at once, and returns when it is done."""
+
+    engine: VllmEngine
+
+    async def sample(self, request: Request, temperature: float) -> Completion:
+        return await self.engine.sample(request, temperature)
+
+    def sleep(self) -> None:
+        self.engine.release_memory(until_new_weights=True)
+
+
+def sampler_for(engine: Engine) -> BatchSampler:
+    return StreamingSampler(engine) if isinstance(engine, VllmEngine) else BatchSampler(engine)

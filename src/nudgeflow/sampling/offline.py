@@ -1,15 +1,107 @@
-"""Generates from a saved model, whose weights never change."""
+"""Generates from a saved model, for scoring it. Nothing is trained meanwhile, so it may have all the hardware."""
 
+import logging
+import shutil
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.sampling.base import Completion, Request, Weights
-from nudgeflow.sampling.saved_models import EngineKeeper
+from nudgeflow.models.loading import load_model, skeleton
+from nudgeflow.sampling.base import Completion, Engine, Request, Weights
+from nudgeflow.sampling.engines import open_engine, uses_vllm
+from nudgeflow.sampling.vllm.engine import VllmEngine
 from nudgeflow.system.files import digest_value, read_json_lines, write_json_lines
+
+log = logging.getLogger(__name__)
+
+WHOLE_CARD = 0.85
+# Where a saved model and a server's may differ, though they are one architecture.
+INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "_name_or_path", "architectures", "use_cache"}
+
+
+class EngineKeeper:
+    """Keeps the last model's engine for its next set of problems."""
+
+    def __init__(self, whole_card: bool = False, served: ModelSettings | None = None) -> None:
+        """`whole_card` is for when no grader needs the GPU. `served` is the model that `engine.url` was started on."""
+        self.whole_card, self.served = whole_card, served
+        self._open: tuple[object, Engine] | None = None
+
+    def engine(self, model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine:
+        if not self._open or self._open[0] != (model, compute, stop_ids):
+            self.close()
+            engine = _at_url(model, self.served, compute, stop_ids)
+            engine = engine or self._start(model, compute.without_server(), stop_ids)
+            self._open = (model, compute, stop_ids), engine
+        return self._open[1]
+
+    def pause(self) -> None:
+        """Leave the memory to the grader, if it needs any."""
+        if self.whole_card or not self._open:
+            return
+        if isinstance(self._open[1], VllmEngine):
+            self._open[1].release_memory()
+        elif torch.cuda.is_available():
+            self.close()
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+    def _start(self, model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> Engine:
+        if pick_hardware(compute).device.type != "cuda" or not uses_vllm(compute):
+            return open_engine(model, compute, stop_ids)
+        share = max(compute.engine.memory_share, WHOLE_CARD * self.whole_card)
+        compute = compute.model_copy(update={"engine": compute.engine.model_copy(update={"memory_share": share})})
+        replicas = min(compute.processes, torch.cuda.device_count()) // compute.engine.tensor_parallel
+        return open_engine(model, compute, stop_ids, replicas=max(replicas, 1))
+
+
+@dataclass(frozen=True)
+class _Saved:
+    model: ModelSettings
+    dtype: torch.dtype
+
+    def save(self, folder: Path, for_sampling: bool = False) -> None:
+        if files := list(Path(self.model.name).glob("model*.safetensors*")):
+            for file in files:
+                shutil.copyfile(file, folder / file.name)
+        else:
+            load_model(self.model, self.dtype).save_pretrained(folder)
+
+
+def _at_url(
+    model: ModelSettings, served: ModelSettings | None, compute: ComputeSettings, stop_ids: frozenset[int]
+) -> Engine | None:
+    """The servers at `engine.url` with this model's weights, if they run its architecture in the right precision."""
+    if not compute.engine.url or compute.engine.transfer == "nccl" or served is None or isinstance(model, ActionModel):
+        return None
+    dtype = pick_hardware(compute).dtype
+    with ExitStack() as resources:
+        engine = resources.enter_context(closing(VllmEngine(model, compute, stop_ids)))
+        theirs = [client.model_config() for client in engine.clients]
+        alike = _agree(*(skeleton(each).config.to_dict() for each in (served, model)))
+        if alike and all(each.get("dtype") == str(dtype) and not each.get("quantization") for each in theirs):
+            saved: Any = _Saved(model, dtype)
+            engine.load_weights(saved)
+            resources.pop_all()
+            return engine
+    log.warning("The server at compute.engine.url does not run %s in %s, so it is scored here.", model.name, dtype)
+    return None
+
+
+def _agree(theirs: Any, ours: Any) -> bool:
+    if not (isinstance(theirs, dict) and isinstance(ours, dict)):
+        return bool(theirs == ours)
+    return all(_agree(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - INCIDENTAL)
 
 
 @dataclass
@@ -37,7 +129,7 @@ class OfflineEngine:
     def load_weights(self, policy: Weights) -> None:
         raise NotImplementedError("A saved model keeps its weights.")
 
-    def rest(self) -> None: ...
+    def release_memory(self) -> None: ...
 
     def close(self) -> None: ...
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import model_at
-from nudgeflow.models.thinking import ends_in_thinking
+from nudgeflow.models.targets import ends_in_thinking
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.base import Request
 from nudgeflow.sampling.offline import OfflineEngine

@@ -9,15 +9,13 @@ from typing import Any
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.records import column_name
-from nudgeflow.evaluation.commonest import commonest_answer
-from nudgeflow.evaluation.contest import Contest
-from nudgeflow.evaluation.examiner import Contestant
+from nudgeflow.evaluation.breakdown import compare_slices
+from nudgeflow.evaluation.evaluator import SavedModel, SetScoring
 from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
-from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS
-from nudgeflow.evaluation.slices import compare_slices
+from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS, commonest_answer
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.examining import open_examiner, trained_models
+from nudgeflow.pipeline.models import stage_evaluator, trained_models
 from nudgeflow.pipeline.rivals import EXAM, Rivals
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
@@ -31,43 +29,43 @@ def run(context: Context) -> dict[str, Any]:
     shifts = context.settings.gym.shifts if context.settings.gym else {}
     context.inputs["export"].verify()
     with ExitStack() as stack:
-        examiner = stack.enter_context(open_examiner(context))
+        evaluator = stack.enter_context(stage_evaluator(context))
         sets = {name: context.evaluation_set(name) for name in (*SPLITS, *context.settings.benchmarks)}
-        rivals = Rivals(context, examiner, sets, stack)
-        contests = {name: Contest(examiner, name, rows) for name, rows in (sets | rivals.sets).items()}
-        models = [*_own_models(context), *rivals.contestants]
+        rivals = Rivals(context, evaluator, sets, stack)
+        scorings = {name: SetScoring(evaluator, name, rows) for name, rows in (sets | rivals.sets).items()}
+        models = [*_own_models(context), *rivals.saved_models]
 
-        def takes_part(model: Contestant, set_name: str) -> bool:
+        def takes_part(model: SavedModel, set_name: str) -> bool:
             if set_name in rivals.sets or model.name in rivals.challengers:
                 return rivals.needs(model.name, set_name)
             return set_name == "validation" or settings.phases == "all" or not model.name.startswith("rl:")
 
-        for model, set_name in product(models, contests):
+        for model, set_name in product(models, scorings):
             if takes_part(model, set_name):
-                contests[set_name].answer(model, sampled=bool(settings.sampling) and set_name in sets)
+                scorings[set_name].answer(model, sampled=bool(settings.sampling) and set_name in sets)
         commonest = commonest_answer([*context.problems("train"), *context.problems("sft")])
-        for set_name, contest in contests.items():
+        for set_name, scoring in scorings.items():
             sitting = [each for each in models if takes_part(each, set_name)]
-            results = _score_set(contest, sitting, rivals.incumbent, bool(settings.sampling) and set_name in sets)
-            constant = contest.score_constant(commonest) if commonest and set_name in (HOLDOUT, NEW_ROWS) else []
+            results = _score_set(scoring, sitting, rivals.incumbent, bool(settings.sampling) and set_name in sets)
+            constant = scoring.score_constant(commonest) if commonest and set_name in (HOLDOUT, NEW_ROWS) else []
             for name, rows in (results | {COMMONEST: constant}).items():
                 if rows:
                     write_json_lines(results_file(context.output, set_name, name), rows)
-            context.notes += contest.notes
+            context.notes += scoring.notes
             if set_name == NEW_ROWS:  # the new model has trained on them
                 continue
             scores = (row["score"] for rows in results.values() for row in rows)
             summary[set_name] = {
-                "metric": "success rate" if context.settings.gym else contest.metric.name(contest.problems, scores),
+                "metric": "success rate" if context.settings.gym else scoring.metric.name(scoring.problems, scores),
                 "distribution": "out" if set_name in (*settings.out_of_distribution, *shifts) else "in",
                 **compare_models(results),
             }
             slices[set_name] = {} if context.settings.gym else compare_slices(results)
             if set_name == HOLDOUT:
-                context.notes += _holdout_notes(context, summary[set_name], contest.problems)
+                context.notes += _holdout_notes(context, summary[set_name], scoring.problems)
         for name in rivals.sets:
-            write_json_lines(context.output / f"{name}.jsonl", map(asdict, contests[name].problems))
-        write_json(context.output / EXAM, rivals.record({name: each.problems for name, each in contests.items()}))
+            write_json_lines(context.output / f"{name}.jsonl", map(asdict, scorings[name].problems))
+        write_json(context.output / EXAM, rivals.record({name: each.problems for name, each in scorings.items()}))
     for column in settings.slice_by or ():
         if not any(column_name(column) in columns for columns in slices.values()):
             context.notes.append(f"evaluation.slice_by names {column!r}, but no set has such a column of short values.")
@@ -78,21 +76,21 @@ def run(context: Context) -> dict[str, Any]:
     return summary
 
 
-def _own_models(context: Context) -> Iterator[Contestant]:
+def _own_models(context: Context) -> Iterator[SavedModel]:
     export = context.inputs["export"]
-    final = Contestant("final", export.manifest.digest(), lambda: export.folder, exported=True)
-    yield Contestant("base", context.ingredients["models"][0], lambda: None)
+    final = SavedModel("final", export.manifest.digest(), lambda: export.folder, exported=True)
+    yield SavedModel("base", context.key_inputs["models"][0], lambda: None)
     for model in trained_models(context):
         yield replace(final, name=model.name) if model.name == export.result["shipped"] else model
     yield final
 
 
 def _score_set(
-    contest: Contest, models: Sequence[Contestant], incumbent: str, sampled: bool
+    scoring: SetScoring, models: Sequence[SavedModel], incumbent: str, sampled: bool
 ) -> dict[str, list[Result]]:
-    results = contest.score(models, incumbent)
+    results = scoring.score(models, incumbent)
     for model in models if sampled else ():
-        samples = contest.score_samples(model, results[incumbent])
+        samples = scoring.score_samples(model, results[incumbent])
         for result, (scores, truncated) in zip(results[model.name], samples, strict=True):
             result["sample_scores"] = [] if result["score"] is None else scores
             result["samples_truncated"] = truncated

@@ -5,12 +5,11 @@ from typing import Any
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import describe_task
 from nudgeflow.envs.opening import open_task
-from nudgeflow.evaluation.contest import Contest
-from nudgeflow.evaluation.shipping import choose_stage, describe_choice
-from nudgeflow.models.loading import model_at
-from nudgeflow.models.size import export_precision
+from nudgeflow.evaluation.evaluator import SetScoring
+from nudgeflow.evaluation.scores import choose_stage, describe_choice
+from nudgeflow.models.loading import export_precision, model_at
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.examining import open_examiner, trained_models
+from nudgeflow.pipeline.models import stage_evaluator, trained_models
 from nudgeflow.training.export import export_model, weights_sha256
 
 
@@ -18,10 +17,10 @@ def run(context: Context) -> dict[str, Any]:
     candidates, model = trained_models(context), context.settings.model
     choice: dict[str, Any] = {"shipped": candidates[-1].name}
     if len(candidates) > 1:
-        with open_examiner(context) as examiner:
-            contest = Contest(examiner, "validation", context.evaluation_set("validation"))
-            choice = choose_stage(contest.score(candidates, incumbent=candidates[0].name))
-        context.notes += [describe_choice(choice), *contest.notes]
+        with stage_evaluator(context) as evaluator:
+            scoring = SetScoring(evaluator, "validation", context.evaluation_set("validation"))
+            choice = choose_stage(scoring.score(candidates, incumbent=candidates[0].name))
+        context.notes += [describe_choice(choice), *scoring.notes]
     source = context.inputs[choice["shipped"]].folder / "model"
     dtype = export_precision(model_at(model, source), context.settings.export.dtype)
     export_model(model, source, context.output, dtype)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nudgeflow.config.task_record import TaskRecord
-from nudgeflow.data.questions import known_ids
+from nudgeflow.data.identity import known_ids
 from nudgeflow.evaluation.forgetting import labels_missing
 from nudgeflow.evaluation.scores import read_results
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS
@@ -14,7 +14,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.rivals import CHAMPION, EXAM
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import read_json, write_json
-from nudgeflow.tracking.standing import LEDGER
+from nudgeflow.tracking.registry_state import LEDGER
 from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON, VersionRows, gold_hashes, prepared_rows
 
 ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, and lets the gate promote again."
@@ -22,7 +22,7 @@ ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, a
 
 def run(context: Context) -> dict[str, Any]:
     settings, record = context.settings.gate, read_json(context.inputs["evaluate"].folder / EXAM)
-    standing, models, exam = record["standing"], record["models"], _exam(context)
+    registry_state, models, exam = record["standing"], record["models"], _exam(context)
     rivals = {name: _rival(name, model) for name, model in models.items() if name != "final"}
     champion, candidate = rivals.pop(CHAMPION, Entrant("base", "")), _candidate(context, record)
     ledger = Ledger.model_validate(record["ledger"])
@@ -30,7 +30,7 @@ def run(context: Context) -> dict[str, Any]:
         decision: Decision = no_verdict(record["obstacle"], _changes(record, candidate, champion))
         against, challengers = champion, []
     else:
-        may_promote = not (settings.require_approval or standing["on_hold"])
+        may_promote = not (settings.require_approval or registry_state["on_hold"])
         held = hold_round(settings, exam, ledger, champion, list(rivals.values()), candidate, may_promote)
         ledger, against, decision = held.ledger, held.candidate.against, _word(context, record, held, held.candidate)
         challengers = [
@@ -57,7 +57,9 @@ def run(context: Context) -> dict[str, Any]:
         "challengers": challengers,
     }
     has_obstacle = {"has_obstacle": bool(record["obstacle"])}
-    write_json(context.output / "gate.json", {**result, **has_obstacle, "standing": standing, "key": context.entry.key})
+    write_json(
+        context.output / "gate.json", {**result, **has_obstacle, "standing": registry_state, "key": context.entry.key}
+    )
     context.run.attach(context.output / "gate.json")
     return result
 

@@ -8,10 +8,9 @@ from nudgeflow.data.ingest import ingest
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
 from nudgeflow.pipeline.context import Context
-from nudgeflow.report.dataset_contents import demonstration_contents, problem_contents
-from nudgeflow.report.dataset_page import PAGES, dataset_page, render_dataset
+from nudgeflow.redaction import without_credentials
+from nudgeflow.report.dataset_page import PAGES, dataset_page, demonstration_contents, problem_contents, render_dataset
 from nudgeflow.system.files import write_text
-from nudgeflow.system.redaction import without_credentials
 from nudgeflow.workspace.datasets import dataset_digests, track_dataset
 from nudgeflow.workspace.revision import fetched_folder
 
@@ -29,7 +28,7 @@ def run(context: Context) -> dict[str, Any]:
             datasets.append({"name": name, "dvc_hash": None, "uri": origin, "revision": fetch(source, locations[name])})
         elif commit := settings.schedule.commit:
             locations[name] = fetched_folder(workspace, commit, name)
-            dvc_hash = context.ingredients["datasets"][name]
+            dvc_hash = context.key_inputs["datasets"][name]
             datasets.append({"name": name, "dvc_hash": dvc_hash, "uri": f"data/{name}", "revision": commit})
         else:
             locations[name] = workspace.dataset(name)
@@ -41,7 +40,7 @@ def run(context: Context) -> dict[str, Any]:
         counts = ingest_demonstrations(locations, context.output)
     else:
         counts = ingest(settings.data, locations, context.output, settings.model.prompt, settings.is_maths)
-    if dataset_digests(workspace, settings) != context.ingredients["datasets"]:
+    if dataset_digests(workspace, settings) != context.key_inputs["datasets"]:
         raise RuntimeError("A dataset changed while it was being read.")
     for name, count in counts["datasets"].items():
         if "unread" in count:

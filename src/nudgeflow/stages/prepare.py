@@ -4,14 +4,13 @@ from contextlib import closing
 from typing import Any
 
 from nudgeflow.config.environment import GymEnvironment
-from nudgeflow.data.demonstrations.prepare import prepare_episodes
-from nudgeflow.data.prepare import REMOVALS, prepare
-from nudgeflow.data.removals import describe_removals
-from nudgeflow.envs.gym_spaces import action_shape, image_of, instruction_of, make_environment
+from nudgeflow.data.demonstrations.ingest import prepare_episodes
+from nudgeflow.data.prepare import REMOVALS, describe_removals, prepare
+from nudgeflow.envs.gym import action_shape, image_of, instruction_of, make_environment
+from nudgeflow.errors import InputError
 from nudgeflow.models.chat import prompt_token_counter
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
-from nudgeflow.system.errors import InputError
+from nudgeflow.pipeline.keys import KEPT_SPLITS, read_kept_splits
 
 
 def run(context: Context) -> dict[str, Any]:

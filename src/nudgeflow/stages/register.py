@@ -6,19 +6,18 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
+from nudgeflow.errors import disk_was_full
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.keys import champion_pin, unpin_champion
-from nudgeflow.pipeline.provenance import trace
-from nudgeflow.pipeline.reporting import publish_report
+from nudgeflow.pipeline.reporting import publish_report, trace
 from nudgeflow.pipeline.request import ChampionMovedError
-from nudgeflow.system.errors import disk_was_full
+from nudgeflow.redaction import redact
 from nudgeflow.system.files import read_json, write_json, write_text
-from nudgeflow.system.redaction import redact
 from nudgeflow.tracking.lineage import REPRODUCTION, training_facts
+from nudgeflow.tracking.pages import describe
 from nudgeflow.tracking.promotion import crown, restate
 from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, Registry, Version
-from nudgeflow.tracking.standing import LEDGER, read_standing
-from nudgeflow.tracking.version_page import describe
+from nudgeflow.tracking.registry_state import LEDGER, read_registry_state
 from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON
 
 
@@ -29,9 +28,9 @@ def run(context: Context) -> dict[str, Any]:
         # An attempt that died may have got this far already.
         version = next((each for each in registry.versions() if each.facts["gate_key"] == gate["key"]), None)
         if version is None or not (version.facts.get("settled") or version.is_rolled_back):
-            _check_standing(context, gate, version)
+            _check_registry_state(context, gate, version)
             version = version or _add_version(context, gate)
-            _check_standing(context, gate, version)  # the upload takes long, and other machines have other locks
+            _check_registry_state(context, gate, version)  # the upload takes long, and other machines have other locks
             _carry_out(registry, gate, registry.note(version, begun="true"))
             registry.note(version, settled="true")
     model = {"name": registry.name, "version": version.number, "weights_sha256": version.facts["weights_sha256"]}
@@ -40,9 +39,9 @@ def run(context: Context) -> dict[str, Any]:
     return model
 
 
-def _check_standing(context: Context, gate: dict[str, Any], version: Version | None) -> None:
+def _check_registry_state(context: Context, gate: dict[str, Any], version: Version | None) -> None:
     registry, then = context.registry, gate["standing"]
-    now = read_standing(registry, without=version.number if version else None)
+    now = read_registry_state(registry, without=version.number if version else None)
     holds = now == then
     if version and version.facts.get("begun"):  # then some of what has changed is this stage's own doing
         ours = [version.number, *(each["version"] for each in gate["challengers"] if each["decision"] == "promoted")]
@@ -105,7 +104,7 @@ def _add_version(context: Context, gate: dict[str, Any]) -> Version:
         "score": "" if score is None else str(score),
         "gate_key": gate["key"],
         "has_ledger": "true",
-        "pin": champion_pin(context.workspace, context.settings, inputs["evaluate"].manifest.ingredients).name,
+        "pin": champion_pin(context.workspace, context.settings, inputs["evaluate"].manifest.key_inputs).name,
         "model_digest": export.manifest.digest(),
         **{name: export.result[name] for name in ("weights_sha256", "shipped", "precision")},
         **training_facts(lineage),

@@ -10,17 +10,16 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.envs.opening import open_task
-from nudgeflow.models.loading import model_at
+from nudgeflow.errors import InputError
+from nudgeflow.models.loading import model_at, task_model
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.task_model import task_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import read_json
 from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.ranks import on_ranks
-from nudgeflow.training.rehearsal import mix_with_old_rows
+from nudgeflow.training.sft import mix_with_old_rows
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def training_job(context: Context) -> Job:
         output=context.output,
         seed=context.settings.seed,
         checkpoints=context.checkpoints,
-        meeting=context.workspace.state("hosts"),
+        rendezvous_folder=context.workspace.state("hosts"),
         grace_seconds=context.settings.executor.grace_seconds,
         report=context.report,
     )

@@ -10,10 +10,10 @@ from typing import Any
 
 from nudgeflow.config.task_record import TASK_FILE
 from nudgeflow.data.ingest import read_entries
+from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.store import MANIFEST
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json
 from nudgeflow.tracking.registry import LINEAGE
 from nudgeflow.tracking.version_rows import VersionRows, gold_hashes
@@ -27,7 +27,7 @@ def run(context: Context) -> dict[str, Any]:
     if not version.is_ours:
         raise InputError(f"nudgeflow did not register version {version.number}. Set model.start_from to base.")
     base = registry.read(version.run_id, LINEAGE)["base_model"]
-    if base["fingerprint"] != context.ingredients["models"][0]:
+    if base["fingerprint"] != context.key_inputs["models"][0]:
         cause = f"Version {version.number} comes from another base model ({base['name']} at {base['fingerprint']})"
         if model.start_from != "champion":
             raise InputError(f"{cause}. Name that one in model.name and model.revision, or change model.start_from.")

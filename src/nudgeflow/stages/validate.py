@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from nudgeflow.data.demonstrations.checks import demonstration_table
+from nudgeflow.data.checks import demonstration_table
 from nudgeflow.data.validation import validate, validate_tables
+from nudgeflow.errors import InputError
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.needed_graders import check_sandbox
+from nudgeflow.pipeline.keys import check_sandbox
 from nudgeflow.rewards.graders import open_grader
-from nudgeflow.system.errors import InputError
-from nudgeflow.tracking.standing import read_standing
+from nudgeflow.tracking.registry_state import read_registry_state
 from nudgeflow.tracking.tracker import server_is_away
 
 
 def run(context: Context) -> dict[str, Any]:
-    check_sandbox(context.settings, context.ingredients["graders"])
+    check_sandbox(context.settings, context.key_inputs["graders"])
     ingested = context.inputs["ingest"].folder
     data = context.settings.data
     if context.settings.gym:
@@ -38,5 +38,5 @@ def _champion_profile(context: Context) -> dict[str, Any] | None:
         )
         return None
     # Deliberately not in the key: data is checked for drift when it is new, not again after each promotion.
-    champion = read_standing(context.registry)["champion"]
+    champion = read_registry_state(context.registry)["champion"]
     return context.registry.read(champion["run_id"], "profile.json") if champion else None

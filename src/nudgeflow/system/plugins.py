@@ -1,12 +1,13 @@
-"""Finds a user's own loss, judge or grader from the import path in the settings."""
+"""Imports by name: a user's own loss, judge or grader, and the packages that only an extra brings."""
 
 import importlib
 import importlib.util
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 IMPORT_PATH_PATTERN = r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$"
 
@@ -37,3 +38,11 @@ def plugin_file(import_path: str) -> Path:
 def add_workspace_to_path() -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        remedy = f"Install nudgeflow[{extra}]: in nudgeflow's source, run `pip install '.[{extra}]'`."
+        raise InputError(f"{purpose} needs {module} ({error}). {remedy}") from error

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.settings import Settings
+from nudgeflow.redaction import public
 from nudgeflow.report.markdown import escape
 from nudgeflow.system.files import read_json
-from nudgeflow.system.redaction import public
 from nudgeflow.tracking.promotion import crown, lift_hold
 from nudgeflow.tracking.registry import LINEAGE, Registry, Version, folder_digest
-from nudgeflow.tracking.standing import read_standing
+from nudgeflow.tracking.registry_state import read_registry_state
 from nudgeflow.tracking.tracker import NOTE_TAG, Tracker
 from nudgeflow.tracking.version_rows import TRAINED_ON
 
@@ -21,7 +21,7 @@ def import_champion(
     """`origin` has the model's name and fingerprint. An import that was cut short is finished, not repeated."""
     digest, tracker = folder_digest(folder), Tracker(registry.workspace, registry.name)
     with registry.lock():
-        champion = registry.champion() if read_standing(registry)["champion"] else None
+        champion = registry.champion() if read_registry_state(registry)["champion"] else None
         same = [each for each in registry.versions() if each.facts["model_digest"] == digest]
         unfinished = [
             each for each in same if each.facts.get("shipped") == "import" and each.facts["decision"] == "kept"

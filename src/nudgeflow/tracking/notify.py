@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from nudgeflow.config.notify import Event, NotifySettings
-from nudgeflow.system.redaction import without_credentials
+from nudgeflow.config.pipeline import Event, NotifySettings
+from nudgeflow.redaction import without_credentials
 
 ATTEMPTS = 3
 TIMEOUT_SECONDS = 10

@@ -1,13 +1,18 @@
-"""Moves the champion's alias, for the gate or for a person, and records who decided and why."""
+"""Moves the champion's alias, for the gate or for a person, and removes the weights that `retention` lets go of."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+from nudgeflow.errors import InputError
 from nudgeflow.evaluation.verdict import AWAITING
-from nudgeflow.system.errors import InputError
-from nudgeflow.tracking.registry import ALIAS, CHALLENGER, Registry, Version
-from nudgeflow.tracking.standing import read_standing
-from nudgeflow.tracking.version_page import with_reason
+from nudgeflow.tracking.pages import with_reason
+from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, Registry, Version
+from nudgeflow.tracking.registry_state import read_registry_state
+
+WEIGHTS_FOLDER = "artifacts"  # within a logged model
 
 
 def crown(registry: Registry, version: Version) -> Version:
@@ -43,7 +48,7 @@ def approve(registry: Registry, reference: str | None, person: str) -> Version:
     """Give a waiting version the alias. Without a reference, there must be just one to choose."""
     with registry.lock():
         version = _waiting_version(registry, reference)
-        if version.facts["weights_sha256"] in read_standing(registry)["rolled_back"]:
+        if version.facts["weights_sha256"] in read_registry_state(registry)["rolled_back"]:
             raise InputError(f"The weights of version {version.number} were rolled back. Decline it.")
         if not _verdict_holds(version, registry.champion()):
             unpin(registry, version)
@@ -79,7 +84,7 @@ def roll_back(registry: Registry) -> tuple[int, int]:
             registry.note(champion, rolled_back="true", holds=str(restored.number))
             registry.set_alias(ALIAS, restored.number)
         challenger = registry.aliases().get(CHALLENGER)
-        if challenger not in [each["version"] for each in read_standing(registry)["challengers"]]:
+        if challenger not in [each["version"] for each in read_registry_state(registry)["challengers"]]:
             registry.set_alias(CHALLENGER, None)
     return champion.number, restored.number
 
@@ -145,3 +150,35 @@ def _sign(registry: Registry, version: Version, person: str) -> Version:
 def _close(registry: Registry, version: Version, approval: str, outcome: str) -> Version:
     """Last, so that a command cut short can be repeated."""
     return restate(registry, version, version.facts["reason"].replace(AWAITING, outcome, 1), approval=approval)
+
+
+def expired_versions(registry: Registry, keep: int) -> list[Version]:
+    """This model's versions, less the newest `keep` and those that are protected."""
+    own = registry.versions()[::-1]
+    protected = _protected(registry, own)
+    return [version for version in own[keep:] if version.number not in protected]
+
+
+def _protected(registry: Registry, versions: Sequence[Version]) -> set[int]:
+    numbers, champion = set(registry.aliases().values()), registry.champion()
+    if champion and (predecessor := restorable(registry, champion)):
+        numbers.add(predecessor.number)
+    # Once another version has the alias, one that waits can no longer be approved.
+    rival = str(champion.number) if champion else "base"
+    numbers |= {each.number for each in versions if each.is_awaiting and each.facts["judged_against"] == rival}
+    lineages = [registry.read(each.run_id, LINEAGE) for each in versions if each.number in numbers]
+    return numbers | {each["started_from"]["version"] for each in lineages if each.get("started_from")}
+
+
+def stored_bytes(registry: Registry, version: Version) -> int:
+    store = get_artifact_repository(registry.client.get_model_version_download_uri(version.name, str(version.number)))
+    folders = store.list_artifacts(WEIGHTS_FOLDER)
+    return sum(file.file_size or 0 for folder in folders for file in store.list_artifacts(folder.path))
+
+
+def remove_weights(registry: Registry, version: Version) -> None:
+    """The version stays, with its scores, lineage and report."""
+    registry.note(version, weights="removing")  # first, so that nobody is given half a model
+    location = registry.client.get_model_version_download_uri(version.name, str(version.number))
+    get_artifact_repository(location).delete_artifacts(WEIGHTS_FOLDER)
+    registry.note(version, weights="removed")

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nudgeflow.system.redaction import public
+from nudgeflow.redaction import public
 
 MAX_TEXT = 6000  # MLflow's limit for a parameter
 Point = tuple[str, float, int, int]  # key, value, time, step

@@ -18,9 +18,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-from nudgeflow.config.action_codec import CODEC_FILE
+from nudgeflow.config.actions import CODEC_FILE
 from nudgeflow.config.task_record import TASK_FILE, TaskRecord
-from nudgeflow.system.errors import FatalError, InputError
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json
 from nudgeflow.tracking.earlier_versions import FACT_TAGS, recover_task
 from nudgeflow.workspace.repository import Workspace

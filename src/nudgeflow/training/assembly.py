@@ -12,12 +12,12 @@ from nudgeflow.config import parts
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.envs import EnvFactory, graded_answers
+from nudgeflow.errors import InputError
 from nudgeflow.explore.between_turns import TurnIntervention, TurnReplay
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Judge
-from nudgeflow.explore.judges.chat_models import EndpointChat, LocalChat
-from nudgeflow.explore.judges.language_model import LanguageModelJudge
+from nudgeflow.explore.judges.language_model import EndpointChat, LanguageModelJudge, LocalChat
 from nudgeflow.explore.judges.reference import ReferenceJudge
 from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.explore.mentor import Mentor
@@ -30,7 +30,6 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.sampling import Engine, open_engine
 from nudgeflow.sampling.builtin.mixture import MixtureEngine
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.plugins import load_plugin
 from nudgeflow.training.job import Job
 from nudgeflow.training.policy import Policy
@@ -54,7 +53,7 @@ class Assembly:
             return None
         critic = Critic(self.policy.network.feature_size, self.phase.critic, seed, self.policy.hardware.device)
         if self.start:
-            critic.take_over(self.start)
+            critic.load_previous(self.start)
         return critic
 
     def frozen_reference(self) -> Scorer | None:
@@ -86,7 +85,7 @@ class Assembly:
         if isinstance(settings, parts.ReplayExplore):
             replay = (Replay if grader else TurnReplay)(self.phase, chat, settings, problems)
             if self.start:
-                replay.take_over(self.start)
+                replay.load_previous(self.start)
             return engine, replay
         return engine, Exploration(self.phase)
 

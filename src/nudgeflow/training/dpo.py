@@ -11,15 +11,15 @@ from torch import Tensor
 from nudgeflow.algorithms.imitation import fits, reply_sample
 from nudgeflow.config.parts import DpoLoss
 from nudgeflow.config.training import Phase
+from nudgeflow.errors import InputError
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.world import World
 from nudgeflow.objectives import LossOutput
-from nudgeflow.objectives.supervised import dpo_loss
+from nudgeflow.objectives.losses import dpo_loss
 from nudgeflow.problem import Problem
-from nudgeflow.system.errors import InputError
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import Job, Metrics, PhaseInputs

@@ -10,8 +10,7 @@ import torch
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.models.layers import blocks_of, language_modules, slots_of
-from nudgeflow.models.loading import stored_dtype
-from nudgeflow.models.size import cache_bytes_per_token, skeleton
+from nudgeflow.models.loading import cache_bytes_per_token, skeleton, stored_dtype
 from nudgeflow.training.lora import count_parameters
 
 GB = 1e9

@@ -25,7 +25,7 @@ class Job:
     compute: ComputeSettings = field(default_factory=ComputeSettings)
     seed: int = 0
     checkpoints: Path | None = None  # where to checkpoint, and to resume from
-    meeting: Path | None = None  # with several hosts, a shared folder in which the others find the job
+    rendezvous_folder: Path | None = None  # with several hosts, a shared folder in which the others find the job
     grace_seconds: float = GRACE_SECONDS  # from SIGTERM until torchrun kills the ranks
     report: Callable[[int, int, Metrics], None] = lambda step, steps, metrics: None
 

@@ -14,13 +14,13 @@ from nudgeflow.algorithms.base import Estimate
 from nudgeflow.algorithms.critic import Critic
 from nudgeflow.config.model import ComputeSettings
 from nudgeflow.config.training import OptimiserSettings
+from nudgeflow.errors import InputError
 from nudgeflow.explore.episode import Episode
 from nudgeflow.models.optimiser import ScheduledAdamW
-from nudgeflow.models.packing import split_by_budget
+from nudgeflow.models.prefix_tree import split_by_budget
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.objectives import LossOutput
-from nudgeflow.system.errors import InputError
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.policy import Policy
 

@@ -13,8 +13,8 @@ from nudgeflow.explore.stream import Stream
 from nudgeflow.models.sample import Author, Sample
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.objectives import LossInputs, LossOutput, Totals
+from nudgeflow.objectives.base import mismatch_weights, weigh_gradient
 from nudgeflow.objectives.losses import loss_reduction
-from nudgeflow.objectives.mismatch import mismatch_weights, weigh_gradient
 from nudgeflow.training.learner import Share, Term, imitation
 from nudgeflow.training.policy import Policy
 

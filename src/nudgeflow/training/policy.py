@@ -9,20 +9,27 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nudgeflow.algorithms.critic import value_head
-from nudgeflow.config.action_codec import ActionModel
+from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.models.actions import network_for
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import Hardware, returning_memory
 from nudgeflow.models.layers import blocks_of, language_modules, slots_of
 from nudgeflow.models.loading import load_model, stored_dtype
 from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.scorer import Scorer
-from nudgeflow.models.vision_network import network_for
 from nudgeflow.models.world import World
-from nudgeflow.training.adapter import adapter_weights, save_adapter, write_adapter
 from nudgeflow.training.export import as_stored, save_model
 from nudgeflow.training.job import Job
-from nudgeflow.training.lora import adapted_weight, add_adapters, delta, plain_name
+from nudgeflow.training.lora import (
+    adapted_weight,
+    adapter_weights,
+    add_adapters,
+    delta,
+    plain_name,
+    save_adapter,
+    write_adapter,
+)
 
 
 class Policy(Scorer):

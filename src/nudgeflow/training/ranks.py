@@ -1,28 +1,107 @@
-"""Runs a training function on the ranks of all hosts, through torchrun. Run as a module, it is one rank."""
+"""Runs a training function on the ranks of all hosts, through torchrun. Run as a module, it is one rank.
+
+The first host leaves an invitation there. Each of the others claims a node rank, and starts its ranks on the same task.
+"""
 
 import errno
 import json
+import math
 import os
 import pickle
 import signal
+import socket
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
-from nudgeflow.system.errors import FatalError, InputError, disk_was_full
+from nudgeflow.config.executor import GRACE_SECONDS
+from nudgeflow.config.model import ComputeSettings
+from nudgeflow.errors import FatalError, InputError, disk_was_full
+from nudgeflow.system.files import read_json, write_json
 from nudgeflow.system.processes import die_with_parent
-from nudgeflow.training.hosts import Rendezvous, take_seats
 from nudgeflow.training.job import Job
 from nudgeflow.training.loop import noting_sigterm
 
+INVITATION = "invitation.json"
+LOOPBACK = "127.0.0.1"
+
 Train = Callable[[Job], dict[str, Any]]
 _ERRORS = {error.__name__: error for error in (InputError, FatalError, OSError)}
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where torchrun's agents find each other: at the first host."""
+
+    address: str
+    port: int
+    hosts: int
+    processes: int
+    grace_seconds: float = GRACE_SECONDS
+
+    @classmethod
+    def here(cls, compute: ComputeSettings, grace_seconds: float = GRACE_SECONDS) -> "Rendezvous":
+        named = compute.address or os.environ.get("NUDGEFLOW_POD_IP") or socket.gethostname()
+        address = LOOPBACK if compute.hosts == 1 else named
+        try:
+            with socket.create_server((address, 0)) as probe:
+                return cls(address, probe.getsockname()[1], compute.hosts, compute.processes, grace_seconds)
+        except OSError as error:
+            raise InputError(f"{address} is not an address of this host ({error}). Set compute.address.") from error
+
+    def invite(self, folder: Path) -> None:
+        write_json(folder / INVITATION, asdict(self))
+
+    def is_open(self) -> bool:
+        """Not if its host was killed and left the invitation behind."""
+        try:
+            socket.create_connection((self.address, self.port), timeout=5).close()
+        except OSError as error:
+            if isinstance(error, TimeoutError):
+                print(f"{self.address} does not answer on port {self.port}. Check the firewall.", file=sys.stderr)
+            return False
+        return True
+
+    def start(self, node_rank: int, module: str, folder: Path) -> "subprocess.Popen[bytes]":
+        """Runs the module on this host's ranks, through torchrun."""
+        defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self.processes))}
+        defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(self.grace_seconds))
+        if sys.platform == "linux" and (interface := self._interface()):
+            defaults["GLOO_SOCKET_IFNAME"] = interface
+        options = [f"--nnodes={self.hosts}", f"--node-rank={node_rank}", f"--nproc-per-node={self.processes}"]
+        options += [f"--master-addr={self.address}", f"--master-port={self.port}"]
+        command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", module, str(folder)]
+        return subprocess.Popen(command, env=defaults | dict(os.environ), preexec_fn=die_with_parent)
+
+    def _interface(self) -> str | None:
+        """The one that leads to the first host. By itself gloo goes by the host's name, which often means loopback."""
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((self.address, self.port))  # sends nothing
+            own = route.getsockname()[0]
+        found = psutil.net_if_addrs().items()
+        return next((name for name, addresses in found if any(each.address == own for each in addresses)), None)
+
+
+def claim_node_ranks(rendezvous_folder: Path) -> Iterator[tuple[Rendezvous, int, Path]]:
+    """For each open invitation that has room: the rendezvous, this host's place in it, and the task's folder."""
+    for path in rendezvous_folder.glob(f"*/{INVITATION}"):
+        with suppress(FileNotFoundError):  # its stage has just ended
+            rendezvous = Rendezvous(**read_json(path))
+            for node_rank in range(1, rendezvous.hosts):
+                with suppress(FileExistsError):
+                    if not (path.parent / f"node-{node_rank}").exists() and rendezvous.is_open():
+                        (path.parent / f"node-{node_rank}").mkdir()
+                        yield rendezvous, node_rank, path.parent
+                        break
 
 
 def on_ranks(train: Train, job: Job) -> dict[str, Any]:
@@ -30,9 +109,12 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
     compute = job.compute
     if compute.ranks == 1:
         return train(job)
-    if compute.hosts > 1 and not job.meeting:
-        raise InputError("Training on several hosts needs `Job.meeting`: a folder on a disk that they share.")
-    place, rendezvous = job.meeting if compute.hosts > 1 else None, Rendezvous.here(compute, job.grace_seconds)
+    if compute.hosts > 1 and not job.rendezvous_folder:
+        raise InputError("Training on several hosts needs `Job.rendezvous_folder`: a folder on a disk that they share.")
+    place, rendezvous = (
+        job.rendezvous_folder if compute.hosts > 1 else None,
+        Rendezvous.here(compute, job.grace_seconds),
+    )
     with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as name, noting_sigterm() as terminated:
         folder = Path(name)  # only this user can write there, which makes the pickle safe
         events = folder / "events.jsonl"
@@ -65,12 +147,12 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
     return dict(outcome["result"][0])
 
 
-def join_hosts(meeting: Path, once: bool = False) -> int:
+def join_hosts(rendezvous_folder: Path, once: bool = False) -> int:
     """Lend this host's processes to each stage that asks for hosts there. With `once`, returns the first's status."""
     with noting_sigterm() as terminated:
         while not terminated.wait(0.5):
-            for rendezvous, seat, folder in take_seats(meeting):
-                with rendezvous.start(seat, __name__, folder) as process:
+            for rendezvous, node_rank, folder in claim_node_ranks(rendezvous_folder):
+                with rendezvous.start(node_rank, __name__, folder) as process:
                     while process.poll() is None and not terminated.wait(0.2):
                         pass
                     process.terminate()  # every host's ranks checkpoint, then leave

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nudgeflow.config.rewards import RewardSettings, RewardTrainingSettings
 from nudgeflow.config.training import OptimiserSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.optimiser import ScheduledAdamW
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.classifier import BATCH_TOKENS, Classifier, Tokens
-from nudgeflow.system.errors import InputError
+from nudgeflow.rewards.reward_model import BATCH_TOKENS, Classifier, Tokens
 from nudgeflow.training.job import Job, Metrics
 from nudgeflow.training.loop import take_steps
 

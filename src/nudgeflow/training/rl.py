@@ -17,19 +17,18 @@ from torch import Tensor
 
 from nudgeflow.algorithms import Batch
 from nudgeflow.algorithms.credit import make_algorithm
-from nudgeflow.config.action_codec import ActionModel
+from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.training import Phase
-from nudgeflow.explore.collector import Attempt, Collector
-from nudgeflow.explore.curriculum import Curriculum
+from nudgeflow.errors import InputError
+from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.explore.episode import Group, graded, rewards_differ
 from nudgeflow.explore.metrics import entropy_metrics, rollout_metrics
-from nudgeflow.explore.stream import Stream
+from nudgeflow.explore.stream import Curriculum, Stream
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
-from nudgeflow.sampling.sampler import StreamingSampler, sampler_for
-from nudgeflow.system.errors import InputError
+from nudgeflow.sampling.engines import StreamingSampler, sampler_for
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.actions import ActionObjective, action_samples
 from nudgeflow.training.assembly import Assembly, demonstration_stream, environment
@@ -64,7 +63,7 @@ def train_rl(
         trainer = RlTrainer(job, phase, problems, grader, resources, inputs)
         totals = run_loop(job, trainer, phase.steps, identity, trainer.validator(inputs.validation))
     if trainer.policy.world.is_main:
-        trainer.hand_over(job.output)
+        trainer.save_output(job.output)
         if not totals["updates"]:
             log.warning(
                 "Phase %r left the weights as they were: no rollout did better than another. "
@@ -143,7 +142,7 @@ class RlTrainer:
         """On rank 0: all groups that were sampled, and those to train on."""
         phase = self.phase
 
-        def plan(first: int) -> list[list[Attempt]]:
+        def plan(first: int) -> list[list[PlannedEpisode]]:
             planned = self.exploration.plan(self.curriculum.take(self.stream, phase.prompts_per_step), step, rng)
             return [
                 _seeded(group, self.seed, step, place, self.phase.explore.kind == "replay")
@@ -231,21 +230,21 @@ class RlTrainer:
         state["queue"] = self.queue.state()
         return state | ({"demonstrations": self.solved.taken} if self.solved else {})
 
-    def hand_over(self, output: Path) -> None:
-        self.exploration.hand_over(output)
+    def save_output(self, output: Path) -> None:
+        self.exploration.save_output(output)
         if self.critic:
-            self.critic.hand_over(output)
+            self.critic.save_output(output)
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
 
 
 def _seeded(
-    group: list[Attempt], seed: int, step: int, place: int, repeatable: bool = False, first: int = 0
-) -> list[Attempt]:
+    group: list[PlannedEpisode], seed: int, step: int, place: int, repeatable: bool = False, first: int = 0
+) -> list[PlannedEpisode]:
     """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn.
 
     `first` is the number of members that the group has already.
     """
     env_seed, *seeds = np.random.SeedSequence([seed, step, place]).generate_state(1 + first + len(group)).tolist()
     if repeatable:  # a stored prefix leads to its state only from the same start
-        env_seed = Attempt.keyed(group[0].problem).env_seed
+        env_seed = PlannedEpisode.keyed(group[0].problem).env_seed
     return [replace(attempt, seed=own, env_seed=env_seed) for attempt, own in zip(group, seeds[first:], strict=True)]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nudgeflow.config.training import Phase
+from nudgeflow.errors import FatalError
 from nudgeflow.explore.metrics import means
 from nudgeflow.models.sample import Sample
-from nudgeflow.system.errors import FatalError
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.learner import Learner
 from nudgeflow.training.objective import Objective

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from nudgeflow.config.training import Phase
 from nudgeflow.envs import EnvFactory, graded_answers
-from nudgeflow.explore.collector import Attempt, Collector
+from nudgeflow.errors import InputError
+from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import open_engine
-from nudgeflow.sampling.sampler import sampler_for
-from nudgeflow.system.errors import InputError
+from nudgeflow.sampling.engines import sampler_for
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.policy import Policy
 
@@ -132,7 +132,7 @@ class Validation:
         if self.collector is None:
             return []
         self.collector.sampler.update(self.policy, step)
-        groups = self.collector.collect([[Attempt.keyed(problem)] for problem in self.problems])
+        groups = self.collector.collect([[PlannedEpisode.keyed(problem)] for problem in self.problems])
         self.collector.sampler.sleep()
         return self.policy.world.from_main([episode.earned for [episode] in groups])
 

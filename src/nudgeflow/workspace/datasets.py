@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.actions import ActionRange
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.readers.folders import describe_unread, files_read
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.workspace.dvc_cache import check_restored, check_storable, store_folder, unstored_files
 from nudgeflow.workspace.repository import Workspace

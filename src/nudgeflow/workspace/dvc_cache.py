@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.data.readers.folders import files_read, listed, printable
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import rename_durably
 
 

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 from nudgeflow.config.loading import parse_settings, parse_yaml, read_params
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.config.settings import Settings
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import write_text
 from nudgeflow.workspace.datasets import has_dataset, is_generated_sample, local_names
 from nudgeflow.workspace.repository import Workspace

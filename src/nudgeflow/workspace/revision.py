@@ -9,9 +9,9 @@ from pathlib import Path
 
 from nudgeflow.config.data import Source
 from nudgeflow.config.loading import parse_yaml
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
+from nudgeflow.redaction import without_credentials
 from nudgeflow.system.files import write_text
-from nudgeflow.system.redaction import without_credentials
 from nudgeflow.workspace.dvc_cache import check_restored
 from nudgeflow.workspace.repository import Workspace
 

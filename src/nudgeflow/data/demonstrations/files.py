@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nudgeflow.config.action_codec import ActionRange
+from nudgeflow.config.actions import ActionRange
 from nudgeflow.data.records import column_name
+from nudgeflow.errors import InputError
 from nudgeflow.models.frame import to_png
-from nudgeflow.system.errors import InputError
 
 RANGE_KEY = b"nudgeflow.actions"
 REQUIRED = ("episode", "step", "instruction", "image", "action")

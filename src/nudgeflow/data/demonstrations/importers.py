@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nudgeflow.system.errors import InputError
-from nudgeflow.system.extras import import_extra
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import read_json
+from nudgeflow.system.plugins import import_extra
 
 Step = dict[str, Any]
 

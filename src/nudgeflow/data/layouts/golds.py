@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from nudgeflow.data.layouts.cells import unpack
 from nudgeflow.data.records import UnusableRowError
-from nudgeflow.rewards.answers import LATEX_WORDS
 from nudgeflow.rewards.labels import label_key
+from nudgeflow.rewards.math_grader import LATEX_WORDS
 
 Shape = Literal["math", "json", "sql", "text"]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nudgeflow.config.prompt_template import cell_text
+from nudgeflow.config.model import cell_text
 from nudgeflow.data.identity import problem_id
 from nudgeflow.data.layouts.cells import (
     ANSWER_COLUMNS,

@@ -8,10 +8,16 @@ from nudgeflow.config.data import Source
 from nudgeflow.data.readers.folders import APPS_FILES, suffix
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
 from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
-from nudgeflow.data.readers.text import max_row_size, open_bytes, open_text, row_too_large, skip_filler
-from nudgeflow.data.readers.unsupported import refuse_other_bytes
+from nudgeflow.data.readers.text import (
+    max_row_size,
+    open_bytes,
+    open_text,
+    refuse_other_bytes,
+    row_too_large,
+    skip_filler,
+)
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 
 def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:

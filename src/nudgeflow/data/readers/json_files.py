@@ -9,7 +9,7 @@ from typing import Any
 from nudgeflow.config.data import Source
 from nudgeflow.data.readers.text import max_row_size, open_text, read_lines, row_too_large, skip_filler
 from nudgeflow.data.records import RawRow, UnusableRowError, to_row
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
 
 MAX_NESTING = 64
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "problems", "questions")

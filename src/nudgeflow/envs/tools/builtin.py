@@ -8,9 +8,8 @@ from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.databases import database_of
 from nudgeflow.rewards.sandbox import Sandbox
-from nudgeflow.rewards.sql_grader import limit_time, open_read_only
+from nudgeflow.rewards.sql_grader import database_of, limit_time, open_read_only
 
 MAX_DIGITS, MAX_ROWS = 1000, 100
 _OPERATIONS: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}

@@ -16,8 +16,8 @@ from typing import Any
 
 from nudgeflow.config.environment import BUILTIN_TOOLS, ToolsEnvironment
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.rewards.outages import is_outage
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
+from nudgeflow.rewards.base import is_outage
 from nudgeflow.system.plugins import load_plugin
 
 NOT_TOOLS = ("reset", "get_reward", "close")

@@ -14,11 +14,11 @@ from typing import Any
 
 from nudgeflow.config.environment import ToolsEnvironment
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.envs.tools.session import Dropped, Reply
+from nudgeflow.envs.tools.episode import Dropped, Reply
+from nudgeflow.errors import InputError
 from nudgeflow.rewards.pool import START_SECONDS
 from nudgeflow.rewards.sandbox import Sandbox
 from nudgeflow.system.batching import run_together
-from nudgeflow.system.errors import InputError
 
 LONGEST_REPLY = 2**27  # bytes
 

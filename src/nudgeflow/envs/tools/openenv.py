@@ -8,8 +8,8 @@ from typing import Any
 import aiohttp
 
 from nudgeflow.config.environment import ToolsEnvironment
-from nudgeflow.envs.tools.session import Dropped, Reply
-from nudgeflow.rewards.outages import GraderOutageError
+from nudgeflow.envs.tools.episode import Dropped, Reply
+from nudgeflow.rewards.base import GraderOutageError
 from nudgeflow.system.batching import run_together
 
 ACT = "act"  # the one tool of a server that lists none: its arguments are the server's action

@@ -6,8 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from nudgeflow.executors.attempt import run_attempt
-from nudgeflow.executors.lifeline import stop_with_flow
+from nudgeflow.executors.attempt import run_attempt, stop_with_flow
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.graph import Stage
 

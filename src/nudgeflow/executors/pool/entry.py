@@ -4,7 +4,7 @@ import os
 import runpy
 import signal
 
-from nudgeflow.system.environment import quieten_dependencies
+from nudgeflow.system.commands import quieten_dependencies
 
 if __name__ == "__main__":
     # A Docker worker hands on a variable that it lacks as an empty one, which clients would take for a value.

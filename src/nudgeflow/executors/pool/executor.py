@@ -17,7 +17,7 @@ from prefect.states import Cancelled
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.job import PULSE, RESULT, STOP, Result, pack
 from nudgeflow.executors.pool.job_templates import job_variables
-from nudgeflow.executors.pool.job_watch import JobWatch
+from nudgeflow.executors.pool.kubernetes import JobWatch
 from nudgeflow.executors.pool.pools import default_namespace, has_workers, pool_of, stage_deployment, worker_command
 from nudgeflow.executors.pool.storage import Storage, stored_attempts, stored_output, stored_work
 from nudgeflow.pipeline.leases import is_locked
@@ -48,8 +48,8 @@ class RemoteRun:
         pipeline, stage = attempt.pipeline, attempt.stage
         pin_champion(pipeline, stage)
         self._attempt = attempt
-        self._ingredients = pipeline.ingredients(stage)
-        self._entry = pipeline.entry(stage, self._ingredients)
+        self._key_inputs = pipeline.key_inputs(stage)
+        self._entry = pipeline.entry(stage, self._key_inputs)
         self._storage = Storage(pipeline.settings.executor.pool.storage)
         self._client = get_client(sync_client=True)
         self._folder = f"{stored_attempts(stage.name, self._entry.key)}/{uuid.uuid4().hex}"
@@ -104,7 +104,7 @@ class RemoteRun:
         deployment = stage_deployment(self._client, settings, pool)
         self._entry.work.mkdir(parents=True, exist_ok=True)  # gc learns of the stored checkpoints from it
         self._storage.remove(stored_attempts(stage, self._entry.key))  # stops the worker of a flow that was killed
-        pack(self._attempt, self._ingredients, self._storage, self._folder)
+        pack(self._attempt, self._key_inputs, self._storage, self._folder)
         if settings.executor.pool.type == "kubernetes":
             namespace = variables.get("namespace") or default_namespace(self._client, pool)
             self._watch = JobWatch(namespace, self._entry.key, settings.executor.pool.placement_seconds, self._say)

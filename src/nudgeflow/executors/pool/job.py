@@ -6,15 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from nudgeflow.errors import FatalError
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.storage import Storage, files_in, stays_inside, stored_output
 from nudgeflow.pipeline.graph import Stage
-from nudgeflow.pipeline.kept_splits import kept_splits_files
-from nudgeflow.pipeline.keys import CIRCUMSTANCES
+from nudgeflow.pipeline.keys import CIRCUMSTANCES, kept_splits_files
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, StageRequest
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
-from nudgeflow.system.errors import FatalError
 from nudgeflow.system.files import digest_file, digest_value, write_json, write_text
 from nudgeflow.workspace.datasets import local_names, track_dataset
 from nudgeflow.workspace.repository import Workspace
@@ -34,7 +33,7 @@ class JobSpec(BaseModel):
 
     stage: str
     request: StageRequest
-    ingredients: dict[str, Any]
+    key_inputs: dict[str, Any]
     inputs: list[Manifest]  # each one's `sizes` lists only the files that the worker is to fetch
     sources: dict[str, dict[str, str]]  # for each stored folder, files by their path in the workspace
     registry_id: str
@@ -46,7 +45,7 @@ class Result(BaseModel):
     last_lines: list[str] = []  # of what the stage printed
 
 
-def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder: str) -> None:
+def pack(attempt: Attempt, key_inputs: dict[str, Any], storage: Storage, folder: str) -> None:
     """Store the job in the attempt's folder, after whatever it needs that the storage lacks."""
     pipeline, stage, root = attempt.pipeline, attempt.stage, attempt.pipeline.workspace.root
     inputs = [_as_needed(pipeline.finished[earlier.name], stage) for earlier in pipeline.before(stage)]
@@ -64,7 +63,7 @@ def pack(attempt: Attempt, ingredients: dict[str, Any], storage: Storage, folder
     job = JobSpec(
         stage=stage.name,
         request=StageRequest.model_validate_json(attempt.request.read_bytes()),
-        ingredients=ingredients,
+        key_inputs=key_inputs,
         inputs=inputs,
         sources=sources,
         registry_id=pipeline.workspace.registry_id(),
@@ -85,11 +84,11 @@ def unpack(job: JobSpec, storage: Storage, workspace: Workspace) -> Pipeline:
         storage.download(stored_output(manifest.stage, manifest.key), _held(manifest), folder)
         write_json(folder / MANIFEST, manifest.model_dump())
         pipeline.finished[manifest.stage] = manifest
-    if "standing" in job.ingredients:
-        write_json(pipeline.champion_pin(), job.ingredients["standing"])
-    ours = pipeline.ingredients(pipeline.stage(job.stage), here=True)
-    _check_same_key(ours, job.ingredients)
-    job.ingredients = ours  # the output's key has this worker's libraries
+    if "standing" in job.key_inputs:
+        write_json(pipeline.champion_pin(), job.key_inputs["standing"])
+    ours = pipeline.key_inputs(pipeline.stage(job.stage), here=True)
+    _check_same_key(ours, job.key_inputs)
+    job.key_inputs = ours  # the output's key has this worker's libraries
     return pipeline
 
 

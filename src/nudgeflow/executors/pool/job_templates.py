@@ -4,13 +4,11 @@ import math
 import re
 from typing import Any
 
-from nudgeflow.config.executor import GRACE_SECONDS, SHARED_MEMORY, Resources, runs_model, trains
+from nudgeflow.config.executor import GRACE_SECONDS, SHARED_MEMORY, PoolType, Resources, runs_model, trains
 from nudgeflow.config.loading import suggest
-from nudgeflow.config.pool import PoolType
 from nudgeflow.config.settings import Settings
-from nudgeflow.executors.gpus import GPUS_VARIABLE, gpus_to_request
-from nudgeflow.executors.variables import named_variables
-from nudgeflow.system.errors import InputError
+from nudgeflow.errors import InputError
+from nudgeflow.executors.base import GPUS_VARIABLE, gpus_to_request, named_variables
 
 ENTRY = ["-P", "-m", "nudgeflow.executors.pool.entry"]
 GPU = "nvidia.com/gpu"

@@ -25,7 +25,7 @@ def _join(folder: Path) -> int:
     exit_on_sigterm()
     from nudgeflow.training.ranks import join_hosts
 
-    while not (meeting := next(folder.glob(f"*/{STATE}/hosts"), None)):
+    while not (rendezvous_folder := next(folder.glob(f"*/{STATE}/hosts"), None)):
         time.sleep(0.5)
-    os.chdir(meeting.parents[1])  # the workspace, which has the plugins
-    return join_hosts(meeting, once=True)
+    os.chdir(rendezvous_folder.parents[1])  # the workspace, which has the plugins
+    return join_hosts(rendezvous_folder, once=True)

@@ -10,12 +10,11 @@ from prefect.client.schemas.actions import VariableCreate, VariableUpdate, WorkP
 from prefect.client.schemas.objects import WorkerStatus
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
-from nudgeflow.config.executor import runs_model
-from nudgeflow.config.pool import PoolType
+from nudgeflow.config.executor import PoolType, runs_model
 from nudgeflow.config.settings import Settings
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.executors.base import require_servers
 from nudgeflow.executors.pool.job_templates import job_template
-from nudgeflow.executors.variables import require_servers
-from nudgeflow.system.errors import FatalError, InputError
 
 STAGE_FLOW = "nudgeflow-stage"
 REGISTRY_LIMIT = "nudgeflow-registry"

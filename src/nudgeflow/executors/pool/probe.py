@@ -13,16 +13,16 @@ from typing import Any
 from prefect import get_client
 from prefect.states import Cancelled
 
+from nudgeflow.errors import FatalError
 from nudgeflow.executors.pool.job import RESULT
 from nudgeflow.executors.pool.job_templates import job_variables
-from nudgeflow.executors.pool.job_watch import JobWatch
+from nudgeflow.executors.pool.kubernetes import JobWatch
 from nudgeflow.executors.pool.pools import default_namespace, pool_of, stage_deployment
 from nudgeflow.executors.pool.storage import Storage
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.pipeline import Pipeline
-from nudgeflow.system.errors import FatalError
+from nudgeflow.redaction import public, redact
 from nudgeflow.system.files import write_json
-from nudgeflow.system.redaction import public, redact
 
 PROBE = "probe.json"
 PROBE_SECONDS = 180

@@ -15,9 +15,9 @@ from typing import Any
 from filelock import Timeout
 
 from nudgeflow.config.settings import Settings
+from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import slug
 from nudgeflow.pipeline.store import CacheEntry
-from nudgeflow.system.errors import FatalError, InputError
 from nudgeflow.system.files import digest_file
 from nudgeflow.workspace.repository import Workspace
 

@@ -1,13 +1,125 @@
-"""The judge that needs no model: it checks steps against the row's worked solution."""
+"""The judge that needs no model: it checks the calculations in each step against the row's worked solution."""
 
+import itertools
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
-from nudgeflow.explore.judges.arithmetic import Calculation, calculations, implied_numbers, numbers, stated_results
-from nudgeflow.explore.judges.base import Case, Verdict
+from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer, working_lines
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.arithmetic import evaluate
 from nudgeflow.rewards.base import Grader
+
+_NUMBER = re.compile(r"\d{1,30}(?:\.\d{1,30})?|\.\d{1,30}")
+_UNIT = r"(?:[ /][a-z]+){1,3}"
+_OPERAND = r"(?= ?\.?[\d(])"
+_SPELLINGS = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d),(?=\d{3}\b)|\\?\$|\\[()\[\]]|\*\*|<<[^<>]*>>|\\(?=%)", ""),
+        (r"\\d?frac\{([\d.]+)\}\{([\d.]+)\}", r"(\1/\2)"),
+        (r"\b(\d+) (?:and )?(\d/\d+)", r"(\1+\2)"),
+        (rf"(?:(?<=[\d)%])x|\b(?:x|times|multiplied by)){_OPERAND}|[\u00d7\u00b7]|\\times|\\cdot", "*"),
+        (r"\u00f7|\\div|\bdivided by\b", "/"),
+        (r"[\u2212\u2013]|\bminus\b", "-"),
+        (r"\bplus\b", "+"),
+        # Only before a bare result: "one less than 5 is 5 - 1" is no equation.
+        (r"(?<=[\d)]) (?:is equal to|equals|is|makes|gives)(?= -?[\d.]++%?+(?! ?[-+*/=(]))", " ="),
+        (rf"(?<=[\d)%]){_UNIT}(?= ?(?:=|[-+*/]{_OPERAND}))", ""),  # "3 apples + 2 pears ="
+    ]
+]
+_EXPRESSION = r"[-+*/(). \d%]+"
+_PERCENTAGE = re.compile(r"([\d.]+) ?%")
+_COUNTS = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_WORDS: dict[str, list[float]] = {
+    **{word: [count] for count, word in enumerate(_COUNTS.split(), 1)},
+    **{word: [2, 0.5] for word in ("twice", "double", "doubled", "half", "pair", "both")},
+    **{word: [3] for word in ("thrice", "triple", "tripled", "third")},
+    **{word: [4, 0.25] for word in ("quarter", "fourth", "quadruple")},
+    "dozen": [12],
+    "twenty": [20],
+    "thirty": [30],
+    "percent": [100],
+    **{word: [60] for word in ("minute", "minutes", "hour", "hours")},
+    **{word: [7] for word in ("week", "weeks")},
+    **{word: [100, 0.01] for word in ("cent", "cents", "penny", "pennies")},
+}
+
+
+@dataclass(frozen=True)
+class Calculation:
+    operands: frozenset[Fraction]
+    result: Fraction
+    true: bool
+
+
+@lru_cache(maxsize=4096)  # a problem and its settled steps come back with every review
+def _normalise(text: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+@lru_cache(maxsize=4096)
+def numbers(text: str) -> frozenset[Fraction]:
+    return frozenset(map(Fraction, _NUMBER.findall(_normalise(text))))
+
+
+def implied_numbers(text: str) -> set[Fraction]:
+    """Those that a text spells in words, and the factors that its percentages stand for."""
+    found = {Fraction(str(value)) for word in re.findall(r"[a-z]+", text.lower()) for value in _WORDS.get(word, ())}
+    for percentage in numbers(" ; ".join(_PERCENTAGE.findall(text))):
+        found |= {Fraction(100), percentage / 100, 1 + percentage / 100, 1 - percentage / 100}
+    return found
+
+
+def stated_results(text: str) -> frozenset[Fraction]:
+    """The numbers that follow an equals sign, whether or not the sum before it can be read."""
+    return numbers(" ; ".join(re.findall(r"= ?-?([\d.]+)", _normalise(text))))
+
+
+def calculations(text: str) -> list[Calculation]:
+    """Each `arithmetic = arithmetic` in the text. Anything with a variable is passed over."""
+    found = []
+    for line in text.splitlines():
+        sides = _normalise(line).split("=")
+        for index, (before, after) in enumerate(itertools.pairwise(sides), 2):
+            found.append(_calculation(before, after, ends_line=index == len(sides)))
+    return [each for each in found if each]
+
+
+@lru_cache(maxsize=4096)
+def _calculation(before: str, after: str, ends_line: bool) -> Calculation | None:
+    tail, head = re.match(_EXPRESSION, before[::-1]), re.match(_EXPRESSION, after)
+    if not tail or not head or re.match(r"\d[a-zA-Z^]", after[head.end() - 1 :]):
+        return None
+    left, right = tail[0][::-1].rpartition(". ")[2].strip(), head[0].partition(". ")[0].strip().rstrip(". (")
+    if tail.end() < len(before) and left[:1] in "+-*/%":
+        return None  # the end of a longer expression
+    if ends_line and len(_NUMBER.findall(left)) < 2 <= len(_NUMBER.findall(right)):
+        left, right = right, left  # "6 = 2 * 3", but not the start of "2 kg = 2 * 1000 = 2000 g"
+    values, claims = _readings(left), _readings(right)
+    if not values or not claims or len(_NUMBER.findall(left)) < 2:
+        return None
+    places = len(right.rstrip(" %").partition(".")[2]) if len(_NUMBER.findall(right)) == 1 else 0
+    rounding = Fraction(1, 10 ** min(places, 9)) if places else 0
+    true = any(value in claims or abs(value - claims[0]) < rounding for value in values)
+    return Calculation(numbers(left), abs(claims[0]), true)
+
+
+def _readings(expression: str) -> list[Fraction]:
+    """People write 40% for 40 as readily as for 0.4."""
+    spellings = dict.fromkeys([expression.replace("%", ""), _PERCENTAGE.sub(r"(\1/100)", expression)])
+    return [value for spelling in spellings if (value := _evaluate(spelling)) is not None]
+
+
+def _evaluate(expression: str) -> Fraction | None:
+    # The parser would warn of a call, and a plus with nothing before it belongs to a longer sum.
+    unreadable = len(expression) > 200 or re.search(r"[\d)] *\(|(?:^|[-+*/(]) *\+", expression)
+    return None if unreadable else evaluate(expression)
 
 
 class ReferenceJudge:

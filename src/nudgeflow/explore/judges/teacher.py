@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from nudgeflow.explore.judges.base import Case, Verdict
+from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.network import tempered
-from nudgeflow.models.packing import split_by_budget
+from nudgeflow.models.prefix_tree import split_by_budget
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.scorer import Scorer
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from nudgeflow.config.action_codec import ActionModel
+from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ComputeSettings
-from nudgeflow.models.action_chat import ActionChat
+from nudgeflow.models.actions import ActionChat, VisionNetwork
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import load_model
 from nudgeflow.models.network import tempered
-from nudgeflow.models.vision_network import VisionNetwork
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
 
@@ -43,7 +42,7 @@ class ActionEngine:
         for name, tensor in policy.weights():
             own[name].copy_(tensor)
 
-    def rest(self) -> None: ...
+    def release_memory(self) -> None: ...
 
     def close(self) -> None:
         del self.network

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nudgeflow.errors import FatalError
 from nudgeflow.sampling.base import Request
-from nudgeflow.system.errors import FatalError
 
 
 def draw_uniforms(request: Request) -> np.ndarray:

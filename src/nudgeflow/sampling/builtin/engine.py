@@ -1,32 +1,126 @@
-"""The built-in engine: a copy of the model in this process, on any device."""
+"""The built-in engine: a copy of the model in this process, on any device.
+
+Decoding multiplies a few rows by each weight, where that layout change is about half of a CPU's work.
+"""
 
 import logging
 import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.loading import load_model
+from nudgeflow.models.loading import cache_bytes_per_token, load_model
 from nudgeflow.models.network import Network, tempered
-from nudgeflow.models.size import cache_bytes_per_token
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
-from nudgeflow.sampling.builtin.cache import round_up
-from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, slots_needed
-from nudgeflow.sampling.builtin.packed_linear import PackedLinear, pack_linear_layers
-from nudgeflow.sampling.builtin.padded import generate_padded, padded_batches
-from nudgeflow.system.errors import InputError
+from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slots_needed
+
+_TYPICAL_ROWS = 32
 
 log = logging.getLogger(__name__)
 
 ADMISSION_SHARE = 0.25  # of the lanes, which must be idle before waiting groups take them
+
+
+class PackedLinear(nn.Module):
+    """Through oneDNN."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.bias, self.dtype = linear.bias, linear.weight.dtype
+        self.pack(linear.weight)
+
+    def pack(self, weight: Tensor) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+class MklLinear(PackedLinear):
+    """Through MKL, which has only float32, but is about a fifth faster there."""
+
+    def pack(self, weight: Tensor) -> None:
+        self.packed = None  # the buffer is mostly untouched padding, which stays free only if the new one reuses it
+        self.packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
+        self.shape_only = torch.zeros(()).expand(weight.shape)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # The layout serves any number of rows, but torch uses it only when told that it was made for this many.
+        rows = inputs.numel() // inputs.shape[-1]
+        return torch.ops.mkl._mkl_linear(inputs, self.packed, self.shape_only, self.bias, rows)
+
+
+def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    """Replace the layers that can be packed. Returns the originals, by name."""
+    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+        return {}
+    originals = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear
+        and module.weight.is_cpu
+        and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    }
+    for name, linear in originals.items():
+        has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")
+        model.set_submodule(name, (MklLinear if has_mkl else PackedLinear)(linear))
+    return originals
+
+
+def padded_batches(requests: list[Request], length_threshold: float) -> list[list[Request]]:
+    """One batch; or, if it could pass the threshold, one for each length, so that no row changes another."""
+    by_length: dict[int, list[Request]] = {}
+    for request in requests:
+        by_length.setdefault(len(request.context), []).append(request)
+    if requests and max(by_length) + max(request.max_tokens for request in requests) <= length_threshold:
+        return [requests]
+    return list(by_length.values())
+
+
+def generate_padded(
+    model: Any, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]
+) -> list[Completion]:
+    completions = [Completion() for _ in requests]
+    uniforms = [choice.draw_uniforms(request) for request in requests]
+    stop = min(stop_ids)
+
+    def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+        live = [
+            row
+            for row, (request, completion) in enumerate(zip(requests, completions, strict=True))
+            if not completion.finished and len(completion.tokens) < request.max_tokens
+        ]
+        chosen = torch.full((len(requests), 1), stop, device=logits.device)
+        if live:
+            logprobs = tempered(logits.float(), temperature)
+            draws = [uniforms[row][len(completions[row].tokens)] for row in live] if temperature else None
+            chosen[live, 0] = choice.pick(logprobs, live, draws)
+            for row, token, logprob in zip(live, *choice.read_back(logprobs, live, chosen[live, 0]), strict=True):
+                completions[row].add(token, logprob, stop_ids)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+    contexts = [torch.tensor(request.context, device=model.device) for request in requests]
+    # A fresh config, so that no penalty or truncation of the model's own changes the distribution.
+    model.generation_config = GenerationConfig(
+        max_new_tokens=max(request.max_tokens for request in requests), eos_token_id=sorted(stop_ids), pad_token_id=stop
+    )
+    model.generate(
+        input_ids=pad_sequence(contexts, batch_first=True, padding_value=stop, padding_side="left"),
+        attention_mask=pad_sequence([torch.ones_like(ids) for ids in contexts], batch_first=True, padding_side="left"),
+        logits_processor=[force_our_choice],
+    )
+    return completions
 
 
 class _Row(NamedTuple):
@@ -64,7 +158,7 @@ class BuiltinEngine:
                     raise InputError(
                         "One response does not fit in memory. Lower max_new_tokens, or use model.lora or vLLM."
                     ) from error
-            self.rest()
+            self.release_memory()
             self.max_rows, self.slot_budget = min(self.max_rows, len(waiting) + 1) // 2, self.slot_budget // 2
             self.decoder.cache.slot_budget = self.slot_budget
             log.warning("Out of memory: sampling again, at most %d responses at a time.", self.max_rows)
@@ -78,9 +172,9 @@ class BuiltinEngine:
                 self.packed[name].pack(tensor)
             else:
                 own[name].copy_(tensor)
-        self.rest()
+        self.release_memory()
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         self.decoder.forget()
 
     def close(self) -> None:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.network import tempered
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
-from nudgeflow.system.errors import InputError
 
 
 class MixtureEngine(BuiltinEngine):
@@ -43,9 +43,9 @@ class MixtureEngine(BuiltinEngine):
         finally:
             self.threshold = None
 
-    def rest(self) -> None:
-        super().rest()
-        self.teacher.rest()
+    def release_memory(self) -> None:
+        super().release_memory()
+        self.teacher.release_memory()
 
     def close(self) -> None:
         super().close()

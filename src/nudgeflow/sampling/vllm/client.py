@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -15,8 +19,11 @@ import httpx
 import tenacity
 from anyio.from_thread import start_blocking_portal
 
+from nudgeflow.config.model import EngineSettings
+from nudgeflow.errors import InputError
 from nudgeflow.sampling.base import Completion, Request
-from nudgeflow.system.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -31,6 +38,28 @@ REMEDIES = {
     401: "Export the server's key as VLLM_API_KEY.",
     404: "Check compute.engine.url, and start the server with VLLM_SERVER_DEV_MODE=1.",
 }
+
+
+def check_private(url: str, settings: EngineSettings) -> None:
+    host, networks = urlsplit(url).hostname, settings.private_networks
+    try:
+        addresses = {ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except socket.gaierror as error:  # only a proxy may know the name
+        if networks:
+            raise InputError(f"compute.engine.url names {host}, which has no address here. Correct it.") from error
+        return
+    for address in addresses:
+        if networks and not address.is_loopback and not any(address in network for network in networks):
+            raise InputError(
+                f"compute.engine.url leads to {address}, which is in none of compute.engine.private_networks. "
+                "Anyone who reaches that server can replace its weights. Move it, or list its network."
+            )
+        if not networks and address.is_global:
+            log.warning(
+                "vLLM at %s has a public address, and anyone who reaches it can replace its weights. "
+                "If the network is closed, list it in compute.engine.private_networks.",
+                address,
+            )
 
 
 class VllmError(Exception):

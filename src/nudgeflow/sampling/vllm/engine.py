@@ -13,14 +13,13 @@ from typing import Any
 import torch
 
 from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.sampling.base import Completion, Request, Weights
-from nudgeflow.sampling.vllm.client import CONCURRENCY, VllmClient, wait_for_all
-from nudgeflow.sampling.vllm.networks import check_private
+from nudgeflow.sampling.vllm.client import CONCURRENCY, VllmClient, check_private, wait_for_all
 from nudgeflow.sampling.vllm.server import VllmServer, start_server
 from nudgeflow.sampling.vllm.transfer import MemorySender, NcclSender, Sender, send_weights
-from nudgeflow.system.errors import InputError
 
 
 class VllmEngine:
@@ -104,7 +103,7 @@ class VllmEngine:
             self._on_all(VllmClient.wake, "kv_cache")
         self.asleep, self._has_weights = False, True
 
-    def rest(self, until_new_weights: bool = False) -> None:
+    def release_memory(self, until_new_weights: bool = False) -> None:
         """If new weights come next, the old ones need not be copied out and back."""
         self._lanes = {}
         if self.shares_gpu and not self.asleep:

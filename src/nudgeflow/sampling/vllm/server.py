@@ -18,12 +18,13 @@ import torch
 from packaging.specifiers import SpecifierSet
 
 from nudgeflow.config.model import EngineSettings, ModelSettings
+from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import is_multimodal, load_config, load_model, under_adapters
 from nudgeflow.models.source import BUILTIN
-from nudgeflow.sampling.vllm import buckets, guard
+from nudgeflow.sampling.vllm import guard
+from nudgeflow.sampling.vllm import transfer as buckets
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
-from nudgeflow.system.errors import InputError
 
 log = logging.getLogger(__name__)
 

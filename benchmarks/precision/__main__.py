@@ -43,7 +43,6 @@ from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.system.files import read_json, read_json_lines, write_json
 from nudgeflow.training import Job, train_sft
-from nudgeflow.training.learner import imitation
 from nudgeflow.training.sft import SftTrainer
 from nudgeflow.workspace.datasets import provide_datasets
 
@@ -162,7 +161,7 @@ def first_update(demo: Demo) -> dict[str, float]:
     first, second = (trainer.stream.take(trainer.batch_size) for _ in range(2))
     for precision in PRECISIONS:
         policy.hardware = replace(policy.hardware, dtype=getattr(torch, precision))
-        loss = learner.accumulate([imitation(policy, demonstrations(first, policy.chat))])["loss"]
+        loss = learner.accumulate([learner.imitation(demonstrations(first, policy.chat))])["loss"]
         gradients[precision] = [each.grad for each in learner.parameters.values()]
     error = sum((ours - exact).square().sum() for ours, exact in zip(*gradients.values(), strict=True))
     length = sum(exact.square().sum() for exact in gradients["float32"])

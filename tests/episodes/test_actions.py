@@ -25,15 +25,14 @@ from nudgeflow.models.actions import ActionChat
 from nudgeflow.models.sample import Author
 from nudgeflow.objectives.advantages import step_gae
 from nudgeflow.training import PhaseInputs
-from nudgeflow.training.actions import action_samples
+from nudgeflow.training.actions import ActionTrainer
 from nudgeflow.training.ranks import on_ranks
-from nudgeflow.training.rl import RlTrainer
 
 
 @pytest.fixture
 def make_trainer(tmp_path):
     with ExitStack() as resources:
-        yield lambda phase, gym=GRID, model=GRID_MODEL: RlTrainer(
+        yield lambda phase, gym=GRID, model=GRID_MODEL: ActionTrainer(
             acting.job(tmp_path, model=model), phase, SEEDS, None, resources, PhaseInputs(env=GymEnvs(gym))
         )
 
@@ -72,10 +71,10 @@ def test_a_shift_changes_what_it_should_and_nothing_else(shift, changed):
 def test_sampler_and_trainer_give_the_log_probabilities_of_plain_transformers(make_trainer, gym, model, lora, tmp_path):
     trainer = make_trainer(acting.phase("ppo"), gym, type(model)(**dict(model) | {"lora": lora}))
     trainer.step(0)
-    trainer.sampler.update(trainer.policy, 1)
+    trainer.rollouts.sampler.update(trainer.policy, 1)
     trainer.policy.save(tmp_path / "model")
-    episodes = [episode for [episode] in trainer.collect(1, np.random.default_rng(seed()))[0]]
-    trained = trainer.learner.logprobs(None, [each.samples[0] for each in episodes], 1.0)
+    episodes = [episode for [episode] in trainer.rollouts.collect(1, np.random.default_rng(seed()))]
+    trained = trainer.learner.logprobs(trainer.policy, [each.samples[0] for each in episodes], 1.0)
     for episode, logprobs_T in list(zip(episodes, trained, strict=True))[:3]:
         turn = episode.turns[0]
         expected = acting.plain_logprobs(
@@ -87,10 +86,10 @@ def test_sampler_and_trainer_give_the_log_probabilities_of_plain_transformers(ma
 
 def test_equal_placeholders_with_other_images_are_neither_merged_nor_shared(make_trainer):
     trainer = make_trainer(acting.phase("ppo"), ARM, ARM_MODEL)
-    [episode], *_ = trainer.collect(0, np.random.default_rng(seed()))[0]
+    [episode], *_ = trainer.rollouts.collect(0, np.random.default_rng(seed()))
     assert len(episode.samples) == len(episode.turns) == 3  # five steps, in chunks of two
     first, second = episode.samples[:2]
-    one, other = trainer.learner.logprobs(None, [first, replace(first, frame=second.frame)], 1.0)
+    one, other = trainer.learner.logprobs(trainer.policy, [first, replace(first, frame=second.frame)], 1.0)
     assert not torch.allclose(one, other, atol=1e-4)
 
 
@@ -98,11 +97,9 @@ def test_a_truncated_episode_is_bootstrapped_from_its_true_last_frame_and_an_act
     trainer = make_trainer(acting.phase("ppo", advantage={"gamma": 0.5, "lam": 0}), ARM, ARM_MODEL)
     torch.manual_seed(seed())
     torch.nn.init.normal_(trainer.policy.value_head[-1].weight)
-    [episode] = group = trainer.collect(0, np.random.default_rng(seed()))[0][0]
-    batch = Batch([group], 0, estimates=trainer.team.estimate(group))
-    samples = [
-        each for [each] in action_samples(batch, trainer.algorithm, trainer.team, np.random.default_rng(seed()))[0]
-    ]
+    [episode] = group = trainer.rollouts.collect(0, np.random.default_rng(seed()))[0]
+    batch = Batch([group], 0, estimates=trainer.critic.estimate(group))
+    samples = [each for [each] in trainer.advantages(batch)[0]]
     last = next(each for each in samples if each.frame is episode.turns[-1].frame)
     beyond = trainer.policy([replace(last, frame=episode.turns[-1].last_seen.frame)], 1.0, features=True).features_SH[
         0, 0
@@ -111,16 +108,15 @@ def test_a_truncated_episode_is_bootstrapped_from_its_true_last_frame_and_an_act
 
     # Each of six tokens is 5% likelier than before: within the clip one by one, but not as an action.
     moved = replace(last, old_T=last.old_T - 0.05, advantages_T=torch.ones(6), value=None)
-    [term] = trainer.objective.terms([moved], [moved])
-    assert term.loss([0]).loss.item() == pytest.approx(-1.2)
+    assert trainer.objective.loss([moved], trainer.objective.totals([moved])).loss.item() == pytest.approx(-1.2)
 
 
 def test_the_value_loss_alone_trains_the_backbone(make_trainer):
     trainer = make_trainer(acting.phase("ppo"))
     torch.manual_seed(seed())
     torch.nn.init.normal_(trainer.policy.value_head[-1].weight, std=0.01)
-    sample = replace(trainer.collect(0, np.random.default_rng(seed()))[0][0][0].samples[0], value=(0.0, 1.0))
-    trainer.learner.accumulate(trainer.objective.terms([sample], [sample]))
+    sample = replace(trainer.rollouts.collect(0, np.random.default_rng(seed()))[0][0].samples[0], value=(0.0, 1.0))
+    trainer.objective.loss([sample], trainer.objective.totals([sample])).loss.backward()
     model = trainer.policy.network.model
     assert not model.lm_head.weight.grad.any()
     assert model.model.vision_tower.embeddings.patch_embedding.weight.grad.any()
@@ -142,10 +138,10 @@ def test_each_method_updates_an_action_policy(method, tmp_path, monkeypatch):
 def test_replay_repeats_a_prefix_of_actions_and_trains_only_on_the_rest(make_trainer):
     explore = {"probability": 1, "ramp_steps": 0, "warmup_steps": 0, "revisit": True}
     trainer = make_trainer(acting.phase("rrl", 9, explore=explore))
-    failed = {each.problem.id: each for [each] in trainer.collect(0, np.random.default_rng([trainer.seed, 0]))[0]}
-    trainer.stream.taken[""] = 0
+    failed = {each.problem.id: each for [each] in trainer.rollouts.collect(0, np.random.default_rng([trainer.seed, 0]))}
+    trainer.rollouts.stream.taken[""] = 0
     assert trainer.step(0)["stored_prefixes"]
-    for [episode] in trainer.collect(1, np.random.default_rng(seed()))[0]:
+    for [episode] in trainer.rollouts.collect(1, np.random.default_rng(seed())):
         repeated = sum(turn.authors == (Author.REPLAY,) for turn in episode.turns)
         assert repeated and len(episode.samples) == len(episode.turns) - repeated
         assert np.array_equal(
@@ -180,7 +176,10 @@ def test_a_run_that_dies_in_the_middle_of_an_episode_resumes_to_the_same_weights
 def test_the_episodes_do_not_depend_on_how_many_run_at_once(make_trainer):
     def actions(concurrency):
         trainer = make_trainer(acting.phase("ppo"), GRID.model_copy(update={"concurrency": concurrency}))
-        return [[turn.tokens for turn in each.turns] for [each] in trainer.collect(0, np.random.default_rng(seed()))[0]]
+        return [
+            [turn.tokens for turn in each.turns]
+            for [each] in trainer.rollouts.collect(0, np.random.default_rng(seed()))
+        ]
 
     assert actions(3) == actions(64)
 

@@ -8,11 +8,11 @@ from explore.scripted import SUM, WRONG, ScriptedEngine, ScriptedJudge, Scripted
 from seeds import seed
 
 from nudgeflow.errors import InputError
+from nudgeflow.explore.exploration import Mentor
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES, Intervention
 from nudgeflow.explore.judges import Verdict
 from nudgeflow.explore.judges.language_model import LanguageModelJudge
 from nudgeflow.explore.judges.reference import ReferenceJudge
-from nudgeflow.explore.mentor import Mentor
 from nudgeflow.explore.steps import first_word, step_ends
 from nudgeflow.models.sample import Author
 

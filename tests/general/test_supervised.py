@@ -79,7 +79,7 @@ def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path):
         mine.data.copy_(theirs.data)
     samples = [sample for pair in PAIRS for sample in ours.samples_of(pair)]
     term, output = ours.term(samples)
-    term.loss(list(range(len(samples)))).loss.backward()
+    term.loss(term.shard.samples).loss.backward()
 
     prompts = ours.policy.chat.prompts_of(PAIRS)
     rows = [{"prompt": each.prompt, "chosen": each.solution, "rejected": each.rejected} for each in PAIRS]

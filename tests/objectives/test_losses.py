@@ -8,7 +8,7 @@ from objectives.slow_loops import LOSSES, Response, as_inputs, slope
 from seeds import seed
 
 from nudgeflow.config import parts
-from nudgeflow.objectives.base import mismatch_weights, weigh_gradient
+from nudgeflow.objectives import mismatch_weights, weigh_gradient
 from nudgeflow.objectives.losses import forward_trace, loss_function
 
 MAX_LENGTH = 12

@@ -28,7 +28,7 @@ def test_only_groups_that_failed_whole_get_corrected_copies(tmp_path, sft, probl
     with ExitStack() as resources:
         inputs = PhaseInputs(start=sft, reference=sft)
         trainer = RlTrainer(sums.job(tmp_path), phase, problems, sums.LastLineGrader(), resources, inputs)
-        groups, _ = trainer.collect(0, np.random.default_rng(seed()))
+        groups = trainer.rollouts.collect(0, np.random.default_rng(seed()))
     failed = [group for group in groups if not any(each.correct for each in group[:4])]
     assert 0 < len(failed) < len(groups)
     assert all(not each.assisted for group in groups for each in group[:4])

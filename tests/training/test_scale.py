@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sums
 import torch
@@ -14,9 +15,8 @@ from families import FAMILIES
 from safetensors.torch import load_file
 from seeds import seed
 
-from nudgeflow.algorithms import critic
+from nudgeflow.algorithms import Batch
 from nudgeflow.config.model import ModelSettings
-from nudgeflow.config.training import CriticSettings
 from nudgeflow.envs import graded_answers
 from nudgeflow.errors import InputError
 from nudgeflow.explore.collector import Collector, PlannedEpisode
@@ -26,7 +26,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.world import World
 from nudgeflow.sampling import Completion, Request, open_engine
-from nudgeflow.training import PhaseInputs
+from nudgeflow.training import PhaseInputs, critic
 from nudgeflow.training.checkpoints import Checkpoints
 from nudgeflow.training.learner import Learner
 from nudgeflow.training.policy import Policy
@@ -80,14 +80,14 @@ def test_sampling_recovers_from_running_out_of_memory(unbounded):
 def test_scoring_recovers_from_running_out_of_memory(tmp_path):
     job, samples = sums.job(tmp_path), [Sample.of(each.prompt, [50, 51]) for each in REQUESTS]
     learner = Learner(Policy(job.model, job, pick_hardware(job.compute), World()), sums.phase("grpo"), job.compute, 1)
-    expected = learner.logprobs(None, samples, 1.0)
+    expected = learner.logprobs(learner.policy, samples, 1.0)
 
     def allocate(module, inputs):
         if inputs[0].numel() > 50:
             raise torch.OutOfMemoryError
 
     learner.policy.network.model.get_input_embeddings().register_forward_pre_hook(allocate)
-    torch.testing.assert_close(learner.logprobs(None, samples, 1.0), expected)
+    torch.testing.assert_close(learner.logprobs(learner.policy, samples, 1.0), expected)
     assert learner.budget == 48
 
 
@@ -96,15 +96,15 @@ def test_ranks_get_equal_tokens_and_not_equal_counts():
     assert World(size=3).balance([5]) == [[], [0], []]
 
 
-def test_the_critic_learns_the_same_in_chunks(monkeypatch):
-    torch.manual_seed(seed())
-    features, targets = list(torch.randn(60, 8).split(6)), torch.rand(60)
+def test_the_critic_learns_the_same_in_chunks(monkeypatch, tmp_path, problems):
     values = []
     for chunk in (1000, 13):
         monkeypatch.setattr(critic, "CHUNK_TOKENS", chunk)
-        head = critic.Critic(8, CriticSettings(), seed(), torch.device("cpu"))
-        head.learn(features, torch.zeros(60), targets)
-        values.append(torch.cat(head.values(features)))
+        with ExitStack() as resources:
+            phase = sums.phase("ppo", max_new_tokens=6, truncated="grade")
+            trainer = RlTrainer(sums.job(tmp_path), phase, problems, sums.AlternatingGrader(), resources)
+            batch, _ = trainer.critic.learn(Batch(trainer.rollouts.collect(0, np.random.default_rng(seed())), 0))
+            values.append(torch.cat([each.values_T for each in trainer.critic.estimate(batch.episodes).values()]))
     torch.testing.assert_close(*values)
     assert values[0].abs().min() > 0
 
@@ -181,7 +181,7 @@ def test_stale_rollouts_are_anchored_at_the_present_weights_and_weighted(tmp_pat
     unweighted_S = -torch.cat([each.advantages_T for each in samples]) / len(weights_S)
     torch.testing.assert_close(present_S.grad.cpu() / unweighted_S, weights_S, atol=1e-5, rtol=1e-4)
     assert stale["mismatch_weight"] == pytest.approx(weights_S.mean().item(), rel=1e-4)
-    assert [group[0]["policy_version"] for group in trainer.shown.values()] == [0, 0, 1]
+    assert [group[0]["policy_version"] for group in trainer.rollouts.shown.values()] == [0, 0, 1]
     with pytest.raises(ValueError, match="correction"):
         sums.phase("grpo", max_staleness=1, mismatch="none")
 

@@ -16,7 +16,7 @@ from nudgeflow.models.sample import Sample
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.vllm import transfer
+from nudgeflow.sampling.vllm import buckets, transfer
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.training import Job
 from nudgeflow.training.policy import Policy
@@ -64,7 +64,7 @@ def test_weights_arrive_in_memory_and_a_damaged_or_partial_update_is_refused(own
         monkeypatch.setattr(policy, "stored_weights", lambda: everything[:-1])
         with pytest.raises(VllmError, match="not received"):
             engine.load_weights(policy)
-        monkeypatch.setattr(transfer, "checksum", lambda bucket: 0)
+        monkeypatch.setattr(buckets, "checksum", lambda bucket: 0)
         with pytest.raises(VllmError, match="checksum"):
             engine._senders[0].send(everything)
 

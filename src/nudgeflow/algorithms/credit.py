@@ -1,51 +1,37 @@
 """The built-in algorithms, one for each kind of `advantage` in the settings."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nudgeflow.algorithms.base import Algorithm, Batch, Estimate
-from nudgeflow.algorithms.critic import gae_of
+from nudgeflow.algorithms import Algorithm, Batch, Estimate
 from nudgeflow.config import parts
-from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.episode import Episode, Group
-from nudgeflow.models.chat import Chat
 from nudgeflow.models.sample import Sample
+from nudgeflow.models.scorer import Scorer
 from nudgeflow.objectives import advantages
 from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.system.plugins import load_plugin
 
-Logprobs = Callable[[Sequence[Sample]], list[Tensor]]  # of each sample's trained tokens, under a frozen model
-
 _HINT = "{prompt}\n\nThis is known to be right:\n{reference}\n\nNow answer in your own words."
 
 
-def make_algorithm(phase: Phase, chat: Chat, teacher: Logprobs) -> Algorithm:
-    match settings := phase.advantage:
-        case parts.GroupAdvantage():
-            return GroupBaseline(settings)
-        case parts.ControlAdvantage():
-            return ControlBaseline(settings)
-        case parts.MentorAdvantage():
-            return MentorBaseline(settings)
-        case parts.GaeAdvantage():
-            return CriticBaseline(settings)
-        case parts.TeacherAdvantage():
-            return TeacherBaseline(settings, teacher)
-        case parts.RejectionAdvantage():
-            return RejectionSampling(settings)
-        case parts.NoAdvantage():
-            return Distillation(chat, phase.shows_solution)
-        case parts.Plugin():
-            return UsersAlgorithm(settings, phase)
+class PhaseAlgorithm(Algorithm):
+    """An algorithm that builds itself from the phase's `advantage`."""
+
+    teacher: Scorer | None = None  # scores the samples, for `Batch.teacher_logprobs`
+
+    def __init__(self, context: PhaseContext) -> None:
+        self.settings: Any = context.phase.advantage
 
 
-@dataclass
-class GroupBaseline(Algorithm):
+class GroupBaseline(PhaseAlgorithm):
     """GRPO and its family: an episode is compared with the others of its problem."""
 
     settings: parts.GroupAdvantage
@@ -54,8 +40,7 @@ class GroupBaseline(Algorithm):
         return advantages.group_advantages(rewards_G, self.settings.normalise)
 
 
-@dataclass
-class ControlBaseline(Algorithm):
+class ControlBaseline(PhaseAlgorithm):
     """MInTRL: an episode is compared with those of its problem that had no help."""
 
     settings: parts.ControlAdvantage
@@ -64,8 +49,7 @@ class ControlBaseline(Algorithm):
         return advantages.control_advantages(rewards_G, _controls(group), self.settings)
 
 
-@dataclass
-class MentorBaseline(Algorithm):
+class MentorBaseline(PhaseAlgorithm):
     settings: parts.MentorAdvantage
 
     def score_group(self, rewards_G: Tensor, group: Group, step: int) -> Tensor:
@@ -76,33 +60,32 @@ def _controls(group: Group) -> Tensor:
     return torch.tensor([not episode.assisted for episode in group])
 
 
-@dataclass
-class CriticBaseline(Algorithm):
+class CriticBaseline(PhaseAlgorithm):
     """PPO: each token is compared with the critic's value before it."""
 
     settings: parts.GaeAdvantage
 
     def advantages(self, batch: Batch) -> Iterable[Tensor]:
-        advantages_BT, _, mask_BT = gae_of(batch, self.settings)
+        advantages_BT, _, mask_BT = batch.gae(self.settings)
         return advantages.whiten(advantages_BT, mask_BT)[mask_BT].split(mask_BT.sum(1).tolist())
 
 
-@dataclass
-class TeacherBaseline(Algorithm):
+class TeacherBaseline(PhaseAlgorithm):
     """On-policy distillation: a token is good if the teacher finds it likelier than the policy did."""
 
     settings: parts.TeacherAdvantage
-    teacher: Logprobs
+
+    def __init__(self, context: PhaseContext) -> None:
+        super().__init__(context)
+        self.teacher = context.load_teacher()
 
     def advantages(self, batch: Batch) -> Iterable[Tensor]:
-        samples = [sample for episode in batch.episodes for sample in episode.samples]
-        teacher_S, own_S = torch.cat(self.teacher(samples)), torch.cat([sample.sampled_T for sample in samples])
+        teacher_S, own_S = torch.cat([*batch.teacher_logprobs]), torch.cat([each.sampled_T for each in batch.samples])
         advantages_S = advantages.teacher_advantages(teacher_S, own_S, self.settings.limit)
         return advantages_S.split([episode.length for episode in batch.episodes])
 
 
-@dataclass
-class RejectionSampling(Algorithm):
+class RejectionSampling(PhaseAlgorithm):
     """Keeps each problem's good episodes, each wording once, and forgets the others."""
 
     settings: parts.RejectionAdvantage
@@ -120,12 +103,12 @@ class RejectionSampling(Algorithm):
         return sorted(distinct.values(), key=lambda each: -each.reward)[: self.settings.keep]
 
 
-@dataclass
-class Distillation(Algorithm):
+class Distillation(PhaseAlgorithm):
     """OPSD: no advantage, as the loss follows a teacher, which may be shown the solution."""
 
-    chat: Chat
-    show_solution: bool
+    def __init__(self, context: PhaseContext) -> None:
+        self.chat, loss = context.chat, context.phase.loss
+        self.show_solution = isinstance(loss, parts.DistillLoss) and loss.show_solution
 
     def score_group(self, rewards_G: Tensor, group: Group, step: int) -> Tensor:
         return torch.zeros_like(rewards_G)
@@ -145,11 +128,13 @@ class Distillation(Algorithm):
         return view if len(view.tokens) <= (self.chat.context_length or math.inf) else None
 
 
-class UsersAlgorithm(Algorithm):
+class UsersAlgorithm(PhaseAlgorithm):
     """Checks the advantages of an algorithm that the settings name, since a wrong shape might train without a fault."""
 
-    def __init__(self, settings: parts.Plugin, phase: Phase) -> None:
-        self.path, self.by_token = settings.path, not phase.needs_one_advantage_a_response
+    def __init__(self, context: PhaseContext) -> None:
+        settings = context.phase.advantage
+        assert isinstance(settings, parts.Plugin)
+        self.path, self.by_token = settings.path, not context.phase.needs_one_advantage_a_response
         try:
             self.algorithm = load_plugin(settings.path)(**settings.options)
         except TypeError as error:
@@ -167,3 +152,15 @@ class UsersAlgorithm(Algorithm):
     def _fits(self, advantage: Tensor, episode: Episode) -> bool:
         shapes = [(), (episode.length,)] if self.by_token else [()]
         return advantage.shape in shapes and bool(advantage.isfinite().all())
+
+
+ALGORITHMS: dict[str, type[PhaseAlgorithm]] = {
+    "group": GroupBaseline,
+    "control": ControlBaseline,
+    "mentor": MentorBaseline,
+    "gae": CriticBaseline,
+    "teacher": TeacherBaseline,
+    "rejection": RejectionSampling,
+    "none": Distillation,
+    "custom": UsersAlgorithm,
+}

@@ -65,16 +65,15 @@ class Collector:
 
     def collect(self, groups: Sequence[Sequence[PlannedEpisode]]) -> list[Group]:
         """Each engine's rank runs a portion of the episodes. Rank 0 gets them all, and the others none."""
-        attempts = [attempt for group in groups for attempt in group]
+        planned = [each for group in groups for each in group]
         engine, place = divmod(self.world.rank, self.ranks_per_engine)
-        own = [] if place else World(engine, -(-self.world.size // self.ranks_per_engine)).portion(attempts)
+        engines = math.ceil(self.world.size / self.ranks_per_engine)
+        own = [] if place else planned[len(planned) * engine // engines : len(planned) * (engine + 1) // engines]
         size = getattr(self.env, "concurrency", None) or len(own) or 1
         waves = (own[start : start + size] for start in range(0, len(own), size))
-        parts = self.world.to_main(
-            [turns for wave in waves for turns in run_together(list(map(self._run, wave)), self.streaming)]
-        )
-        episodes = itertools.chain.from_iterable(parts)
-        return [[_episode(each, next(episodes)) for each in group] for group in groups] if parts else []
+        played = [turns for wave in waves for turns in run_together(list(map(self._run, wave)), self.streaming)]
+        episodes = iter(self.world.concatenate(played))
+        return [[_episode(each, next(episodes)) for each in group] for group in groups] if self.world.is_main else []
 
     def collect_until(self, plan: Planner, rounds: int, wanted: int, counts: Callable[[Group], bool]) -> list[Group]:
         """The groups of as many rounds as it takes until `wanted` of them count."""
@@ -82,8 +81,8 @@ class Collector:
             return run_together([self._refill_early(plan, rounds, wanted, counts)], eager=True)[0]
         groups, planned = list[Group](), 0
         for _ in range(rounds):
-            groups += self.collect(attempts := plan(planned))
-            planned += len(attempts)
+            groups += self.collect(this_round := plan(planned))
+            planned += len(this_round)
             if self.world.from_main(sum(map(counts, groups)) >= wanted):
                 break
         return groups
@@ -103,24 +102,24 @@ class Collector:
                 break
         return await asyncio.gather(*tasks)
 
-    async def _run_group(self, attempts: Sequence[PlannedEpisode]) -> Group:
-        return list(map(_episode, attempts, await asyncio.gather(*map(self._run, attempts))))
+    async def _run_group(self, group: Sequence[PlannedEpisode]) -> Group:
+        return list(map(_episode, group, await asyncio.gather(*map(self._run, group))))
 
-    async def _run(self, attempt: PlannedEpisode) -> tuple[Turn, ...]:
+    async def _run(self, planned: PlannedEpisode) -> tuple[Turn, ...]:
         env = self.env(self.chat)
         try:
-            return await self._take_turns(attempt, env)
+            return await self._take_turns(planned, env)
         finally:
             if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
                 await closing
 
-    async def _take_turns(self, attempt: PlannedEpisode, env: Env) -> tuple[Turn, ...]:
+    async def _take_turns(self, planned: PlannedEpisode, env: Env) -> tuple[Turn, ...]:
         turns, history = list[Turn](), tuple[str, ...]()
-        seen = _observation(await env.reset(attempt.problem, attempt.env_seed))
+        seen = _observation(await env.reset(planned.problem, planned.env_seed))
         for index in itertools.count():
-            limit, seed = self.chat.room(len(seen.tokens), self.max_new_tokens), attempt.seed + (index << 32)
+            limit, seed = self.chat.room(len(seen.tokens), self.max_new_tokens), planned.seed + (index << 32)
             blank = Turn(seen.tokens, limit, self.sampler.version, seed, frame=seen.frame, history=history)
-            turn = await attempt.act(blank, self._write)
+            turn = await planned.act(blank, self._write)
             response = Response.of(self.chat, seen.tokens, turn.tokens, turn.finished)
             if lost := forfeit(response, self.truncated):
                 step = Step(lost, truncated=response.truncated)
@@ -146,5 +145,5 @@ def _observation(given: Tokens | Observation | None) -> Observation:
     return given if isinstance(given, Observation) else Observation(tuple(given or ()))
 
 
-def _episode(attempt: PlannedEpisode, turns: tuple[Turn, ...]) -> Episode:
-    return Episode(attempt.problem, turns, attempt.assisted)
+def _episode(planned: PlannedEpisode, turns: tuple[Turn, ...]) -> Episode:
+    return Episode(planned.problem, turns, planned.assisted)

@@ -3,30 +3,55 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from nudgeflow.config.parts import InterventionExplore
+from nudgeflow.config.parts import InterventionExplore, Plugin
 from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.explore.collector import Continue, PlannedEpisode
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.episode import Group, Review, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.judges import Case, Judge, Verdict
+from nudgeflow.explore.judges.language_model import LanguageModelJudge
+from nudgeflow.explore.judges.reference import ReferenceJudge
+from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.explore.metrics import rescue_metrics
 from nudgeflow.explore.steps import first_word, step_ends
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.models.sample import Author
 from nudgeflow.problem import Problem
-from nudgeflow.sampling import Completion
+from nudgeflow.sampling import Completion, Engine
 from nudgeflow.system.batching import Batched
+from nudgeflow.system.plugins import load_plugin
 
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
+
+
+def users_judge(settings: Plugin, context: PhaseContext) -> Judge:
+    try:
+        judge: Judge = load_plugin(settings.path)(**settings.options)
+    except TypeError as error:
+        raise InputError(f"The judge {settings.path} must be a class that takes its options: {error}.") from error
+    if not callable(getattr(judge, "review", None)):
+        raise InputError(f"The judge {settings.path} has no `review(cases)` method. Add one that returns Verdicts.")
+    return judge
+
+
+JUDGES: dict[str, Callable[[Any, PhaseContext], Judge]] = {
+    "reference": ReferenceJudge.build,
+    "teacher": TeacherJudge.build,
+    "llm": LanguageModelJudge.build,
+    "self": LanguageModelJudge.build,
+    "custom": users_judge,
+}
 
 
 class Intervention(Exploration):
@@ -36,8 +61,14 @@ class Intervention(Exploration):
         self.state = {"review_rate": 1.0, "accepted": {}}
         self._review = Batched(self._review_all, key=lambda case: case.key)  # the episodes of a group often agree
 
+    @classmethod
+    def build(cls, context: PhaseContext, engine: Engine) -> Exploration:
+        settings = context.phase.explore
+        assert isinstance(settings, InterventionExplore)
+        return cls(context.phase, context.chat, settings, JUDGES[settings.judge.kind](settings.judge, context))
+
     def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
-        def attempt(problem: Problem, assisted: bool) -> PlannedEpisode:
+        def planned(problem: Problem, assisted: bool) -> PlannedEpisode:
             watched = assisted and rng.random() < self.state["review_rate"]
             return PlannedEpisode(
                 problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted
@@ -47,11 +78,11 @@ class Intervention(Exploration):
             return super().plan(problems, step, rng)
         size = self.phase.group_size
         controls = size - self.settings.mixed_count(size)
-        return [[attempt(problem, member >= controls) for member in range(size)] for problem in problems]
+        return [[planned(problem, member >= controls) for member in range(size)] for problem in problems]
 
     def follow_up(self, groups: Sequence[Group], rng: np.random.Generator) -> dict[int, list[Turn]]:
         chosen = {}
-        for place, group in enumerate(groups):
+        for place, group in enumerate(groups if self.settings.only_failed else ()):
             if not graded([group]) or any(each.correct for each in group) or rng.random() >= self.state["review_rate"]:
                 continue
             distinct = {each.turns[0].tokens: each.turns[0] for each in group if each.earned is not None}

@@ -13,6 +13,7 @@ from torch import Tensor
 from nudgeflow.config.parts import ReplayExplore
 from nudgeflow.config.training import Phase
 from nudgeflow.explore.collector import Continue, PlannedEpisode
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.episode import Episode, Group, Turn, graded
 from nudgeflow.explore.exploration import Exploration
 from nudgeflow.explore.intervention import ACCEPTED_PREFIXES
@@ -22,6 +23,7 @@ from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.sample import Author
 from nudgeflow.models.targets import target
 from nudgeflow.problem import Problem
+from nudgeflow.sampling import Engine
 
 
 class StoredPrefix(TypedDict):
@@ -66,6 +68,8 @@ class ReplayBuffer:
 
 
 class Replay(Exploration):
+    repeats_starts = True  # or a stored prefix would not lead to its state
+
     def __init__(self, phase: Phase, chat: Chat, settings: ReplayExplore, problems: Sequence[Problem]) -> None:
         super().__init__(phase)
         self.chat, self.settings, self.needs_values = chat, settings, settings.select == "value"
@@ -73,6 +77,14 @@ class Replay(Exploration):
         epoch = math.ceil(len(problems) / phase.prompts_per_step)
         self.ramp_steps = epoch if settings.ramp_steps is None else settings.ramp_steps
         self.warmup_steps = phase.steps // 10 if settings.warmup_steps is None else settings.warmup_steps
+
+    @classmethod
+    def build(cls, context: PhaseContext, engine: Engine) -> Exploration:
+        assert isinstance(context.phase.explore, ReplayExplore)
+        replay = cls(context.phase, context.chat, context.phase.explore, context.problems)
+        if context.previous_output:
+            replay.load_previous(context.previous_output)
+        return replay
 
     @property
     def buffer(self) -> ReplayBuffer:

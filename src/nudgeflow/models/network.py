@@ -1,8 +1,4 @@
-"""Any causal LM of transformers, as a trunk that gives features and a head that gives logits.
-
-The mask is what plain transformers applies. The `sliding_window` argument of an attention call is not: some models
-leave it out, and some pass one that their mask ignores.
-"""
+"""Any causal LM of transformers, as a trunk that gives features and a head that gives logits."""
 
 import logging
 import math
@@ -67,6 +63,7 @@ def _rule_as_mask(*, mask_function: MaskRule, **_: Any) -> MaskRule:
 def _note_window(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: MaskRule | None, **_: Any
 ) -> tuple[Tensor, None]:
+    """From the mask, which is what transformers applies. Some models pass a `sliding_window` that it ignores."""
     module.masked_window = None if attention_mask is None else _window(attention_mask, query.device)
     return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 
@@ -213,7 +210,7 @@ class Network(nn.Module):
         if found := [name for name in _BEYOND_THE_PROBE if getattr(self.config, name, None)]:
             return f"its attention depends on the sequence's length ({found[0]})"
         try:
-            self.config._attn_implementation = IMPLEMENTATION
+            self.config._attn_implementation = WINDOW_PROBE
             self.trunk(self.tensor(_PROBE[0])[None])
             self.config._attn_implementation = IMPLEMENTATION
             if self._matches(self._probe_tree(), expected):

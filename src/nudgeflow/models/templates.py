@@ -64,10 +64,6 @@ def without_prompt(chat_template: str) -> str:
     return before + rest.partition(END)[2]
 
 
-def has_prompt(chat_template: str) -> bool:
-    return START in chat_template
-
-
 def _literal(text: str) -> str:
     """A Jinja string. No text in it can pass for the end marker."""
     return json.dumps(text, ensure_ascii=False).replace("#}", "\\u0023}")

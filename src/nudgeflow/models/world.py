@@ -1,6 +1,6 @@
 """The ranks of a torchrun job, and how they exchange Python values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import accumulate
@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 PATIENCE = timedelta(hours=2)  # long enough for another rank's rollouts
 
@@ -47,12 +46,12 @@ class World:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def to_main(self, value: Item) -> list[Item]:
-        """Every rank's value on rank 0, and nothing on the others."""
-        values: list[Any] = [value] * self.size if self.is_main else []
+    def concatenate(self, items: list[Item]) -> list[Item]:
+        """On rank 0, the items of all ranks in their order. The other ranks get none."""
+        parts: list[Any] = [items] * self.size if self.is_main else []
         if self.size > 1:
-            dist.gather_object(value, values or None, 0, self.group)
-        return values
+            dist.gather_object(items, parts or None, 0, self.group)
+        return [item for part in parts for item in part]
 
     def from_main(self, value: Item) -> Item:
         box = [value]
@@ -60,20 +59,15 @@ class World:
             dist.broadcast_object_list(box, 0, self.group)
         return box[0]
 
-    def scatter(self, parts: Sequence[Any]) -> Any:
+    def scatter(self, parts: Sequence[Item]) -> Item:
         """This rank's one of the parts that rank 0 gives."""
-        box = [parts[0] if self.is_main else None]
+        box: list[Any] = [parts[0] if self.is_main else None]
         if self.size > 1:
             dist.scatter_object_list(box, list(parts) if self.is_main else None, 0, self.group)
         return box[0]
 
     def barrier(self) -> None:
         self.gather(None)
-
-    def portion(self, items: Sequence[Item], rank: int | None = None) -> Sequence[Item]:
-        """A rank's run of neighbouring items, which keeps a group together where it can."""
-        rank = self.rank if rank is None else rank
-        return items[len(items) * rank // self.size : len(items) * (rank + 1) // self.size]
 
     def balance(self, costs: Sequence[int]) -> list[list[int]]:
         """Each rank's run of neighbouring indices. No run's cost is further from an equal share than one item's."""
@@ -82,8 +76,3 @@ class World:
         for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
             runs[min(int((end - cost / 2) * self.size / total), self.size - 1)].append(index)
         return runs
-
-    def share(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-        """`work(items)`, with each rank doing its portion."""
-        own = self.portion(items)
-        return [result for part in self.gather(work(own) if own else []) for result in part]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nudgeflow.config.parts import AnnealedGuidance, DistillLoss, Guidance, KlPenaltyGuidance
-from nudgeflow.objectives.base import LossInputs, LossOutput
+from nudgeflow.objectives import LossInputs, LossOutput
 
 
 def guidance_coefficient(settings: Guidance, step: int, steps: int) -> float:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ from nudgeflow.config.parts import (
     TicLoss,
 )
 from nudgeflow.errors import InputError
+from nudgeflow.objectives import Averaging, LossInputs, LossOutput, Totals
 from nudgeflow.objectives.advantages import discounted_sums
-from nudgeflow.objectives.base import Averaging, LossInputs, LossOutput, Totals
 from nudgeflow.objectives.guidance import distill_loss
 from nudgeflow.system.plugins import load_plugin
 
@@ -164,7 +165,7 @@ def dpo_loss(logprobs_P2: Tensor, reference_P2: Tensor, settings: DpoLoss) -> Lo
     )
 
 
-LOSSES: dict[str, Callable[[LossInputs, Any], LossOutput]] = {
+LOSSES: dict[str, Callable[..., LossOutput]] = {
     "clip": clip_loss,
     "gspo": gspo_loss,
     "fipo": fipo_loss,
@@ -180,7 +181,7 @@ LOSSES: dict[str, Callable[[LossInputs, Any], LossOutput]] = {
 def loss_function(settings: Loss) -> LossFunction:
     if isinstance(settings, CustomLoss):
         return _users_loss(settings)
-    return lambda batch: LOSSES[settings.kind](batch, settings)
+    return partial(LOSSES[settings.kind], settings=settings)
 
 
 def loss_reduction(settings: Loss, device: torch.device) -> Averaging:

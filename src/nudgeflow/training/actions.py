@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nudgeflow.algorithms import Algorithm, Batch
-from nudgeflow.config.training import Phase
+from nudgeflow.algorithms import Batch
 from nudgeflow.explore.episode import Episode, Turn
 from nudgeflow.models.sample import Author, Sample
 from nudgeflow.objectives import LossOutput, Totals
 from nudgeflow.objectives.advantages import step_gae, value_loss, whiten
+from nudgeflow.training.critic import ValueEstimator
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.objective import Objective
-from nudgeflow.training.team import Team
+from nudgeflow.training.rl import RlTrainer
 
 
 class ActionObjective(Objective):
@@ -24,17 +24,17 @@ class ActionObjective(Objective):
     def gives_gradient(self, sample: Sample, first_update: bool) -> bool:
         return sample.value is not None or super().gives_gradient(sample, first_update)
 
-    def totals(self, everything: Sequence[Sample]) -> Totals:
-        return Totals(len(everything), len(everything), 1)
+    def totals(self, samples: Sequence[Sample]) -> Totals:
+        return Totals(len(samples), len(samples), 1)
 
-    def _loss(self, samples: list[Sample], totals: Totals) -> LossOutput:
-        wanted, length = self.loss.divergences(samples) | self.guidance.divergences(samples), len(samples[0])
+    def loss(self, samples: list[Sample], totals: Totals) -> LossOutput:
+        wanted, length = self.policy_loss.divergences(samples) | self.guidance.divergences(samples), len(samples[0])
         scores = self.policy(samples, self.phase.temperature, list(wanted.values()), features=bool(samples[0].value))
         measured = dict(zip(wanted, scores.divergences, strict=True))
         taught_B = measured["teacher"].view(-1, length).mean(1) if "teacher" in measured else None
         actions = samples if length == 1 else list(map(_as_one_token, samples))
         batch, metrics = self._loss_inputs(actions, totals, scores.logprobs_S.view(-1, length).sum(1), taught_B)
-        output = self.loss.function(batch)
+        output = self.policy_loss.function(batch)
         loss, metrics = output.loss, metrics | output.metrics | {"sampler_gap": metrics["sampler_gap"] / length}
         if (kl_S := self.guidance.penalty(samples, scores.logprobs_S, measured)) is not None:
             loss = loss + self.guidance.coefficient * kl_S.sum() / (length * totals.responses)
@@ -48,50 +48,49 @@ class ActionObjective(Objective):
         return LossOutput(loss, metrics)
 
 
-def action_samples(
-    batch: Batch, algorithm: Algorithm, team: Team, rng: np.random.Generator
-) -> tuple[list[list[Sample]], Metrics]:
-    """Each action by itself and in a random order, so that every update mixes episodes."""
-    phase: Phase = team.phase
-    metrics: Metrics = {}
-    if phase.advantage.kind == "gae":
-        samples = [sample for episode in batch.episodes for sample in episode.samples]
-    else:
-        samples = [sample for group in algorithm.samples(batch) for sample in group]
-    if batch.estimates:
-        advantages_S, values_S, old = _advantages(batch, team)
-        targets_S = advantages_S + values_S
-        if len(targets_S) > 1 and targets_S.var() > 0:
-            metrics["explained_variance"] = (1 - advantages_S.var() / targets_S.var()).item()
-        whitened_ST = whiten(advantages_S, torch.ones_like(values_S, dtype=torch.bool))[:, None].expand(-1, len(old[0]))
-        frames = [sample.frame for episode in batch.episodes for sample in episode.samples]
-        known = dict(
-            zip(frames, zip(whitened_ST, old, values_S.tolist(), targets_S.tolist(), strict=True), strict=True)
-        )
-        samples = [_with_values(sample, *known[sample.frame], phase.advantage.kind == "gae") for sample in samples]
-    return [[samples[index]] for index in rng.permutation(len(samples))], metrics
+class ActionTrainer(RlTrainer):
+    objective_class = ActionObjective
+    critic_class = ValueEstimator
+
+    def advantages(self, batch: Batch) -> tuple[list[list[Sample]], Metrics]:
+        """Each action by itself and in a random order, so that every update mixes episodes."""
+        uses_gae, metrics = self.phase.advantage.kind == "gae", {}
+        samples = batch.samples if uses_gae else [each for group in self.algorithm.samples(batch) for each in group]
+        if self.critic and (found := _step_advantages(batch, self.critic)):
+            advantages_S, values_S, old = found
+            targets_S = advantages_S + values_S
+            if len(targets_S) > 1 and targets_S.var() > 0:
+                metrics["explained_variance"] = (1 - advantages_S.var() / targets_S.var()).item()
+            whitened_S = whiten(advantages_S, torch.ones_like(values_S, dtype=torch.bool))
+            rows = zip(
+                whitened_S[:, None].expand(-1, len(old[0])), old, values_S.tolist(), targets_S.tolist(), strict=True
+            )
+            known = dict(zip((sample.frame for sample in batch.samples), rows, strict=True))
+            samples = [_with_values(sample, *known[sample.frame], uses_gae) for sample in samples]
+        order = np.random.default_rng([self.seed, batch.step, 2]).permutation(len(samples))
+        return [[samples[index]] for index in order], metrics
 
 
 def _with_values(sample: Sample, gae_T: Tensor, old_T: Tensor, value: float, target: float, uses_gae: bool) -> Sample:
     return replace(sample, advantages_T=gae_T if uses_gae else sample.advantages_T, old_T=old_T, value=(value, target))
 
 
-def _advantages(batch: Batch, team: Team) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Each action's advantage, value and log-probabilities. A truncated episode is bootstrapped."""
+def _step_advantages(batch: Batch, critic: ValueEstimator) -> tuple[Tensor, Tensor, list[Tensor]] | None:
+    """Each action's advantage, value and log-probabilities, on rank 0. A truncated episode is bootstrapped."""
     cut = {
         each: _one_step_more(each) for each in batch.episodes if each.turns[-1].truncated and each.turns[-1].last_seen
     }
-    beyond = team.estimate(list(cut.values()))
+    beyond = critic.estimate(list(cut.values()))
     advantages, values, old = list[float](), list[float](), list[Tensor]()
     for episode in batch.episodes:
         estimate, length = batch.estimates[episode], len(episode.samples[0])
         own = estimate.values_T[::length].tolist()
         rewards = [turn.grade.reward or 0.0 for turn in episode.turns[-len(own) :] if turn.grade]
         last = beyond[cut[episode]].values_T[0].item() if episode in cut else 0.0
-        advantages += step_gae(rewards, own, last, team.phase.discounts)
+        advantages += step_gae(rewards, own, last, critic.discounts)
         values += own
         old += estimate.logprobs_T.split(length)
-    return torch.tensor(advantages), torch.tensor(values), old
+    return (torch.tensor(advantages), torch.tensor(values), old) if old else None
 
 
 def _one_step_more(episode: Episode) -> Episode:

@@ -201,7 +201,7 @@ class Checkpoints:
         try:
             write_tensors(tensors, draft, self.world)
             own = {file.name: _checksum(file) for file in files_written(draft, self.world)}
-            checksums = {name: value for part in self.world.to_main(own) for name, value in part.items()}
+            checksums = dict(self.world.concatenate(list(own.items())))
             if self.world.is_main:
                 self._publish(draft, step, state, checksums)
         except Exception:

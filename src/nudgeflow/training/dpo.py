@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,19 +85,21 @@ class DpoTrainer:
         A pair may be split between micro-batches or ranks. So a first pass finds the loss's slope in each reply's
         log-probability, and the term weighs each reply by its slope.
         """
-        logprobs_P2, reference_P2 = (
-            torch.stack([each.sum() for each in self.learner.logprobs(model, samples, 1.0)]).view(-1, 2)
-            for model in (None, self.reference)
-        )
+        logprobs = [self.learner.logprobs(model, samples, 1.0) for model in (self.policy, self.reference)]
+        sums = self.policy.world.from_main([[each.sum() for each in of_model] for of_model in logprobs])
+        logprobs_P2, reference_P2 = (torch.stack(each).view(-1, 2) for each in sums)
         output = dpo_loss(logprobs_P2.requires_grad_(), reference_P2, self.settings)
         slopes = torch.autograd.grad(output.loss, logprobs_P2)[0].flatten()
+        weighted = [
+            replace(each, advantages_T=-slope.repeat(len(each))) for each, slope in zip(samples, slopes, strict=True)
+        ]
+        return Term(self.learner.scatter(weighted), self._weighted_loss), output
 
-        def loss(chosen: list[int]) -> LossOutput:
-            logprobs_S = self.policy([samples[index] for index in chosen], 1.0).logprobs_S
-            slopes_S = slopes[chosen].repeat_interleave(torch.tensor([len(samples[index]) for index in chosen]))
-            return LossOutput((slopes_S.to(logprobs_S.device) * logprobs_S).sum())
-
-        return Term(samples, loss), output
+    def _weighted_loss(self, samples: list[Sample]) -> LossOutput:
+        logprobs_S = self.policy(samples, 1.0).logprobs_S
+        return LossOutput(
+            -(torch.cat([each.advantages_T for each in samples]).to(logprobs_S.device) * logprobs_S).sum()
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors()

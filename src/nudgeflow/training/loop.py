@@ -1,8 +1,4 @@
-"""The one loop: step, report, checkpoint. On SIGTERM it saves without waiting for the step under way.
-
-Until a step's first update, the tensors are those that it began with. So a second thread can save them, with a copy of
-the other state, while the step goes on sampling. A step that has begun to update is finished first.
-"""
+"""The one loop: step, report, checkpoint. SFT, DPO, every RL phase and the reward model run on it."""
 
 import json
 import signal
@@ -44,7 +40,11 @@ COUNTS = (
 
 
 class Preemption:
-    """Enter it on the main thread of every rank, once the checkpoint of `step` is restored."""
+    """Saves the work so far on SIGTERM. Enter it on each rank's main thread, once `step`'s checkpoint is restored.
+
+    Until a step's first update, the tensors are those that it began with. So a second thread can save them, with a
+    copy of the other state, while the step goes on sampling. A step that has begun to update is finished first.
+    """
 
     def __init__(self, checkpoints: Checkpoints, world: World, step: int) -> None:
         self._checkpoints, self._world, self._saved_step = checkpoints, world, step

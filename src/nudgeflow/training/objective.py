@@ -2,66 +2,98 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nudgeflow.algorithms.guidance import GUIDANCE
-from nudgeflow.algorithms.policy_loss import make_policy_loss
-from nudgeflow.config.training import Phase
-from nudgeflow.explore.stream import Stream
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.models.sample import Author, Sample
-from nudgeflow.models.scorer import Scorer
-from nudgeflow.objectives import LossInputs, LossOutput, Totals
-from nudgeflow.objectives.base import mismatch_weights, weigh_gradient
-from nudgeflow.objectives.losses import loss_reduction
-from nudgeflow.training.learner import Share, Term, imitation
-from nudgeflow.training.policy import Policy
+from nudgeflow.models.scorer import Divergence
+from nudgeflow.objectives import LossInputs, LossOutput, Totals, mismatch_weights, weigh_gradient
+from nudgeflow.objectives.guidance import jensen_shannon
+from nudgeflow.objectives.losses import loss_function, loss_reduction
+from nudgeflow.training.learner import Learner, Shard, Term
+
+
+class PolicyLoss:
+    """A loss of objectives/losses.py, with what it needs besides advantages. Most scale with the advantage."""
+
+    def __init__(self, context: PhaseContext) -> None:
+        self.settings: Any = context.phase.loss
+        self.function = loss_function(self.settings)
+
+    def acts_without_advantage(self, sample: Sample, first_update: bool) -> bool:
+        """Whether a sample gives a gradient even if its advantages are all zero."""
+        return False
+
+    def divergences(self, samples: Sequence[Sample]) -> dict[str, Divergence]:
+        return {}
+
+
+class RegressionLoss(PolicyLoss):
+    def acts_without_advantage(self, sample: Sample, first_update: bool) -> bool:
+        """It also pulls a log-ratio back to zero."""
+        return not first_update or (sample.corrected and self.settings.anchor == "const")
+
+
+class DistillationLoss(PolicyLoss):
+    def __init__(self, context: PhaseContext) -> None:
+        super().__init__(context)
+        self.teacher = context.load_teacher(self.settings.show_solution)
+
+    def acts_without_advantage(self, sample: Sample, first_update: bool) -> bool:
+        return True
+
+    def divergences(self, samples: Sequence[Sample]) -> dict[str, Divergence]:
+        measure = partial(jensen_shannon, teacher_share=self.settings.teacher_share)
+        return {"teacher": Divergence(self.teacher, [each.teacher_view or each for each in samples], measure)}
+
+
+class UsersLoss(PolicyLoss):
+    def acts_without_advantage(self, sample: Sample, first_update: bool) -> bool:
+        return not self.settings.scales_with_advantage
+
+
+POLICY_LOSSES = {"regression": RegressionLoss, "distill": DistillationLoss, "custom": UsersLoss}
 
 
 class Objective:
     """Scores samples with the policy, and hands the trained positions to the loss as one padded row for each."""
 
-    def __init__(
-        self, phase: Phase, policy: Policy, teacher: Scorer | None, reference: Scorer | None, solved: Stream | None
-    ) -> None:
-        self.phase, self.policy = phase, policy
-        self.loss = make_policy_loss(phase.loss, teacher)
-        self.guidance = GUIDANCE[phase.guidance.kind](phase, reference, solved)
-        self.guided = reference is not None or solved is not None
-        self.reduction = loss_reduction(phase.loss, policy.hardware.device) if self.guided else "token"
-
-    def begin(self, step: int) -> None:
-        self.guidance.begin(step)
+    def __init__(self, context: PhaseContext, learner: Learner) -> None:
+        self.phase, self.learner, self.policy = context.phase, learner, learner.policy
+        self.policy_loss = POLICY_LOSSES.get(self.phase.loss.kind, PolicyLoss)(context)
+        self.guidance = GUIDANCE[self.phase.guidance.kind](context)
+        is_guided = self.phase.guidance.kind != "none"
+        self.reduction = loss_reduction(self.phase.loss, context.hardware.device) if is_guided else "token"
 
     def gives_gradient(self, sample: Sample, first_update: bool) -> bool:
         if sample.advantages_T.any() or self.guidance.reference is not None or not self.phase.skip_zero_advantage:
             return True
-        return self.loss.acts_without_advantage(sample, first_update)
+        return self.policy_loss.acts_without_advantage(sample, first_update)
 
-    def terms(self, everything: Sequence[Sample], useful: Sequence[Sample]) -> list[Term]:
-        """Skipped samples count in the denominators, so that skipping them changes nothing."""
-        return self.terms_of(Share(useful, None), self.totals(everything))
+    def totals(self, samples: Sequence[Sample]) -> Totals:
+        """The loss's denominators. Samples without a gradient count too, so that skipping them changes nothing."""
+        return Totals(len(samples), sum(map(len, samples)), self.phase.max_new_tokens)
 
-    def totals(self, everything: Sequence[Sample]) -> Totals:
-        return Totals(len(everything), sum(map(len, everything)), self.phase.max_new_tokens)
-
-    def terms_of(self, share: Share, totals: Totals) -> list[Term]:
-        useful = share.samples
-        terms = [Term(useful, lambda chosen: self._loss([useful[index] for index in chosen], totals), share.own)]
-        if demonstrations := self.guidance.demonstrations(self.policy.chat):
+    def terms(self, shard: Shard, totals: Totals) -> list[Term]:
+        """What one optimiser step adds up. Every rank has the same number of them."""
+        terms = [Term(shard, partial(self.loss, totals=totals))] if shard.padding else []
+        if totals.responses and (demonstrations := self.guidance.demonstrations()):
             # They are a batch of their own, so their mean is scaled as the policy loss's mean is.
             mean_length = totals.tokens / totals.responses
             scale = {"sum": mean_length, "max-length": mean_length / totals.max_length}.get(self.reduction, 1)
-            terms.append(imitation(self.policy, demonstrations, self.guidance.coefficient * scale))
-        return [term for term in terms if term.samples]
+            terms.append(self.learner.imitation(demonstrations, self.guidance.coefficient * scale))
+        return terms
 
-    def _loss(self, samples: list[Sample], totals: Totals) -> LossOutput:
-        wanted = self.loss.divergences(samples) | self.guidance.divergences(samples)
+    def loss(self, samples: list[Sample], totals: Totals) -> LossOutput:
+        wanted = self.policy_loss.divergences(samples) | self.guidance.divergences(samples)
         scores = self.policy(samples, self.phase.temperature, list(wanted.values()))
         measured = dict(zip(wanted, scores.divergences, strict=True))
         batch, diagnostics = self._loss_inputs(samples, totals, scores.logprobs_S, measured.get("teacher"))
-        output = self.loss.function(batch)
+        output = self.policy_loss.function(batch)
         metrics = diagnostics | output.metrics | {"sampler_gap": diagnostics["sampler_gap"]}  # it guards the run
         if (kl_S := self.guidance.penalty(samples, scores.logprobs_S, measured)) is None:
             return LossOutput(output.loss, metrics)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nudgeflow.algorithms.critic import value_head
 from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.models.actions import network_for
@@ -31,12 +30,24 @@ from nudgeflow.training.lora import (
     write_adapter,
 )
 
+VALUE_WIDTH = 128
+
+
+def value_head(feature_size: int, seed: int) -> nn.Sequential:
+    """It starts at zero."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        hidden, output = nn.Linear(feature_size, VALUE_WIDTH), nn.Linear(VALUE_WIDTH, 1)
+    nn.init.zeros_(output.weight)
+    nn.init.zeros_(output.bias)
+    return nn.Sequential(nn.LayerNorm(feature_size), hidden, nn.GELU(), output)
+
 
 class Policy(Scorer):
     """The scorer whose weights are trained. Engines and exports get them from here, as a plain model's."""
 
     def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World, values: bool = False) -> None:
-        """With `values` it has a value head, whose output is what `forward` gives as features."""
+        """With `values`, an action policy has a value head, whose output is what `forward` gives as features."""
         lora, sees = job.model.lora, isinstance(start, ActionModel)
         # Under adapters the model is frozen, and needs no more digits than its files have.
         dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
@@ -55,7 +66,7 @@ class Policy(Scorer):
         for parameter in () if sees else slots_of(set(model.modules()) - language_modules(model)).values():
             parameter.requires_grad_(False)  # text gives a vision tower no gradient
         self.adapted = add_adapters(model, lora, job.seed, vision=sees) if lora else {}
-        self.value_head = value_head(network.feature_size, job.seed).to(hardware.device) if values else None
+        self.value_head = value_head(network.feature_size, job.seed).to(hardware.device) if values and sees else None
         blocks = blocks_of(model)
         if job.compute.compile:
             _compile(blocks)

@@ -24,7 +24,7 @@ from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import FROM_BASE, Job, Metrics, PhaseInputs
-from nudgeflow.training.learner import Learner, imitation
+from nudgeflow.training.learner import Learner
 from nudgeflow.training.loop import run_loop
 from nudgeflow.training.policy import Policy
 from nudgeflow.training.validation import Schedule, Validation, open_collector, scoring_env
@@ -72,9 +72,11 @@ def _validation(
         raise InputError("SFT is to be scored on validation. Give it `inputs.validation_grader`, or select by loss.")
     else:
         collector = open_collector(job, policy, env, resources)
-    schedule = Schedule("sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep)
+    schedule = Schedule(
+        "sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep, settings.patience
+    )
     loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
-    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, settings.patience)
+    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss)
     if scored.collector and policy.world.is_main:
         _warn_of_long_solutions(scored.problems, policy.chat, scored.collector.max_new_tokens)
     return scored
@@ -106,7 +108,7 @@ class SftTrainer:
     def step(self, step: int) -> Metrics:
         rows = [demonstrations_of(problem, self.policy.chat) for problem in self.stream.take(self.batch_size)]
         samples = [sample for row in rows for sample in row]
-        metrics = self.learner.update([imitation(self.policy, samples)], step) if samples else {}
+        metrics = self.learner.update([self.learner.imitation(samples)], step) if samples else {}
         metrics.pop("imitation_loss", None)  # it is the loss
         tokens = sum(len(sample.tokens) for sample in samples)
         return metrics | {"tokens": tokens, "rows": len(rows), "overlong_rows": rows.count([])}
@@ -115,7 +117,8 @@ class SftTrainer:
         """The mean over the trained tokens, as in a step."""
         if not (samples := demonstrations([each for each in problems if each.has_target], self.policy.chat)):
             raise InputError("No solution on validation fits in the model's context. Raise sft.validation_problems.")
-        return -torch.cat(self.learner.logprobs(None, samples, 1.0)).mean().item()
+        logprobs = self.learner.logprobs(self.policy, samples, 1.0)
+        return self.policy.world.from_main(-torch.cat(logprobs).mean().item() if logprobs else 0.0)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors()

@@ -31,6 +31,7 @@ class Schedule:
     validate_every: int | None
     validation_problems: int | None
     keep: str
+    patience: int | None = None
     max_new_tokens: int = 256
 
 
@@ -67,12 +68,11 @@ class Validation:
         weights: Mapping[str, Tensor],
         metric: Metric = MEAN_REWARD,
         loss: Callable[[Sequence[Problem]], float] | None = None,
-        patience: int | None = None,
     ) -> None:
         """`weights` are the live tensors, detached, that `keep: best` puts back. With no collector, `loss` chooses."""
         if not problems:
             raise InputError(f"Phase {phase.name!r} sets validate_every, and has no validation problems. Give it some.")
-        self.phase, self.policy, self.weights, self.loss, self.patience = phase, policy, weights, loss, patience
+        self.phase, self.policy, self.weights, self.loss = phase, policy, weights, loss
         self.problems = sorted(problems, key=lambda each: zlib.crc32(each.id.encode()))[: phase.validation_problems]
         limit = metric.max_new_tokens or phase.max_new_tokens
         # Not streaming, so that the grader's error limit applies to all the answers together.
@@ -91,7 +91,7 @@ class Validation:
     def has_stalled(self) -> bool:
         merits = self._merits()
         first_best = next(index for index, merit in enumerate(merits) if merit >= max(merits) - ROUNDING)
-        return self.patience is not None and len(merits) - 1 - first_best >= self.patience
+        return self.phase.patience is not None and len(merits) - 1 - first_best >= self.phase.patience
 
     def observe(self, step: int, metrics: Metrics) -> Metrics:
         """Count what a step cost, and validate if that is due."""
@@ -143,8 +143,8 @@ class Validation:
         """By the gate's metric, on the problems that both steps have a score for. Of equal scores the later wins."""
         if not self.leader or not self.collector:
             return self._merits()[-1] == max(self._merits())
-        contest = {"best": self.leader["best"], "new": rewards}
-        return best_of(same_rows(self.metric.scores(self.problems, contest, self.leader["start"]))) == "new"
+        both = {"best": self.leader["best"], "new": rewards}
+        return best_of(same_rows(self.metric.scores(self.problems, both, self.leader["start"]))) == "new"
 
     def _kept(self) -> int:
         """A position in the curve."""

@@ -4,20 +4,24 @@ import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import httpx
 import tenacity
 
-from nudgeflow.config.parts import LlmJudgeSettings
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.config.parts import InterventionExplore, LlmJudgeSettings, SelfJudgeSettings
 from nudgeflow.errors import InputError
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer, working_lines
 from nudgeflow.models.chat import Chat
+from nudgeflow.models.loading import model_at
 from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.models.templates import break_up
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.endpoint import LONGEST_PAUSE, ChatEndpoint, RefusedTextError, asked_pause
+from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.base import Engine, Request
 
 _BRIEFS = {
@@ -58,6 +62,21 @@ class LanguageModelJudge:
         """`with_plan` shows the judge a private plan. Only the corrections that it writes reach a rollout."""
         self.model, self.with_plan = model, with_plan
         self.verdict_tokens, self.correction_tokens = verdict_tokens, correction_tokens
+
+    @classmethod
+    def build(cls, settings: LlmJudgeSettings | SelfJudgeSettings, context: PhaseContext) -> Self:
+        model: LocalChat | EndpointChat
+        if isinstance(settings, SelfJudgeSettings):
+            model = LocalChat.open(context.base, context.compute)
+        elif settings.url:
+            model = EndpointChat(settings)
+        else:
+            source = model_at(context.base, settings.model) if settings.model else context.teacher
+            model = LocalChat.open(source, context.compute)
+        context.resources.callback(model.close)
+        explore = context.phase.explore
+        assert isinstance(explore, InterventionExplore)
+        return cls(model, settings.verdict_tokens, explore.correction_tokens, with_plan=settings.kind == "self")
 
     def review(self, cases: Sequence[Case]) -> list[Verdict]:
         replies = self.model.ask([self._verdict_question(case) for case in cases], self.verdict_tokens)
@@ -116,6 +135,11 @@ def read_correction(reply: str, problem: Problem) -> str:
 class LocalChat:
     def __init__(self, engine: Engine, chat: Chat) -> None:
         self.engine, self.chat = engine, chat
+
+    @classmethod
+    def open(cls, model: ModelSettings, compute: ComputeSettings) -> Self:
+        chat = Chat(model, for_task=False)
+        return cls(open_engine(model, compute.without_server(), chat.stop_ids), chat)
 
     def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]:
         """Greedy replies; an empty one where the question does not fit the model's context."""

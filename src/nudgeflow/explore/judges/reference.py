@@ -1,17 +1,23 @@
 """The judge that needs no model: it checks the calculations in each step against the row's worked solution."""
 
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from typing import Self, cast
 
+from nudgeflow.config.parts import ReferenceJudgeSettings
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer, working_lines
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.arithmetic import evaluate
 from nudgeflow.rewards.base import Grader
+
+log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"\d{1,30}(?:\.\d{1,30})?|\.\d{1,30}")
 _UNIT = r"(?:[ /][a-z]+){1,3}"
@@ -125,6 +131,12 @@ def _evaluate(expression: str) -> Fraction | None:
 class ReferenceJudge:
     def __init__(self, grader: Grader) -> None:
         self.grader = grader
+
+    @classmethod
+    def build(cls, settings: ReferenceJudgeSettings, context: PhaseContext) -> Self:
+        if not any(each.solution and (each.kind != "dialogue" or not context.grader) for each in context.problems):
+            log.warning("No row has a worked solution, so the reference judge will never intervene. Use another judge.")
+        return cls(cast(Grader, context.grader))  # in an environment it is not asked, as the transcript tells
 
     def review(self, cases: Sequence[Case]) -> list[Verdict]:
         ended = [case for case in cases if case.complete and case.problem.solution]

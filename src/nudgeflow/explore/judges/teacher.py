@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 
+from nudgeflow.config.parts import TeacherJudgeSettings
+from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer
 from nudgeflow.models.chat import Chat
@@ -19,6 +22,13 @@ TOKENS_A_PASS = 4096
 class TeacherJudge:
     def __init__(self, scorer: Scorer, chat: Chat, min_ratio: float) -> None:
         self.scorer, self.chat, self.margin = scorer, chat, math.log(min_ratio)
+
+    @classmethod
+    def build(cls, settings: TeacherJudgeSettings, context: PhaseContext) -> Self:
+        # Whole on each rank, as each reviews its own episodes when they are ready.
+        scorer = Scorer.frozen(context.teacher, context.hardware)
+        task = context.base.model_dump(include={"system_prompt", "prompt_template"})
+        return cls(scorer, Chat(context.teacher.model_copy(update=task)), settings.min_ratio)
 
     @torch.no_grad()
     def review(self, cases: Sequence[Case]) -> list[Verdict]:

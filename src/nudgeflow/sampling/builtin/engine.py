@@ -1,7 +1,4 @@
-"""The built-in engine: a copy of the model in this process, on any device.
-
-Decoding multiplies a few rows by each weight, where that layout change is about half of a CPU's work.
-"""
+"""The built-in engine: a copy of the model in this process, on any device."""
 
 import logging
 import math
@@ -25,15 +22,14 @@ from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slots_needed
 
-_TYPICAL_ROWS = 32
-
 log = logging.getLogger(__name__)
 
 ADMISSION_SHARE = 0.25  # of the lanes, which must be idle before waiting groups take them
+_TYPICAL_ROWS = 32
 
 
 class PackedLinear(nn.Module):
-    """Through oneDNN."""
+    """A layer whose weight oneDNN lays out once. Doing so at each call would be half the work of decoding on a CPU."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -91,6 +87,7 @@ def padded_batches(requests: list[Request], length_threshold: float) -> list[lis
 def generate_padded(
     model: Any, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]
 ) -> list[Completion]:
+    """For a model that cannot take a prefix tree: its own `generate`, with our choice of tokens."""
     completions = [Completion() for _ in requests]
     uniforms = [choice.draw_uniforms(request) for request in requests]
     stop = min(stop_ids)

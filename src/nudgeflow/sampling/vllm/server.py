@@ -22,8 +22,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import Hardware
 from nudgeflow.models.loading import is_multimodal, load_config, load_model, under_adapters
 from nudgeflow.models.source import BUILTIN
-from nudgeflow.sampling.vllm import guard
-from nudgeflow.sampling.vllm import transfer as buckets
+from nudgeflow.sampling.vllm import buckets, guard
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,4 @@
-"""Sends weights to vLLM through its weight-transfer routes, in buckets of shared memory or over NCCL.
-
-Both sides use this file. It is copied to where vLLM's interpreter finds it, and imports nothing of ours.
-"""
+"""Sends weights to vLLM through its weight-transfer routes, with no file in between."""
 
 import logging
 import os
@@ -15,47 +12,13 @@ import torch
 from torch import Tensor
 
 from nudgeflow.errors import InputError
+from nudgeflow.sampling.vllm import buckets
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
-
-ALIGNMENT = 4096
-PATH_VARIABLE = "NUDGEFLOW_BUCKET"  # set when the server starts, so that no request can name a file
 
 log = logging.getLogger(__name__)
 
 BUCKET_BYTES = 2**28
 Batch = list[tuple[str, Tensor]]
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def checksum(bucket: Tensor) -> int:
-    """Each block's sum is weighted by its place. It runs where the bytes are, and overflows alike everywhere."""
-    sums = bucket.view(torch.int64).view(-1, ALIGNMENT // 8).sum(1)
-    return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
-
-
-def views(bucket: Tensor, contents: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """`contents` has each tensor's name, dtype and shape."""
-    start = 0
-    for name, dtype_name, shape in contents:
-        dtype = getattr(torch, dtype_name)
-        size = torch.Size(shape).numel() * dtype.itemsize
-        yield name, bucket[start : start + size].view(dtype).view(shape)
-        start += aligned(size)
-
-
-def cuda_handle(bucket: Tensor) -> list[Any]:
-    """As JSON. vLLM's own IPC backend wants a pickle, which it would load on a route that no key guards."""
-    _, *handle = bucket.untyped_storage()._share_cuda_()
-    return [each.hex() if isinstance(each, bytes) else each for each in handle]
-
-
-def open_cuda_handle(handle: list[Any], device: torch.device) -> Tensor:
-    parts = [bytes.fromhex(each) if isinstance(each, str) else each for each in handle]
-    storage = torch.UntypedStorage._new_shared_cuda(device.index, *parts)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
 class Sender(Protocol):
@@ -104,13 +67,13 @@ class MemorySender:
     def _bucket(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """The description of a bucket, which holds the batch for as long as the block lasts."""
         contents = [[name, _dtype_name(tensor), list(tensor.shape)] for name, tensor in batch]
-        size = sum(aligned(tensor.nbytes) for _, tensor in batch)
+        size = sum(buckets.aligned(tensor.nbytes) for _, tensor in batch)
         bucket = torch.empty(size, dtype=torch.uint8, device=self._gpu) if self._gpu else self._in_ram(size)
-        for (_, place), (_, tensor) in zip(views(bucket, contents), batch, strict=True):
+        for (_, place), (_, tensor) in zip(buckets.views(bucket, contents), batch, strict=True):
             place.copy_(tensor)
-        total = checksum(bucket)  # reading it waits for the copies
-        handle = cuda_handle(bucket) if self._gpu else None
-        yield {"size": size, "checksum": total, "contents": contents, "cuda_handle": handle}
+        checksum = buckets.checksum(bucket)  # reading it waits for the copies
+        handle = buckets.cuda_handle(bucket) if self._gpu else None
+        yield {"size": size, "checksum": checksum, "contents": contents, "cuda_handle": handle}
 
     def _in_ram(self, size: int) -> Tensor:
         if len(self._mapped) < size:

@@ -3,23 +3,15 @@
 import json
 import re
 import shutil
-from importlib import import_module
-from pathlib import Path
 
 import pytest
 
+from benchmarks.study import arms as design
+from benchmarks.study import report
 from nudgeflow.comparison.trials import Study, StudyPlan
 from nudgeflow.config.data import Source
 from nudgeflow.config.loading import recipe_file
 from nudgeflow.data.remote import fetch
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def study(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return import_module("study")
 
 
 def test_chains_are_true_distinct_and_seeded(tmp_path):
@@ -36,8 +28,7 @@ def test_chains_are_true_distinct_and_seeded(tmp_path):
         assert row["answer"].endswith(f"#### {total}")
 
 
-def test_every_arm_loads_and_tuning_has_seeds_of_its_own(study, tmp_path, monkeypatch):
-    design = study.design
+def test_every_arm_loads_and_tuning_has_seeds_of_its_own(tmp_path, monkeypatch):
     shutil.copy(recipe_file("study"), tmp_path / "params.yaml")
     monkeypatch.chdir(tmp_path)
     methods = [f"{name}={json.dumps(arm.at(4e-4, design.STEPS))}" for name, arm in design.ARMS.items()]
@@ -49,7 +40,7 @@ def test_every_arm_loads_and_tuning_has_seeds_of_its_own(study, tmp_path, monkey
     assert not set(design.TUNING_SEEDS) & {*design.SEEDS, *design.MAWPS_SEEDS}
 
 
-def test_a_part_replaces_only_its_own_place_on_the_page(study, tmp_path, monkeypatch):
+def test_a_part_replaces_only_its_own_place_on_the_page(tmp_path, monkeypatch):
     def run(method, seed, score):
         curve = {name: [0, 1] for name in ("step", "samples", "tokens", "cpu_seconds")} | {"score": [0, score]}
         return {"method": method, "seed": seed, "scores": {"test": score}, "curve": curve, "totals": {"tokens": 1}}
@@ -65,11 +56,11 @@ def test_a_part_replaces_only_its_own_place_on_the_page(study, tmp_path, monkeyp
     }
     page = tmp_path / "results.md"
     page.write_text("<!-- study 1 -->\nNot run.\n<!-- end -->\n<!-- study 2 -->\nNot run.\n<!-- end -->\n")
-    monkeypatch.setattr(study.study_report, "PAGE", page)
-    monkeypatch.setattr(study.study_report, "RESULTS", tmp_path)
-    study.study_report.publish("2", record)
+    monkeypatch.setattr(report, "PAGE", page)
+    monkeypatch.setattr(report, "RESULTS", tmp_path)
+    report.publish("2", record)
     first, second = page.read_text().split("<!-- study 2 -->")
     assert "Not run." in first
     assert "Not run." not in second
     assert "| c less b | +20.0 [+20.0, +20.0] |" in second
-    assert len(json.loads((tmp_path / "study.json").read_text())["2"]["runs"]) == 6
+    assert len(json.loads((tmp_path / "results.json").read_text())["2"]["runs"]) == 6

@@ -1,11 +1,6 @@
-import sys
-from pathlib import Path
-
 import pytest
 from inprocess import InProcess
 from shell import OUTSIDE
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 
 @pytest.fixture

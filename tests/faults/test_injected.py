@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "faults.py"
+ROOT = Path(__file__).parents[2]
 SHORT = ["rl.phases=[{name: replay, method: rrl, steps: 6}]", "sft.epochs=2", "evaluation.max_problems=8"]
 FAULTS = [
     "kill-stage@validate",
@@ -22,8 +22,9 @@ FAULTS = [
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark finds stages through /proc")
 def test_a_broken_run_ends_like_an_unbroken_one():
-    command = [sys.executable, BENCHMARK, "--json", *(f"--set={each}" for each in SHORT), "--only", *FAULTS]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=1800, check=False)
+    options = ["--json", *(f"--set={each}" for each in SHORT), "--only", *FAULTS]
+    command = [sys.executable, "-m", "benchmarks.faults", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800, check=False)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     (run,) = result["runs"]

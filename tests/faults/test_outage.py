@@ -5,8 +5,8 @@ import signal
 from contextlib import contextmanager
 
 import pytest
-from fault_rig import Server, signal_all
 
+from benchmarks.faults.rig import Server, signal_all
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.runner import execute_stage
 from nudgeflow.pipeline.runs import StageRun, pipeline_run

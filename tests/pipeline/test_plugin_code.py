@@ -41,8 +41,7 @@ def root(tmp_path, monkeypatch):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    usual = [place for place in sys.path if not place.endswith("benchmarks")]  # tests/faults adds it, with its data.py
-    places = [str(tmp_path / "site-packages"), str(tmp_path / "elsewhere"), *usual]
+    places = [str(tmp_path / "site-packages"), str(tmp_path / "elsewhere"), *sys.path]
     with chdir(tmp_path / "workspace"), patch.object(sys, "path", places):
         yield tmp_path
 

@@ -64,9 +64,9 @@ def peak_gigabytes() -> float:
 
 
 class CountingTrainer(RlTrainer):
-    def collect(self, *arguments: Any) -> Any:
-        self.groups, kept = super().collect(*arguments)
-        return self.groups, kept
+    def train(self, groups: Any, *arguments: Any) -> Any:
+        self.groups = groups
+        return super().train(groups, *arguments)
 
     def operations(self, sampling: bool = True) -> float:
         """The matrix products that the last step could not avoid: each distinct prefix once, the head on answers."""
@@ -93,7 +93,7 @@ def run_ours(turns: Connection, work: Workload, skip: bool, compute: dict[str, A
             output=Path(),
         )
         trainer = CountingTrainer(job, phase, work.problems, workloads.QuickGrader(work.every_group), resources)
-        trainer.sampler.engine.stop_ids |= set(work.stop_ids)
+        trainer.rollouts.sampler.engine.stop_ids |= set(work.stop_ids)
         turns.send(trainer.seed)
         for step in range(turns.recv()):
             turns.recv()

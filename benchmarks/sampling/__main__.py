@@ -111,10 +111,10 @@ def explorer(model: Path, problems: list[Problem], resources: ExitStack, **setti
     trainer = RlTrainer(job, phase, problems, workloads.QuickGrader(), resources)
 
     def roll_out(round_: int) -> Made:
-        trainer.stream = Stream(problems[8 * round_ : 8 * round_ + 8], seed=0)
-        groups, _ = trainer.collect(round_, np.random.default_rng(round_))
-        trainer.sampler.sleep()
-        trainer.exploration.observe(groups, round_)
+        trainer.rollouts.stream = Stream(problems[8 * round_ : 8 * round_ + 8], seed=0)
+        groups = trainer.rollouts.collect(round_, np.random.default_rng(round_))
+        trainer.rollouts.sampler.sleep()
+        trainer.rollouts.exploration.observe(groups, round_)
         metrics = rollout_metrics(groups)
         return Made(int(metrics["tokens"]), int(metrics.get("corrected_tokens", 0)))
 

@@ -48,15 +48,15 @@ def trainer_on(python: Path, grader: QuickGrader, **settings: Any) -> Iterator[R
 def slow_grader(python: Path, repeats: int) -> dict[str, Any]:
     grader = SlowGrader(every_group=True)
     with trainer_on(python, grader, prompts_per_step=8, group_size=4, max_new_tokens=1024) as trainer:
-        streaming = trainer.collector
-        blocking = replace(streaming, sampler=BatchSampler(trainer.sampler.engine), streaming=False)
+        streaming = trainer.rollouts.collector
+        blocking = replace(streaming, sampler=BatchSampler(trainer.rollouts.sampler.engine), streaming=False)
 
         def seconds(collector: Any, step: int) -> float:
             """Each way gets the same prompts, seeds and weights."""
-            trainer.collector, trainer.stream.taken[""] = collector, 8 * step
-            trainer.sampler.update(trainer.policy, step)
+            trainer.rollouts.collector, trainer.rollouts.stream.taken[""] = collector, 8 * step
+            trainer.rollouts.sampler.update(trainer.policy, step)
             started = time.perf_counter()
-            groups, _ = trainer.collect(step, np.random.default_rng(step))
+            groups = trainer.rollouts.collect(step, np.random.default_rng(step))
             lengths.extend(episode.length for group in groups for episode in group)
             return time.perf_counter() - started
 
@@ -86,9 +86,7 @@ def stale(python: Path, repeats: int) -> dict[str, Any]:
             waits: list[float] = []
             for _ in range(repeats):
                 for staleness in (0, 1):
-                    trainer.phase = trainer.updater.phase = trainer.phase.model_copy(
-                        update={"max_staleness": staleness}
-                    )
+                    trainer.phase = trainer.phase.model_copy(update={"max_staleness": staleness})
                     trainer.step(next(steps))  # fills the queue, or empties it
                     for _ in range(2):
                         started = time.perf_counter()

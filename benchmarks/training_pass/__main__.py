@@ -20,7 +20,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.world import World
 from nudgeflow.training import Job
-from nudgeflow.training.learner import Learner, imitation
+from nudgeflow.training.learner import Learner
 from nudgeflow.training.policy import Policy
 
 
@@ -29,7 +29,7 @@ def measure(model: ModelSettings, compute: ComputeSettings, tokens: int) -> dict
     policy = Policy(model, Job(model=model, compute=compute, output=Path()), hardware, World())
     learner, ids = Learner(policy, SftSettings(), compute, 9), range(policy.network.config.vocab_size)
     prompts = [rng.choices(ids, k=64) for _ in range(2)]
-    terms = [imitation(policy, [Sample.of(prompt, rng.choices(ids, k=tokens)) for prompt in prompts for _ in range(8)])]
+    terms = [learner.imitation([Sample.of(prompt, rng.choices(ids, k=tokens)) for prompt in prompts for _ in range(8)])]
     learner.update(terms, 0)
     if on_cuda := hardware.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

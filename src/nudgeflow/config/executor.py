@@ -21,7 +21,7 @@ class PoolSettings(Section):
     type: PoolType = "process"
     """How a worker runs a stage: as its own child process, in a Docker container, or as a Kubernetes job."""
     cpu: str = Field(default="nudgeflow-cpu", pattern=POOL_NAME)
-    """The work pool of the data stages, start, export, gate and register."""
+    """The work pool of the data stages, start, gate and register."""
     gpu: str = Field(default="nudgeflow-gpu", pattern=POOL_NAME)
     """The work pool of the stages that run a model."""
     storage: str | None = None

@@ -1,6 +1,6 @@
 """Estimates the memory and disk that training and sampling take, from a model's config. Sizes are in bytes.
 
-benchmarks/scale.py compares the estimates for a CPU with measured peaks. Those for a GPU are the same arithmetic.
+benchmarks/scale compares the estimates for a CPU with measured peaks. Those for a GPU are the same arithmetic.
 """
 
 from dataclasses import dataclass, replace

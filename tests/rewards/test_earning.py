@@ -4,20 +4,13 @@ from sums import TINY
 from nudgeflow.algorithms.imitation import demonstrations
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, earned_grades
-from nudgeflow.rewards.worker import as_grade
+from nudgeflow.rewards.base import Grade, as_grade, forfeit, settle
 from nudgeflow.sampling import Response
-
-PROBLEM = Problem("", "")
-
-
-class Obedient:
-    def grade(self, problems, responses):
-        return [eval(response) for response in responses]
 
 
 def earned(responses, truncated="zero"):
-    return [grade.reward for grade in earned_grades(Obedient(), [PROBLEM] * len(responses), responses, truncated)]
+    """Each response's text is the grade that its grader gives."""
+    return [(forfeit(response, truncated) or settle(eval(response.text))).reward for response in responses]
 
 
 def test_only_an_excused_response_is_left_out():

@@ -1,17 +1,88 @@
-"""What the policy acts in. An environment shows an observation, takes an action, and gives a reward."""
+"""The interface of an environment, and the simplest one: a single graded answer. Both sides speak in token ids."""
 
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-if TYPE_CHECKING:
-    from nudgeflow.envs.base import Action, Env, EnvFactory, Observation, Step, graded_answers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-__all__ = ["Action", "Env", "EnvFactory", "Observation", "Step", "graded_answers"]
+from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.system.batching import Batched
+
+if TYPE_CHECKING:  # the fork server of tools imports this package, and must not import torch
+    from nudgeflow.models.chat import Chat, Tokens
+    from nudgeflow.models.frame import Frame
 
 
-def __getattr__(name: str) -> Any:
-    """On first use, so that the process which holds tools, and forks for each episode, does without torch."""
-    if name not in __all__:
-        raise AttributeError(name)
-    from nudgeflow.envs import base
+class Observation(NamedTuple):
+    """With an image, for an action policy. Any other observation is its ids alone."""
 
-    return getattr(base, name)
+    tokens: Tokens
+    frame: Frame | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    tokens: Tokens  # as sampled, with the stop token
+    text: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to an action. An episode's reward is the sum over its steps."""
+
+    grade: Grade
+    observation: Tokens | Observation | None = None  # all that the policy sees in the next turn; None ends the episode
+    truncated: bool = False  # it ends at a limit, and not because the task is over
+    feedback: str = ""  # what the observation adds, as text for a judge and for the report
+    ended: bool = False  # the task is over, though there is a last observation to show
+
+
+class Env(Protocol):
+    """Each episode has one of its own. Episodes run side by side, so it may await whatever it needs.
+
+    If it has a `close()`, that is called when the episode ends, however it ends.
+    """
+
+    async def reset(self, problem: Problem, seed: int) -> Tokens | Observation:
+        """The first observation. The episodes of one group get the same seed."""
+        ...
+
+    async def step(self, action: Action) -> Step: ...
+
+
+# Such as a class whose constructor takes the policy's `Chat`. Its `concurrency`, if any, caps the episodes at a time.
+EnvFactory = Callable[["Chat"], Env]
+
+
+@dataclass
+class GradedAnswer:
+    prompt: Batched[Problem, Tokens]
+    grade: Batched[tuple[Problem, str], Grade]
+
+    async def reset(self, problem: Problem, seed: int) -> Tokens:
+        self.problem = problem
+        return await self.prompt(problem)
+
+    async def step(self, action: Action) -> Step:
+        return Step(await self.grade((self.problem, action.text)))
+
+
+def in_batches(grader: Grader) -> Batched[tuple[Problem, str], Grade]:
+    def grade_all(answers: list[tuple[Problem, str]]) -> list[Grade]:
+        return grader.grade([problem for problem, _ in answers], [text for _, text in answers])
+
+    return Batched(grade_all, order=3)
+
+
+def graded_answers(grader: Grader) -> EnvFactory:
+    """Its episodes share their calls of the tokenizer, and of the grader, which waits until all have answered."""
+
+    @cache
+    def prompt(chat: Chat) -> Batched[Problem, Tokens]:
+        return Batched(chat.prompts_of, key=id)
+
+    grade = in_batches(grader)
+    return lambda chat: GradedAnswer(prompt(chat), grade)

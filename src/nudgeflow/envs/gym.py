@@ -13,7 +13,7 @@ import numpy as np
 
 from nudgeflow.config.actions import ActionRange
 from nudgeflow.config.environment import GymEnvironment
-from nudgeflow.envs.base import Action, Observation, Step
+from nudgeflow.envs import Action, Observation, Step
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.models.actions import INSTRUCTION, ActionChat
 from nudgeflow.models.chat import Chat

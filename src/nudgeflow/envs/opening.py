@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from nudgeflow.config.environment import Environment, GymEnvironment
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.envs.base import EnvFactory, graded_answers
+from nudgeflow.envs import EnvFactory, graded_answers
 from nudgeflow.envs.gym import GymEnvs
-from nudgeflow.envs.tools.episode import Toolbox, ToolEnvs, with_tools
+from nudgeflow.envs.tools import Toolbox
+from nudgeflow.envs.tools.episode import ToolEnvs, with_tools
 from nudgeflow.envs.tools.hosted import HostedToolbox
 from nudgeflow.envs.tools.openenv import OpenEnvToolbox
 from nudgeflow.problem import Problem

@@ -1,8 +1,10 @@
 """What a grader is, what a response earns in training and evaluation alike, and which failures are outages."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from statistics import fmean
 from typing import Any, Literal, Protocol
 
 from nudgeflow.config.rewards import RewardSettings, WeightedGrader, entries_of
@@ -68,10 +70,33 @@ class Grader(Protocol):
         ...
 
 
+def as_grade(result: Any) -> Grade:
+    """What a grading function returned: a grade, a bool, a number, named parts or None."""
+    if isinstance(result, Mapping) and result:
+        parts = {str(name): float(score) for name, score in result.items() if name != "reward"}
+        if not all(map(math.isfinite, parts.values())):
+            raise ValueError(f"each part must be a finite number, unlike {parts!r}")
+        whole = result["reward"] if "reward" in result else fmean(as_grade(each).reward or 0 for each in parts.values())
+        return replace(as_grade(whole), parts=parts)
+    if result is None:
+        return Grade.of("unusable")
+    reward = result.reward if isinstance(result, Grade) else result
+    if reward is not None and not -ROUNDING <= reward <= 1 + ROUNDING:
+        raise ValueError(f"a reward must lie between 0 and 1, not {reward!r}")
+    if reward is not None:
+        reward = 1.0 if reward >= 1 - ROUNDING else max(0.0, round(float(reward), 12))
+    if isinstance(result, Grade):
+        return replace(result, reward=reward)
+    return Grade("correct" if reward == 1 else "wrong", reward)
+
+
+_entries_of = cache(entries_of)
+
+
 def graders_of(settings: RewardSettings, problem: Problem) -> list[WeightedGrader]:
     if chosen := settings.graders.get(problem.dataset):
-        return _alone(chosen) if isinstance(chosen, str) else chosen
-    return _alone(usual_grader(settings, problem.kind, problem.grader))
+        return _entries_of(chosen) if isinstance(chosen, str) else chosen
+    return _entries_of(usual_grader(settings, problem.kind, problem.grader))
 
 
 def grader_name(settings: RewardSettings, problem: Problem) -> str:
@@ -79,15 +104,12 @@ def grader_name(settings: RewardSettings, problem: Problem) -> str:
 
 
 def usual_grader(settings: RewardSettings, kind: str, fitting: str = "") -> str:
-    """Where the settings name none. `fitting` is the one that the problem's gold calls for."""
+    """The grader of a dataset for which the settings name none. `fitting` is the one that suits its golds."""
     if kind == "dialogue" and settings.reward_model:
         return "reward-model"
     if kind == "dialogue" and settings.rubric and not fitting:
         return "rubric"
     return "exact" if fitting == "sql" and not settings.database else fitting or GRADER_OF_KIND[kind]
-
-
-_alone = cache(entries_of)
 
 
 class Generated(Protocol):
@@ -99,16 +121,6 @@ class Generated(Protocol):
     def truncated(self) -> bool: ...
     @property
     def unfinished_thinking(self) -> bool: ...
-
-
-def earned_grades(
-    grader: Grader, problems: Sequence[Problem], responses: Sequence[Generated], truncated: Truncation
-) -> list[Grade]:
-    """The grader sees only the responses that can earn something, so that a cut one cannot break it."""
-    grades = [forfeit(response, truncated) for response in responses]
-    rows = [row for row, grade in enumerate(grades) if grade is None]
-    given = iter(grader.grade([problems[row] for row in rows], [responses[row].text for row in rows]) if rows else ())
-    return [grade or settle(next(given)) for grade in grades]
 
 
 def settle(grade: Grade) -> Grade:

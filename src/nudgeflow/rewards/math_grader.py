@@ -194,25 +194,17 @@ def _offered_together(text: str, left: AnswerSpan, right: AnswerSpan) -> bool:
     return bool(re.fullmatch(r"(?:[\s.,;$*{}]|\b(?:and|the|final|и)\b|[和と와과])*", gap))
 
 
-class MathGrader:
+class MathGrader(Pool):
     """The `math` grader: a response is correct when its final answer equals the gold."""
 
     def __init__(self, settings: RewardSettings) -> None:
-        self._pool = Pool("nudgeflow.rewards.algebra:grade_algebra", settings.model_copy(update={"wait_seconds": None}))
+        super().__init__("nudgeflow.rewards.algebra:grade_algebra", settings, calls_services=False)
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
         results = [_grade_plainly(*pair) for pair in zip(problems, responses, strict=True)]
         hard = list(dict.fromkeys(result for result in results if not isinstance(result, Grade)))
-        grades = dict(zip(hard, map(_blame_timeout, self._pool.map(hard)), strict=True))
+        grades = dict(zip(hard, self.map(hard), strict=True))
         return [result if isinstance(result, Grade) else grades[result] for result in results]
-
-    def close(self) -> None:
-        self._pool.close()
-
-
-def _blame_timeout(grade: Grade) -> Grade:
-    """Algebra waits for no service, so only the answer can have made it slow."""
-    return Grade.of("timeout") if grade.verdict == "timeout" else grade
 
 
 def _grade_plainly(problem: Problem, response: str) -> Grade | AnswerPair:

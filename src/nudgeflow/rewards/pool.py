@@ -1,21 +1,23 @@
-"""Runs a grading function in killable processes, under limits on time and memory."""
+"""Runs a grading function in a pool of killable processes, under limits on time and memory."""
 
+import asyncio
+import inspect
 import os
 import signal
-import subprocess
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing import Pipe
+from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
-from nudgeflow.rewards.base import CLOCK_FACTOR, Grade
-
-START_SECONDS = 300
+from nudgeflow.rewards.base import CLOCK_FACTOR, Grade, as_grade, is_outage
+from nudgeflow.rewards.worker import CallError, Child, ForkServer, ProcessEndedError
+from nudgeflow.system.plugins import load_plugin
 
 
 def worker_count(settings: RewardSettings) -> int:
@@ -23,23 +25,21 @@ def worker_count(settings: RewardSettings) -> int:
     return settings.workers or min(cores, 16)
 
 
-def clock_seconds(settings: RewardSettings) -> float:
-    return settings.wait_seconds or settings.seconds * CLOCK_FACTOR
-
-
 class Pool:
-    """Workers start when first needed. They are plain subprocesses, so any thread or child process may own a pool."""
+    """Workers start when first needed."""
 
-    def __init__(self, import_path: str, settings: RewardSettings) -> None:
-        self._import_path = import_path
-        self._settings = settings
+    def __init__(self, import_path: str, settings: RewardSettings, calls_services: bool = True) -> None:
+        """If the function calls no service, only the response can make it slow, so no timeout is excused."""
+        self._import_path, self._calls_services = import_path, calls_services
+        self._settings = settings if calls_services else settings.model_copy(update={"wait_seconds": None})
         self._threads = ThreadPoolExecutor(worker_count(settings))
         self._idle: SimpleQueue[Worker] = SimpleQueue()
         self._started: list[Worker] = []
 
     def map(self, requests: Sequence[tuple[Any, ...]]) -> list[Grade]:
         """The function's grade for each tuple of arguments, in order."""
-        return list(self._threads.map(self._grade, requests))
+        grades = self._threads.map(self._grade, requests)
+        return [each if self._calls_services or each.verdict != "timeout" else Grade.of("timeout") for each in grades]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -54,12 +54,11 @@ class Pool:
             self._started.append(worker)
             worker.load(self._import_path, self._settings)
         try:
-            # The worker keeps its own time. This deadline is for a function that disarms it.
-            grade = worker.ask(arguments, clock_seconds(self._settings) + 5)
+            grade = worker.grade(arguments)
         except TimeoutError as error:
             worker.kill()
             return Grade.excuse("timeout", str(error))
-        except (EOFError, OSError):
+        except OSError:
             worker.kill()
             return Grade.excuse("error", f"the worker for {self._import_path} died")
         self._idle.put(worker)
@@ -67,34 +66,74 @@ class Pool:
 
 
 class Worker:
-    """The pool's handle on one grading process, which runs worker.py."""
+    """Grades one response at a time. Each has its own fork server, so no two share a connection opened on import."""
 
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nudgeflow.rewards.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # a grader's prints must not reach a command's JSON output
-                env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
+        self._server = ForkServer()
+        self._child: Child | None = None
 
     def load(self, import_path: str, settings: RewardSettings) -> None:
-        if fault := self.ask(
-            (import_path, settings.seconds, clock_seconds(settings), settings.memory_mb), START_SECONDS
-        ):
-            raise InputError(fault)
+        self._import_path, self._memory_mb = import_path, settings.memory_mb
+        self._clock_seconds = settings.wait_seconds or settings.seconds * CLOCK_FACTOR
+        try:
+            self._server.load(partial(TimedFunction, import_path, settings.seconds, self._clock_seconds))
+        except CallError as error:
+            raise InputError(f"Importing {import_path!r} raised {error}. Correct the module.") from None
 
-    def ask(self, message: tuple[Any, ...], seconds: float) -> Any:
-        self._connection.send(message)
-        if not self._connection.poll(seconds):
-            raise TimeoutError(f"A grading worker gave no answer in {seconds:g} s.")
-        return self._connection.recv()
+    def grade(self, arguments: tuple[Any, ...]) -> Grade:
+        """Raises an `OSError` if this worker can grade no more."""
+        child = self._child = self._child or self._server.fork(self._memory_mb)
+        try:
+            # The child keeps its own time. This deadline is for a function that disarms its timers.
+            return child.call("grade", *arguments, seconds=self._clock_seconds + 5)
+        except CallError as error:
+            return Grade.of("error", f"{self._import_path}: {error}")
+        except ProcessEndedError as error:
+            if error.status is None:
+                raise
+            child.close()
+            self._child = None
+            return self._grade_of_exit(error.status)
 
     def kill(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        self._server.close()
+
+    def _grade_of_exit(self, status: int) -> Grade:
+        if status == -signal.SIGPROF:
+            return Grade.of("timeout")
+        if status == -signal.SIGALRM:  # it was waiting, not computing
+            waited = f"{self._import_path} gave no grade in {self._clock_seconds:g} s"
+            return Grade.excuse("timeout", f"{waited}; rewards.wait_seconds can allow more")
+        return Grade.of("error", f"{self._import_path} ended its process with status {status}")
+
+
+class TimedFunction:
+    """The grading function, as a fork server holds it."""
+
+    def __init__(self, import_path: str, cpu_seconds: float, clock_seconds: float) -> None:
+        self._function = load_plugin(import_path)
+        if not callable(self._function):
+            raise InputError(f"{import_path!r} is no function. Name one of (problem, response).")
+        self._timers = {signal.ITIMER_PROF: cpu_seconds, signal.ITIMER_REAL: clock_seconds}
+        self._runner = asyncio.Runner()  # one loop for all calls, as an async client belongs to the loop that used it
+
+    def grade(self, *arguments: Any) -> Grade:
+        # With no handler their signals kill, even in the middle of a huge multiplication.
+        for timer, seconds in self._timers.items():
+            signal.setitimer(timer, seconds)
+        try:
+            result = self._function(*arguments)
+            return as_grade(self._runner.run(result) if inspect.iscoroutine(result) else result)
+        except Exception as error:
+            detail = f"{_place(error, self._function)}: {error!r}"
+            return Grade.excuse("error", detail) if is_outage(error) else Grade.of("error", detail)
+        finally:
+            for timer in self._timers:
+                signal.setitimer(timer, 0)
+
+
+def _place(error: Exception, function: Callable[..., Any]) -> str:
+    """The grader's module, and the last line of its file that the error passed through."""
+    file = getattr(sys.modules.get(function.__module__), "__file__", None)
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`" if own else function.__module__

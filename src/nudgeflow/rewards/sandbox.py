@@ -13,7 +13,7 @@ import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +22,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
 from nudgeflow.rewards.base import CLOCK_FACTOR
 from nudgeflow.rewards.guest import launch
+from nudgeflow.rewards.worker import kill_group
 
 NOBODY = 65534
 START_SECONDS = 30
@@ -164,13 +165,8 @@ class SandboxProcess:
         return Outcome(status in (launch.TIMED_OUT, -signal.SIGKILL), status != 0, _contents(self.output))
 
     def kill(self) -> None:
-        _kill_group(self.process)
-
-
-def _kill_group(process: subprocess.Popen) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        kill_group(self.process.pid)
+        self.process.wait()
 
 
 def _map_users(process: subprocess.Popen, info: bytes) -> None:
@@ -180,7 +176,8 @@ def _map_users(process: subprocess.Popen, info: bytes) -> None:
         for name in ("uid_map", "gid_map"):
             Path(f"/proc/{json.loads(info)['child-pid']}/{name}").write_text(f"0 0 1\n{NOBODY} {NOBODY} 1\n")
     except OSError as error:
-        _kill_group(process)
+        kill_group(process.pid)
+        process.wait()
         raise SandboxError(f"root may not switch to the user nobody ({error.strerror}); run as another user") from error
 
 

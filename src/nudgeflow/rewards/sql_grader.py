@@ -59,23 +59,19 @@ def digest_databases(setting: str) -> str:
     return digest.hexdigest()
 
 
-class SqlGrader:
+class SqlGrader(Pool):
     def __init__(self, settings: RewardSettings) -> None:
-        self._settings = settings
+        self._database, self._seconds = settings.database or "", settings.seconds
         # Gold and response each have `seconds`. The pool's limit is for one long call, which SQLite cannot interrupt.
-        limits = {"seconds": 3 * settings.seconds, "wait_seconds": None}
-        self._pool = Pool(f"{__name__}:grade_query", settings.model_copy(update=limits))
+        longer = settings.model_copy(update={"seconds": 3 * settings.seconds})
+        super().__init__(f"{__name__}:grade_query", longer, calls_services=False)
 
     def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        database, seconds = self._settings.database or "", self._settings.seconds
-        pairs = zip(problems, responses, strict=True)
-        grades = self._pool.map(
-            [(cell_text(each.reference), text, database_of(each, database), seconds) for each, text in pairs]
-        )
-        return [Grade.of("timeout") if grade.verdict == "timeout" else grade for grade in grades]
-
-    def close(self) -> None:
-        self._pool.close()
+        requests = [
+            (cell_text(problem.reference), response, database_of(problem, self._database), self._seconds)
+            for problem, response in zip(problems, responses, strict=True)
+        ]
+        return self.map(requests)
 
 
 def open_read_only(database: Path) -> sqlite3.Connection:

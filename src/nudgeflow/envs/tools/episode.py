@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jsonschema
 
 from nudgeflow.config.environment import ToolsEnvironment
-from nudgeflow.envs.base import Action, Step, in_batches
+from nudgeflow.envs import Action, Step, in_batches
+from nudgeflow.envs.tools import Dropped, Reply, Session, Toolbox
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.tool_calls import tool_calls_of
 from nudgeflow.problem import Message, Problem
@@ -17,40 +18,6 @@ from nudgeflow.rewards.base import ROUNDING, Grade, Grader, GraderOutageError
 MIN_SAMPLE = 64  # episodes, of which the error limit is a share
 MAX_CALLS = 16  # in one turn
 UNREADABLE: Any = {"id": "123456789", "type": "function", "function": {"name": "unreadable", "arguments": {}}}
-
-
-class Dropped(Exception):
-    """The environment was away, hung or crashed. The policy is not to blame, so the episode counts for nothing."""
-
-
-class Reply(NamedTuple):
-    text: str
-    reward: float = 0.0
-    done: bool = False
-
-
-class Session(Protocol):
-    """One episode's own instance of the tools. Any method but `close` may raise `Dropped`."""
-
-    async def reset(self, row: dict[str, Any], seed: int) -> str | None:
-        """Text to add to the prompt, if any."""
-        ...
-
-    async def call(self, name: str, arguments: dict[str, Any]) -> Reply: ...
-
-    async def reward(self) -> float | None:
-        """What the episode earns at its end, besides its calls' rewards. None leaves the answer to the grader."""
-        ...
-
-    async def close(self) -> None: ...
-
-
-class Toolbox(Protocol):
-    schemas: list[dict[str, Any]]  # in OpenAI's shape
-
-    def session(self) -> Session: ...
-
-    def close(self) -> None: ...
 
 
 def opening_of(problem: Problem) -> list[Message]:
@@ -92,7 +59,8 @@ class ToolEnvs:
 class ToolEpisode:
     def __init__(self, envs: ToolEnvs, chat: Chat) -> None:
         self.envs, self.settings, self.chat, self.calls = envs, envs.settings, chat, tool_calls_of(chat)
-        self.session, self.tools = envs.toolbox.session(), envs.toolbox.schemas
+        self.session: Session = envs.toolbox.session()
+        self.tools = envs.toolbox.schemas
         self.turns, self.earned = 0, 0.0
         self.failure: Dropped | None = None
 

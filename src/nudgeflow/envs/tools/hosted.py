@@ -1,119 +1,168 @@
-"""Tools that are Python classes. Each episode's run in a process of their own, forked by host.py."""
+"""Tools that are Python classes. Each episode has its own instances, in its own child of a fork server.
+
+The server imports this module, so it must not import torch: that would make every fork slow and large.
+"""
 
 import asyncio
+import inspect
 import json
 import math
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
-from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.environment import BUILTIN_TOOLS, ToolsEnvironment
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.envs.tools.episode import Dropped, Reply
+from nudgeflow.envs.tools import Dropped, Reply
+from nudgeflow.envs.tools.builtin import Calculator, Python, Sql
 from nudgeflow.errors import InputError
-from nudgeflow.rewards.pool import START_SECONDS
+from nudgeflow.rewards.base import is_outage
 from nudgeflow.rewards.sandbox import Sandbox
-from nudgeflow.system.batching import run_together
+from nudgeflow.rewards.worker import START_SECONDS, CallError, Child, ForkServer
+from nudgeflow.system.plugins import load_plugin
 
-LONGEST_REPLY = 2**27  # bytes
+NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 class HostedToolbox:
     def __init__(self, settings: ToolsEnvironment, rewards: RewardSettings) -> None:
         if "python" in settings.tools:
-            Sandbox(rewards)  # it says what is missing
+            Sandbox(rewards)  # raises now if the sandbox cannot start
         if "sql" in settings.tools and not rewards.database:
             raise InputError("The sql tool needs a database. Set rewards.database.")
-        self.settings, self._folder = settings, tempfile.TemporaryDirectory(prefix="tools-")
-        self.address = f"{self._folder.name}/socket"
-        with socket.create_server(self.address, family=socket.AF_UNIX, backlog=4096) as listener:
-            self._host = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nudgeflow.envs.tools.host", str(listener.fileno())],
-                pass_fds=[listener.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=2,  # a tool's prints must not reach a command's JSON output
-                env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
-        assert self._host.stdin
-        given = {
-            "environment": settings.model_dump(mode="json"),
-            "rewards": rewards.model_dump(mode="json", exclude_unset=True),
-        }
-        self._host.stdin.write(json.dumps(given).encode() + b"\n")
-        self._host.stdin.flush()
+        self._seconds = settings.call_seconds
+        self._memory_mb = None if settings.plugins else rewards.memory_mb  # a user's class may load a model
+        self._server = ForkServer()
         try:
-            [self.schemas] = run_together([self._describe()])
+            self.schemas = self._load(settings, rewards)
         except BaseException:
             self.close()
             raise
 
     def session(self) -> "HostedSession":
-        return HostedSession(self.address, self.settings.call_seconds)
+        return HostedSession(partial(self._server.fork, self._memory_mb), self._seconds)
 
     def close(self) -> None:
-        self._host.communicate()
-        self._folder.cleanup()
+        self._server.close()
 
-    async def _describe(self) -> Any:
-        session = HostedSession(self.address, START_SECONDS)
+    def _load(self, settings: ToolsEnvironment, rewards: RewardSettings) -> list[dict[str, Any]]:
         try:
-            return await session.ask("describe")
-        except Dropped as error:
+            self._server.load(partial(Tools, settings, rewards))
+            with closing(self._server.fork()) as child:  # describing imports transformers, which the server must not
+                return child.call("describe", seconds=START_SECONDS)
+        except (CallError, OSError) as error:
             raise InputError(f"environment.tools cannot be loaded: {error}. Correct the module.") from error
-        finally:
-            await session.close()
 
 
 class HostedSession:
-    def __init__(self, address: str, seconds: float) -> None:
-        self._address, self._seconds, self._pid, self._is_sound = address, seconds, 0, True
+    def __init__(self, fork: Callable[[], Child], seconds: float) -> None:
+        self._fork, self._seconds = fork, seconds
+        self._child: Child | None = None
+        self._is_idle = False  # whether the child has answered every call
 
     async def reset(self, row: dict[str, Any], seed: int) -> str | None:
-        return str(await self.ask("reset", row, seed))
+        return await self._ask("reset", row, seed)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Reply:
-        return Reply(await self.ask("call", name, arguments))
+        return Reply(await self._ask("call", name, arguments))
 
     async def reward(self) -> float | None:
-        if (reward := await self.ask("reward")) is not None and not math.isfinite(reward):
+        if (reward := await self._ask("reward")) is not None and not math.isfinite(reward):
             raise Dropped(f"get_reward gave {reward}")
-        return None if reward is None else float(reward)
+        return reward
 
     async def close(self) -> None:
-        if not self._pid:
-            return
-        try:
-            if self._is_sound:
-                with suppress(Dropped):
-                    await self.ask("close")
-        finally:
-            if not self._reader.at_eof():  # otherwise its number may be another process's by now
-                with suppress(ProcessLookupError):
-                    os.killpg(self._pid, signal.SIGKILL)
-            self._writer.close()
+        if self._child:
+            with closing(self._child), suppress(Dropped):
+                if self._is_idle:
+                    await self._ask("close")
 
-    async def ask(self, *message: Any) -> Any:
-        self._is_sound = False
+    async def _ask(self, method: str, *arguments: Any) -> Any:
+        self._is_idle = False
         try:
-            async with asyncio.timeout(self._seconds):
-                if not self._pid:
-                    self._reader, self._writer = await asyncio.open_unix_connection(self._address, limit=LONGEST_REPLY)
-                    self._pid = json.loads(await self._reader.readline())["result"]
-                self._writer.write(json.dumps(message).encode() + b"\n")
-                reply = json.loads(await self._reader.readline())
+            self._child = self._child or self._fork()
+            result = await self._child.call_async(method, *arguments, seconds=self._seconds)
         except TimeoutError as error:
-            raise Dropped(f"it gave no answer to {message[0]} within {self._seconds:g} s") from error
-        except (OSError, ValueError) as error:
-            raise Dropped(f"its process ended during {message[0]}") from error
-        self._is_sound = True
-        if "refusal" in reply:
-            raise InputError(reply["refusal"])
-        if "failure" in reply:
-            raise Dropped(reply["failure"])
-        return reply["result"]
+            raise Dropped(f"it gave no answer to {method} within {self._seconds:g} s") from error
+        except OSError as error:
+            raise Dropped(f"its process ended during {method}") from error
+        except CallError as error:
+            self._is_idle = True
+            raise Dropped(f"{method} raised {error}") from error
+        except InputError:
+            self._is_idle = True
+            raise
+        self._is_idle = True
+        return result
+
+
+class Tools:
+    """The tools' classes, as the fork server holds them. `reset` makes the instances, in an episode's child."""
+
+    def __init__(self, settings: ToolsEnvironment, rewards: RewardSettings) -> None:
+        ours: list[partial[Any]] = [partial(Calculator), partial(Python, rewards), partial(Sql, rewards)]
+        builtin = dict(zip(BUILTIN_TOOLS, ours, strict=True))
+        self.classes = [builtin.get(name) or partial(load_plugin(name), **settings.options) for name in settings.tools]
+        self.objects: list[Any] = []
+        self.runner = asyncio.Runner()
+
+    def describe(self) -> list[dict[str, Any]]:
+        from transformers.utils import get_json_schema
+
+        schemas = []
+        for owner in (each.func for each in self.classes):
+            for name, function in _tools(owner).items():
+                try:
+                    schemas.append(get_json_schema(function.__get__(object())))
+                except Exception as error:
+                    raise InputError(
+                        f"The tool {owner.__name__}.{name} cannot be described to the model: {error}. Give it "
+                        "type hints and a docstring with `Args:`, or begin its name with _."
+                    ) from error
+        names = [each["function"]["name"] for each in schemas]
+        if not names or len(set(names)) < len(names):
+            raise InputError(f"environment.tools must have tools of different names, but has {names}.")
+        return json.loads(json.dumps(schemas))  # plain JSON values, whatever types the hints hold
+
+    def reset(self, row: dict[str, Any], seed: int) -> str:
+        self.objects = [make() for make in self.classes]
+        resets = [each.reset for each in self.objects if hasattr(each, "reset")]
+        texts = [self._run(reset, row | {"seed": seed}, only_known=True) for reset in resets]
+        return "\n\n".join(str(text) for text in texts if text)
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        """The model's mistakes and the tool's exceptions are text for the model to read."""
+        tools = {name: getattr(each, name) for each in self.objects for name in _tools(type(each))}
+        try:
+            result = self._run(tools[name], arguments)
+        except InputError:
+            raise
+        except Exception as error:
+            if is_outage(error):
+                raise
+            return f"Error: {type(error).__name__}: {error}"
+        if isinstance(result, str):
+            return str.__str__(result)  # to unpickle a subclass, the trainer would have to import its module
+        return json.dumps(result, ensure_ascii=False, default=str)
+
+    def reward(self) -> float | None:
+        rewards = [float(self._run(each.get_reward, {})) for each in self.objects if hasattr(each, "get_reward")]
+        return sum(rewards) if rewards else None
+
+    def close(self) -> None:
+        for each in self.objects:
+            if hasattr(each, "close"):
+                self._run(each.close, {})
+
+    def _run(self, method: Callable[..., Any], arguments: dict[str, Any], only_known: bool = False) -> Any:
+        parameters = inspect.signature(method).parameters
+        if only_known and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        result = method(**arguments)
+        return self.runner.run(result) if inspect.iscoroutine(result) else result
+
+
+def _tools(owner: Any) -> dict[str, Any]:
+    methods = inspect.getmembers(owner, inspect.isfunction)
+    return {name: each for name, each in methods if not name.startswith("_") and name not in NOT_TOOLS}

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 
 from nudgeflow.config.environment import ToolsEnvironment
-from nudgeflow.envs.tools.episode import Dropped, Reply
+from nudgeflow.envs.tools import Dropped, Reply
 from nudgeflow.rewards.base import GraderOutageError
 from nudgeflow.system.batching import run_together
 

@@ -9,6 +9,7 @@ from filelock import FileLock
 from inprocess import InProcess
 
 STARTUP = Path(__file__).parent / "startup"
+PUBLISHED = Path(__file__).resolve().parents[2] / "shared" / "data"
 # Each file goes to one worker, in this order. Were a long one to start last, the other cores would stand idle.
 LONGEST_FIRST = [
     "tests/servers/test_pool.py",
@@ -37,7 +38,7 @@ LONGEST_FIRST = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-slow-skips", action="store_true", help="fail a slow test that lacks a program it needs")
+    parser.addoption("--no-slow-skips", action="store_true", help="fail a test that lacks a program or data it needs")
 
 
 def pytest_configure():
@@ -60,6 +61,15 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.get_closest_marker("slow") and item.config.getoption("--no-slow-skips"):
         report.outcome, report.longrepr = "failed", f"{report.longrepr[-1]}. With --no-slow-skips it must run."
     return report
+
+
+@pytest.fixture(scope="session")
+def published(pytestconfig):
+    """The folder of public datasets, beside the checkout."""
+    if not PUBLISHED.is_dir():
+        stop = pytest.fail if pytestconfig.getoption("--no-slow-skips") else pytest.skip
+        stop(f"the published datasets are not in {PUBLISHED}")
+    return PUBLISHED
 
 
 @pytest.fixture(scope="session")

@@ -16,14 +16,6 @@ def template(tmp_path_factory):
 
 
 @pytest.fixture
-def published():
-    folder = Path(__file__).parents[3] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the published datasets are not in ../shared/data")
-    return folder
-
-
-@pytest.fixture
 def jsonl(tmp_path):
     def write(rows, name="rows"):
         path = tmp_path / f"{name}.jsonl"

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.prepare import describe_removals
 from nudgeflow.problem import Problem, read_problems
@@ -217,5 +218,6 @@ def test_a_copy_is_found_though_other_rows_have_the_benchmarks_spelling_of_its_g
         rows = [(first, answer), *((words(f"{name}{n}", 14), str(n)) for n in range(50))]
         return [Problem(f"{name}{n}", prompt, answer=answer, dataset=name) for n, (prompt, answer) in enumerate(rows)]
 
-    benchmark = EvaluationSet(dataset("benchmark", question, "3"), 0.75)
-    assert list(benchmark.matches(Prompts(dataset("train", f"Solve step by step. {question}", gold)))) == [0]
+    benchmark, train = dataset("benchmark", question, "3"), dataset("train", f"Solve step by step. {question}", gold)
+    corpora = {"benchmark": Corpus(benchmark.copy), "train": Corpus(train.copy)}
+    assert list(EvaluationSet(benchmark, 0.75, corpora).matches(Prompts(train, corpora))) == [0]

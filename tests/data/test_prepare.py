@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from nudgeflow.config.data import DataSettings
+from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.identity import problem_id
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.rows import read_rows
@@ -29,8 +30,10 @@ def prompts(output, *names):
 
 
 def occurs(prompt, answer, among):
-    evaluation = EvaluationSet([Problem(problem_id(text), text, answer=gold) for text, gold in among], 0.75)
-    return bool(evaluation.matches(Prompts([Problem(problem_id(prompt), prompt, answer=answer)])))
+    evaluated = [Problem(problem_id(text), text, answer=gold) for text, gold in among]
+    rows = [Problem(problem_id(prompt), prompt, answer=answer)]
+    evaluation = EvaluationSet(evaluated, 0.75, {"": Corpus(evaluated.copy)})
+    return bool(evaluation.matches(Prompts(rows, {"": Corpus(rows.copy)})))
 
 
 def test_case_spacing_and_punctuation_do_not_make_another_problem():

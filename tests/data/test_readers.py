@@ -153,6 +153,16 @@ def test_csv_faults_name_the_line_in_the_file(tmp_path):
     assert faults(tmp_path / "a.csv") == [("a.csv, line 5", "too many cells"), ("a.csv, line 6", "no answer")]
 
 
+def test_an_array_is_read_as_python_and_people_write_it(tmp_path):
+    answers = [str(10**30), "0.1", "NaN", '"a\tb"', r'"\ud800"', '1, "answer": 2']
+    (tmp_path / "a.json").write_text(
+        "[\n" + "".join(f'{{"question": "Q?", "answer": {each}}},\n' for each in answers) + "]"
+    )
+    rows = read_rows(tmp_path / "a.json")
+    assert [row.problem.answer for row in rows if row.problem] == [str(10**30), "0.1", "a\tb", "2"]
+    assert faults(tmp_path / "a.json") == [("a.json, line 4", "no answer"), ("a.json, line 6", "invalid text")]
+
+
 def test_an_array_is_read_across_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "CHUNK", 7)
     (tmp_path / "a.json").write_text(json.dumps(RECORDS * 20, indent=1))

@@ -23,14 +23,14 @@ MANY_NEW_LABELS = 20
 
 @dataclass
 class FileColumns:
-    """Watches one file's usable rows go by."""
+    """Which columns one file's usable rows fill, and which of them hold the prompt and the gold."""
 
     has_own_prompt: bool  # false where the settings say which columns make the prompt
     filled: Counter[str] = field(default_factory=Counter)  # every column, with the rows that fill it
     kinds: Counter[str] = field(default_factory=Counter)
     golds: Counter[str] = field(default_factory=Counter)
 
-    def see(self, record: Record, problem: Problem) -> None:
+    def add(self, record: Record, problem: Problem) -> None:
         for column, cell in record.items():
             self.filled[column] += cell not in (None, "")
         self.kinds[problem.kind] += 1
@@ -62,13 +62,13 @@ class FileColumns:
                 return f"its {role} would be `{new}`, and the dataset's is `{old}`. Rename or remove `{new}`"
         if earlier.filled[self.prompt] and not self.filled[self.prompt]:
             return f"its `{self.prompt}`, which holds the dataset's prompts, is empty. Export it again"
-        if missing := earlier._joined().difference(self.filled):
+        if missing := earlier._context_columns().difference(self.filled):
             return f"it has no `{min(missing)}`, which is part of the dataset's prompts. Add that column"
-        if extra := self._joined().difference(earlier.filled):
+        if extra := self._context_columns().difference(earlier.filled):
             return f"its `{min(extra)}` would be part of its prompts, and is not of the dataset's. Remove that column"
         return None
 
-    def _joined(self) -> set[str]:
+    def _context_columns(self) -> set[str]:
         """The columns that most rows add to their prompt."""
         names = {*CONTEXT_COLUMNS, *(HEADINGS if self.prompt in TEXT_COLUMNS else ())} - {self.prompt}
         return {name for name in names if self.has_own_prompt and self.filled[name] > self.kinds.total() / 2}
@@ -99,10 +99,10 @@ class _File:
         self.unusable = 0
         self.first_fault = ""
 
-    def see(self, row: Row, number: int) -> None:
+    def add(self, row: Row, number: int) -> None:
         if problem := row.problem:
             self.rows.append(number)
-            self.columns.see(row.record, problem)
+            self.columns.add(row.record, problem)
             if problem.kind == "general" and not problem.lettered:
                 self.golds[problem.gold_text] += 1
                 self.has_labels |= bool(problem.choices)
@@ -119,7 +119,7 @@ def review_append(dataset: Dataset, appended: Path, name: str, settings: DataSet
     before, after = DuplicateIndex(), DuplicateIndex()
     new_files = {path: files[path] for addition in additions(appended) for path in addition}
     for row in dataset.rows():
-        files[row.file].see(row, len(after.places))
+        files[row.file].add(row, len(after.places))
         if row.problem:
             after.add(row.problem, row.place, row.addition)
             if row.file not in new_files:
@@ -129,7 +129,7 @@ def review_append(dataset: Dataset, appended: Path, name: str, settings: DataSet
     for path, file in new_files.items():
         has_new_rows = not known_ids.issuperset(map(after.problem_id, file.rows))
         group_by = settings.group_by if has_new_rows and name in settings.train_names else None
-        if cause := _unreadable(file, settings) or _unlike(file, old_files) or _ungrouped(file, group_by):
+        if cause := _too_many_faults(file, settings) or _mismatch(file, old_files) or _missing_group(file, group_by):
             raise InputError(f"{path} was not appended: {cause.replace('.NAME.', f'.{name}.')}.")
     labels = {label for file in new_files.values() if file.has_labels for label in file.golds}
     counts = _count(before, after)
@@ -154,11 +154,11 @@ def review_demonstrations(dataset: Path, appended: Path) -> str:
 
 
 def _count(before: DuplicateIndex, after: DuplicateIndex) -> Counter[str]:
-    """The appended rows, by what they do to the rows that stood before."""
-    registry_state = [row for row in range(len(before.places)) if not before.fault(row)]
-    replaced = Counter(after.problem_id(row) for row in registry_state if _reason(after, row) == REPLACED)
+    """How many appended rows are new, corrected, repeated and faulty."""
+    kept_before = [row for row in range(len(before.places)) if not before.fault(row)]
+    replaced = Counter(after.problem_id(row) for row in kept_before if _reason(after, row) == REPLACED)
     still_kept = Counter(after.problem_id(row) for row in range(len(after.places)) if not after.fault(row))
-    added = still_kept - Counter(map(before.problem_id, registry_state))
+    added = still_kept - Counter(map(before.problem_id, kept_before))
     counts = Counter[str]()
     for row in range(len(before.places), len(after.places)):
         key = after.problem_id(row)
@@ -179,8 +179,8 @@ def _reason(index: DuplicateIndex, row: int) -> str | None:
     return fault.reason if (fault := index.fault(row)) else None
 
 
-def _unreadable(file: _File, settings: DataSettings) -> str | None:
-    """Judged alone, as a large dataset would hide a week that is mostly lost."""
+def _too_many_faults(file: _File, settings: DataSettings) -> str | None:
+    """Each file meets the limit on faults alone, as a large dataset would hide a new file that is mostly faulty."""
     rows = len(file.rows) + file.unusable
     if not rows:
         return "it has no rows. Give a file with a row for each problem, under a header if a table"
@@ -192,7 +192,7 @@ def _unreadable(file: _File, settings: DataSettings) -> str | None:
     return None
 
 
-def _unlike(file: _File, old_files: list[_File]) -> str | None:
+def _mismatch(file: _File, old_files: list[_File]) -> str | None:
     differences = [file.columns.difference_from(old.columns) for old in old_files]
     if differences and all(differences):
         return differences[-1]
@@ -208,7 +208,7 @@ def _unlike(file: _File, old_files: list[_File]) -> str | None:
     return None
 
 
-def _ungrouped(file: _File, group_by: str | None) -> str | None:
+def _missing_group(file: _File, group_by: str | None) -> str | None:
     if group_by and column_name(group_by) not in file.columns.filled:
         return f"it has no `{group_by}`, which `data.group_by` names. Add that column, empty where it is not known"
     return None

@@ -17,7 +17,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 
 SAMPLE_ROWS = 200
-JOINED_UNASKED = frozenset({*CONTEXT_COLUMNS, *HEADINGS})  # these enter the prompt wherever a file has them
+IMPLICIT_COLUMNS = frozenset({*CONTEXT_COLUMNS, *HEADINGS})  # these enter the prompt wherever a file has them
 
 
 class CannotAskError(InputError):
@@ -25,7 +25,7 @@ class CannotAskError(InputError):
 
 
 def describe_task(task: TaskRecord, rows: Sequence[Problem]) -> TaskRecord:
-    """The record, with what the training rows tell."""
+    """The record, completed with the training rows' columns, labels and tools."""
     columns = dict.fromkeys(column for row in rows for column in _cells(row))
     labels = Counter({row.id: row.label for row in rows if row.label}.values())
     shares_tools = bool(rows) and all(row.tools == rows[0].tools for row in rows)
@@ -36,7 +36,7 @@ def describe_task(task: TaskRecord, rows: Sequence[Problem]) -> TaskRecord:
 
 
 def _prompt_parts(task: TaskRecord, rows: Sequence[Problem]) -> dict[str, list[str]]:
-    """Nothing where the prompt is more than cells in a row, as when it lists options or the datasets differ."""
+    """The columns that make the prompts. Empty unless every prompt is just the same columns joined together."""
     known = [parts for row in rows if (parts := _parts_of(task, row))]
     if len(known) < len(rows) or len({tuple(columns[-1:]) for columns, _ in known}) != 1:
         return {}
@@ -109,13 +109,13 @@ def _cells(row: Problem) -> dict[str, Any]:
 
 
 def _template_columns(task: TaskRecord) -> list[str]:
-    """None for a template that only wraps the row's own prompt."""
+    """Empty for a template that only wraps the row's own prompt."""
     names = [column_name(column) for column in task.template.columns] if task.template else []
     return [] if names == [OWN_PROMPT] else names
 
 
 def _unknown_columns(task: TaskRecord, row: Problem) -> set[str]:
-    """Those that have joined the prompts of a dataset since the model was trained on it."""
+    """The columns that have become part of a dataset's prompts since the model was trained on it."""
     if task.columns is None or row.dataset not in task.roles:
         return set()
-    return set(JOINED_UNASKED.intersection(row.columns).difference(task.columns))
+    return set(IMPLICIT_COLUMNS.intersection(row.columns).difference(task.columns))

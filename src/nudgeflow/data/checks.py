@@ -21,7 +21,7 @@ EMPTY_CELLS = ["no prompt", "no answer", "no tests", "empty reply"]
 CHARACTERS_PER_TOKEN = 5  # generous: preparation counts the real tokens
 DRIFT_FACTOR = 2.0
 DRIFT_SHARE = 0.2
-
+OWN_REMEDY = "Correct the rows, or change `data.expectations`."
 STEP_COLUMNS = ["place", "episode", "seed", "step", "instruction", "height", "width", "dimensions", "fault", "detail"]
 
 
@@ -72,7 +72,7 @@ def dataset_tables(settings: DataSettings, ingested: Path, name: str, grader: Gr
 def own_checks(settings: DataSettings, name: str) -> list[Check]:
     return [
         Check(
-            given.type, given.kwargs, given.severity == "stop", f"{given.type}({given.kwargs}) is not met", _OWN_REMEDY
+            given.type, given.kwargs, given.severity == "stop", f"{given.type}({given.kwargs}) is not met", OWN_REMEDY
         )
         for given in settings.expectations
         if name in given.datasets or (name not in settings.benchmarks and not given.datasets)
@@ -118,7 +118,32 @@ def drift_table(settings: DataSettings, profile: Profile, champion: dict[str, An
     return Table("drift from the champion's data", frame, checks)
 
 
-_OWN_REMEDY = "Correct the rows, or change `data.expectations`."
+def demonstration_table(settings: DataSettings, ingested: Path, name: str) -> Table:
+    faults = faulty_episodes(read_ingested(ingested, name))
+    rows = [
+        {key: step.get(key) for key in STEP_COLUMNS}
+        | {"dimensions": len(step["action"]) if isinstance(step["action"], list) else 1}
+        | {"fault": faults.get(step["episode"]), "detail": step["episode"]}
+        for step in read_ingested(ingested, name)
+    ]
+    mostly, share = _required_share(settings), f"{100 * settings.max_rejected_share:g}%"
+    sound, one = "expect_column_values_to_be_null", "expect_column_unique_value_count_to_be_between"
+    checks = [
+        Check("expect_table_row_count_to_be_between", {"min_value": 1}, True, "it has no steps", "Check the files."),
+        Check(
+            sound,
+            {"column": "fault", "mostly": mostly},
+            True,
+            f"more than {share} of the steps are in faulty episodes",
+            "Correct them, or raise `data.max_rejected_share`.",
+        ),
+        Check(sound, {"column": "fault"}, False, "some episodes are faulty", "They are dropped."),
+        *(
+            Check(one, {"column": side, "max_value": 1}, False, f"the images differ in {side}", "Check the camera.")
+            for side in ("height", "width")
+        ),
+    ]
+    return Table(name, pd.DataFrame(rows, columns=STEP_COLUMNS), [*checks, *own_checks(settings, name)])
 
 
 def _built_in_checks(settings: DataSettings) -> list[Check]:
@@ -126,7 +151,7 @@ def _built_in_checks(settings: DataSettings) -> list[Check]:
         stops = "mostly" in kwargs
         return Check(f"expect_column_values_to_{expectation}", {"column": column, **kwargs}, stops, finding, remedy)
 
-    mostly = 1 - settings.max_rejected_share - 1e-9 if settings.max_rejected_share < 1 else 0
+    mostly = _required_share(settings)
     limit = f"more than {settings.max_rejected_share * 100:g}% of"
     correct = "Correct them, or raise `data.max_rejected_share`."
     dropped = "They are dropped, and listed in rejects.jsonl."
@@ -165,6 +190,11 @@ def _built_in_checks(settings: DataSettings) -> list[Check]:
     ]
 
 
+def _required_share(settings: DataSettings) -> float:
+    """Great Expectations' `mostly`. The margin lets a dataset pass that is exactly at the limit."""
+    return max(1 - settings.max_rejected_share - 1e-9, 0)
+
+
 def _kept_rows(frame: pd.DataFrame, short_columns: list[dict[str, str]]) -> pd.DataFrame:
     kept = frame[frame["detail"].isna()].reset_index(drop=True)
     for column, values in pd.DataFrame(short_columns).items():
@@ -183,31 +213,3 @@ def _solution_verdicts(entries: Iterable[IngestedRow], size: int, grader: Grader
     pairs = zip(sample, grades, strict=True)
     # A grader's own failure says nothing about the solution.
     return {row: grade.verdict for row, grade in pairs if grade.verdict != "error" and not grade.is_outage}
-
-
-def demonstration_table(settings: DataSettings, ingested: Path, name: str) -> Table:
-    faults = faulty_episodes(read_ingested(ingested, name))
-    rows = [
-        {key: step.get(key) for key in STEP_COLUMNS}
-        | {"dimensions": len(step["action"]) if isinstance(step["action"], list) else 1}
-        | {"fault": faults.get(step["episode"]), "detail": step["episode"]}
-        for step in read_ingested(ingested, name)
-    ]
-    mostly, share = max(1 - settings.max_rejected_share - 1e-9, 0), f"{100 * settings.max_rejected_share:g}%"
-    sound, one = "expect_column_values_to_be_null", "expect_column_unique_value_count_to_be_between"
-    checks = [
-        Check("expect_table_row_count_to_be_between", {"min_value": 1}, True, "it has no steps", "Check the files."),
-        Check(
-            sound,
-            {"column": "fault", "mostly": mostly},
-            True,
-            f"more than {share} of the steps are in faulty episodes",
-            "Correct them, or raise `data.max_rejected_share`.",
-        ),
-        Check(sound, {"column": "fault"}, False, "some episodes are faulty", "They are dropped."),
-        *(
-            Check(one, {"column": side, "max_value": 1}, False, f"the images differ in {side}", "Check the camera.")
-            for side in ("height", "width")
-        ),
-    ]
-    return Table(name, pd.DataFrame(rows, columns=STEP_COLUMNS), [*checks, *own_checks(settings, name)])

@@ -1,4 +1,4 @@
-"""When two prompts or golds are the same, and what a row asks whatever its system prompt, which decides its split."""
+"""Row ids: when two prompts or golds are the same, and which part of a prompt decides its split."""
 
 import hashlib
 import re
@@ -35,7 +35,7 @@ HEADING = re.compile(r"(?:\# ?)*(?:(?:problem|question|exercise|q) (?:\# )?\d+)?
 # Thai, Lao, Burmese, Khmer, kana and Chinese put no spaces between words, so each character counts as one.
 UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
-# By the id of a prompt without its system messages, the ids that it was split under. The first still places it.
+# By the id of a prompt without its system messages, the ids that it was split under. The first decides its split.
 KeptSplits = Mapping[str, Sequence[str]]
 
 MIN_DOCUMENTS = 4
@@ -121,7 +121,7 @@ class Questions:
         document = [sentence for sentence in sentences(system_text(problem)) if sentence not in boilerplate]
         return "\n".join([*document, without_system(problem)])
 
-    def placing_id(self, key: str) -> str:
+    def split_key(self, key: str) -> str:
         """The hash that decides the split of the row with this id."""
         bare = self._bare_ids.get(key, key)
         kept = self._kept.get(bare, ())

@@ -40,88 +40,6 @@ NOT_ASKED = re.compile(
 )
 
 
-class Advice:
-    """Watches a dataset's rows go by."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._more_lines = 0
-        self._sampled = 0
-        self._unused = Counter[str]()
-        self._golds: list[str] = []
-        self._numbered = Counter[str]()
-
-    def see(self, row: Row) -> None:
-        if row.warning and len(self._lines) < LINES_NAMED:
-            self._lines.append(f"{row.place}: {row.warning}.")
-        elif row.warning:
-            self._more_lines += 1
-        if (problem := row.problem) and problem.lettered:
-            numbers = [str(row.record[name]).strip() for name in GOLD_COLUMNS if name in row.record]
-            self._numbered[_count_shown(numbers[0] if numbers else "", problem)] += 1
-        if problem and problem.kind != "code" and self._sampled < SAMPLE_ROWS:
-            self._sampled += 1
-            self._unused.update(
-                column for column, cell in problem.columns.items() if _is_left_out(column, cell, problem)
-            )
-            if row.layout == "general" and (gold := gold_column(row.record)) and gold not in problem.columns:
-                self._golds = [gold, *(name for name in GOLD_COLUMNS if name in problem.columns)]
-
-    def warnings(self, conflicting: Iterable[Problem]) -> Iterator[str]:
-        """`conflicting` are the rows that give one prompt several answers."""
-        yield from self._lines
-        if self._more_lines:
-            yield f"{self._more_lines:,} more lines have such warnings."
-        unused = {column for column, rows in self._unused.items() if rows >= _enough(column, self._sampled)}
-        for column in sorted(unused.intersection(MEDIA_COLUMNS)):
-            yield f"The column `{column}` is not shown to the model, which reads only text."
-        for column in sorted(unused.difference(MEDIA_COLUMNS)):
-            yield f"The column `{column}` looks like part of the question, but is not in the prompt. {_to_use(column)}"
-        for column in _telling_apart(conflicting):
-            yield f"Rows with one prompt and several answers are dropped. They differ in `{column}`. {_to_use(column)}"
-        if len(self._golds) > 1:
-            gold, other = self._golds[:2]
-            yield f"The gold is the column `{gold}`. To learn `{other}`, set data.sources.NAME.columns.answer to it."
-        if self._numbered["unsure"] and not self._numbered["sure"]:
-            yield "The answers are taken to count the options from 0, though none is 0. If not, write them as letters."
-
-
-def _to_use(column: str) -> str:
-    return f'To add it, set model.prompt_template to "{{prompt}}\\n{column}: {{{column}}}".'
-
-
-def _enough(column: str, rows: int) -> float:
-    return 1 if column in QUESTION_COLUMNS or column in MEDIA_COLUMNS else rows / 2
-
-
-def _is_left_out(column: str, cell: object, problem: Problem) -> bool:
-    if not cell or " ".join((text := cell_text(cell)).split()) in " ".join(problem.text.split()):
-        return False
-    if column in QUESTION_COLUMNS or column in MEDIA_COLUMNS or (column == "subject" and len(text.split()) > 3):
-        return True
-    return isinstance(cell, str) and len(text) > LONG_TEXT and " " in text and not NOT_ASKED.search(column)
-
-
-def _count_shown(gold: str, problem: Problem) -> str:
-    """Whether the row shows where the numbers of the options begin."""
-    from_zero = gold.isdigit() and int(gold) == ord(problem.answer) - ord("A")
-    return "unsure" if from_zero and int(gold) else "sure"
-
-
-def _telling_apart(conflicting: Iterable[Problem]) -> list[str]:
-    """The columns in which the rows of at least half of the prompts differ."""
-    groups = defaultdict(list)
-    for problem in conflicting:
-        groups[problem.id].append(problem)
-    explained = Counter[str]()
-    for rows in groups.values():
-        for column in {column for row in rows for column in row.columns if not NOT_ASKED.search(column)}:
-            cells = [cell_text(row.columns.get(column)) for row in rows]
-            is_shown = all(cell in row.text for cell, row in zip(cells, rows, strict=True))
-            explained[column] += len(set(cells)) > 1 and not is_shown
-    return sorted(column for column, count in explained.items() if count >= len(groups) / 2)
-
-
 class IngestedRow(NamedTuple):
     """A problem read back from ingestion, with where it came from and whether it is dropped."""
 
@@ -173,10 +91,10 @@ def ingest_files(
         (output / folder).mkdir(parents=True, exist_ok=True)
     duplicates, dropped, layouts = DuplicateIndex(), Counter[str](), Counter[str]()
     traits: list[tuple[str, bool]] = []
-    advice, tasks, labels = Advice(), set[str](), 0
+    warnings, tasks, labels = _Warnings(), set[str](), 0
     with (output / f"{name}.jsonl").open("wb") as problems, _rejects_file(output, name).open("wb") as rejects:
         for row in Dataset(paths, source, template, is_maths).rows():
-            advice.see(row)
+            warnings.add(row)
             if row.layout:
                 layouts[row.layout] += 1
             if problem := row.problem:
@@ -205,7 +123,7 @@ def ingest_files(
     found = {
         "tasks": sorted(tasks) if any(":" in task for task in tasks) else [],
         "labels": labels,
-        "warnings": list(advice.warnings(conflicting)),
+        "warnings": list(warnings.messages(conflicting)),
         "unread": [name for path in paths for name in unread_names(path)],
     }
     return {
@@ -257,3 +175,86 @@ def json_line(value: object) -> bytes:
 
 def _rejects_file(ingested: Path, name: str) -> Path:
     return ingested / "rejects" / f"{name}.jsonl"
+
+
+class _Warnings:
+    """Collects signs that a dataset was not read as the user meant, such as a column left out of the prompt."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._more_lines = 0
+        self._sampled = 0
+        self._unused = Counter[str]()
+        self._golds: list[str] = []
+        self._ambiguous_indices = set[bool]()
+
+    def add(self, row: Row) -> None:
+        if row.warning and len(self._lines) < LINES_NAMED:
+            self._lines.append(f"{row.place}: {row.warning}.")
+        elif row.warning:
+            self._more_lines += 1
+        if (problem := row.problem) and problem.lettered:
+            numbers = [str(row.record[name]).strip() for name in GOLD_COLUMNS if name in row.record]
+            self._ambiguous_indices.add(_is_ambiguous_index(numbers[0] if numbers else "", problem))
+        if problem and problem.kind != "code" and self._sampled < SAMPLE_ROWS:
+            self._sampled += 1
+            self._unused.update(
+                column for column, cell in problem.columns.items() if _is_left_out(column, cell, problem)
+            )
+            if row.layout == "general" and (gold := gold_column(row.record)) and gold not in problem.columns:
+                self._golds = [gold, *(name for name in GOLD_COLUMNS if name in problem.columns)]
+
+    def messages(self, conflicting: Iterable[Problem]) -> Iterator[str]:
+        """`conflicting` are the rows that give one prompt several answers."""
+        yield from self._lines
+        if self._more_lines:
+            yield f"{self._more_lines:,} more lines have such warnings."
+        unused = {column for column, rows in self._unused.items() if rows >= _min_rows(column, self._sampled)}
+        for column in sorted(unused.intersection(MEDIA_COLUMNS)):
+            yield f"The column `{column}` is not shown to the model, which reads only text."
+        for column in sorted(unused.difference(MEDIA_COLUMNS)):
+            yield f"The column `{column}` looks like part of the question, but is not in the prompt. {_remedy(column)}"
+        for column in _distinguishing_columns(conflicting):
+            yield f"Rows with one prompt and several answers are dropped. They differ in `{column}`. {_remedy(column)}"
+        if len(self._golds) > 1:
+            gold, other = self._golds[:2]
+            yield f"The gold is the column `{gold}`. To learn `{other}`, set data.sources.NAME.columns.answer to it."
+        if self._ambiguous_indices == {True}:
+            yield "The answers are taken to count the options from 0, though none is 0. If not, write them as letters."
+
+
+def _remedy(column: str) -> str:
+    return f'To add it, set model.prompt_template to "{{prompt}}\\n{column}: {{{column}}}".'
+
+
+def _min_rows(column: str, rows: int) -> float:
+    """How many rows must leave the column out for it to get a warning."""
+    return 1 if column in QUESTION_COLUMNS or column in MEDIA_COLUMNS else rows / 2
+
+
+def _is_left_out(column: str, cell: object, problem: Problem) -> bool:
+    if not cell or " ".join((text := cell_text(cell)).split()) in " ".join(problem.text.split()):
+        return False
+    if column in QUESTION_COLUMNS or column in MEDIA_COLUMNS or (column == "subject" and len(text.split()) > 3):
+        return True
+    return isinstance(cell, str) and len(text) > LONG_TEXT and " " in text and not NOT_ASKED.search(column)
+
+
+def _is_ambiguous_index(gold: str, problem: Problem) -> bool:
+    """Whether the gold was read as an index from 0, though it could also count the options from 1."""
+    from_zero = gold.isdigit() and int(gold) == ord(problem.answer) - ord("A")
+    return from_zero and int(gold) > 0
+
+
+def _distinguishing_columns(conflicting: Iterable[Problem]) -> list[str]:
+    """The columns in which the rows of at least half of the prompts differ."""
+    groups = defaultdict(list)
+    for problem in conflicting:
+        groups[problem.id].append(problem)
+    explained = Counter[str]()
+    for rows in groups.values():
+        for column in {column for row in rows for column in row.columns if not NOT_ASKED.search(column)}:
+            cells = [cell_text(row.columns.get(column)) for row in rows]
+            is_shown = all(cell in row.text for cell, row in zip(cells, rows, strict=True))
+            explained[column] += len(set(cells)) > 1 and not is_shown
+    return sorted(column for column, count in explained.items() if count >= len(groups) / 2)

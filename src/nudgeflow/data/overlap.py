@@ -3,17 +3,16 @@
 A gold that few rows have, and that both share, settles it. A class label or a missing gold does not: tickets from one
 template resemble each other too. Then the text in common must be rare, so that it singles out these two rows.
 
-This is the search for candidates, and sameness.py judges them. Copies are looked up by the hashes of whole questions
-and of runs of sentences. Near copies are those where the longer row contains most of the shorter's word pairs, weighted
-by rarity. Containment, unlike MinHash's Jaccard index, still sees a short problem inside a long instruction.
+`EvaluationSet` finds candidates, and `is_copy` and `is_near_copy` judge them. Copies are looked up by the hashes of
+whole questions and of runs of sentences. In a near copy, the longer row contains most of the shorter one's word pairs,
+weighted by rarity. Containment, unlike MinHash's Jaccard index, still sees a short problem inside a long instruction.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -23,7 +22,7 @@ from nudgeflow.data.identity import gold_key, normalise, plain_number
 from nudgeflow.problem import Problem
 
 MIN_PAIRS = 8  # a shorter question is found only word for word
-MIN_WORDS = 3  # a shorter one, only where it is all that both rows ask
+MIN_WORDS = 3  # a shorter question is found only where it is the whole of both rows
 FEW_ROWS, MANY_ROWS = 4, 30
 MIN_RARE_PAIRS = 4  # one name in a template's slot makes two or three
 MIN_SHARED_TESTS = 2
@@ -162,10 +161,9 @@ def _few(row: Wording, least: int) -> int:
 class Prompts:
     """Problems with their wording, worked out once however many sets they are compared with."""
 
-    def __init__(self, problems: Sequence[Problem], corpora: Mapping[str, Corpus] | None = None) -> None:
-        """`corpora` has each problem's whole dataset, by name. By default the problems stand for their datasets."""
+    def __init__(self, problems: Sequence[Problem], corpora: Mapping[str, Corpus]) -> None:
+        """`corpora` has each problem's whole dataset, by name."""
         self.problems = problems
-        corpora = corpora or _corpora_of(problems)
         self.rows = [corpora[problem.dataset].wording(problem) for problem in problems]
 
     @cached_property
@@ -184,9 +182,7 @@ class Prompts:
 class EvaluationSet:
     """A held-out split or a benchmark, indexed so that its problems can be found in other data."""
 
-    def __init__(
-        self, problems: Sequence[Problem], threshold: float, corpora: Mapping[str, Corpus] | None = None
-    ) -> None:
+    def __init__(self, problems: Sequence[Problem], threshold: float, corpora: Mapping[str, Corpus]) -> None:
         self.problems, self._threshold = problems, threshold
         self._exact = {problem.id: problem for problem in problems}
         self._own = Prompts(list(self._exact.values()), corpora)
@@ -238,13 +234,6 @@ class _HashIndex:
         for hit in np.flatnonzero(starts < ends).tolist():
             for own in self._rows[starts[hit] : ends[hit]][:MAX_ROWS_PER_ANCHOR].tolist():
                 yield int(other._rows[hit]), own
-
-
-def _corpora_of(problems: Sequence[Problem]) -> dict[str, Corpus]:
-    datasets = defaultdict(list)
-    for problem in problems:
-        datasets[problem.dataset].append(problem)
-    return {name: Corpus(partial(list, rows)) for name, rows in datasets.items()}
 
 
 def _anchors(pairs: csr_matrix, rows_with: np.ndarray) -> csr_matrix:

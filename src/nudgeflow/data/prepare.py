@@ -1,4 +1,4 @@
-"""Splits the ingested datasets, and keeps every evaluation set out of everything that ranks below it."""
+"""Splits the ingested datasets. Rows of a benchmark, holdout or validation are removed from the sets after it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,6 +44,8 @@ class Removal(TypedDict):
 
 
 class Removals:
+    """Counts the dropped rows by label and by slice, to show when one lost far more than the others."""
+
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self._removed: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
@@ -115,7 +117,9 @@ def prepare(
     with (output / "rejects.jsonl").open("wb") as rejects:
         row_filter = _RowFilter(settings, ingested, count_tokens, rejects, kept)
         benchmarks = {
-            name: row_filter.evaluation_set(name, row_filter.short(row_filter.entries([name])), output / "benchmarks")
+            name: row_filter.evaluation_set(
+                name, row_filter.without_long(row_filter.entries([name])), output / "benchmarks"
+            )
             for name in settings.benchmarks
         }
         sizes = _write_splits(settings, row_filter, output)
@@ -134,7 +138,7 @@ def prepare(
 
 def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path) -> dict[str, int]:
     def rows_of(split: str) -> Iterator[IngestedRow]:
-        return row_filter.clean(row_filter.entries(settings.train_names, split))
+        return row_filter.without_overlap(row_filter.entries(settings.train_names, split))
 
     sizes = {split: row_filter.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
     sizes |= {"train": 0, "sft": 0}
@@ -147,14 +151,14 @@ def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path
                 sizes["sft"] += 1
         if settings.sft and settings.sft not in settings.train_names:
             solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.has_target)
-            for entry in row_filter.clean(solved):
+            for entry in row_filter.without_overlap(solved):
                 sft.write(entry.line)
                 sizes["sft"] += 1
     return sizes
 
 
 class _RowFilter:
-    """The filters, and the account of what they dropped."""
+    """Drops repeated rows, long prompts and rows that occur in an evaluation set, and records each with its reason."""
 
     def __init__(
         self,
@@ -193,11 +197,11 @@ class _RowFilter:
                     self.removals.read(entry.problem)
                 owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
-                    yield self._marked(entry)
+                    yield self._with_aliases(entry)
                 else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
 
-    def short(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
+    def without_long(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
         limit = self._settings.max_prompt_tokens
         for batch in _batches(entries):
             unsure = [row for row, entry in enumerate(batch) if not self._fits(entry.problem)]
@@ -210,9 +214,9 @@ class _RowFilter:
                 else:
                     yield entry
 
-    def clean(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
+    def without_overlap(self, entries: Iterable[IngestedRow]) -> Iterator[IngestedRow]:
         """The rows that are short enough, and occur in none of the evaluation sets so far."""
-        for batch in _batches(self.short(entries)):
+        for batch in _batches(self.without_long(entries)):
             prompts = Prompts([entry.problem for entry in batch], self._corpora)
             found: dict[int, str] = {}
             for name, evaluation_set in self._sets.items():
@@ -261,10 +265,10 @@ class _RowFilter:
                 yield problem
 
     def _is_in(self, split: str, name: str, problem_id: str) -> bool:
-        return split_of(self._relatives.placing_id(name, problem_id), self._settings) == split
+        return split_of(self._relatives.split_key(name, problem_id), self._settings) == split
 
-    def _marked(self, entry: IngestedRow) -> IngestedRow:
-        if (problem := self._relatives.marked(entry.problem)) is entry.problem:
+    def _with_aliases(self, entry: IngestedRow) -> IngestedRow:
+        if (problem := self._relatives.with_aliases(entry.problem)) is entry.problem:
             return entry
         return entry._replace(problem=problem, line=json_line(problem))
 
@@ -274,7 +278,7 @@ class _RowFilter:
 
     def _drop(self, entry: IngestedRow, reason: str, detail: str) -> None:
         self.dropped[entry.problem.dataset][reason] += 1
-        if reason != REPLACED:  # a correction thins no class
+        if reason != REPLACED:  # its replacement is kept, so nothing is lost
             self.removals.remove(entry.problem, reason)
         self._rejects.write(entry_reject_line(entry, reason, detail))
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.loading import suggest
-from nudgeflow.data.corpus import Corpus, word_pairs
+from nudgeflow.data.corpus import DIGIT, Corpus, word_pairs
 from nudgeflow.data.identity import digest, gold_key, problem_id, question_id, sentences
 from nudgeflow.data.ingest import IngestedRow, read_entries
 from nudgeflow.data.layouts.golds import label_text
@@ -58,7 +58,6 @@ REFERENCE = re.compile(
 )
 CLAUSE_START, CLAUSE_END = re.compile(r"(?:^|[.,:;!?\n])\s*\Z"), re.compile(r"[ \t]*(?:[.,:;!?\n]|\Z)")
 SENTENCE_END = re.compile(r"[.!?:]+\s+|\n\s*|[\u3002\uff1f\uff01]")
-DIGIT = re.compile(r"\d")
 WORD = re.compile(r"[^\W\d_]+")
 
 TEMPLATE_SHARE = 0.02  # of all rows. A text that more of them end with is a template
@@ -109,7 +108,7 @@ def _word_count(text: str) -> int:
 
 
 class _Keys(NamedTuple):
-    placing: str  # of the text without references and stock openings, if it has any
+    split_key: str  # of the text without references and stock openings, if it has any
     endings: tuple[str, ...]  # of what follows each sentence that may be an opening
 
 
@@ -128,17 +127,19 @@ class Twins:
         self._questions = Counter[str]()  # by key, how many have it
         self._stock_endings = self._find_stock_endings() if self._keys else set()
 
-    def placing_key(self, dataset: str, row_id: str) -> str:
-        return keys.placing if (keys := self._keys.get((dataset, row_id))) else ""
+    def split_key(self, dataset: str, row_id: str) -> str:
+        return keys.split_key if (keys := self._keys.get((dataset, row_id))) else ""
 
     def keys(self, problem: Problem) -> list[str]:
         """The key of the shortest text comes last."""
         if (keys := self._keys.get((problem.dataset, problem.id))) is None:
             return []
-        return [key for key in (keys.placing, *(key for key in keys.endings if key not in self._stock_endings)) if key]
+        return [
+            key for key in (keys.split_key, *(key for key in keys.endings if key not in self._stock_endings)) if key
+        ]
 
     def shared_key(self, problem: Problem, question_id: str) -> str:
-        """The one that its twins have too. Empty if it has none."""
+        """The key that its twins have too. Empty if it has no twin."""
         if not self._keys:
             return ""
         return next((key for key in reversed([question_id, *self.keys(problem)]) if self._questions[key] > 1), "")
@@ -147,15 +148,15 @@ class Twins:
         return ((corpus, problem) for corpus in self._corpora.values() for problem in corpus.problems())
 
     def _find_stock_endings(self) -> set[str]:
-        """Those that make no twins: their rows' golds differ, or their wording is common. Also counts the keys."""
+        """The endings that make no twins, as their rows' golds differ or their wording is common. Counts the keys."""
         endings = {key for keys in self._keys.values() for key in keys.endings}
-        wanted = endings | {keys.placing for keys in self._keys.values()}
+        wanted = endings | {keys.split_key for keys in self._keys.values()}
         whole, ending = defaultdict(set), defaultdict(set)
         golds: dict[str, set[str]] = defaultdict(set)
         for corpus, problem in self._rows():
             keys = self._keys.get((problem.dataset, problem.id), _Keys("", ()))
             question = next(iter(corpus.questions.aliases(problem.id)), problem.id)
-            if (own := keys.placing or question) in wanted:
+            if (own := keys.split_key or question) in wanted:
                 whole[own].add(question)
             for key in keys.endings:
                 ending[key].add(question)
@@ -215,6 +216,8 @@ def group_keys(entries: Iterable[IngestedRow], group_by: str, name: str, is_requ
 
 
 class Relatives:
+    """Rows are relatives if they are twins, or have the same value in the `data.group_by` column."""
+
     def __init__(self, settings: DataSettings, ingested: Path, corpora: Mapping[str, Corpus]) -> None:
         self._corpora, self._twins = corpora, Twins(corpora)
         # A benchmark is not split, and may well have the same customers.
@@ -225,17 +228,17 @@ class Relatives:
         }
         self._group_sizes = Counter(key for keys in self._groups.values() for key in keys.values() if key)
 
-    def placing_id(self, dataset: str, row_id: str) -> str:
+    def split_key(self, dataset: str, row_id: str) -> str:
         """The hash that decides the row's split."""
-        twin_key = self._twins.placing_key(dataset, row_id)
-        return self._group(dataset, row_id) or self._corpora[dataset].questions.placing_id(twin_key or row_id)
+        twin_key = self._twins.split_key(dataset, row_id)
+        return self._group(dataset, row_id) or self._corpora[dataset].questions.split_key(twin_key or row_id)
 
     def keys(self, problem: Problem) -> list[str]:
-        """Those that it has besides its question's id, and that a relative would have too."""
+        """The keys that a relative would have too, besides the id of the question."""
         group = self._group(problem.dataset, problem.id)
         return [*self._twins.keys(problem), *([group] if group else [])]
 
-    def marked(self, problem: Problem) -> Problem:
+    def with_aliases(self, problem: Problem) -> Problem:
         """With its `aliases` and its `group`. The same object if it has neither."""
         aliases = self._corpora[problem.dataset].aliases(problem)
         if keys := self.keys(problem):

@@ -1,4 +1,4 @@
-"""Runs the checks with Great Expectations, and writes its Data Docs. No other module imports it: it is slow to."""
+"""Runs the checks with Great Expectations, and writes its Data Docs. Only this module pays for importing it."""
 
 import difflib
 import html
@@ -44,16 +44,18 @@ def validate(
                 rejects.writelines(reject_line(**reject) for reject in read_rejects(ingested, name))
     if champion_profile and profile.lengths:
         findings += _run(context, drift_table(settings, profile, champion_profile))
-    return _conclude(context, findings, output, profile.summary()) | {"solutions": solutions}
+    return _write_report(context, findings, output, profile.summary()) | {"solutions": solutions}
 
 
 def validate_tables(tables: list[Table], output: Path) -> dict[str, Any]:
     """For demonstrations, which have no profile to drift from."""
     context = _context(output / "data_docs")
-    return _conclude(context, [finding for table in tables for finding in _run(context, table)], output, {})
+    return _write_report(context, [finding for table in tables for finding in _run(context, table)], output, {})
 
 
-def _conclude(context: Any, findings: list[tuple[Check, str]], output: Path, profile: dict[str, Any]) -> dict[str, Any]:
+def _write_report(
+    context: Any, findings: list[tuple[Check, str]], output: Path, profile: dict[str, Any]
+) -> dict[str, Any]:
     _build_docs(context)
     # No page uses these 4 MB of tutorials and fonts, which MLflow would keep for every night.
     for pattern in ("images/*.gif", "fonts/*/*.otf"):

@@ -1,6 +1,6 @@
 """Compares answers symbolically: math-verify, with a second look at what it accepts too readily.
 
-Only pool workers import this module. It takes seconds to load, and sympy can run without end.
+Only pool workers import this module. It takes seconds to load, and sympy may never finish.
 """
 
 import logging

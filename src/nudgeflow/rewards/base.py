@@ -53,7 +53,7 @@ class Grade:
 
     @classmethod
     def excuse(cls, verdict: GradeVerdict, detail: str) -> "Grade":
-        """For a problem that no response could pass (`unusable`), or a grader that was away or too slow."""
+        """For a problem that no response could pass (`unusable`), or a grader that was unreachable or too slow."""
         return cls(verdict, None, detail, excused=True)
 
     @property
@@ -138,7 +138,7 @@ def forfeit(response: Generated, truncated: Truncation) -> Grade | None:
 
 
 class GraderOutageError(RuntimeError):
-    """A grader was away for too many responses. Unlike a broken one, it may be back when the stage is retried."""
+    """A grader was unreachable for too many responses. Unlike a broken one, it may be back for a retry."""
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -81,7 +81,9 @@ class Router:
                 entry.grader, batch, Counter() if subject else self._tallies[key], subject or "responses"
             )
             grades.update(((key, row), grade) for row, grade in zip(rows, batch, strict=True))
-        combined = [_weighed(each, [grades[keys[id(entry)], row] for entry in each]) for row, each in enumerate(lists)]
+        combined = [
+            _weighted_mean(each, [grades[keys[id(entry)], row] for entry in each]) for row, each in enumerate(lists)
+        ]
         self.counts.update(grade.verdict for grade in combined)
         return combined
 
@@ -137,7 +139,7 @@ class Router:
             raise FatalError(f"{message}. Have it return 0 for a response that it cannot read, or raise the limit.")
 
 
-def _weighed(entries: Sequence[WeightedGrader], grades: Sequence[Grade]) -> Grade:
+def _weighted_mean(entries: Sequence[WeightedGrader], grades: Sequence[Grade]) -> Grade:
     """The weighted mean. A part that is excused excuses the whole, and one that failed counts as 0."""
     if len(grades) == 1:
         return grades[0]

@@ -1,13 +1,13 @@
-"""Finds the answer in a response that dresses it up, and the `exact` and `regex` graders."""
+"""Compares a response with its gold as text, SQL included. These are the `exact` and `regex` graders."""
 
 import re
 import unicodedata
+from itertools import combinations, islice, pairwise
 
 from nudgeflow.config.model import cell_text
 from nudgeflow.config.rewards import GraderOptions
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.sql_golds import gold_queries, query_key
 
 FENCE = re.compile(r"```[ \t]*(?:([\w+-]*)[ \t]*\n)?(.*?)```", re.DOTALL)
 WRAPPED = re.compile(
@@ -22,8 +22,13 @@ ANNOUNCEMENT = re.compile(
     r"|\\boxed\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)\}|<answer>(?P<tagged>[^<]*)</answer>",
     re.IGNORECASE,
 )
-
 SHOWN = 200  # characters of an answer, in a grade's detail
+
+SQL_QUOTED = r"'(?:[^']|'')*'|\"[^\"]*\"|`[^`]*`"
+SQL_COMMENT = r"--[^\n]*|/\*.*?\*/"
+SQL_TOKEN = re.compile(rf"{SQL_QUOTED}|{SQL_COMMENT}|\w+|\S", re.DOTALL)
+SQL_BRACES = re.compile(rf"{SQL_QUOTED}|\{{([^{{}}]*)\}}")
+MAX_ALTERNATIVES = 64
 
 
 def after_thinking(response: str) -> str:
@@ -38,7 +43,7 @@ def last_fenced(reply: str, language: str = "") -> str | None:
 
 
 def unwrappings(text: str) -> list[str]:
-    """The text, and what is left as each pair of quotes, stars or the like and a full stop come off."""
+    """The text, then the text without each layer of quotes, bold, code fence or final full stop."""
     layers = [text.strip()]
     for _ in range(MAX_WRAPPERS):
         text = layers[-1]
@@ -75,7 +80,7 @@ def grade_exact(problem: Problem, response: str, options: GraderOptions) -> Grad
 
 
 def grade_regex(problem: Problem, response: str, options: GraderOptions) -> Grade:
-    """For the pool, as a pattern can take without end."""
+    """It runs in the pool, because a pattern may backtrack for ever."""
     gold, reply = cell_text(problem.reference), after_thinking(response)
     try:
         pattern = re.compile(options.pattern or gold, re.IGNORECASE if options.ignore_case else 0)
@@ -98,3 +103,44 @@ def _splits_a_word(match: re.Match[str]) -> bool:
     r"""So that `\d{3}` is not found in 12345, nor `a*` in everything."""
     ends = (match.string[max(at - 1, 0) : at + 1] for at in match.span())
     return not match[0] or any(re.fullmatch(r"\w\w", pair, re.ASCII) for pair in ends)
+
+
+def gold_queries(gold: str) -> list[str]:
+    """A gold may list queries with `;` between them. `{a, b}` allows a, b or both, and `{}` repeats that choice.
+
+    The first is the first query with all its columns, or the gold as written where it offers no choice.
+    """
+    cuts = [-1, *(token.start() for token in SQL_TOKEN.finditer(gold) if token[0] == ";"), len(gold)]
+    queries = [query for start, end in pairwise(cuts) if query_key(query := gold[start + 1 : end].strip())]
+    expanded = [each for query in queries for each in _with_each_choice(query)]
+    return expanded if len(expanded) > 1 else [gold]
+
+
+def query_key(query: str) -> tuple[str, ...]:
+    """Its tokens, without spacing, comments, a closing `;` and the case of what is not quoted."""
+    tokens = [token for token in SQL_TOKEN.findall(query) if not token.startswith(("--", "/*"))]
+    while tokens[-1:] == [";"]:
+        tokens.pop()
+    return tuple(token if token[0] in "'\"" else token.casefold() for token in tokens)
+
+
+def orders_its_rows(query: str) -> bool:
+    depth, tokens = 0, query_key(query)
+    for token, following in pairwise(tokens):
+        depth += (token == "(") - (token == ")")
+        if depth == 0 and (token, following) == ("order", "by"):
+            return True
+    return False
+
+
+def _with_each_choice(query: str) -> list[str]:
+    listed = next((found[1] for found in SQL_BRACES.finditer(query) if found[1]), None)
+    if listed is None:
+        return [query]
+    columns = [column.strip() for column in listed.split(",")]
+    choices = (", ".join(some) for size in range(len(columns), 0, -1) for some in combinations(columns, size))
+
+    def filled(choice: str) -> str:
+        return SQL_BRACES.sub(lambda found: choice if found[1] in (listed, "") else found[1] or found[0], query)
+
+    return [filled(choice) for choice in islice(choices, MAX_ALTERNATIVES)]

@@ -17,9 +17,8 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.matching import after_thinking, last_fenced
+from nudgeflow.rewards.matching import after_thinking, gold_queries, last_fenced, orders_its_rows, query_key
 from nudgeflow.rewards.pool import Pool
-from nudgeflow.rewards.sql_golds import gold_queries, orders_its_rows, query_key
 
 Rows = list[tuple[Any, ...]]
 

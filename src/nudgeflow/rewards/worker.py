@@ -174,8 +174,10 @@ def _fork_on_request(control: socket.socket, target: object, children: dict[int,
             if not (pid := os.fork()):
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, previous_handler)
-                for inherited in (control, signalled, wakeup, *(other for _, other in children.values())):
+                for inherited in (control, signalled, wakeup):
                     inherited.close()
+                for _, sibling in children.values():
+                    sibling.close()
                 _serve(connection, target, memory_mb)
             with suppress(OSError):  # the child does this too, so the group exists whichever runs first
                 os.setpgid(pid, pid)

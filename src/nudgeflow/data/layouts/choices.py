@@ -9,9 +9,8 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Literal
 
 from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell, first_column, unpack, without
-from nudgeflow.data.layouts.conversations import prompt_and_reply
 from nudgeflow.data.layouts.golds import label_text
-from nudgeflow.data.layouts.problems import TEMPLATED, make_problem, with_context
+from nudgeflow.data.layouts.problems import TEMPLATED, make_problem, prompt_and_reply, with_context
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.labels import label_key

@@ -10,8 +10,7 @@ from typing import Any
 
 from nudgeflow.data.identity import prompt_text
 from nudgeflow.data.layouts.cells import as_text, unpack
-from nudgeflow.data.layouts.conversations import prompt_and_reply
-from nudgeflow.data.layouts.problems import make_problem
+from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply
 from nudgeflow.data.readers.json_files import parse_json
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import CodeTests, Problem

@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nudgeflow.data.layouts.cells import as_text, unpack, without
-from nudgeflow.data.layouts.conversations import (
+from nudgeflow.data.layouts.general import read_gold
+from nudgeflow.data.layouts.golds import infer_task
+from nudgeflow.data.layouts.problems import (
     as_messages,
     as_turn,
     is_more_than_text,
+    make_problem,
     prompt_and_reply,
     prompt_and_turn,
+    with_context,
 )
-from nudgeflow.data.layouts.general import read_gold
-from nudgeflow.data.layouts.golds import survey
-from nudgeflow.data.layouts.problems import make_problem, with_context
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Message, Problem
 
@@ -34,7 +35,7 @@ def parse_chat(record: Record) -> Problem:
 def parse_alpaca(record: Record) -> Problem:
     column = "output" if "output" in record else "response"
     reply = record.get(column)
-    text = read_gold(reply, survey([reply]))[1] if isinstance(reply, dict | list) else as_text(reply, "reply")
+    text = read_gold(reply, infer_task([reply]))[1] if isinstance(reply, dict | list) else as_text(reply, "reply")
     if not text:
         raise UnusableRowError("empty reply", f"fill in `{column}`, or remove the row")
     history = unpack(record.get("history")) or []
@@ -50,7 +51,7 @@ def parse_alpaca(record: Record) -> Problem:
 
 def with_checkable_replies(parse: Parse, records: Iterable[Record]) -> Parse:
     """Where a dataset's replies are labels, JSON or SQL, each is a gold as well, and needs no judge."""
-    task = survey(_replies(parse, records))
+    task = infer_task(_replies(parse, records))
 
     def parse_with_gold(record: Record) -> Problem:
         problem = parse(record)

@@ -15,15 +15,14 @@ from nudgeflow.data.layouts.cells import (
     first_column,
     without,
 )
-from nudgeflow.data.layouts.conversations import is_more_than_text, prompt_and_turn
-from nudgeflow.data.layouts.golds import Task, as_structure, label_text, shape_of, survey
+from nudgeflow.data.layouts.golds import Task, as_structure, infer_task, label_text, shape_of
 from nudgeflow.data.layouts.maths import SPREADSHEET_ERROR, has_marked_reply, is_bare_answer
-from nudgeflow.data.layouts.problems import TEMPLATED, make_problem
+from nudgeflow.data.layouts.problems import TEMPLATED, is_more_than_text, make_problem, prompt_and_turn
 from nudgeflow.data.readers.json_files import parse_json
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.labels import label_key
-from nudgeflow.rewards.sql_golds import gold_queries
+from nudgeflow.rewards.matching import gold_queries
 
 TARGET_COLUMNS = ("output", "target", "expected", "expected_output", "record", "json", "sql", "query", "summary")
 LABEL_COLUMNS = ("label_text", "label_name", "label", "labels", "class", "intent", "sentiment")
@@ -60,7 +59,7 @@ def recognises(record: Record) -> bool:
 def parse_general(record: Record, task: Task | None = None) -> Problem:
     column = gold_column(record)
     cell = record.get(column or "")
-    task = task or survey([cell])
+    task = task or infer_task([cell])
     answer, target = read_gold(cell, task)
     record = without(record, column)
     prompt, turn = prompt_and_turn(record)
@@ -74,7 +73,7 @@ def parser_for(records: Iterable[Record]) -> Callable[[Record], Problem]:
     rows = iter(records)
     first = next(rows, {})
     golds = (record.get(gold_column(record) or "") for record in chain([first], rows))
-    return partial(parse_general, task=survey(golds, gold_column(first) in (*LABEL_COLUMNS, *TOPIC_COLUMNS)))
+    return partial(parse_general, task=infer_task(golds, gold_column(first) in (*LABEL_COLUMNS, *TOPIC_COLUMNS)))
 
 
 def read_gold(cell: Any, task: Task) -> tuple[Any, str]:

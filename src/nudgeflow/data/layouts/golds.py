@@ -75,7 +75,7 @@ class Task:
     labels: list[str] = field(default_factory=list)
 
 
-def survey(golds: Iterable[Any], named_as_labels: bool = False) -> Task:
+def infer_task(golds: Iterable[Any], named_as_labels: bool = False) -> Task:
     """Reads on for as long as the golds may be classes, since a file may be sorted by them."""
     shapes, uses = Counter[Shape](), defaultdict[str, Counter[str]](Counter)
     rows = long = 0

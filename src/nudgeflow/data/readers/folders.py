@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from nudgeflow.errors import InputError
 from nudgeflow.system.files import read_json, write_json
@@ -104,6 +105,35 @@ def list_folder(folder: Path) -> list[Path]:
         raise InputError(f"Cannot read {folder}. Check its permissions.") from error
 
 
+def additions(path: Path) -> list[list[Path]]:
+    """The files to read, the oldest addition first. The files of one addition have no order among themselves."""
+    positions = cache(_positions)
+    found = defaultdict(list)
+    for file in find_files(path):
+        folder, rank = path, []
+        for name in file.relative_to(path).parts:
+            if order := positions(folder):
+                rank.append(order[name])
+            folder /= name
+        found[tuple(rank)].append(file)
+    return [found[rank] for rank in sorted(found)]
+
+
+def read_order(folder: Path) -> list[list[str]]:
+    """The names of the folder's entries, by addition. Those that no addition lists were put there last."""
+    order = _read_list(path := folder / ORDER_LIST)
+    if order is None or not all(map(_is_names, order)):
+        raise InputError(f'{path} is damaged. List the additions, oldest first, as in [["old.csv"], ["new.csv"]].')
+    present = {entry.name for entry in list_folder(folder)} - {ORDER_LIST}
+    listed = [[name for name in names if name in present] for names in order]
+    return list(filter(None, [*listed, sorted(present.difference(*listed))]))
+
+
+def write_order(folder: Path, order: Sequence[Sequence[str]]) -> None:
+    if len(order) > 1:
+        write_json(folder / ORDER_LIST, order)
+
+
 def _entries(folder: Path, parents: Sequence[Path] = ()) -> Iterator[tuple[Path, bool]]:
     """Each entry, and whether it is read."""
     entries, parents = list_folder(folder), [*parents, folder]
@@ -121,47 +151,18 @@ def _entries(folder: Path, parents: Sequence[Path] = ()) -> Iterator[tuple[Path,
 
 
 def _included(folder: Path) -> list[str]:
-    path = folder / INCLUDE_LIST
-    try:
-        names = read_json(path) if path.exists() else []
-    except ValueError:
-        names = None
-    if not isinstance(names, list):
+    if (names := _read_list(path := folder / INCLUDE_LIST)) is None:
         raise InputError(f'{path} is damaged. Make it a JSON list of the names to read, such as ["rows.txt"].')
     return names
 
 
-def additions(path: Path) -> list[list[Path]]:
-    """The files to read, the oldest addition first. The files of one addition have no order among themselves."""
-    positions = cache(_positions)
-    found = defaultdict(list)
-    for file in find_files(path):
-        folder, rank = path, []
-        for name in file.relative_to(path).parts:
-            if order := positions(folder):
-                rank.append(order[name])
-            folder /= name
-        found[tuple(rank)].append(file)
-    return [found[rank] for rank in sorted(found)]
-
-
-def read_order(folder: Path) -> list[list[str]]:
-    """The names of the folder's entries, by addition. Those that no addition lists were put there last."""
-    path = folder / ORDER_LIST
+def _read_list(path: Path) -> list[Any] | None:
+    """Empty if there is no such file, and None if it holds no JSON list."""
     try:
-        order = read_json(path) if path.exists() else []
+        value = read_json(path) if path.exists() else []
     except ValueError:
-        order = None
-    if not isinstance(order, list) or not all(map(_is_names, order)):
-        raise InputError(f'{path} is damaged. List the additions, oldest first, as in [["old.csv"], ["new.csv"]].')
-    present = {entry.name for entry in list_folder(folder)} - {ORDER_LIST}
-    listed = [[name for name in names if name in present] for names in order]
-    return list(filter(None, [*listed, sorted(present.difference(*listed))]))
-
-
-def write_order(folder: Path, order: Sequence[Sequence[str]]) -> None:
-    if len(order) > 1:
-        write_json(folder / ORDER_LIST, order)
+        return None
+    return value if isinstance(value, list) else None
 
 
 def _positions(folder: Path) -> dict[str, int]:

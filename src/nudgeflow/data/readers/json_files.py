@@ -51,6 +51,10 @@ def read_json(path: Path, source: Source) -> Iterator[RawRow]:
 
 
 def _values(path: Path, source: Source) -> Iterator[tuple[int, Any, str]]:
+    """Each row's first line, value and text.
+
+    Not with ijson, which gives no positions, refuses the NaN that Python writes, and turns a lone surrogate into `?`.
+    """
     with open_text(path, source) as file:
         buffer, line = file.read(CHUNK), 1
         at = skip_filler(buffer)
@@ -86,7 +90,7 @@ def _values(path: Path, source: Source) -> Iterator[tuple[int, Any, str]]:
 
 
 def _is_broken(error: ValueError, buffer: str) -> bool:
-    """Whether reading on cannot mend the error."""
+    """Whether the JSON is invalid, and not merely cut off by the end of the buffer."""
     if not isinstance(error, json.JSONDecodeError):
         return True
     return error.pos < len(buffer) - 64 and not error.msg.startswith("Unterminated string")

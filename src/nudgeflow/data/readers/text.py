@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +13,6 @@ from nudgeflow.config.data import Source
 from nudgeflow.data.readers.folders import suffix
 from nudgeflow.errors import InputError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 # Blank space, comments, and the fences of text that was copied from a chat.
 FILLER = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//)[^\n]*(?=\n)|```\Z)*")
 WINDOWS_FALLBACK = "nudgeflow.windows-1252"
@@ -52,7 +45,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def open_text(path: Path, source: Source) -> IO[str]:
     with open_bytes(path) as file:
-        encoding = source.encoding or _encoding_of(file.read(4096))
+        encoding = source.encoding or json.detect_encoding(file.read(4)).removesuffix("-sig")
     guessed = encoding == "utf-8" and not source.encoding
     text = io.TextIOWrapper(open_bytes(path), encoding, WINDOWS_FALLBACK if guessed else "strict")
     if text.read(1) != "\ufeff":
@@ -84,16 +77,6 @@ def row_too_large(path: Path, position: str, source: Source) -> InputError:
         f"{path}, {position}: the row is larger than {source.max_row_mb} MB. "
         "Remove it, or raise the source's `max_row_mb`."
     )
-
-
-def _encoding_of(head: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) > len(head) / 8:
-            return encoding
-    return "utf-8"
 
 
 def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:

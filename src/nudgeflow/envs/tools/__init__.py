@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Dropped(Exception):
-    """The environment was away, hung or crashed. The policy is not to blame, so the episode counts for nothing."""
+    """The environment was unreachable, hung or crashed. The policy is not to blame, so the episode is left out."""
 
 
 class Reply(NamedTuple):

@@ -13,7 +13,7 @@ from nudgeflow.rewards.base import GraderOutageError
 from nudgeflow.system.batching import run_together
 
 ACT = "act"  # the one tool of a server that lists none: its arguments are the server's action
-AWAY = ("CAPACITY_REACHED", "FACTORY_ERROR", "SESSION_ERROR")
+OUTAGE_CODES = ("CAPACITY_REACHED", "FACTORY_ERROR", "SESSION_ERROR")
 
 
 class OpenEnvToolbox:
@@ -96,7 +96,7 @@ class OpenEnvSession:
                 reply = (await self._socket.receive_json())["data"]
         except (aiohttp.ClientError, OSError, TypeError, ValueError) as error:
             raise Dropped(f"the server gave no answer to {kind} ({error!r})") from error
-        if reply.get("code") in AWAY:
+        if reply.get("code") in OUTAGE_CODES:
             raise Dropped(f"{reply.get('message')} If the server is full, lower environment.concurrency")
         return dict(reply)
 

@@ -84,6 +84,11 @@ def test_a_lost_server_is_an_outage_and_sigterm_is_ignored():
     assert terminated.reward == after.reward == 1
 
 
+def test_stopping_prints_nothing(capfd):
+    assert grades(["1"])[0].reward == 1
+    assert capfd.readouterr() == ("", "")
+
+
 def test_workers_do_not_share_what_a_grader_opens_on_import():
     both = grades(["time.sleep(0.5) or {'reward': 1, 'pid': IMPORTED_BY}"] * 2, workers=2)
     assert len({grade.parts["pid"] for grade in both}) == 2

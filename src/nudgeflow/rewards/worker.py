@@ -156,13 +156,13 @@ def main(control: socket.socket) -> None:
 
 def _fork_on_request(control: socket.socket, target: object, children: dict[int, tuple[int, Connection]]) -> None:
     """Until the owner closes `control` or dies. `children` has each one's process id and connection, by its number."""
-    signalled, wakeup = socket.socketpair()
-    wakeup.setblocking(False)
-    signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
+    signalled, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     previous_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
     while True:
         if signalled in wait([control, signalled]):
-            signalled.recv(4096)
+            os.read(signalled, 4096)
             _report_ended(children)
             continue
         request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
@@ -174,8 +174,9 @@ def _fork_on_request(control: socket.socket, target: object, children: dict[int,
             if not (pid := os.fork()):
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, previous_handler)
-                for inherited in (control, signalled, wakeup):
-                    inherited.close()
+                os.close(signalled)
+                os.close(wakeup)
+                control.close()
                 for _, sibling in children.values():
                     sibling.close()
                 _serve(connection, target, memory_mb)

@@ -4,7 +4,7 @@ In each hazard the two models truly earn the same, so every promotion is false. 
 from grades to the verdict.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.evaluation.gate import Evidence, Pair, Trial, decide, error_share, pair_results
 from nudgeflow.evaluation.scores import score_models
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade, earned_grades
+from nudgeflow.rewards.base import Grade, as_grade, forfeit, settle
 from nudgeflow.rewards.metric import MEAN_REWARD
-from nudgeflow.rewards.worker import as_grade
 from nudgeflow.sampling import Response
 
 SIZE = 500
@@ -28,11 +27,6 @@ GRADES = {
 }
 RIGHT, WRONG, CUT = "10", "0", "cut"  # a cut answer would be right, had it ended
 Answers = tuple[np.ndarray, np.ndarray]  # the champion's and the candidate's
-
-
-class Scripted:
-    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        return [GRADES[text] for text in responses]
 
 
 def equals(rng: np.random.Generator) -> Answers:
@@ -80,7 +74,7 @@ def is_promoted(answers: Answers) -> bool:
     grades = {}
     for model, texts in zip(("champion", "final"), answers, strict=True):
         responses = [Response(RIGHT if text == CUT else text, 1, text == CUT) for text in texts.tolist()]
-        grades[model] = earned_grades(Scripted(), PROBLEMS, responses, MEAN_REWARD.truncated)
+        grades[model] = [forfeit(each, MEAN_REWARD.truncated) or settle(GRADES[each.text]) for each in responses]
     results = score_models(MEAN_REWARD, PROBLEMS, grades, "champion")
     return passes(pair_results(results["final"], results["champion"]))
 

@@ -2,7 +2,6 @@ import dataclasses
 import itertools
 import json
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +11,6 @@ from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.judges.reference import ReferenceJudge, calculations
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-
-DATA = Path(__file__).resolve().parents[3] / "shared/data"
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")
 
 FIRST, SECOND = "She has 16 - 3 - 4 = 9 eggs left.\n", "She makes 9 * 2 = $18.\n"
 EGGS = Problem(
@@ -115,10 +111,9 @@ def test_a_response_that_broke_its_grader_is_revised_unless_that_was_an_outage(g
     assert verdict.bad_step == (1 if revised else None)
 
 
-@needs_data
 @pytest.mark.parametrize(("name", "rows"), [("mawps/train.jsonl", 1296), ("gsm8k/train.jsonl", 400)])
-def test_a_rows_own_solution_is_kept_at_every_length_and_its_answer_is_never_supplied(judge, name, rows):
-    for row in itertools.islice(read_rows(DATA / name), rows):
+def test_a_rows_own_solution_is_kept_at_every_length_and_its_answer_is_never_supplied(published, judge, name, rows):
+    for row in itertools.islice(read_rows(published / name), rows):
         whole = case(row.problem, row.problem.solution)
         starts = ["".join(whole.steps[:length]) for length in range(len(whole.steps))]
         own = [whole, *(case(row.problem, start, complete=False) for start in starts[1:])]
@@ -128,10 +123,9 @@ def test_a_rows_own_solution_is_kept_at_every_length_and_its_answer_is_never_sup
             assert verdict.correction in ("", *whole.steps[:-1]) and "####" not in verdict.correction
 
 
-@needs_data
-def test_published_model_solutions_are_told_apart_before_their_final_line(judge):
+def test_published_model_solutions_are_told_apart_before_their_final_line(judge, published):
     cuts = {True: [], False: []}
-    with (DATA / "gsm8k/example_model_solutions.jsonl").open(encoding="utf-8") as lines:
+    with (published / "gsm8k/example_model_solutions.jsonl").open(encoding="utf-8") as lines:
         for row in map(json.loads, itertools.islice(lines, 1000, 1200)):
             solution = re.sub("<<.*?>>", "", row["ground_truth"])
             problem = Problem("id", row["question"], answer=solution.rpartition("A: ")[2], solution=solution)

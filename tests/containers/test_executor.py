@@ -16,7 +16,7 @@ from nudgeflow.config.executor import ExecutorSettings
 from nudgeflow.config.loading import read_params
 from nudgeflow.errors import InputError
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.docker.executor import check_docker, container_options
+from nudgeflow.executors.docker import check_docker, container_options
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.workspace.repository import Workspace
 

@@ -11,7 +11,7 @@ from nudgeflow.config.executor import CPU_KINDS, GPU_KINDS, ExecutorSettings
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors.base import stage_variables
-from nudgeflow.executors.docker.executor import calling_user, check_docker, gpu_requests, stage_access
+from nudgeflow.executors.docker import calling_user, check_docker, gpu_requests, stage_access
 from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.workspace.repository import Workspace

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from nudgeflow.executors.docker.executor import ENTRY
+from nudgeflow.executors.docker import ENTRY
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, StageRequest, reply_path

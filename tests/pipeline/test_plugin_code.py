@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from nudgeflow.errors import InputError
-from nudgeflow.executors.docker.executor import stage_access
+from nudgeflow.executors.docker import stage_access
 from nudgeflow.executors.pool.job import _plugin_paths
 from nudgeflow.executors.pool.storage import files_in
 from nudgeflow.pipeline.code import check_defined, read_plugin

@@ -20,19 +20,21 @@ Block = dict[str, Any]
 
 
 def read_methods(texts: Sequence[str], rl: Block, steps: int) -> dict[str, Block]:
-    """By name. `rl` is the workspace's block, and `steps` the length of a lone phase that gives none."""
+    """The methods by name. `rl` is the workspace's block, and `steps` the length of a single phase that gives none."""
     methods: dict[str, Block] = {}
-    for text in chain.from_iterable(map(_spread, texts)):
+    for text in chain.from_iterable(map(_expand_sweep, texts)):
         given_name, value = named.groups() if (named := NAMED.fullmatch(text)) else (None, text)
         parsed = parse_yaml(value, f"The method {text!r}")
         block = rl | _own_keys(parsed, rl, text)
         name = given_name or _default_name(parsed, block["phases"])
         if name in methods or (name == BEFORE_RL and "sft" not in block):
             raise InputError(f"The name {name!r} is taken. Give {text!r} its own, as in 'other={value}'.")
-        lone = {"steps": steps} if len(block["phases"]) == 1 else {}
-        # A phase's name seeds it. Named by position, all methods meet the problems in one order, which pairs them.
-        phases = [{"name": str(position), **lone, **phase} for position, phase in enumerate(block["phases"], 1)]
-        if not steps and lone and "steps" not in block["phases"][0]:
+        default_steps = {"steps": steps} if len(block["phases"]) == 1 else {}
+        # A phase's name seeds it. Named by position, all methods see the problems in one order, for a paired test.
+        phases = [
+            {"name": str(position), **default_steps, **phase} for position, phase in enumerate(block["phases"], 1)
+        ]
+        if not steps and default_steps and "steps" not in block["phases"][0]:
             raise InputError("rl.phases is empty, so the methods have no length. Give --steps.")
         length = steps or sum(phase.get("steps", 0) for phase in phases)
         every = block.get("validate_every") or math.ceil(length / VALIDATIONS) or None
@@ -40,7 +42,7 @@ def read_methods(texts: Sequence[str], rl: Block, steps: int) -> dict[str, Block
     return methods
 
 
-def _spread(text: str) -> list[str]:
+def _expand_sweep(text: str) -> list[str]:
     """`sft.epochs=[1, 2]` stands for `epochs-1={sft: {epochs: 1}}` and `epochs-2={sft: {epochs: 2}}`."""
     if not (sweep := re.fullmatch(r"sft\.([a-z_]+)=(.*)", text, re.DOTALL)):
         return [text]
@@ -49,8 +51,8 @@ def _spread(text: str) -> list[str]:
         return [text]  # only a name
     if not (values := parsed if isinstance(parsed, list) else [parsed]):
         raise InputError(f"{text} has no value to try. List some, as in 'sft.epochs=[1, 2, 4]'.")
-    key, unfit = sweep[1], r"[^\w.+-]"
-    return [f"{key}-{re.sub(unfit, '', str(value))}={json.dumps({'sft': {key: value}})}" for value in values]
+    key, not_in_names = sweep[1], r"[^\w.+-]"
+    return [f"{key}-{re.sub(not_in_names, '', str(value))}={json.dumps({'sft': {key: value}})}" for value in values]
 
 
 def _own_keys(parsed: Any, rl: Block, text: str) -> Block:

@@ -98,8 +98,8 @@ def _cost_to_reach(curve: dict[str, list[Any]], target: float) -> dict[str, floa
     scores = [point["mean"] for point in curve["score"]]
     if (reached := next((index for index, score in enumerate(scores) if score >= target), None)) is None:
         return None
-    leg = slice(max(reached - 1, 0), reached + 1)
-    return {cost: float(np.interp(target, scores[leg], curve[cost][leg])) for cost in COSTS}
+    segment = slice(max(reached - 1, 0), reached + 1)
+    return {cost: float(np.interp(target, scores[segment], curve[cost][segment])) for cost in COSTS}
 
 
 def tables(result: dict[str, Any]) -> Iterator[Table]:
@@ -111,8 +111,8 @@ def tables(result: dict[str, Any]) -> Iterator[Table]:
     start = [[BEFORE_RL, *(f"{100 * before[each]:.1f}" if each in before else "" for each in measures)]]
     scores = [[method["name"], *(points(method["scores"][each]) for each in measures)] for method in methods]
     yield ["score, % [95%]", *titles], (start if before else []) + scores
-    if rivals := methods[1:]:
-        gains = [[each["name"], *(points(each["minus_baseline"][name], "+") for name in measures)] for each in rivals]
+    if others := methods[1:]:
+        gains = [[each["name"], *(points(each["minus_baseline"][name], "+") for name in measures)] for each in others]
         yield [f"minus {result['baseline']}", *titles], gains
     units = [*COSTS[:-1], CLOCKS[result["clock"]]]
     costs = [[method["name"], *_costs(method["cost"]), *_costs(method["cost_to_match_baseline"])] for method in methods]

@@ -74,7 +74,7 @@ class Trial:
             "method": self.method,
             "seed": self.seed,
             "scores": {"validation": validations[-1]["score"], **self.benchmarks},
-            "curve": _joined([validation["curve"] for validation in validations]),
+            "curve": _concatenated([validation["curve"] for validation in validations]),
             "totals": {name: sum(phase.get(name, 0) for phase in phases) for name in sorted(counts)},
             "stages": {manifest.stage: manifest.key for manifest in manifests},
         }
@@ -117,7 +117,7 @@ class Study:
             trial.pipeline.check_sources()
 
     def is_reported(self) -> bool:
-        """Whether every stage is cached, and these very trials have been summed up before."""
+        """Whether every stage is cached, and the results of these trials are already written."""
         if not all(map(self.pipeline.find, self.shared)):
             return False
         self.share_stages()
@@ -147,8 +147,8 @@ class Study:
         return Trial(method, pipeline, [*phases, *([score_stage(pipeline.settings)] if self.scored else [])])
 
 
-def _joined(curves: list[dict[str, Any]]) -> Curve:
-    """The phases end to end. A later phase's first point would repeat the place of the one before."""
+def _concatenated(curves: list[dict[str, Any]]) -> Curve:
+    """The phases end to end. A later phase's first point would repeat the last point of the one before."""
     joined = {name: list(values) for name, values in curves[0].items() if name != "loss"}
     for curve in curves[1:]:
         for name, values in joined.items():

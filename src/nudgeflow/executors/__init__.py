@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 def make_executor(kind: str) -> "Executor":
     """Each is imported only if it is chosen, since Docker's and Prefect's clients are slow to load."""
     if kind == "docker":
-        from nudgeflow.executors.docker.executor import DockerExecutor
+        from nudgeflow.executors.docker import DockerExecutor
 
         return DockerExecutor()
     if kind == "pool":

@@ -16,7 +16,7 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import heartbeat_path
-from nudgeflow.system.commands import NO_CHATTER, NO_TELEMETRY
+from nudgeflow.system.commands import NO_TELEMETRY, QUIET_LOGS
 
 POLL_SECONDS = 1.0
 
@@ -33,7 +33,7 @@ class Attempt:
 
     @property
     def arguments(self) -> list[str]:
-        """Those of the `nudgeflow` command."""
+        """The arguments of the `nudgeflow` command that runs it."""
         return ["stage", self.stage.name, "--request", str(self.request)]
 
     @property
@@ -64,14 +64,14 @@ class AttemptError(Exception):
 
 
 def supervise(executor: Executor, attempt: Attempt) -> int:
-    """Returns the attempt's exit status. Both of its clocks start when the executor has started it."""
+    """Returns the attempt's exit status. Its timeout and heartbeat count from when it has started."""
     name, timeout = attempt.stage.name, attempt.resources.timeout_seconds
     grace = attempt.pipeline.settings.executor.grace_seconds
     with closing(executor.start(attempt)) as running:
         try:
             status = _watch(running, attempt)
         except AttemptError:
-            raise  # what has hung cannot save anything
+            raise  # a stage that has hung cannot save a checkpoint
         except BaseException:
             running.terminate()
             print(f"{name}: stopping. Training saves a checkpoint first; Ctrl-C skips that.", file=sys.stderr)
@@ -86,16 +86,16 @@ def supervise(executor: Executor, attempt: Attempt) -> int:
 
 def _watch(running: Running, attempt: Attempt) -> int | None:
     """The exit status, or None when the time is up."""
-    timeout, patience = attempt.resources.timeout_seconds, attempt.pipeline.settings.executor.heartbeat_seconds
-    started = heard = time.monotonic()
+    timeout, silence_limit = attempt.resources.timeout_seconds, attempt.pipeline.settings.executor.heartbeat_seconds
+    started = last_heard = time.monotonic()
     last_beat = None
     while (status := running.wait(POLL_SECONDS)) is None:
         # Only a change counts, since another machine's clock may have set the time.
         if (beat := _modified(heartbeat_path(attempt.request))) != last_beat:
-            last_beat, heard = beat, time.monotonic()
-        if time.monotonic() - heard > patience:
+            last_beat, last_heard = beat, time.monotonic()
+        if time.monotonic() - last_heard > silence_limit:
             raise AttemptError(
-                f"{attempt.stage.name} has hung: it showed no sign of work for {patience:g} s "
+                f"{attempt.stage.name} has hung: it showed no sign of work for {silence_limit:g} s "
                 "(executor.heartbeat_seconds)."
             )
         if timeout and time.monotonic() - started > timeout:
@@ -111,13 +111,13 @@ def _modified(path: Path) -> int | None:
 
 
 def stage_variables(settings: Settings) -> dict[str, str]:
-    """Those that are set here, with their values."""
-    named = {*NO_TELEMETRY, *NO_CHATTER, *named_variables(settings)}
+    """The environment variables that a stage needs and that are set here, with their values."""
+    named = {*NO_TELEMETRY, *QUIET_LOGS, *named_variables(settings)}
     return {name: value for name, value in os.environ.items() if name in named or FORWARDED.fullmatch(name)}
 
 
 def named_variables(settings: Settings) -> list[str]:
-    """Those that the settings ask for."""
+    """The environment variables that the settings name."""
     judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
     sections = (settings.rewards, settings.evaluation_rewards)
     rubrics = [rewards.of(entry).rubric for rewards in sections for entry in rewards.entries]
@@ -137,13 +137,13 @@ def require_servers() -> None:
 
 
 def gpus_to_request(settings: Settings, stage: str) -> int:
-    """On each host of a pool."""
+    """How many GPUs the stage gets on each host of a pool."""
     chosen = settings.executor.resources(stage).gpus
     return settings.gpus_used(stage) if chosen is None else chosen
 
 
 def require_gpus(settings: Settings, stage: str) -> None:
-    """`auto` would fall back on the CPU, and train for days without a word."""
+    """Fail if a requested GPU is unusable. `auto` would silently train on the CPU instead."""
     if not int(os.environ.get(GPUS_VARIABLE) or 0) or settings.compute.device != "auto" or not runs_model(stage):
         return
     import torch

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from nudgeflow.executors.attempt import run_as_child, run_attempt
 from nudgeflow.executors.base import Attempt
+from nudgeflow.executors.entry import run_as_child, run_attempt
 from nudgeflow.pipeline.request import secret_environment
 
 REAP_SECONDS = 10

@@ -1,1 +1,1 @@
-"""Files, processes, errors, redaction and plugins: what every other part stands on."""
+"""Helpers for files, processes, commands, plugins and batching, which any other package may use."""

@@ -24,9 +24,9 @@ class Batched(Generic[Item, Result]):
     key: Callable[[Item], Hashable] | None = None  # items with equal keys are worked on once
 
     async def __call__(self, item: Item) -> Result:
-        scheduler, place = _CALLER.get()
+        scheduler, position = _CALLER.get()
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        scheduler.waiting.append(_Call(place, self, item, result))
+        scheduler.waiting.append(_Call(position, self, item, result))
         scheduler.changed.set()
         return await result
 
@@ -51,7 +51,7 @@ def run_together(coroutines: Sequence[Coroutine[Any, Any, Result]], eager: bool 
 
 
 class _Call(NamedTuple):
-    place: int
+    position: int
     function: Batched[Any, Any]
     item: Any
     result: asyncio.Future[Any]
@@ -63,8 +63,8 @@ class _Scheduler:
         self.waiting: list[_Call] = []
         self.changed = asyncio.Event()
         self.tasks = []
-        for place, coroutine in enumerate(coroutines):
-            _CALLER.set((self, place))  # each task copies it
+        for position, coroutine in enumerate(coroutines):
+            _CALLER.set((self, position))  # each task copies it
             self.tasks.append(asyncio.create_task(coroutine))
             self.tasks[-1].add_done_callback(lambda _: self.changed.set())
 
@@ -76,7 +76,9 @@ class _Scheduler:
                 await asyncio.wait_for(self.changed.wait(), PATIENCE_SECONDS if self.waiting else None)
             except TimeoutError:
                 break
-        calls = self.waiting if self.eager else sorted(self.waiting, key=lambda call: (call.function.order, call.place))
+        calls = (
+            self.waiting if self.eager else sorted(self.waiting, key=lambda call: (call.function.order, call.position))
+        )
         self.waiting = [call for call in calls if call.function is not calls[0].function]
         return [call for call in calls if call.function is calls[0].function]
 
@@ -86,7 +88,7 @@ class _Scheduler:
             raise errors[0]
         if self.eager:
             return not self.waiting and len(ended) < len(self.tasks)
-        return len(ended) + len({call.place for call in self.waiting}) < len(self.tasks)
+        return len(ended) + len({call.position for call in self.waiting}) < len(self.tasks)
 
 
 def _answer(calls: list[_Call], results: list[Any]) -> None:

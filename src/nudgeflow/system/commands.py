@@ -20,7 +20,7 @@ NO_TELEMETRY = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "VLLM_NO_USAGE_STATS": "1",
 }
-NO_CHATTER = {
+QUIET_LOGS = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_VERBOSITY": "error",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
@@ -31,12 +31,12 @@ NO_CHATTER = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     "TRANSFORMERS_VERBOSITY": "error",
 }
-PATIENCE = {"PREFECT_CLIENT_MAX_RETRIES": "7"}  # four minutes instead of one, which a server's restart may outlast
+RETRIES = {"PREFECT_CLIENT_MAX_RETRIES": "7"}  # four minutes instead of one, which a server's restart may outlast
 
 
 def quieten_dependencies() -> None:
     """Call before importing them: they read the environment on import."""
-    for name, value in (NO_TELEMETRY | NO_CHATTER | PATIENCE).items():
+    for name, value in (NO_TELEMETRY | QUIET_LOGS | RETRIES).items():
         os.environ.setdefault(name, value)
     redact_logs()
     if os.environ.setdefault("PYTHONWARNINGS", "ignore") == "ignore":  # as it is in our own child processes

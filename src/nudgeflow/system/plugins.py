@@ -1,6 +1,5 @@
 """Imports by name: a user's own loss, judge or grader, and the packages that only an extra brings."""
 
-import importlib
 import importlib.util
 import sys
 from importlib import import_module
@@ -17,7 +16,7 @@ def load_plugin(import_path: str) -> Any:
     plugin_file(import_path)
     module, _, name = import_path.partition(":")
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(import_module(module), name)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"Cannot load {import_path!r}: {error}. Correct the import path or the module.") from error
 

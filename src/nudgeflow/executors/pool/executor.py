@@ -1,6 +1,6 @@
-"""Runs each stage as a flow run on a Prefect work pool, and brings its output home.
+"""Runs each stage as a flow run on a Prefect work pool, and downloads its output.
 
-The workspace's cache stays the record. The storage only carries files, and is refilled from it when need be.
+The workspace's cache stays the source of truth. The object store only carries files, and is refilled from the cache.
 """
 
 import sys
@@ -15,10 +15,10 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled
 
 from nudgeflow.executors.base import Attempt
-from nudgeflow.executors.pool.job import PULSE, RESULT, STOP, Result, pack
+from nudgeflow.executors.pool.job import HEARTBEAT, RESULT, STOP, Result, pack
 from nudgeflow.executors.pool.job_templates import job_variables
 from nudgeflow.executors.pool.kubernetes import JobWatch
-from nudgeflow.executors.pool.pools import default_namespace, has_workers, pool_of, stage_deployment, worker_command
+from nudgeflow.executors.pool.pools import has_workers, job_namespace, pool_of, stage_deployment, worker_command
 from nudgeflow.executors.pool.storage import Storage, stored_attempts, stored_output, stored_work
 from nudgeflow.pipeline.leases import is_locked
 from nudgeflow.pipeline.request import Reply, heartbeat_path, reply_path
@@ -56,8 +56,8 @@ class RemoteRun:
         self._cleanup = ExitStack()
         self._run_id: uuid.UUID | None = None  # None while no worker has anything to do
         self._status: int | None = None
-        self._pulse: Any = None
-        self._heard = time.monotonic()
+        self._last_beat: Any = None
+        self._last_heard = time.monotonic()
         self._watch: JobWatch | None = None
 
     def begin(self) -> None:
@@ -85,7 +85,7 @@ class RemoteRun:
     def terminate(self) -> None:
         with suppress(Exception):  # a server that is away must not hide why we are stopping
             self._storage.write(f"{self._folder}/{STOP}", True)
-            if self._pulse is None:
+            if self._last_beat is None:
                 self._cancel()
 
     def close(self) -> None:
@@ -106,7 +106,7 @@ class RemoteRun:
         self._storage.remove(stored_attempts(stage, self._entry.key))  # stops the worker of a flow that was killed
         pack(self._attempt, self._key_inputs, self._storage, self._folder)
         if settings.executor.pool.type == "kubernetes":
-            namespace = variables.get("namespace") or default_namespace(self._client, pool)
+            namespace = job_namespace(self._client, pool, variables)
             self._watch = JobWatch(namespace, self._entry.key, settings.executor.pool.placement_seconds, self._say)
             self._watch.delete_jobs()
             variables["key"] = self._watch.key
@@ -128,33 +128,31 @@ class RemoteRun:
             state = self._client.read_flow_run(self._run_id).state
         try:
             # After the state, because a worker writes its result before its run ends.
-            result, pulse = (self._storage.read(f"{self._folder}/{name}") for name in (RESULT, PULSE))
-        except Exception:  # each file system has its own
-            self._heard = time.monotonic()  # the worker cannot have been heard
+            result, beat = (self._storage.read(f"{self._folder}/{name}") for name in (RESULT, HEARTBEAT))
+        except Exception:  # each file system raises its own errors
+            self._last_heard = time.monotonic()  # the store is down, so the silence is not the worker's
             return None
         if result:
             ended = Result.model_validate(result)
-            return self._explained(ended, bool(ended.status and not ended.reply))
+            return self._with_cause(ended, bool(ended.status and not ended.reply))
         if state and state.is_final():
-            return self._explained(
+            return self._with_cause(
                 _failure(f"its run on the pool ended as {state.name}. {state.message or ''}".strip())
             )
         if self._watch and self._run_id and (failure := self._watch.failure(self._run_id)):
             return Result(status=1, reply=failure)
         if state and state.is_cancelling():  # someone pressed Cancel, which a job's container cannot notice itself
             self.terminate()
-        if pulse != self._pulse or (state and state.is_scheduled()) or (self._watch and self._watch.is_waiting):
-            self._pulse, self._heard = pulse, time.monotonic()
+        if beat != self._last_beat or (state and state.is_scheduled()) or (self._watch and self._watch.is_waiting):
+            self._last_beat, self._last_heard = beat, time.monotonic()
             heartbeat_path(self._attempt.request).touch()
-        patience = self._attempt.pipeline.settings.executor.pool.lost_worker_seconds
-        if pulse and time.monotonic() - self._heard > patience:
-            return _failure(
-                f"its worker is lost: it was silent for {patience:g} s (executor.pool.lost_worker_seconds)."
-            )
+        limit = self._attempt.pipeline.settings.executor.pool.lost_worker_seconds
+        if beat and time.monotonic() - self._last_heard > limit:
+            return _failure(f"its worker is lost: it was silent for {limit:g} s (executor.pool.lost_worker_seconds).")
         return None
 
-    def _explained(self, result: Result, is_unclear: bool = True) -> Result:
-        """The run is over. Kubernetes may know better than its worker why."""
+    def _with_cause(self, result: Result, is_unclear: bool = True) -> Result:
+        """Mark the run as over. If its result does not say why it failed, ask Kubernetes."""
         run, self._run_id = self._run_id, None
         cause = self._watch.cause_of_death(run) if self._watch and run and is_unclear else None
         return result.model_copy(update={"reply": cause}) if cause else result
@@ -168,7 +166,7 @@ class RemoteRun:
             try:
                 if not (self._entry.manifest() or self._collect_output()):
                     result = _failure(f"its output has gone from {self._storage.url}.")
-            except Exception as error:  # raised from here, it would pass for a call to stop
+            except Exception as error:  # if raised, `supervise` would take it for a request to stop
                 result = Result(status=1, reply=Reply.failure(error))
         elif result.last_lines and not (result.reply and result.reply.error):
             self._say("\n  ".join(["the last lines from its worker:", *result.last_lines]))

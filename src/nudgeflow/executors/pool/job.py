@@ -20,8 +20,8 @@ from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import fetched_folder, fetched_pointer
 
 # The files of an attempt's stored folder. The flow writes the first two, and the worker the others.
-JOB, STOP, PULSE, RESULT = "job.json", "stop.json", "pulse.json", "result.json"
-WHY_INGREDIENTS_DIFFER = {
+JOB, STOP, HEARTBEAT, RESULT = "job.json", "stop.json", "heartbeat.json", "result.json"
+WHY_KEYS_DIFFER = {
     "code": "The worker has another version of nudgeflow. Install the flow's version there, or rebuild its image.",
     "plugins": "The worker has another version of a plugin. Install the flow's version there.",
     "models": "The worker sees another version of a model. Set its `revision`, or put its folder in the workspace.",
@@ -48,9 +48,9 @@ class Result(BaseModel):
 def pack(attempt: Attempt, key_inputs: dict[str, Any], storage: Storage, folder: str) -> None:
     """Store the job in the attempt's folder, after whatever it needs that the storage lacks."""
     pipeline, stage, root = attempt.pipeline, attempt.stage, attempt.pipeline.workspace.root
-    inputs = [_as_needed(pipeline.finished[earlier.name], stage) for earlier in pipeline.before(stage)]
-    for manifest in inputs:
-        storage.upload(pipeline.folder(manifest.stage), _held(manifest), stored_output(manifest.stage, manifest.key))
+    inputs = [_without_unread_weights(pipeline.finished[earlier.name], stage) for earlier in pipeline.before(stage)]
+    for each in inputs:
+        storage.upload(pipeline.folder(each.stage), _listed_files(each), stored_output(each.stage, each.key))
     keyed_on = [stage, *(each for each in pipeline.stages if stage.kind == "start" and each.kind in ("sft", "rl"))]
     paths = [*_plugin_paths(pipeline, keyed_on), *_dataset_paths(pipeline, stage)]
     paths += kept_splits_files(pipeline.workspace) if stage.kind == "prepare" else []
@@ -75,13 +75,13 @@ def unpack(job: JobSpec, storage: Storage, workspace: Workspace) -> Pipeline:
     """The workspace must be the current folder."""
     write_json(workspace.params, job.request.params)
     write_text(workspace.root / ".dvc" / "config", "[core]\n    no_scm = True\n    analytics = False\n")
-    write_text(workspace.lent_registry_id, job.registry_id)
+    write_text(workspace.registry_id_override, job.registry_id)
     for stored, files in job.sources.items():
         storage.download(stored, files, workspace.root)
     pipeline = Pipeline(workspace, job.request.whole_params())
     for manifest in job.inputs:
         folder = CacheEntry(workspace, manifest.stage, manifest.key).folder
-        storage.download(stored_output(manifest.stage, manifest.key), _held(manifest), folder)
+        storage.download(stored_output(manifest.stage, manifest.key), _listed_files(manifest), folder)
         write_json(folder / MANIFEST, manifest.model_dump())
         pipeline.finished[manifest.stage] = manifest
     if "standing" in job.key_inputs:
@@ -98,11 +98,11 @@ def _check_same_key(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     if differing := sorted(part for part in parts if ours.get(part) != theirs.get(part)):
         if differing == ["datasets"]:
             raise RuntimeError("A dataset changed while it was being sent.")
-        raise FatalError(WHY_INGREDIENTS_DIFFER.get(differing[0], WHY_INGREDIENTS_DIFFER["code"]))
+        raise FatalError(WHY_KEYS_DIFFER.get(differing[0], WHY_KEYS_DIFFER["code"]))
 
 
-def _as_needed(manifest: Manifest, reader: Stage) -> Manifest:
-    """Without the weights that the stage does not read. The other files are small beside them."""
+def _without_unread_weights(manifest: Manifest, reader: Stage) -> Manifest:
+    """The manifest without the weights that the reader does not use. The other files are small."""
     parts = reader.inputs.get(manifest.stage)
 
     def is_read(name: str) -> bool:
@@ -112,7 +112,7 @@ def _as_needed(manifest: Manifest, reader: Stage) -> Manifest:
     return manifest.model_copy(update={"sizes": sizes})
 
 
-def _held(manifest: Manifest) -> dict[str, str]:
+def _listed_files(manifest: Manifest) -> dict[str, str]:
     return {name: manifest.files[name] for name in manifest.sizes}
 
 

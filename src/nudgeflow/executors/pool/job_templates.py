@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from nudgeflow.config.executor import GRACE_SECONDS, SHARED_MEMORY, PoolType, Resources, runs_model, trains
+from nudgeflow.config.executor import SHARED_MEMORY, PoolType, Resources, runs_model, trains
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
@@ -12,11 +12,10 @@ from nudgeflow.executors.base import GPUS_VARIABLE, gpus_to_request, named_varia
 
 ENTRY = ["-P", "-m", "nudgeflow.executors.pool.entry"]
 GPU = "nvidia.com/gpu"
-STOP_SECONDS = GRACE_SECONDS
 KEY_LABEL = "nudgeflow/key"
 SCRATCH, CACHE = "/scratch", "/home/nudgeflow/.cache"
-# What a Docker worker hands on from its own environment. Prefect sees to its own variables.
-HANDED_ON = (
+# What a Docker worker passes on from its environment. Prefect passes its own variables itself.
+WORKER_VARIABLES = (
     *("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"),
     *("AWS_EC2_METADATA_DISABLED", "HF_ENDPOINT", "HF_TOKEN", "VLLM_API_KEY"),
@@ -153,7 +152,7 @@ def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
 def _for_docker(settings: Settings, resources: Resources, gpus: int) -> dict[str, Any]:
     return {
         # Only names. The worker puts in its own values, so the server never has them.
-        "env": {name: f"{{{{ ${name} }}}}" for name in (*HANDED_ON, *named_variables(settings))},
+        "env": {name: f"{{{{ ${name} }}}}" for name in (*WORKER_VARIABLES, *named_variables(settings))},
         "memory": resources.memory,
         "shared_memory": resources.shared_memory or SHARED_MEMORY,
         "device_requests": [{"count": gpus, "capabilities": [["gpu"]]}] if gpus else None,

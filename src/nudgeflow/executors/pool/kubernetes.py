@@ -1,4 +1,4 @@
-"""Follows a stage's Kubernetes Job, decides when its trouble ends the attempt, and removes abandoned Jobs.
+"""Follows a stage's Kubernetes Job, decides when a fault ends the attempt, and removes abandoned Jobs.
 
 Prefect's worker only creates them. The flow reads them with its pod's service account, or with its kubeconfig.
 """
@@ -26,15 +26,15 @@ CANNOT_START = {
     "CreateContainerConfigError": "cannot be set up",
 }
 
-LOOK_SECONDS = 3.0
+POLL_SECONDS = 3.0
 ENDING_SECONDS = 15.0  # a worker reports a stage's death before its pod has ended
 
 
 @dataclass(frozen=True)
-class Trouble:
+class PodFault:
     message: str
-    # It may pass by itself; the pod is saving its work; another attempt may do better; none will.
-    outlook: Literal["waiting", "ending", "failed", "lasting"]
+    # waiting: it may pass. ending: the pod is saving its work. failed: a retry may help. permanent: it will not.
+    kind: Literal["waiting", "ending", "failed", "permanent"]
 
 
 class Cluster:
@@ -43,18 +43,18 @@ class Cluster:
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
 
-    def trouble(self, label: str) -> Trouble | None:
-        """Of the Job that has this `key=value`."""
+    def fault(self, label: str) -> PodFault | None:
+        """What is wrong with the Job that has this `key=value` label, if anything."""
 
-        async def read(api: Any) -> Trouble | None:
+        async def read(api: Any) -> PodFault | None:
             pods = await self._list(api.core.list_namespaced_pod, label_selector=label)
-            troubles = [trouble for pod in pods for trouble in _troubles_of(pod)]
+            faults = [fault for pod in pods for fault in _pod_faults(pod)]
             for job in await self._list(api.batch.list_namespaced_job, label_selector=label):
                 if len(pods) < job["spec"]["parallelism"]:
                     about = f"involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
                     events = await self._list(api.core.list_namespaced_event, field_selector=about)
-                    troubles += [_refusal(event["message"]) for event in events[-1:]]
-            return min(troubles, key=lambda each: each.outlook in ("waiting", "ending"), default=None)
+                    faults += [_creation_fault(event["message"]) for event in events[-1:]]
+            return min(faults, key=lambda each: each.kind in ("waiting", "ending"), default=None)
 
         return _with_api(read)
 
@@ -77,29 +77,29 @@ class Cluster:
         return list(body["items"])
 
 
-def _troubles_of(pod: Any) -> Iterator[Trouble]:
+def _pod_faults(pod: Any) -> Iterator[PodFault]:
     status = pod["status"]
     for container in status.get("containerStatuses", []):
         waiting, ended = container["state"].get("waiting", {}), container["state"].get("terminated", {})
         if what := CANNOT_START.get(waiting.get("reason")):
-            yield Trouble(f"its pod {what} ({waiting['reason']}): {waiting.get('message')}", "failed")
+            yield PodFault(f"its pod {what} ({waiting['reason']}): {waiting.get('message')}", "failed")
         if ended.get("reason") == "OOMKilled" and ended["exitCode"]:
-            yield Trouble("its pod ran out of memory (OOMKilled). Raise its `memory` under `executor`.", "failed")
+            yield PodFault("its pod ran out of memory (OOMKilled). Raise its `memory` under `executor`.", "failed")
     if status["phase"] == "Failed" and status.get("reason"):
-        yield Trouble(f"its pod was stopped ({status['reason']}): {status.get('message')}", "failed")
+        yield PodFault(f"its pod was stopped ({status['reason']}): {status.get('message')}", "failed")
     for condition in status.get("conditions", []):
         reason = f"({condition.get('reason')}): {condition.get('message')}"
         if condition.get("reason") == "Unschedulable":
-            yield Trouble(f"its pod has no node {reason}", "waiting")
+            yield PodFault(f"its pod has no node {reason}", "waiting")
         if condition["type"] == "DisruptionTarget" and condition["status"] == "True":
-            yield Trouble(f"its pod was evicted {reason}", "ending")
+            yield PodFault(f"its pod was evicted {reason}", "ending")
     if "deletionTimestamp" in pod["metadata"]:
-        yield Trouble("its pod was deleted.", "ending")
+        yield PodFault("its pod was deleted.", "ending")
 
 
-def _refusal(message: str) -> Trouble:
-    lasting = "exceeded quota" not in message and "forbidden" in message.lower()
-    return Trouble(f"Kubernetes refused its pod: {message}", "lasting" if lasting else "waiting")
+def _creation_fault(message: str) -> PodFault:
+    permanent = "exceeded quota" not in message and "forbidden" in message.lower()
+    return PodFault(f"Kubernetes refused its pod: {message}", "permanent" if permanent else "waiting")
 
 
 def _with_api(work: Callable[[Any], Awaitable[Any]]) -> Any:
@@ -121,57 +121,57 @@ class JobWatch:
     def __init__(self, namespace: str, key: str, placement_seconds: float, say: Callable[[str], None]) -> None:
         self._cluster, self._placement_seconds, self._say = Cluster(namespace), placement_seconds, say
         self.key = key[:32]  # a label holds at most 63 characters
-        self._looked, self._said = 0.0, set[str]()
+        self._polled_at, self._said = 0.0, set[str]()
         self._waits_since: float | None = None
-        self._ending: Trouble | None = None  # remembered, as the pod will be gone when its run is
-        self._trouble: Trouble | None = None
+        self._ending: PodFault | None = None  # remembered, as the pod will be gone when its run is
+        self._fault: PodFault | None = None
 
     @property
     def is_waiting(self) -> bool:
-        return self._trouble is not None and self._trouble.outlook == "waiting"
+        return self._fault is not None and self._fault.kind == "waiting"
 
     def failure(self, run: UUID) -> Reply | None:
         """Why the attempt cannot go on, if it cannot."""
-        if (now := time.monotonic()) - self._looked < LOOK_SECONDS:
+        if (now := time.monotonic()) - self._polled_at < POLL_SECONDS:
             return None
-        self._looked = now
-        if not (trouble := self._look(run)):
+        self._polled_at = now
+        if not (fault := self._poll(run)):
             self._waits_since = None
             return None
-        if trouble.outlook == "ending":
-            self._ending = self._ending or trouble
+        if fault.kind == "ending":
+            self._ending = self._ending or fault
             return None
-        if trouble.outlook != "waiting":
-            return Reply(message=trouble.message, error=FatalError.__name__ * (trouble.outlook == "lasting"))
-        self._say_once(trouble.message)
+        if fault.kind != "waiting":
+            return Reply(message=fault.message, error=FatalError.__name__ * (fault.kind == "permanent"))
+        self._say_once(fault.message)
         self._waits_since = self._waits_since or now
         if now - self._waits_since > self._placement_seconds:
             waited = f"It waited {self._placement_seconds:g} s (executor.pool.placement_seconds)."
-            return Reply(message=f"{trouble.message} {waited}")
+            return Reply(message=f"{fault.message} {waited}")
         return None
 
     def cause_of_death(self, run: UUID) -> Reply | None:
-        """For a stage that ended without a word."""
+        """Why a stage ended without a reply, if Kubernetes knows."""
         deadline = time.monotonic() + ENDING_SECONDS
-        while not (trouble := self._ending or self._look(run)) and time.monotonic() < deadline:
+        while not (fault := self._ending or self._poll(run)) and time.monotonic() < deadline:
             time.sleep(1)
-        return Reply(message=trouble.message) if trouble else None
+        return Reply(message=fault.message) if fault else None
 
     def delete_jobs(self) -> None:
-        """Those of this stage's key, which includes any that a killed flow left."""
+        """Delete the Jobs of this stage's key, including any that a killed flow left."""
         with suppress(Exception):
             self._cluster.delete_jobs(f"{KEY_LABEL}={self.key}")
 
-    def _look(self, run: UUID) -> Trouble | None:
+    def _poll(self, run: UUID) -> PodFault | None:
         try:
-            self._trouble = self._cluster.trouble(f"{RUN_LABEL}={run}")
+            self._fault = self._cluster.fault(f"{RUN_LABEL}={run}")
         except Exception as error:  # the stage can do without
-            self._trouble = None
+            self._fault = None
             self._say_once(
                 f"the flow cannot read Kubernetes ({type(error).__name__}), so it cannot say why a pod fails, or "
                 "delete an abandoned Job. Give it prefect-kubernetes, and a kubeconfig or the Role `flow`."
             )
-        return self._trouble
+        return self._fault
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

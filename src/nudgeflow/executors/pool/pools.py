@@ -1,6 +1,7 @@
 """The work pools and the deployments on them, as the Prefect server has them."""
 
 from contextlib import suppress
+from typing import Any
 from uuid import UUID
 
 from jsonpatch import JsonPatch, JsonPatchException, JsonPointerException
@@ -59,7 +60,10 @@ def provide_pool(client: SyncPrefectClient, name: str, kind: PoolType) -> None:
         client.create_variable(VariableCreate(name=record, value=template))
 
 
-def default_namespace(client: SyncPrefectClient, pool: str) -> str:
+def job_namespace(client: SyncPrefectClient, pool: str, variables: dict[str, Any]) -> str:
+    """The Kubernetes namespace that the job variables name, or else the pool's default."""
+    if namespace := variables.get("namespace"):
+        return str(namespace)
     return str(client.read_work_pool(pool).base_job_template["variables"]["properties"]["namespace"]["default"])
 
 

@@ -17,7 +17,7 @@ from nudgeflow.errors import FatalError
 from nudgeflow.executors.pool.job import RESULT
 from nudgeflow.executors.pool.job_templates import job_variables
 from nudgeflow.executors.pool.kubernetes import JobWatch
-from nudgeflow.executors.pool.pools import default_namespace, pool_of, stage_deployment
+from nudgeflow.executors.pool.pools import job_namespace, pool_of, stage_deployment
 from nudgeflow.executors.pool.storage import Storage
 from nudgeflow.pipeline.code import code_digest
 from nudgeflow.pipeline.pipeline import Pipeline
@@ -26,7 +26,7 @@ from nudgeflow.system.files import write_json
 
 PROBE = "probe.json"
 PROBE_SECONDS = 180
-OTHER_CODE = "It has another version of nudgeflow. Install the flow's there, or rebuild its image."
+VERSION_DIFFERS = "It has another version of nudgeflow. Install the flow's there, or rebuild its image."
 
 
 def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict[str, str]] | None:
@@ -34,15 +34,13 @@ def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict
     settings, name, module = pipeline.settings, uuid.uuid4().hex, pipeline.stage(stage).module
     pool, storage, folder = pool_of(settings, stage), Storage(settings.executor.pool.storage), f"checks/{name}"
     variables, watch = job_variables(settings, stage), None
-    asked = {"params": public(pipeline.params), "checks": checks, "module": module, "code": code_digest(module)}
+    probe = {"params": public(pipeline.params), "checks": checks, "module": module, "code": code_digest(module)}
     with get_client(sync_client=True) as client:
         deployment = stage_deployment(client, settings, pool)
         if settings.executor.pool.type == "kubernetes":
-            watch = JobWatch(
-                variables.get("namespace") or default_namespace(client, pool), name, PROBE_SECONDS / 2, print
-            )
+            watch = JobWatch(job_namespace(client, pool, variables), name, PROBE_SECONDS / 2, print)
             variables |= {"key": watch.key, "hosts": 1}
-        storage.write(f"{folder}/{PROBE}", asked)
+        storage.write(f"{folder}/{PROBE}", probe)
         parameters, found = {"storage": storage.url, "folder": folder}, None
         run = client.create_flow_run_from_deployment(deployment, parameters=parameters, job_variables=variables).id
         try:
@@ -66,14 +64,14 @@ def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict
                     watch.delete_jobs()
 
 
-def answer_probe(asked: dict[str, Any]) -> list[dict[str, str]]:
-    """On the worker."""
-    if code_digest(asked["module"]) != asked["code"]:
-        return [{"name": "code", "status": "failed", "message": OTHER_CODE}]
+def answer_probe(probe: dict[str, Any]) -> list[dict[str, str]]:
+    """The worker's side: run the checks that the probe asks for."""
+    if code_digest(probe["module"]) != probe["code"]:
+        return [{"name": "code", "status": "failed", "message": VERSION_DIFFERS}]
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch:
-        write_json(Path(scratch, "params.yaml"), asked["params"])
+        write_json(Path(scratch, "params.yaml"), probe["params"])
         command = [sys.executable, "-P", "-m", "nudgeflow", "doctor", "--json", "--set=executor.kind=process", "--only"]
-        done = subprocess.run([*command, *asked["checks"]], cwd=scratch, capture_output=True, text=True, check=False)
+        done = subprocess.run([*command, *probe["checks"]], cwd=scratch, capture_output=True, text=True, check=False)
     if not done.stdout:
         return [{"name": "doctor", "status": "failed", "message": redact(done.stderr[-500:])}]
     return list(json.loads(done.stdout)["checks"])

@@ -115,7 +115,7 @@ def prune_storage(workspace: Workspace, settings: Settings) -> None:
     if settings.executor.pool.storage is None:
         return
     storage = Storage(settings.executor.pool.storage)
-    with _explaining(storage):
+    with _with_remedy(storage):
         stored = {Path(path).parts[:2] for path in storage.names("stages") if "/" in path}
         for stage, name in stored:
             entry = CacheEntry(workspace, stage, name.partition(".")[0])
@@ -129,7 +129,7 @@ def prune_storage(workspace: Workspace, settings: Settings) -> None:
 
 def check_storage(settings: Settings) -> str:
     storage, name = Storage(settings.executor.pool.storage), uuid.uuid4().hex
-    with _explaining(storage):
+    with _with_remedy(storage):
         storage.write(f"checks/{name}", name)
         works = name in storage.names("checks") and storage.read(f"checks/{name}") == name
         storage.remove("checks", [name])
@@ -139,10 +139,10 @@ def check_storage(settings: Settings) -> str:
 
 
 @contextmanager
-def _explaining(storage: Storage) -> Iterator[None]:
+def _with_remedy(storage: Storage) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system raises its own errors
         remedy = "Check that the bucket exists, and AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         raise FatalError(f"Cannot use {storage.url}: {str(error).rstrip('.')}. {remedy}") from error
 

@@ -18,7 +18,7 @@ from prefect.concurrency.sync import concurrency
 
 from nudgeflow.errors import InputError
 from nudgeflow.executors.base import Attempt, require_servers, supervise
-from nudgeflow.executors.pool.job import JOB, PULSE, STOP, JobSpec, Result, unpack
+from nudgeflow.executors.pool.job import HEARTBEAT, JOB, STOP, JobSpec, Result, unpack
 from nudgeflow.executors.pool.pools import REGISTRY_LIMIT
 from nudgeflow.executors.pool.storage import DamagedFileError, Storage, files_in, stored_output, stored_work
 from nudgeflow.executors.process import ProcessExecutor, RunningProcess
@@ -29,16 +29,18 @@ from nudgeflow.system.files import digest_file
 from nudgeflow.workspace.repository import Workspace
 
 INDEX = "index.json"
-THIS_ATTEMPT_ONLY = ("output", "scratch", "checkpoints")  # of the last, the finished ones are taken separately
+NOT_MIRRORED = ("output", "scratch", "checkpoints")  # finished checkpoints are copied separately
 
-PULSE_SECONDS = MIRROR_SECONDS = 3.0
-MISSED_PULSES = 5  # a store that is starting up may list nothing
+HEARTBEAT_SECONDS = MIRROR_SECONDS = 3.0
+MISSED_HEARTBEATS = 5  # a store that is starting up may list nothing
 LOG_SECONDS = 1.0
 LAST_LINES = 30
 REGISTRY_WAIT_SECONDS = 3600
 
 
 class WorkMirror:
+    """Copies a running stage's checkpoints and records to the object store, so that another worker can resume."""
+
     def __init__(self, entry: CacheEntry, storage: Storage, is_ours: Callable[[], bool]) -> None:
         """`is_ours` turns false when a later attempt has taken the stage over."""
         self._entry, self._storage, self._is_ours = entry, storage, is_ours
@@ -60,7 +62,7 @@ class WorkMirror:
                 files = dict(self._snapshot(Path(scratch)))
             except FileNotFoundError:  # an old checkpoint was being removed
                 return
-            # Once the stage has finished, its work is being removed. The copy must last until the output is home.
+            # Once the stage has finished, its work is being removed. The copy must last until the flow has the output.
             if files == self._stored or self._entry.folder.exists() or not self._is_ours():
                 return
             self._storage.upload(Path(scratch), files, self._folder)
@@ -70,12 +72,12 @@ class WorkMirror:
             self._storage.remove(self._folder, self._storage.names(self._folder) - {INDEX, *files.values()})
 
     def _snapshot(self, destination: Path) -> Iterator[tuple[str, str]]:
-        """Files that hold still while training goes on. The journal is taken last, so it covers the checkpoints."""
+        """A copy that training does not change. The journal is copied last, so it covers the checkpoints."""
         work = self._entry.work
-        checkpoints = [self._take(path, destination, link=True) for path in files_in(work.glob("checkpoints/step-*"))]
-        records = [path for path in work.glob("[!.]*") if path.name not in THIS_ATTEMPT_ONLY]
+        checkpoints = [self._copy(path, destination, link=True) for path in files_in(work.glob("checkpoints/step-*"))]
+        records = [path for path in work.glob("[!.]*") if path.name not in NOT_MIRRORED]
         answers = (self._state / "answers").glob("*.jsonl")  # what `evaluate` resumes from
-        for name in [self._take(path, destination) for path in files_in([*records, *answers])]:
+        for name in [self._copy(path, destination) for path in files_in([*records, *answers])]:
             yield name, digest_file(destination / name)
         for name in checkpoints:
             version = (name, (destination / name).stat().st_mtime_ns)
@@ -83,7 +85,7 @@ class WorkMirror:
                 self._digests[version] = digest_file(destination / name)
             yield name, self._digests[version]
 
-    def _take(self, path: Path, destination: Path, link: bool = False) -> str:
+    def _copy(self, path: Path, destination: Path, link: bool = False) -> str:
         name = path.relative_to(self._state).as_posix()
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         if link:
@@ -96,25 +98,30 @@ class WorkMirror:
 def do_job(storage: Storage, folder: str) -> Result:
     """The scratch workspace is made in the current folder, which a worker provides for each run and then removes."""
     job = JobSpec.model_validate(storage.read(f"{folder}/{JOB}"))
-    pulse = Pulse(storage, folder)
-    with _every(PULSE_SECONDS, pulse.beat), tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch, chdir(scratch):
+    heartbeat = Heartbeat(storage, folder)
+    with (
+        _every(HEARTBEAT_SECONDS, heartbeat.beat),
+        tempfile.TemporaryDirectory(dir=Path.cwd()) as scratch,
+        chdir(scratch),
+    ):
         try:
             require_servers()
-            return _run(job, storage, Workspace(Path(scratch)), pulse)
+            return _run(job, storage, Workspace(Path(scratch)), heartbeat)
         except Exception as error:
             get_run_logger().error(redact(traceback.format_exc()))
             return Result(status=2 if isinstance(error, InputError) else 1, reply=Reply.failure(error))
 
 
-def _run(job: JobSpec, storage: Storage, workspace: Workspace, pulse: "Pulse") -> Result:
+def _run(job: JobSpec, storage: Storage, workspace: Workspace, heartbeat: "Heartbeat") -> Result:
     pipeline = unpack(job, storage, workspace)
     stage = pipeline.stage(job.stage)
     entry = pipeline.entry(stage, job.key_inputs)
     attempt = Attempt(pipeline, stage, workspace.state("tmp") / "request.json")
     attempt.request.write_text(job.request.model_dump_json())
-    executor, mirror = LoggingExecutor(workspace.state() / "stage.log"), WorkMirror(entry, storage, pulse.is_ours)
+    executor = LoggingExecutor(workspace.state() / "stage.log")
+    mirror = WorkMirror(entry, storage, heartbeat.is_ours)
     mirror.restore()
-    with _turn_at_registry(job), _every(LOG_SECONDS, executor.relay), _every(MIRROR_SECONDS, mirror.save):
+    with _registry_lock(job), _every(LOG_SECONDS, executor.relay), _every(MIRROR_SECONDS, mirror.save):
         status = supervise(executor, attempt)
     if manifest := entry.manifest():
         storage.upload(entry.folder, manifest.files, stored_output(stage.name, entry.key))
@@ -124,7 +131,7 @@ def _run(job: JobSpec, storage: Storage, workspace: Workspace, pulse: "Pulse") -
     return Result(status=status, reply=reply, last_lines=list(executor.last_lines))
 
 
-def _turn_at_registry(job: JobSpec) -> AbstractContextManager[None]:
+def _registry_lock(job: JobSpec) -> AbstractContextManager[None]:
     """A file lock reaches neither another workspace, nor the worker of a flow that was killed."""
     if job.stage != "register":
         return nullcontext()
@@ -133,8 +140,8 @@ def _turn_at_registry(job: JobSpec) -> AbstractContextManager[None]:
     )
 
 
-class Pulse:
-    """Shows the flow that this worker lives, and stops the worker when the flow asks or has moved on."""
+class Heartbeat:
+    """Shows the flow that this worker is alive, and stops the worker when the flow asks or has moved on."""
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
@@ -146,11 +153,11 @@ class Pulse:
     def beat(self) -> None:
         names = self._storage.names(self._folder)
         self._missed = 0 if JOB in names else self._missed + 1
-        if (STOP in names or self._missed >= MISSED_PULSES) and not self._stopping:
+        if (STOP in names or self._missed >= MISSED_HEARTBEATS) and not self._stopping:
             self._stopping = True
             os.kill(os.getpid(), signal.SIGTERM)  # the same way out as on pre-emption: checkpoint, upload, exit
         if JOB in names:
-            self._storage.write(f"{self._folder}/{PULSE}", time.time())
+            self._storage.write(f"{self._folder}/{HEARTBEAT}", time.time())
 
 
 class LoggingExecutor(ProcessExecutor):

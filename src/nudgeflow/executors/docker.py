@@ -40,18 +40,18 @@ FILE_VARIABLES = (
     "SSL_CERT_FILE",
 )
 
-ENTRY = "nudgeflow.executors.docker.entry"
+ENTRY = "nudgeflow.executors.entry"
 ALL_GPUS = -1
 ENGINE_SECONDS = 300  # a busy engine is slow to make or remove a large container
 ENGINE_ERRORS = (DockerException, OSError)  # those of `requests` are OSErrors
 
 
 def stage_access(pipeline: Pipeline) -> tuple[dict[str, str], list[Mount]]:
-    """The variables that name places, and the mounts.
+    """The variables that hold paths, and the mounts.
 
     They are the same for all stages, as a late stage's key hashes the models and plugins of earlier ones.
     """
-    plugins = dict(_plugin_places(pipeline))
+    plugins = dict(_plugin_mounts(pipeline))
     caches = _hub_caches()
     # The image has no account for the calling user, so libraries must find a name and a home here.
     user = {"USER": _user_name(), "HOME": str(pipeline.workspace.state("container-home"))}
@@ -107,7 +107,7 @@ def _readable(pipeline: Pipeline) -> Iterator[Path]:
         yield from (path for path in folder.rglob("*") if path.is_symlink())
 
 
-def _plugin_places(pipeline: Pipeline) -> Iterator[tuple[Path, Path]]:
+def _plugin_mounts(pipeline: Pipeline) -> Iterator[tuple[Path, Path]]:
     """For the plugins' modules outside the workspace's root: what to mount, and the folder each is imported from."""
     for plugin in sorted({plugin for stage in pipeline.stages for plugin in stage.plugins}):
         for module in pipeline.keys.plugin(plugin).modules:
@@ -120,8 +120,8 @@ def _mounts(writable: Iterable[Path], readable: Iterable[Path]) -> list[Mount]:
     chosen: dict[Path, Mount] = {}
     for paths, read_only in ((writable, False), (readable, True)):
         existing = [path for path in paths if os.path.exists(path)]  # noqa: PTH110, as a URL may be too long for Path
-        places = {Path(place) for path in existing for place in (os.path.normpath(path.absolute()), path.resolve())}
-        for place in sorted(places):
+        spellings = {Path(place) for path in existing for place in (os.path.normpath(path.absolute()), path.resolve())}
+        for place in sorted(spellings):
             if not any(place.is_relative_to(other) for other in chosen):
                 chosen[place] = Mount(str(place), str(place.resolve()), type="bind", read_only=read_only)
     return [chosen[place] for place in sorted(chosen)]
@@ -170,7 +170,7 @@ class DockerExecutor:
                 cleanup.callback(streams.close)
                 container.start()
             except APIError as error:
-                raise FatalError(_refusal(attempt, error)) from error
+                raise FatalError(_start_failure(attempt, error)) from error
             # Not as the container's environment, which the engine stores and shows to whoever inspects it.
             variables = stage_variables(settings) | secret_environment(attempt.pipeline.params) | options["environment"]
             getattr(streams, "_sock", streams).sendall(json.dumps(variables).encode() + b"\n")
@@ -307,7 +307,7 @@ def _connect() -> Any:
         raise FatalError(f"No container engine answers at {where}. {remedy}; or set executor.kind=process.") from error
 
 
-def _refusal(attempt: Attempt, error: APIError) -> str:
+def _start_failure(attempt: Attempt, error: APIError) -> str:
     remedy = "Check its image and resources under `executor`."
     if "gpu" in str(error.explanation).lower():
         remedy = "Install the NVIDIA Container Toolkit, or set executor.gpu.gpus=0."

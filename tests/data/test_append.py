@@ -14,8 +14,7 @@ from nudgeflow.data.demonstrations.files import write_demonstrations
 from nudgeflow.envs.gridworld import expert_steps
 from nudgeflow.pipeline.scaffold import sync_dvc_file
 from nudgeflow.system.files import digest_files
-from nudgeflow.workspace.datasets import provide_datasets
-from nudgeflow.workspace.first_dataset import _with_train
+from nudgeflow.workspace.datasets import _with_train, provide_datasets
 from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import fetched_folder
 

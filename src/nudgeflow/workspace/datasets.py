@@ -1,5 +1,6 @@
 """A workspace's datasets: each is the folder data/NAME, versioned by DVC through data/NAME.dvc."""
 
+import io
 import logging
 import re
 import shutil
@@ -11,13 +12,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from nudgeflow.config.actions import ActionRange
-from nudgeflow.config.loading import suggest
+from nudgeflow.config.loading import parse_settings, parse_yaml, read_params, suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.readers.folders import describe_unread, files_read
 from nudgeflow.errors import InputError
-from nudgeflow.system.files import digest_files, digest_value, read_json, write_json
+from nudgeflow.system.files import digest_files, digest_value, read_json, write_json, write_text
 from nudgeflow.workspace.dvc_cache import check_restored, check_storable, store_folder, unstored_files
 from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import dvc_hash, fetch_dataset, fetched_pointer
@@ -106,15 +109,19 @@ def has_dataset(workspace: Workspace, name: str) -> bool:
     return workspace.dataset(name).is_dir() or _pointer(workspace, name).exists()
 
 
-def is_generated_sample(workspace: Workspace, sample: SampleDataSettings) -> bool:
-    """Whether data/sample holds nothing of the user's own."""
-    folder = workspace.dataset(SAMPLE_DATASET)
-    if not folder.exists() or _sample_settings(workspace):
-        return True
-    # A clone has the files from DVC, and no record of having generated them.
-    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
-        _write_sample(Path(scratch), sample)
-        return digest_files(Path(scratch)) == digest_files(folder)
+def train_on_if_first(workspace: Workspace, name: str, settings: Settings) -> bool:
+    """Make a user's first dataset data.train in params.yaml, if that names a placeholder. Returns whether it did."""
+    added = {pointer.stem for pointer in workspace.root.glob("data/*.dvc")}
+    others = added - {name, SAMPLE_DATASET, *settings.data.names}
+    if name in settings.data.names or others or not _trains_on_placeholder(workspace, settings):
+        return False
+    text = _with_train(workspace.params.read_bytes(), name)
+    try:
+        parse_settings(parse_yaml(text, workspace.params.name))
+    except InputError:  # other settings need the dataset that is named now
+        return False
+    write_text(workspace.params.resolve(), text)
+    return True
 
 
 def track_dataset(workspace: Workspace, name: str) -> str:
@@ -191,6 +198,47 @@ def open_dvc(workspace: Workspace) -> Iterator[Any]:
         raise InputError(f"{workspace.root} is not a DVC repository. Run `dvc init` there.") from error
     except DvcException as error:
         raise InputError(f"DVC refused: {error}") from error
+
+
+def _trains_on_placeholder(workspace: Workspace, settings: Settings) -> bool:
+    """A placeholder is the generated sample, or a recipe's name for the only dataset that has yet to be added."""
+    names = settings.data.train_names
+    if names == [SAMPLE_DATASET] and settings.sample_data:
+        return _is_generated_sample(workspace, settings.sample_data)
+    missing = [name for name in local_names(settings) if not has_dataset(workspace, name)]
+    # A grader or reading options under the old name would silently stop applying.
+    return len(names) == 1 and missing == names and not _has_own_settings(read_params(workspace.params), names[0])
+
+
+def _is_generated_sample(workspace: Workspace, sample: SampleDataSettings) -> bool:
+    """Whether data/sample holds nothing of the user's own."""
+    folder = workspace.dataset(SAMPLE_DATASET)
+    if not folder.exists() or _sample_settings(workspace):
+        return True
+    # A clone has the files from DVC, and no record of having generated them.
+    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
+        _write_sample(Path(scratch), sample)
+        return digest_files(Path(scratch)) == digest_files(folder)
+
+
+def _has_own_settings(params: Any, name: str) -> bool:
+    if isinstance(params, list):
+        return any(_has_own_settings(each, name) for each in params)
+    if not isinstance(params, dict):
+        return False
+    by_dataset = (params.get(key) for key in ("sources", "graders", "datasets"))
+    is_named = any(isinstance(each, dict | list) and name in each for each in by_dataset)
+    return is_named or _has_own_settings(list(params.values()), name)
+
+
+def _with_train(params: bytes, name: str) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.preserve_quotes, yaml.width = True, 10_000
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    document = yaml.load(params.replace(b"\r\n", b"\n"))
+    document["data"]["train"] = name
+    yaml.dump(document, text)
+    return text.getvalue()
 
 
 def _pointer(workspace: Workspace, name: str) -> Path:

@@ -6,16 +6,14 @@ and whatever .dvcignore matches, and succeeds when it could not copy a file.
 
 import hashlib
 import os
-import shutil
-import uuid
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.data.readers.folders import files_read, listed, printable
 from nudgeflow.errors import InputError
-from nudgeflow.system.files import rename_durably
+from nudgeflow.system.files import flush
 
 
 def check_storable(folder: Path) -> None:
@@ -26,14 +24,13 @@ def check_storable(folder: Path) -> None:
 
 
 def unstored_files(repo: Any, folder: Path) -> set[Path]:
-    """Those that DVC passes over."""
+    """The files that DVC skips."""
     return set(filter(Path.is_file, folder.rglob("*"))) - set(_stored_files(repo, folder))
 
 
 def store_folder(repo: Any, folder: Path) -> str:
     """Returns the folder's DVC hash, once the cache holds all that it stands for. No .dvc file is written."""
     from dvc_data.hashfile.hash_info import HashInfo
-    from dvc_data.hashfile.tree import Tree
 
     check_storable(folder)
     if ignored := sorted(unstored_files(repo, folder).intersection(files_read(folder))):
@@ -42,32 +39,25 @@ def store_folder(repo: Any, folder: Path) -> str:
             f"DVC would not store these files of data/{folder.name}: {names}. "
             "Remove the line of .dvcignore that matches them, or the .dvc or .git folder that they lie by."
         )
-    tree, hashes = Tree(), []
-    for path in _stored_files(repo, folder):
-        md5 = _md5(path)
-        _store_object(repo.cache.local, md5, partial(shutil.copyfile, path))
-        tree.add(path.relative_to(folder).parts, None, HashInfo("md5", md5))
-        hashes.append((str(path), HashInfo("md5", md5), None))
-    tree.digest()
-    _store_object(repo.cache.local, tree.oid, lambda target: target.write_bytes(tree.as_bytes()))
-    repo.state.save_many(hashes, repo.fs)  # so that DVC's own commands see an edit that kept the size and time
-    return str(tree.oid)
+    hashes = {path: _md5(path) for path in _stored_files(repo, folder)}
+    for path, md5 in hashes.items():
+        _store_object(repo.cache.local, md5, str(path), repo.fs)
+    listing = _listing(folder, hashes)
+    _store_object(repo.cache.local, listing.oid, listing.path, listing.fs)
+    # So that DVC's own commands see an edit that kept the size and time.
+    repo.state.save_many([(str(path), HashInfo("md5", md5), None) for path, md5 in hashes.items()], repo.fs)
+    return str(listing.oid)
 
 
 def check_restored(folder: Path, version: str) -> None:
     """DVC trusts its cache, so a damaged object there would be read as if it were the recorded version."""
     from dvc_data.hashfile.hash import hash_file
-    from dvc_data.hashfile.hash_info import HashInfo
-    from dvc_data.hashfile.tree import Tree
     from dvc_objects.fs.local import localfs
 
+    files = list(filter(Path.is_file, folder.rglob("*")))
     for algorithm in ("md5", "md5-dos2unix"):  # DVC 2 hashed text without its carriage returns
-        tree = Tree()
-        for path in filter(Path.is_file, folder.rglob("*")):
-            _, hashed = hash_file(str(path), localfs, algorithm)
-            tree.add(path.relative_to(folder).parts, None, HashInfo("md5", hashed.value))
-        tree.digest()
-        if tree.oid == version:
+        hashes = {path: hash_file(str(path), localfs, algorithm)[1].value for path in files}
+        if _listing(folder, hashes).oid == version:
             return
     raise InputError(
         f"What DVC holds for data/{folder.name} is not version {version}: its cache or remote is damaged. "
@@ -93,21 +83,31 @@ def _stored_files(repo: Any, folder: Path) -> list[Path]:
     return [Path(path) for path in repo.dvcignore.find(repo.fs, str(folder))]
 
 
-def _store_object(cache: Any, oid: str, write: Callable[[Path], object]) -> None:
-    """An object that is there already is checked, and replaced if it is damaged."""
-    target, md5 = Path(cache.oid_to_path(oid)), oid.removesuffix(".dir")
-    if target.exists() and _md5(target) == md5:
-        return
-    cache.makedirs(str(target.parent))
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        write(draft)
-        if _md5(draft) != md5:
-            raise RuntimeError("A dataset changed while it was being stored.")
-        cache.protect(str(draft))
-        rename_durably(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+def _listing(folder: Path, hashes: Mapping[Path, str | None]) -> Any:
+    """DVC's object for a folder: the names and hashes of its files."""
+    from dvc_data.hashfile.hash_info import HashInfo
+    from dvc_data.hashfile.tree import Tree
+
+    tree = Tree()
+    for path, md5 in hashes.items():
+        tree.add(path.relative_to(folder).parts, None, HashInfo("md5", md5))
+    tree.digest()
+    return tree
+
+
+def _store_object(cache: Any, oid: str, source: str, source_fs: Any) -> None:
+    """DVC trusts any read-only object in its cache, so each is hashed here, and replaced if it is damaged."""
+    stored, md5 = Path(cache.oid_to_path(oid)), oid.removesuffix(".dir")
+    if stored.exists():
+        if _md5(stored) == md5:
+            return
+        cache.delete(oid)
+    cache.add(source, source_fs, oid)
+    if _md5(stored) != md5:
+        cache.delete(oid)
+        raise RuntimeError("A dataset changed while it was being stored.")
+    flush(stored)
+    flush(stored.parent)
 
 
 def _md5(path: Path) -> str:

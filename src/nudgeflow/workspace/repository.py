@@ -1,7 +1,4 @@
-"""A git and DVC repository with params.yaml, and where nudgeflow keeps its state inside it.
-
-MLflow records where each run's and each model's files are as an absolute path.
-"""
+"""A git and DVC repository with params.yaml, and where nudgeflow keeps its state inside it."""
 
 import os
 import re
@@ -36,8 +33,11 @@ BUSY_SECONDS = 120
 STATE = ".nudgeflow"
 
 
-def relocate_artifacts(database: Path, root: Path) -> None:
-    """`root` is the workspace as it is placed now. Nothing is written unless a path has to change."""
+def _relocate_artifacts(database: Path, root: Path) -> None:
+    """Point MLflow's absolute artifact paths at `root`, where the workspace is now. It writes only if they differ.
+
+    MLflow has no API that changes where an experiment, a run or a model keeps its files, so this edits its tables.
+    """
     try:
         with closing(sqlite3.connect(database, timeout=BUSY_SECONDS)) as connection, connection:
             for old, new in list(_moves(connection, root)):
@@ -116,17 +116,17 @@ class Workspace:
     def relocate(self) -> None:
         """See that a moved or copied workspace reads and writes its own files."""
         if (database := self.root / STATE / "mlflow" / "mlflow.db").exists():
-            relocate_artifacts(database, self.root.resolve())
+            _relocate_artifacts(database, self.root.resolve())
 
     @property
-    def lent_registry_id(self) -> Path:
-        """Only in a worker's copy of a workspace, which may know the same MLflow server by another address."""
+    def registry_id_override(self) -> Path:
+        """A file that only a pool worker's workspace has, as a worker may reach MLflow by another address."""
         return self.root / STATE / "registry-id"
 
     def registry_id(self) -> str:
-        """Tells one MLflow store from another, including an embedded one that was deleted and made anew."""
-        if self.lent_registry_id.exists():
-            return self.lent_registry_id.read_text()
+        """Tells one MLflow store from another, including an embedded one that was deleted and made again."""
+        if self.registry_id_override.exists():
+            return self.registry_id_override.read_text()
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             return without_credentials(uri)
         marker = self.state("mlflow") / "id"

@@ -17,7 +17,8 @@ from unittest.mock import patch
 from shell import Shell
 
 from nudgeflow.cli import main
-from nudgeflow.cli.run import _load
+from nudgeflow.cli.run import with_inputs
+from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.summary import cached_outcome, cached_summary, summarise_run
 
 # Prefect reads its address once, on import, so these get a process of their own.
@@ -39,10 +40,7 @@ class InProcess(Shell):
         if program != "nudgeflow" or (arguments[0] in USING_PREFECT and "--dry-run" not in arguments):
             return super().__call__(*command, status=status)
         with self.inside(), redirect_stdout(StringIO()) as stdout, redirect_stderr(StringIO()) as stderr:
-            try:
-                returned = main(arguments)
-            except SystemExit as refusal:  # argparse's
-                returned = refusal.code
+            returned = main(arguments)
         assert returned == status, stdout.getvalue() + stderr.getvalue()
         return CompletedProcess(command, status, stdout.getvalue(), stderr.getvalue())
 
@@ -51,7 +49,7 @@ class InProcess(Shell):
         from nudgeflow.pipeline.runs import pipeline_run
 
         with self.inside():
-            pipeline = _load(list(overrides))
+            pipeline = with_inputs(Pipeline.load(overrides))
             if summary := cached_summary(pipeline):
                 return summary
             with pipeline_run(pipeline, "in-process", "no-flow") as run:
@@ -63,7 +61,7 @@ class InProcess(Shell):
         from nudgeflow.pipeline.runner import execute_stage
 
         with self.inside():
-            pipeline = _load(list(overrides))
+            pipeline = with_inputs(Pipeline.load(overrides))
             last = pipeline.stage(name)
             for stage in [*pipeline.before(last), last]:
                 execute_stage(pipeline, stage, {})

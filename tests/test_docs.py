@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nudgeflow.cli import build_parser
+from nudgeflow.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -29,8 +29,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_lists_every_command():
-    [commands] = build_parser()._subparsers._group_actions
-    assert [name for name in commands.choices if not re.search(rf"`{name}[` ]", REFERENCE)] == []
+    assert [name for name in COMMANDS if not re.search(rf"`{name}[` ]", REFERENCE)] == []
 
 
 def test_every_public_python_name_exists():

@@ -15,8 +15,7 @@ import pytest
 from loopback import HOST, free_ports
 from servers.stack import PrefectApi, isolated_shell, kill_tree, wait_for
 
-from nudgeflow.cli.deployments import RECORDING_SECONDS
-from nudgeflow.cli.schedule_worker import CLOSING_SECONDS
+from nudgeflow.cli.schedule_worker import CLOSING_SECONDS, RECORDING_SECONDS
 
 pytestmark = pytest.mark.slow
 

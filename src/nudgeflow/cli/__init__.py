@@ -1,50 +1,105 @@
-"""The `nudgeflow` command. arguments.py declares the commands, and the other modules carry them out."""
+"""The `nudgeflow` command. Each command is a function, whose signature and docstring are its help.
 
-import argparse
+The commands, in the order in which a user meets them:
+
+    workspace    init, methods, schema, completion
+    data         data add, import, check, show, diff
+    run          run, plan, stage, compare, join
+    evaluate     evaluate, grade
+    registry     lineage, promote, approve, rollback, import, export
+    serve        serve, ui
+    deploy       deploy, which uses deployments and schedule_worker
+    maintenance  doctor, gc
+
+They share options, tables and servers. Help and completion import these modules, so torch, MLflow, Prefect and DVC
+are imported inside the functions that need them.
+"""
+
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from nudgeflow.cli import arguments
+from nudgeflow.errors import InputError
 from nudgeflow.system.commands import exit_status, quieten_dependencies
 
-EXAMPLES = """examples:
+if TYPE_CHECKING:
+    from cyclopts import App
+
+# Each command's place in this package, and its line in `nudgeflow --help`.
+COMMANDS = {
+    "init": ("workspace:init", "Make a workspace with a recipe's settings and sample data."),
+    "data": ("data:app", "Add, check, show and compare datasets."),
+    "run": ("run:run", "Retrain, evaluate, and promote the model if it is better."),
+    "plan": ("run:plan", "Show the memory and disk that each stage needs, without loading weights."),
+    "stage": ("run:run_stage", "Run one stage unless it is cached, and print its folder."),
+    "compare": ("run:compare", "Train several methods with several seeds, and show which helps."),
+    "join": ("run:join", "Lend this host to a run with several compute.hosts."),
+    "evaluate": ("evaluate:evaluate", "Score any models on the workspace's sets, without training."),
+    "grade": ("evaluate:grade", "Grade the `response` of each row of a file."),
+    "lineage": ("registry:show_lineage", "Show where a registered model came from, and how to reproduce it."),
+    "promote": ("registry:promote", "Make any version the champion, and record why."),
+    "approve": ("registry:approve", "Promote or decline a version that awaits approval."),
+    "rollback": ("registry:rollback", "Give the champion alias back to the version that had it before."),
+    "import": ("registry:import_model", "Register a model that was trained elsewhere as the champion."),
+    "export": ("registry:export", "Write the champion to a folder."),
+    "serve": ("serve:serve", "Answer OpenAI's chat routes with the champion."),
+    "ui": ("serve:ui", "Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."),
+    "deploy": ("deploy:deploy", "Create the work pools, and retrain on a schedule."),
+    "doctor": ("maintenance:doctor", "Check the GPU, engine, sandbox, servers, remotes and disk."),
+    "gc": ("maintenance:gc", "Remove the stage outputs that nothing needs."),
+    "methods": ("workspace:methods", "List the RL presets and their four parts."),
+    "schema": ("workspace:schema", "Print the JSON Schema of params.yaml."),
+    "completion": ("workspace:completion", "Print a shell's completion script."),
+}
+HELP = """Usage: nudgeflow COMMAND
+
+Retrain a language model, and promote it only on evidence.
+
+For example:
   nudgeflow init team && cd team
   nudgeflow data add mine problems.csv
   nudgeflow run
-  nudgeflow ui"""
-DATA_EXAMPLES = """examples:
-  nudgeflow data check problems.xlsx
-  nudgeflow data add mine problems.xlsx
-  nudgeflow data diff mine newer.csv"""
+  nudgeflow ui
+
+Commands, each with its own --help:"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. Returns 0 when it finished, 2 for bad settings or data, 1 for anything else."""
+    """Run one command. Returns 0 when it finished, 2 for bad usage, settings or data, 1 for anything else."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words in (["--help"], ["-h"]):  # importing cyclopts and rich would double the time that this takes
+        print(HELP, *(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items()), sep="\n")
+        return 0
     quieten_dependencies()
-    given = build_parser().parse_args(argv)
-    return exit_status(lambda: given.handler(given))
+    return exit_status(lambda: _dispatch(words))
 
 
-class Parser(argparse.ArgumentParser):
-    """Keeps the line breaks of examples. Each command's parser is of this class too."""
+def build_app() -> "App":
+    """A command's module is imported only when the command is used."""
+    from cyclopts import App, Parameter
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.formatter_class = argparse.RawDescriptionHelpFormatter
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(
-        prog="nudgeflow",
-        description="Retrain a language model, and promote it only on evidence.",
-        epilog=EXAMPLES,
+    defaults = Parameter(
+        negative=(),  # no --no-FLAG
+        json_dict=False,  # a file's name may look like JSON
+        json_list=False,
+        allow_repeating=True,
+        show_default=lambda value: value or None,
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add_commands in arguments.COMMANDS:
-        add_commands(commands)
-    datasets = commands.add_parser("data", help="add, check, show and compare datasets", epilog=DATA_EXAMPLES)
-    data_commands = datasets.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    arguments.add_data_add(data_commands)
-    arguments.add_data_inspection(data_commands)
-    arguments.add_schema_and_completion(commands, parser)
-    return parser
+    # `--version` is an option of commands, where it names a model's version.
+    app = App(name="nudgeflow", help_format="plaintext", version_flags=[], default_parameter=defaults)
+    for name, (function, _) in COMMANDS.items():
+        app.command(f"{__name__}.{function}", name=name)
+    return app
+
+
+def _dispatch(words: list[str]) -> int | None:
+    from cyclopts import CycloptsError
+
+    if words in ([], ["data"]):  # cyclopts would print the help, and succeed
+        raise InputError(f"Give a command. `{' '.join(['nudgeflow', *words])} --help` lists them.")
+    try:
+        command, arguments, _ = build_app().parse_args(words, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        usage = " ".join(["nudgeflow", *(error.command_chain or ()), "--help"])
+        raise InputError(f"{error} See `{usage}`.") from None
+    return command(*arguments.args, **arguments.kwargs)

@@ -1,49 +1,185 @@
-"""`nudgeflow data check`, `show` and `diff`: look at datasets without running anything."""
+"""`nudgeflow data`: the commands that version datasets, and those that look at them."""
 
-import argparse
 import json
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from nudgeflow.cli.sources import source_of, template_of
+from cyclopts import App, Parameter
+
+from nudgeflow.cli.options import AT_LEAST_ONE, DETECT, TEXT, Json, ReadingOptions, load_settings
+from nudgeflow.config.actions import CODEC_FILE, ActionRange
 from nudgeflow.config.data import DataSettings, Source
-from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.config.model import PromptTemplate
+from nudgeflow.config.settings import Settings
 from nudgeflow.data.duplicates import NOT_FAULTS
 from nudgeflow.data.identity import DECIMAL_COMMA
 from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
 from nudgeflow.data.profile import describe, diff
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
+from nudgeflow.data.rows import Dataset
 from nudgeflow.errors import InputError
+from nudgeflow.pipeline.scaffold import sync_dvc_file
+from nudgeflow.system.files import read_json
+from nudgeflow.workspace.datasets import add_dataset, append_dataset, has_dataset, train_on_if_first
 from nudgeflow.workspace.repository import Workspace
 
 NAME = "files"  # of the dataset that the arguments make up
 FAULTS_SHOWN = 5
 JUDGES = "Set rewards.reward_model.name, or rewards.rubric."
 
+Files = Annotated[Path, AT_LEAST_ONE, Parameter(help="Files or folders, read as one dataset.")]
+Template = Annotated[str | None, TEXT, Parameter(help=r"As model.prompt_template, such as '{subject}\n{body}'.")]
 
-@contextmanager
-def _ingested(
-    paths: list[Path], source: Source, template: PromptTemplate | None
-) -> Iterator[tuple[Path, dict[str, Any]]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch), template=template)
+app = App(
+    name="data",
+    version_flags=[],
+    help="""Add, check, show and compare datasets.
+
+    For example:
+      nudgeflow data check problems.xlsx
+      nudgeflow data add mine problems.xlsx
+      nudgeflow data diff mine newer.csv
+    """,
+)
 
 
-def check(arguments: argparse.Namespace) -> None:
-    with _ingested(arguments.files, source_of(arguments), template_of(arguments)) as (folder, counts):
-        if arguments.rejects:
-            _write_new(arguments.rejects, read_rejects(folder, NAME))
+@app.command
+def add(name: str, /, *files: Annotated[Path, AT_LEAST_ONE], append: bool = False) -> None:
+    """Version files in DVC as a dataset, or append them to one.
+
+    For example:
+      nudgeflow data add mine january.csv february.xlsx
+      nudgeflow data add mine march.csv --append
+
+    Args:
+        name: The dataset's name.
+        files: Files or folders, the oldest first.
+        append: Keep the dataset's rows. A later gold replaces an earlier one.
+    """
+    paths = [path.parent.resolve() / path.name if path.is_file() else path.resolve() for path in files]
+    workspace = Workspace.enter()
+    settings = load_settings(workspace)
+    if append:
+        dvc_hash, changes = append_dataset(workspace, name, paths, partial(_review, settings, name))
+    else:
+        dvc_hash, changes = _replace(workspace, settings, name, paths)
+    if changes:
+        print(changes)
+    to_commit = f"data/{name}.dvc data/.gitignore"
+    trained_on = ", ".join(settings.data.train_names)
+    if train_on_if_first(workspace, name, settings):
+        sync_dvc_file(workspace)
+        to_commit += " params.yaml dvc.yaml"
+        print(f"Runs now train on {name}: data.train in params.yaml names it, in place of {trained_on}.")
+    elif name not in settings.data.names:
+        print(f"Runs still train on {trained_on}. To use {name}, name it in data.train or data.benchmarks.")
+    print(f"data/{name} is now DVC version {dvc_hash}. Next:")
+    print(f"  git add {to_commit} && git commit")
+    print("  nudgeflow run")
+
+
+def _replace(workspace: Workspace, settings: Settings, name: str, files: list[Path]) -> tuple[str, str]:
+    """Returns the DVC hash, and what was withdrawn."""
+    if not has_dataset(workspace, name):
+        return add_dataset(workspace, name, files), ""
+    before = _prompt_ids(settings, name, workspace.dataset(name))
+    dvc_hash = add_dataset(workspace, name, files)
+    remedy = "To keep a dataset's rows and add to them, use --append."
+    if not before:
+        return dvc_hash, f"This replaces all that data/{name} held. {remedy}"
+    withdrawn = before - _prompt_ids(settings, name, workspace.dataset(name))
+    return dvc_hash, f"This withdraws {len(withdrawn):,} of the {len(before):,} rows that data/{name} held. {remedy}"
+
+
+def _prompt_ids(settings: Settings, name: str, folder: Path) -> set[str]:
+    try:
+        return {row.problem.id for row in _dataset(settings, name, folder).rows() if row.problem}
+    except InputError:  # adding anew is the remedy for a dataset that is missing or unreadable
+        return set()
+
+
+def _review(settings: Settings, name: str, draft: Path, appended: Path) -> str:
+    from nudgeflow.data.appending import review_append, review_demonstrations
+
+    if settings.gym:
+        return review_demonstrations(draft, appended)
+    return review_append(_dataset(settings, name, draft), appended, name, settings.data).describe()
+
+
+def _dataset(settings: Settings, name: str, folder: Path) -> Dataset:
+    return Dataset([folder], settings.data.source(name), settings.model.prompt, settings.is_maths.get(name))
+
+
+@app.command(name="import")
+def import_episodes(
+    name: str,
+    /,
+    *folders: Annotated[Path, AT_LEAST_ONE],
+    image: str | None = None,
+    instruction: Annotated[str | None, TEXT] = None,
+    codec: Path | None = None,
+) -> None:
+    """Convert Minari or LeRobot v3 episodes, and version them as a dataset.
+
+    For example:
+      nudgeflow data import demos ~/.minari/datasets/fetch/expert-v0
+      nudgeflow data import demos ./pick-and-place --image observation.images.top
+
+    Args:
+        name: The dataset's name.
+        folders: Each the root of one dataset.
+        image: The camera's key, if there are several.
+        instruction: For episodes that have none.
+        codec: A model's action_codec.json, whose range to keep.
+    """
+    from nudgeflow.data.demonstrations.files import write_demonstrations
+    from nudgeflow.data.demonstrations.importers import Choices, read_episodes
+
+    roots, actions = [path.resolve() for path in folders], None
+    if codec:
+        try:
+            fields = read_json(codec)["codec"]
+            actions = ActionRange(**{field: fields[field] for field in ActionRange.model_fields})
+        except (KeyError, OSError, TypeError, ValueError) as error:
+            raise InputError(f"--codec {codec} is not a model's {CODEC_FILE} ({error!r}).") from error
+    with tempfile.TemporaryDirectory(dir=Workspace.enter().state("tmp")) as scratch:
+        file = Path(scratch, "demonstrations.parquet")
+        steps = write_demonstrations(file, read_episodes(roots, Choices(image, instruction)), actions)
+        print(f"Read {steps:,} steps.")
+        add(name, file)
+
+
+@app.command
+def check(
+    *files: Files,
+    rejects: Path | None = None,
+    template: Template = None,
+    reading: ReadingOptions = DETECT,
+    as_json: Json = False,
+) -> None:
+    """Report the layout, row counts and faults of files.
+
+    For example:
+      nudgeflow data check problems.xlsx --sheet Week2
+      nudgeflow data check export.csv --column prompt=task --rejects rejects.jsonl
+
+    Args:
+        rejects: Write every dropped row to this new file.
+    """
+    with _ingested(list(files), reading.source(), _parse_template(template)) as (folder, counts):
+        if rejects:
+            _write_new(rejects, read_rejects(folder, NAME))
         faults, warnings = _first_faults(folder), list(_warnings(folder, counts))
     if not counts["kept"]:
-        raise _nothing_kept(arguments.files, counts, faults)
-    if arguments.json:
+        raise _nothing_kept(list(files), counts, faults)
+    if as_json:
         print(json.dumps(counts | {"faults": faults, "warnings": warnings}))
         return
     kinds = " and ".join(counts["kinds"])
@@ -57,6 +193,93 @@ def check(arguments: argparse.Namespace) -> None:
         print(f"  {_describe(fault)}")
     for warning in warnings:
         print(f"warning: {warning}")
+
+
+@app.command
+def show(*files: Files, template: Template = None, reading: ReadingOptions = DETECT) -> None:
+    """Print the kept rows, normalised, as JSON Lines.
+
+    For example:
+      nudgeflow data show problems.xlsx | head -3
+    """
+    with _ingested(list(files), reading.source(), _parse_template(template)) as (folder, counts):
+        if not counts["kept"]:
+            raise _nothing_kept(list(files), counts, _first_faults(folder))
+        warnings = list(_warnings(folder, counts))
+        for entry in read_entries(folder, NAME):
+            if not entry.reason:
+                row = entry.problem.to_dict() | {"solution": entry.problem.solution}
+                del row["dataset"]
+                print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items()):
+        print(f"Dropped: {dropped}. `nudgeflow data check` says where.", file=sys.stderr)
+
+
+@app.command(name="diff")
+def show_diff(
+    old: str, new: str, /, *, template: Template = None, reading: ReadingOptions = DETECT, as_json: Json = False
+) -> None:
+    """Show what swapping one dataset for another changes.
+
+    For example:
+      nudgeflow data diff mine newer.csv
+
+    Args:
+        old: A file, a folder, or a dataset of this workspace.
+        new: The same.
+    """
+    prompt, workspace = _parse_template(template), Workspace.find()
+    if prompt is None and workspace and not (Path(old).exists() and Path(new).exists()):
+        prompt = load_settings(workspace).model.prompt
+
+    def problems(name: str) -> Iterator[Any]:
+        with (
+            _dataset_at(name, reading.source()) as (path, source),
+            _ingested([path], source, prompt) as (folder, counts),
+        ):
+            if not counts["kept"]:
+                raise _nothing_kept([path], counts, _first_faults(folder))
+            if "unread" in counts:
+                print(f"warning: {describe_unread(name, counts['unread'])}", file=sys.stderr)
+            yield from (entry.problem for entry in read_entries(folder, NAME) if not entry.reason)
+
+    changes = diff(problems(old), problems(new))
+    print(json.dumps(changes) if as_json else describe(changes))
+
+
+def _parse_template(text: str | None) -> PromptTemplate | None:
+    try:
+        return None if text is None else PromptTemplate.parse(text.replace("\\n", "\n"))
+    except ValueError as error:
+        raise InputError(f"--template: {error}.") from None
+
+
+@contextmanager
+def _ingested(
+    paths: list[Path], source: Source, template: PromptTemplate | None
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch), template=template)
+
+
+@contextmanager
+def _dataset_at(name: str, options: Source) -> Iterator[tuple[Path, Source]]:
+    """A path as it is; or a dataset of the workspace, with the reading options of its settings."""
+    workspace = Workspace.find()
+    if Path(name).exists() or workspace is None or "/" in name:
+        yield Path(name), options
+        return
+    source = load_settings(workspace).data.sources.get(name, options)
+    if source.is_remote:
+        with tempfile.TemporaryDirectory() as scratch:
+            fetch(source, Path(scratch))
+            yield Path(scratch), source
+    elif workspace.dataset(name).is_dir():
+        yield workspace.dataset(name), source
+    else:
+        raise InputError(f"{name!r} is neither a path nor a dataset in {workspace.root}. Check it, or run `dvc pull`.")
 
 
 def _graders(counts: dict[str, Any]) -> str:
@@ -81,60 +304,6 @@ def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
         if entry.problem.kind == "math" and DECIMAL_COMMA.match(entry.problem.gold_text):
             yield f"{entry.place}: {entry.problem.answer} is graded as a list. If it is a decimal, write a point."
             return
-
-
-def show(arguments: argparse.Namespace) -> None:
-    with _ingested(arguments.files, source_of(arguments), template_of(arguments)) as (folder, counts):
-        if not counts["kept"]:
-            raise _nothing_kept(arguments.files, counts, _first_faults(folder))
-        warnings = list(_warnings(folder, counts))
-        for entry in read_entries(folder, NAME):
-            if not entry.reason:
-                row = entry.problem.to_dict() | {"solution": entry.problem.solution}
-                del row["dataset"]
-                print(json.dumps(row, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items()):
-        print(f"Dropped: {dropped}. `nudgeflow data check` says where.", file=sys.stderr)
-
-
-def show_diff(arguments: argparse.Namespace) -> None:
-    template, workspace = template_of(arguments), Workspace.find()
-    if template is None and workspace and not (Path(arguments.old).exists() and Path(arguments.new).exists()):
-        template = parse_settings(read_params(workspace.params)).model.prompt
-
-    def problems(name: str) -> Iterator[Any]:
-        with (
-            _dataset_at(name, source_of(arguments)) as (path, source),
-            _ingested([path], source, template) as (folder, counts),
-        ):
-            if not counts["kept"]:
-                raise _nothing_kept([path], counts, _first_faults(folder))
-            if "unread" in counts:
-                print(f"warning: {describe_unread(name, counts['unread'])}", file=sys.stderr)
-            yield from (entry.problem for entry in read_entries(folder, NAME) if not entry.reason)
-
-    changes = diff(problems(arguments.old), problems(arguments.new))
-    print(json.dumps(changes) if arguments.json else describe(changes))
-
-
-@contextmanager
-def _dataset_at(name: str, options: Source) -> Iterator[tuple[Path, Source]]:
-    """A path as it is; or a dataset of the workspace, with the reading options of its settings."""
-    workspace = Workspace.find()
-    if Path(name).exists() or workspace is None or "/" in name:
-        yield Path(name), options
-        return
-    source = parse_settings(read_params(workspace.params)).data.sources.get(name, options)
-    if source.is_remote:
-        with tempfile.TemporaryDirectory() as scratch:
-            fetch(source, Path(scratch))
-            yield Path(scratch), source
-    elif workspace.dataset(name).is_dir():
-        yield workspace.dataset(name), source
-    else:
-        raise InputError(f"{name!r} is neither a path nor a dataset in {workspace.root}. Check it, or run `dvc pull`.")
 
 
 def _first_faults(folder: Path) -> list[dict[str, str]]:

@@ -2,9 +2,7 @@
 
 import asyncio
 import os
-import shlex
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,10 +12,11 @@ import anyio
 import psutil
 from prefect.workers.process import ProcessWorker
 
+from nudgeflow.executors.pool.entry import DETACH_VARIABLE
 from nudgeflow.executors.pool.job_templates import ENTRY
 
-DETACHED = [sys.executable, "-P", "-m", "nudgeflow.system.detached"]
-CLOSING_SECONDS = 10  # for Prefect to take its leave, which it would try for minutes if its server were away
+RECORDING_SECONDS = 15  # after a stage's grace period, for the flow to record how it ended
+CLOSING_SECONDS = 10  # for Prefect to shut down, which it would try for minutes if its server were away
 POLL_SECONDS = 0.2
 
 
@@ -33,8 +32,8 @@ class ScheduleWorker(ProcessWorker):
         return [] if self.stopping else await super().get_and_submit_flow_runs()
 
     async def run(self, flow_run: Any, configuration: Any, task_status: Any = None) -> Any:
-        # So a run hears of a stop once, from us, whoever else got the signal. A second one would skip its checkpoint.
-        configuration.command = f"{shlex.join(DETACHED)} {configuration.command}"
+        # The run must get one stop signal, from us. A second, from the terminal, would make it skip its checkpoint.
+        configuration.env = configuration.env | {DETACH_VARIABLE: "1"}
         self.active += 1
         try:
             return await super().run(flow_run, configuration, task_status)
@@ -42,9 +41,9 @@ class ScheduleWorker(ProcessWorker):
             self.active -= 1
 
 
-def work_until_stopped(pool: str, stop_seconds: float) -> None:
-    """After SIGINT or SIGTERM its runs have `stop_seconds`, or until a second signal. Then this process must end."""
-    asyncio.run(_work(ScheduleWorker(pool), stop_seconds))
+def work_until_stopped(pool: str, grace_seconds: float) -> None:
+    """After SIGINT or SIGTERM its runs have the grace period to stop, or until a second signal."""
+    asyncio.run(_work(ScheduleWorker(pool), grace_seconds + RECORDING_SECONDS))
 
 
 async def _work(worker: ScheduleWorker, stop_seconds: float) -> None:
@@ -82,7 +81,7 @@ async def _stop_runs(worker: ScheduleWorker, seconds: float, signals: asyncio.Qu
 
 
 async def _kill_runs(worker: ScheduleWorker) -> None:
-    """With their stages. It waits for the worker to record them as crashed."""
+    """Kill the runs with their stages, and wait for the worker to record them as crashed."""
     while worker.active:
         for run in _runs():
             with suppress(psutil.NoSuchProcess):

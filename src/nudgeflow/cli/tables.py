@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.report.formats import score_with_interval, verdicts
 
 
@@ -30,6 +29,8 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def _print_set(name: str, scored: dict[str, Any]) -> None:
+    from nudgeflow.evaluation.intervals import format_difference  # only now, as it needs numpy
+
     sampled = list(scored["models"]["final"]["sampled"])
     rows = []
     for model, figures in scored["models"].items():

@@ -1,6 +1,5 @@
-"""`nudgeflow doctor`. Each check describes what it found, or raises with the remedy."""
+"""The commands that look after a machine. Each of `doctor`'s checks says what it found, or raises with the remedy."""
 
-import argparse
 import json
 import os
 import shutil
@@ -10,9 +9,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from nudgeflow.cli.services import check_mlflow, check_prefect
+from cyclopts import Parameter
+
+from nudgeflow.cli.options import Json, Overrides
+from nudgeflow.cli.servers import check_mlflow, check_prefect
+from nudgeflow.cli.tables import print_table
 from nudgeflow.config.executor import trains
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors.base import require_gpus
@@ -25,11 +28,11 @@ GB = 1e9
 LEAST_FREE_BYTES = 1 * GB
 DEADLINE_SECONDS = 20
 # A run waits for a server that is away. A check should say so at once.
-IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(DEADLINE_SECONDS)}
+NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(DEADLINE_SECONDS)}
 
 
-class Advice(Exception):
-    """Worth mending, though a run can do without."""
+class CheckWarning(Exception):
+    """A fault that is worth fixing, though it does not stop a run."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,61 @@ class Finding:
     message: str
 
 
-def doctor(arguments: argparse.Namespace) -> int:
+def gc(*, overrides: Overrides = (), dry_run: bool = False, as_json: Json = False) -> None:
+    """Remove the stage outputs that nothing needs.
+
+    It keeps what a registered version was made from, what params.yaml would reuse,
+    what a run under way needs, and for a week what a stopped run could resume from.
+    With `retention` set, old versions lose their weights.
+
+    For example:
+      nudgeflow gc --dry-run
+      nudgeflow gc --set retention.versions=7
+
+    Args:
+        dry_run: Only list them.
+    """
+    from nudgeflow.executors.pool.storage import prune_storage
+    from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
+
+    pipeline = Pipeline.load(overrides)
+    name = pipeline.settings.tracking.model_name
+    found = collect_garbage(pipeline, dry_run)
+    if not dry_run:
+        prune_storage(pipeline.workspace, pipeline.settings)
+    sizes = {garbage.path.relative_to(pipeline.workspace.root).as_posix(): garbage.size for garbage in found}
+    sizes |= {f"models:/{name}/{version}": size for version, size in expire_weights(pipeline, dry_run).items()}
+    if as_json:
+        print(json.dumps({"dry_run": dry_run, "paths": list(sizes), "bytes": sum(sizes.values())}))
+    elif sizes:
+        print_table(["path", "MB"], [[path, f"{size / 1e6:,.1f}"] for path, size in sizes.items()])
+        print(f"{'Would free' if dry_run else 'Freed'} {sum(sizes.values()) / 1e6:,.1f} MB.")
+    else:
+        print("Nothing to remove.")
+    if not (as_json or pipeline.settings.retention):
+        print("Every version's weights are kept. To let old ones go, set `retention: {versions: 7}`.", file=sys.stderr)
+
+
+def doctor(
+    *,
+    only: Annotated[Sequence[str], Parameter(consume_multiple=(1, None), metavar="CHECK")] = (),
+    overrides: Overrides = (),
+    as_json: Json = False,
+) -> int:
+    """Check the GPU, engine, sandbox, servers, remotes and disk.
+
+    The exit status is 1 if a check fails. A warning does not stop these settings.
+
+    For example:
+      nudgeflow doctor
+      nudgeflow doctor --set executor.kind=docker
+
+    Args:
+        only: Make only these checks.
+    """
     with redirect_stdout(sys.stderr):
-        findings = examine(Pipeline.load(arguments.overrides), arguments.only)
-    if arguments.json:
+        findings = _run_checks(Pipeline.load(overrides), only)
+    if as_json:
         print(json.dumps({"checks": [asdict(finding) for finding in findings]}))
     else:
         for finding in findings:
@@ -50,11 +104,11 @@ def doctor(arguments: argparse.Namespace) -> int:
     return int(any(finding.status == "failed" for finding in findings))
 
 
-def examine(pipeline: Pipeline, only: Sequence[str] = ()) -> list[Finding]:
+def _run_checks(pipeline: Pipeline, only: Sequence[str]) -> list[Finding]:
     if unknown := [name for name in only if name not in CHECKS]:
         raise InputError(f"--only {unknown[0]}: no such check. Choose from: {', '.join(CHECKS)}.")
     names = only or [name for name in CHECKS if name != "workers" or pipeline.settings.executor.kind == "pool"]
-    os.environ.update(IMPATIENT, PREFECT_CLIENT_MAX_RETRIES="0")
+    os.environ.update(NO_RETRIES, PREFECT_CLIENT_MAX_RETRIES="0")
     return [_finding(name, CHECKS[name], pipeline) for name in names]
 
 
@@ -62,24 +116,24 @@ def _finding(name: str, check: Callable[[Pipeline], str], pipeline: Pipeline) ->
     status: Literal["ok", "warning", "failed"]
     try:
         status, message = "ok", check(pipeline)
-    except Advice as advice:
-        status, message = "warning", str(advice)
+    except CheckWarning as warning:
+        status, message = "warning", str(warning)
     except Exception as error:  # one failure must not hide the other findings
         status, message = "failed", str(error) if isinstance(error, InputError | FatalError) else repr(error)
     return Finding(name, status, " ".join(without_credentials(message).split()))
 
 
-def _elsewhere(check: Callable[[Pipeline], str]) -> Callable[[Pipeline], str]:
-    """For what belongs to the machine that a stage runs on."""
+def _on_stage_machine(check: Callable[[Pipeline], str]) -> Callable[[Pipeline], str]:
+    """Make a check only if the stages run on this machine."""
 
-    def here_or_not(pipeline: Pipeline) -> str:
+    def check_if_local(pipeline: Pipeline) -> str:
         if (kind := pipeline.settings.executor.kind) == "process":
             return check(pipeline)
         if kind == "pool":
             return "see `workers`"
-        raise Advice("Not checked here. Run `nudgeflow doctor --set executor.kind=process` in the image.")
+        raise CheckWarning("Not checked here. Run `nudgeflow doctor --set executor.kind=process` in the image.")
 
-    return here_or_not
+    return check_if_local
 
 
 def _gpu(pipeline: Pipeline) -> str:
@@ -97,7 +151,7 @@ def _gpu(pipeline: Pipeline) -> str:
         return f"{card}, {torch.cuda.device_count()} in all, in {precision}"
     if hardware.device.type == "cpu" and pipeline.settings.compute.device == "auto":
         remedy = "check the driver with `nvidia-smi`" if torch.version.cuda else "install a CUDA build of torch"
-        raise Advice(f"No GPU, so training runs on the CPU in {precision}. If the machine has one, {remedy}.")
+        raise CheckWarning(f"No GPU, so training runs on the CPU in {precision}. If the machine has one, {remedy}.")
     return f"{hardware.device.type}, in {precision}"
 
 
@@ -112,11 +166,11 @@ def _sandbox(pipeline: Pipeline) -> str:
 
     rewards = pipeline.settings.rewards
     if rewards.code.sandbox == "none":
-        raise Advice("Generated code runs with your own rights. Set rewards.code.sandbox to bubblewrap.")
+        raise CheckWarning("Generated code runs with your own rights. Set rewards.code.sandbox to bubblewrap.")
     try:
         Sandbox(rewards)
     except InputError as error:
-        raise Advice(f"Only code problems need it. {error}") from error
+        raise CheckWarning(f"Only code problems need it. {error}") from error
     return "bubblewrap runs a program"
 
 
@@ -126,7 +180,7 @@ def _models(pipeline: Pipeline) -> str:
 
 
 def _mlflow(pipeline: Pipeline) -> str:
-    check_mlflow(pipeline)
+    check_mlflow(pipeline.workspace, pipeline.settings.tracking.model_name)
     return pipeline.workspace.tracking_uri
 
 
@@ -172,7 +226,7 @@ def _workers(pipeline: Pipeline) -> str:
         for each in findings or []:
             lines[each["status"]].append(f"{pool}, {each['name']}: {each['message'].rstrip('.')}.")
     if lines["failed"] or lines["warning"]:
-        raise (FatalError if lines["failed"] else Advice)(" ".join(lines["failed"] or lines["warning"]))
+        raise (FatalError if lines["failed"] else CheckWarning)(" ".join(lines["failed"] or lines["warning"]))
     return " ".join(lines["ok"])
 
 
@@ -185,7 +239,7 @@ def _prefect(pipeline: Pipeline) -> str:
 
 def _executor(pipeline: Pipeline) -> str:
     if pipeline.settings.executor.kind == "docker":
-        from nudgeflow.executors.docker.executor import check_docker
+        from nudgeflow.executors.docker import check_docker
 
         return check_docker(pipeline.settings.executor)
     if pipeline.settings.executor.kind == "pool":
@@ -201,14 +255,15 @@ def _dvc_remote(pipeline: Pipeline) -> str:
     pointers = [str(path) for name in names if (path := pipeline.workspace.dataset(f"{name}.dvc")).exists()]
     with open_dvc(pipeline.workspace) as repo:
         if not (name := repo.config["core"].get("remote")):
-            raise Advice("There is no DVC remote, so the data is only here. Add one: `dvc remote add -d NAME URL`.")
+            remedy = "Add one: `dvc remote add -d NAME URL`."
+            raise CheckWarning(f"There is no DVC remote, so the data is only here. {remedy}")
         url = repo.config["remote"].get(name, {}).get("url")
         try:
             absent = repo.status(pointers, cloud=True) if pointers else {}
         except Exception as error:  # each storage library has errors of its own
             raise FatalError(f"{url} does not answer ({error}). Check its address and credentials.") from error
     if {"new", "missing"} & set(absent.values()):
-        raise Advice(f"{url} lacks some of the data. Run `dvc push`.")
+        raise CheckWarning(f"{url} lacks some of the data. Run `dvc push`.")
     return f"{url} has the data"
 
 
@@ -219,7 +274,7 @@ def _git_remote(pipeline: Pipeline) -> str:
             done = git_unattended(pipeline.workspace, "ls-remote", "--", remote, "HEAD", seconds=DEADLINE_SECONDS)
             done.check_returncode()
         except subprocess.SubprocessError as error:
-            fault = FatalError if pipeline.settings.schedule.revision else Advice
+            fault = FatalError if pipeline.settings.schedule.revision else CheckWarning
             raise fault(f"{remote} does not answer without a prompt. Try `git fetch {remote}`.") from error
     return f"{', '.join(remotes)} answered" if remotes else "none: a schedule reads this repository alone"
 
@@ -232,14 +287,16 @@ def _disk(pipeline: Pipeline) -> str:
     if free < LEAST_FREE_BYTES:
         raise FatalError(f"Only {free / GB:.1f} GB is free. {remedy}")
     if free < 3 * last_run:  # checkpoints, and the registry's copy, come on top of the outputs
-        raise Advice(f"{free / GB:.1f} GB is free, and the last run's outputs took {last_run / GB:.1f} GB. {remedy}")
+        raise CheckWarning(
+            f"{free / GB:.1f} GB is free, and the last run's outputs took {last_run / GB:.1f} GB. {remedy}"
+        )
     return f"{free / GB:.0f} GB free"
 
 
 CHECKS = {
-    "gpu": _elsewhere(_gpu),
-    "engine": _elsewhere(_engine),
-    "sandbox": _elsewhere(_sandbox),
+    "gpu": _on_stage_machine(_gpu),
+    "engine": _on_stage_machine(_engine),
+    "sandbox": _on_stage_machine(_sandbox),
     "models": _models,
     "mlflow": _mlflow,
     "champion": _champion,

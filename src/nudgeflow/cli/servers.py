@@ -1,6 +1,6 @@
-"""A Prefect server for the length of one run, with its database in the workspace.
+"""Starts an embedded Prefect server, and checks the ports and servers that commands use.
 
-Prefect can start one itself, but only after its own slow import, and it outlives a killed run.
+Prefect can start a server itself, but only after its own slow import, and that one outlives a killed run.
 """
 
 import gc
@@ -9,15 +9,55 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.request import getproxies
 
-from nudgeflow.errors import FatalError
+from nudgeflow.errors import FatalError, InputError
+from nudgeflow.redaction import without_credentials
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.workspace.repository import Workspace
 
+LOOPBACK = "127.0.0.1"
 START_SECONDS = 300
 STOP_SECONDS = 10
+
+
+def free_port(chosen: int | None, usual: int, host: str = LOOPBACK) -> int:
+    """The chosen one, or else the usual one, or else any."""
+    for port in [chosen] if chosen else [usual, 0]:
+        with suppress(OSError, OverflowError), socket.create_server((host, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise InputError(f"Cannot listen on port {chosen or usual} of {host}. Choose another, or leave the option out.")
+
+
+def is_up(address: str) -> bool:
+    import httpx
+
+    try:
+        return httpx.get(address, trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def check_prefect() -> None:
+    from prefect import get_client
+
+    if error := get_client(sync_client=True).api_healthcheck():
+        cause = without_credentials(str(error))
+        raise FatalError(f"Prefect does not answer ({cause}). Check PREFECT_API_URL, or unset it.")
+
+
+def check_mlflow(workspace: Workspace, model_name: str) -> None:
+    """For the embedded store, this also makes the database."""
+    from mlflow.exceptions import MlflowException
+
+    from nudgeflow.tracking.tracker import Tracker
+
+    try:
+        Tracker(workspace, model_name)
+    except MlflowException as error:
+        cause = without_credentials(error.message)
+        raise FatalError(f"Cannot use MLflow: {cause} Check MLFLOW_TRACKING_URI, or unset it.") from error
 
 
 @contextmanager
@@ -31,8 +71,8 @@ def prefect_api(workspace: Workspace, scheduling: bool = False) -> Iterator[Call
         return
     os.environ["PREFECT_HOME"] = str(workspace.state("prefect"))
     log = workspace.state("prefect") / "server.log"
-    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    with socket.create_server((LOOPBACK, 0)) as listener, log.open("w") as output:
+        url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(scheduling)],
             pass_fds=[listener.fileno()],
@@ -41,8 +81,8 @@ def prefect_api(workspace: Workspace, scheduling: bool = False) -> Iterator[Call
             start_new_session=True,  # on Ctrl-C it must still record how the run ended
         )
     os.environ["PREFECT_API_URL"] = url
-    os.environ["PREFECT_UI_URL"] = "http://127.0.0.1:4200"  # where `nudgeflow ui` will show this run
-    os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), "127.0.0.1"]))
+    os.environ["PREFECT_UI_URL"] = f"http://{LOOPBACK}:4200"  # where `nudgeflow ui` will show this run
+    os.environ["no_proxy"] = ",".join(filter(None, [getproxies().get("no"), LOOPBACK]))
 
     def wait() -> None:
         import httpx

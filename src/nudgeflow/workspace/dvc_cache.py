@@ -6,14 +6,16 @@ and whatever .dvcignore matches, and succeeds when it could not copy a file.
 
 import hashlib
 import os
-from collections.abc import Mapping
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.data.readers.folders import files_read, listed, printable
 from nudgeflow.errors import InputError
-from nudgeflow.system.files import flush
+from nudgeflow.system.files import rename_durably
 
 
 def check_storable(folder: Path) -> None:
@@ -41,9 +43,9 @@ def store_folder(repo: Any, folder: Path) -> str:
         )
     hashes = {path: _md5(path) for path in _stored_files(repo, folder)}
     for path, md5 in hashes.items():
-        _store_object(repo.cache.local, md5, str(path), repo.fs)
+        _store_object(repo.cache.local, md5, partial(shutil.copyfile, path))
     listing = _listing(folder, hashes)
-    _store_object(repo.cache.local, listing.oid, listing.path, listing.fs)
+    _store_object(repo.cache.local, listing.oid, lambda target: target.write_bytes(listing.as_bytes()))
     # So that DVC's own commands see an edit that kept the size and time.
     repo.state.save_many([(str(path), HashInfo("md5", md5), None) for path, md5 in hashes.items()], repo.fs)
     return str(listing.oid)
@@ -95,19 +97,24 @@ def _listing(folder: Path, hashes: Mapping[Path, str | None]) -> Any:
     return tree
 
 
-def _store_object(cache: Any, oid: str, source: str, source_fs: Any) -> None:
-    """DVC trusts any read-only object in its cache, so each is hashed here, and replaced if it is damaged."""
-    stored, md5 = Path(cache.oid_to_path(oid)), oid.removesuffix(".dir")
-    if stored.exists():
-        if _md5(stored) == md5:
-            return
-        cache.delete(oid)
-    cache.add(source, source_fs, oid)
-    if _md5(stored) != md5:
-        cache.delete(oid)
-        raise RuntimeError("A dataset changed while it was being stored.")
-    flush(stored)
-    flush(stored.parent)
+def _store_object(cache: Any, oid: str, write: Callable[[Path], object]) -> None:
+    """An object that is there already is checked, and replaced if it is damaged.
+
+    The cache's own `add` trusts any read-only object, and leaves partial files behind on a full disk.
+    """
+    target, md5 = Path(cache.oid_to_path(oid)), oid.removesuffix(".dir")
+    if target.exists() and _md5(target) == md5:
+        return
+    cache.makedirs(str(target.parent))
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        write(draft)
+        if _md5(draft) != md5:
+            raise RuntimeError("A dataset changed while it was being stored.")
+        cache.protect(str(draft))
+        rename_durably(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _md5(path: Path) -> str:

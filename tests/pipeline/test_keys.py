@@ -108,6 +108,25 @@ def test_the_code_s_hash_follows_its_content_and_not_its_place(tmp_path, monkeyp
     assert code_digest("nudgeflow.stages.gate") != before["gate"]
 
 
+@pytest.mark.parametrize(
+    ("edit", "retrains"),
+    [
+        (lambda text: f"# A comment.\n\n{text}\n\n# And another.\n", False),
+        (lambda text: text + "LIMIT = 1\n", True),
+        (lambda text: text.replace('"""', '"""A tool would show this to the model. ', 1), True),
+    ],
+    ids=["comments", "code", "docstring"],
+)
+def test_a_comment_in_the_sql_grader_does_not_retrain_sft(tmp_path, monkeypatch, edit, retrains):
+    monkeypatch.setattr("nudgeflow.pipeline.code.PACKAGE", copy := shutil.copytree(PACKAGE, tmp_path / "nudgeflow"))
+    pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke")))
+    pipeline.finished["prepare"] = finish(CacheEntry(pipeline.workspace, "prepare", "k"), rows="1")
+    sft, grader = pipeline.stage("sft"), copy / "rewards" / "sql_grader.py"
+    before = pipeline.key_inputs(sft)
+    grader.write_text(edit(grader.read_text()))
+    assert (pipeline.key_inputs(sft) != before) == retrains
+
+
 def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,4 +1,7 @@
-"""Hashes the code that a stage runs, ours and plugins, by following imports in the source without running any."""
+"""Hashes the code that a stage runs, ours and plugins alike, by following its imports without running any.
+
+Comments and layout do not count. Docstrings do, because a tool's docstring is part of the prompt.
+"""
 
 import ast
 import symtable
@@ -40,46 +43,79 @@ _distributions = cache(metadata.packages_distributions)  # it reads every packag
 DYNAMIC_NAMES = {"__getattr__", "globals", "locals", "vars", "setattr", "exec"}
 
 
-def code_digest(module: str) -> str:
-    return digest_value({path.relative_to(PACKAGE).as_posix(): digest_file(path) for path in source_files(module)})
+@dataclass(frozen=True)
+class Source:
+    """One parsed file."""
+
+    digest: str
+    imports: frozenset[str]  # every name that may be a module
+    strings: frozenset[str]
 
 
-def source_files(module: str) -> set[Path]:
-    found: set[Path] = set()
-    pending = _locate(module.removeprefix("nudgeflow."))
-    while pending:
-        if (path := pending.pop()) not in found:
-            found.add(path)
-            pending += _used_by(path, path.read_bytes())
-    return found
+@cache  # by content, so each file is parsed once and an edit is still seen
+def parse_source(text: bytes, package: str) -> Source:
+    """`package` is the one that relative imports start from."""
+    nodes: list[ast.AST] = []
+    digest = digest_value(_structure(ast.parse(text), nodes))
+    strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    return Source(digest, frozenset(_imported_names(nodes, package)), frozenset(strings))
 
 
-def imported_names(nodes: Iterable[ast.AST], within: str) -> Iterator[str]:
-    """Every name that may be a module, also of `import_module("name")`. `within` is the importer's package."""
+def _structure(node: Any, visited: list[ast.AST]) -> Any:
+    """The syntax tree as JSON. Unlike `ast.dump`, it is the same in each version of Python."""
+    if isinstance(node, list):
+        return [_structure(each, visited) for each in node]
+    if not isinstance(node, ast.AST):
+        return node
+    visited.append(node)
+    if isinstance(node, ast.Constant):
+        return ascii(node.value)
+    if isinstance(node, ast.JoinedStr):  # some releases of 3.12 put empty strings into format specifications
+        node.values = [each for each in node.values if not (isinstance(each, ast.Constant) and each.value == "")]
+    filled = {name: _structure(value, visited) for name, value in ast.iter_fields(node) if value not in (None, [])}
+    return [type(node).__name__, filled]
+
+
+def _imported_names(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
     for node in (node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom, ast.Call))):
         with suppress(ImportError):  # a relative import that leads out of the package
             match node:
                 case ast.Import(names=names):
                     yield from (each.name for each in names)
                 case ast.ImportFrom(module=source, names=names, level=level):
-                    base = resolve_name("." * level + (source or ""), within)
+                    base = resolve_name("." * level + (source or ""), package)
                     yield from (base, *(f"{base}.{each.name}" for each in names))
                 case ast.Call(
                     func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
                     args=[ast.Constant(value=str(name)), *_],
                 ):
-                    yield resolve_name(name, within)
+                    yield resolve_name(name, package)
 
 
-@cache  # by content too, so each file is parsed once and an edit is still seen
-def _used_by(path: Path, source: bytes) -> set[Path]:
-    """What a file imports, and what it names in a string: a worker's module, or a script beside it."""
-    nodes = list(ast.walk(ast.parse(source)))
-    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    within = ".".join(("nudgeflow", *path.parent.relative_to(PACKAGE).parts))
-    names = [*imported_names(nodes, within), *(string.partition(":")[0] for string in strings)]
+def code_digest(module: str) -> str:
+    """The hash of one of nudgeflow's modules, and of all the others that it uses."""
+    sources = source_files(module)
+    return digest_value({path.relative_to(PACKAGE).as_posix(): source.digest for path, source in sources.items()})
+
+
+def source_files(module: str) -> dict[Path, Source]:
+    found: dict[Path, Source] = {}
+    pending = _locate(module.removeprefix("nudgeflow."))
+    while pending:
+        if (path := pending.pop()) not in found:
+            package = ".".join(("nudgeflow", *path.parent.relative_to(PACKAGE).parts))
+            found[path] = parse_source(path.read_bytes(), package)
+            pending += _used_by(path, found[path])
+    return found
+
+
+@cache
+def _used_by(path: Path, source: Source) -> set[Path]:
+    """What one of our files imports, and what it names in a string: a worker's module, or a script beside it."""
+    names = [*source.imports, *(string.partition(":")[0] for string in source.strings)]
     modules = {name.removeprefix("nudgeflow.") for name in names if name.startswith("nudgeflow.")}
-    siblings = [each for each in path.parent.glob("*.py") if each.name in strings or path.parent in RUN_AS_A_WHOLE]
+    is_whole = path.parent in RUN_AS_A_WHOLE
+    siblings = [each for each in path.parent.glob("*.py") if is_whole or each.name in source.strings]
     return {*siblings, *(file for module in modules - PLUMBING for file in _locate(module))}
 
 
@@ -129,10 +165,10 @@ class Module:
 
 @dataclass
 class PluginCode:
-    """`own` must be the same wherever the stage runs. `libraries` are whatever is installed there."""
+    """A plugin and what it imports. `own` must be the same wherever the stage runs, while `libraries` may differ."""
 
     main: Module
-    modules: list[Module] = field(default_factory=list)  # all that count by their code
+    modules: list[Module] = field(default_factory=list)  # all that are hashed by their code
     own: dict[str, str] = field(default_factory=dict)  # the plugin's package, the workspace's modules, and nudgeflow's
     installed: Versions = field(default_factory=dict)
     # By package, the modules found elsewhere, as through an editable install, whose version says nothing.
@@ -172,21 +208,17 @@ def read_plugin(import_path: str) -> PluginCode:
         is_own = package == main.package or module.is_in_workspace
         digests = code.own if is_own else code.unpackaged.setdefault(package, {})
         code.modules.append(module)
-        if tree := _parse(module, must=module == main):
-            digests[name] = digest_value(_structure(tree))
-            pending += imported_names(
-                ast.walk(tree), name if module.file.stem == "__init__" else name.rpartition(".")[0]
-            )
-        else:
-            digests[name] = digest_file(module.file)
+        source = _read(module, is_required=module == main)
+        digests[name] = source.digest
+        pending += sorted(source.imports)
     return code
 
 
 def check_defined(import_path: str, module: Module) -> None:
-    """Refuse a name that the module's source never binds."""
-    if (tree := _parse(module, must=True)) is None:
+    """Refuse a name that the module's source never binds. `read_plugin` has checked its syntax."""
+    if module.file.suffix != ".py":
         return
-    source, name = ast.unparse(tree), import_path.partition(":")[2]
+    source, name = ast.unparse(ast.parse(module.file.read_bytes())), import_path.partition(":")[2]
     if " import *" in source or any(f"{each}(" in source for each in DYNAMIC_NAMES):
         return
     symbols = symtable.symtable(source, str(module.file), "exec").get_symbols()
@@ -197,7 +229,7 @@ def check_defined(import_path: str, module: Module) -> None:
 
 
 def _find(name: str) -> Module | None:
-    """`find_spec` would import the packages above a module."""
+    """Searches by hand, since `find_spec` would import the packages above the module."""
     package, *parts = name.split(".")
     try:
         spec = find_spec(package)
@@ -212,25 +244,14 @@ def _find(name: str) -> Module | None:
     return next((Module(name, file) for file in files if file.is_file()), None)
 
 
-def _parse(module: Module, must: bool) -> ast.Module | None:
-    """None for compiled code, and for a broken module that the plugin may never reach."""
-    try:
-        return ast.parse(module.file.read_bytes()) if module.file.suffix == ".py" else None
-    except (SyntaxError, ValueError) as error:
-        if must:
-            raise InputError(
-                f"Cannot load {module.file}: {str(error).replace('<unknown>, ', '')}. Correct it."
-            ) from error
-        return None
-
-
-def _structure(node: Any) -> Any:
-    """The code without comments and layout. Unlike `ast.dump`, it is the same in each version of Python."""
-    if isinstance(node, list):
-        return [_structure(each) for each in node]
-    if isinstance(node, ast.Constant):
-        return ascii(node.value)
-    if isinstance(node, ast.AST):
-        filled = {name: _structure(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
-        return [type(node).__name__, filled]
-    return node
+def _read(module: Module, is_required: bool) -> Source:
+    """Compiled code is hashed by its bytes. So is a broken module, since the plugin may never import it."""
+    if module.file.suffix == ".py":
+        package = module.name if module.file.stem == "__init__" else module.name.rpartition(".")[0]
+        try:
+            return parse_source(module.file.read_bytes(), package)
+        except (SyntaxError, ValueError) as error:
+            if is_required:
+                cause = str(error).replace("<unknown>, ", "")
+                raise InputError(f"Cannot load {module.file}: {cause}. Correct it.") from error
+    return Source(digest_file(module.file), frozenset(), frozenset())

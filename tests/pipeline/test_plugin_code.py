@@ -10,7 +10,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.executors.docker.executor import stage_access
 from nudgeflow.executors.pool.job import _plugin_paths
 from nudgeflow.executors.pool.storage import files_in
-from nudgeflow.pipeline.code import check_defined, read_plugin
+from nudgeflow.pipeline.code import check_defined, parse_source, read_plugin
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.workspace.repository import Workspace
 
@@ -75,6 +75,23 @@ def test_a_key_follows_the_code_that_a_plugin_imports(root, file, old, new, chan
     before = key(root)
     (root / file).write_text(FILES[file].replace(old, new))
     assert (key(root) != before) == changes
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("{**a}", "{None: a}"),
+        ("def f(*, a): ...", "def f(*, a=None): ..."),
+        ("if a:\n    b\nc", "if a:\n    b\n    c"),
+        ("f(g(a), b)", "f(g(a, b))"),
+        ("a[b:]", "a[:b]"),
+        ("1", "1.0"),
+        ("a", "'a'"),
+        ("from . import a", "from .. import a"),
+    ],
+)
+def test_programs_that_differ_have_different_hashes(one, other):
+    assert parse_source(one.encode(), "p.q").digest != parse_source(other.encode(), "p.q").digest
 
 
 def test_a_module_has_the_version_of_its_distribution(root):

@@ -14,7 +14,6 @@ from importlib import metadata
 from importlib.machinery import all_suffixes
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from typing import Any
 
 from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value
@@ -55,25 +54,30 @@ class Source:
 @cache  # by content, so each file is parsed once and an edit is still seen
 def parse_source(text: bytes, package: str) -> Source:
     """`package` is the one that relative imports start from."""
-    nodes: list[ast.AST] = []
-    digest = digest_value(_structure(ast.parse(text), nodes))
+    nodes, words = _flatten(ast.parse(text))
     strings = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-    return Source(digest, frozenset(_imported_names(nodes, package)), frozenset(strings))
+    return Source(digest_value(words), frozenset(_imported_names(nodes, package)), frozenset(strings))
 
 
-def _structure(node: Any, visited: list[ast.AST]) -> Any:
-    """The syntax tree as JSON. Unlike `ast.dump`, it is the same in each version of Python."""
-    if isinstance(node, list):
-        return [_structure(each, visited) for each in node]
-    if not isinstance(node, ast.AST):
-        return node
-    visited.append(node)
-    if isinstance(node, ast.Constant):
-        return ascii(node.value)
-    if isinstance(node, ast.JoinedStr):  # some releases of 3.12 put empty strings into format specifications
-        node.values = [each for each in node.values if not (isinstance(each, ast.Constant) and each.value == "")]
-    filled = {name: _structure(value, visited) for name, value in ast.iter_fields(node) if value not in (None, [])}
-    return [type(node).__name__, filled]
+def _flatten(tree: ast.AST) -> tuple[list[ast.AST], list[str]]:
+    """The nodes, breadth first, and words that spell them out. Unlike `ast.dump`, these are the same in each Python."""
+    nodes, words = [tree], []
+    for node in nodes:  # it grows as we go
+        words.append(type(node).__name__)
+        if isinstance(node, ast.Constant):
+            words.append(ascii(node.value))
+            continue
+        if isinstance(node, ast.JoinedStr):  # some releases of 3.12 put empty strings into format specifications
+            node.values = [each for each in node.values if not (isinstance(each, ast.Constant) and each.value == "")]
+        for name in node._fields:
+            value = getattr(node, name)
+            for item in value if isinstance(value, list) else () if value is None else (value,):
+                if isinstance(item, ast.AST):
+                    nodes.append(item)
+                    words.append(name)
+                else:
+                    words.append(f"{name}={item}")
+    return nodes, words
 
 
 def _imported_names(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:

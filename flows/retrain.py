@@ -16,13 +16,14 @@ from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.pipeline.runs import PipelineRun, pipeline_run
-from nudgeflow.pipeline.summary import VERDICT, Outcome, cached_summary, summarise_run
+from nudgeflow.pipeline.summary import Outcome, cached_summary, reopen_verdict, summarise_run
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import run_stage
 from nudgeflow.tracking.notify import notify_verdict
 from nudgeflow.workspace.datasets import provide_datasets
 
 MAX_REMATCHES = 3
+VERDICT = ("evaluate", "gate", "register")
 
 
 @flow(persist_result=False)
@@ -50,7 +51,7 @@ def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_RE
     try:
         return [run_stage(pipeline, pipeline.stage(name), run) for name in VERDICT]
     except ChampionMovedError:
-        pipeline.unpin_champion()  # register may have run on another disk
+        reopen_verdict(pipeline)  # register may have run on another disk
         if not rematches:
             raise
     print("The registry changed meanwhile, so the model is judged again.", file=sys.stderr)

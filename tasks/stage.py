@@ -15,10 +15,10 @@ from prefect.utilities.annotations import quote
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors import make_executor
 from nudgeflow.executors.base import Attempt, AttemptError, supervise
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import LASTING_ERRORS, Reply, StageRequest, reply_path, secret_sections
 from nudgeflow.pipeline.runs import PipelineRun
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.summary import Outcome, cached_outcome
 from nudgeflow.redaction import public
 
@@ -79,7 +79,7 @@ def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
 
 
 def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
-    if stage.kind == "register":  # the lineage names this run, and those of the stages
+    if stage.links_to_runs:
         run.deliver()
     request = StageRequest(
         params=public(pipeline.params),

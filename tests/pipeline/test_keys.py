@@ -12,8 +12,9 @@ import pytest
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import InputError
 from nudgeflow.pipeline.code import PACKAGE, PLUMBING, code_digest, source_files
-from nudgeflow.pipeline.graph import Stage, build_graph
+from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.system.files import digest_files, write_json
 from nudgeflow.workspace.repository import Workspace

@@ -7,8 +7,8 @@ import mlflow.data
 import pytest
 from inprocess import InProcess
 
-from nudgeflow.tracking.record import Record
-from nudgeflow.tracking.tracker import Tracker, as_datasets
+from nudgeflow.tracking.record import Record, as_datasets
+from nudgeflow.tracking.tracker import Tracker
 from nudgeflow.workspace.repository import Workspace
 
 MARKUP = "<script>alert(1)</script> & <b>late</b>"

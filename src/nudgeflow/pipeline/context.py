@@ -7,10 +7,10 @@ from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.progress import Progress
 from nudgeflow.pipeline.runs import StageRun
-from nudgeflow.pipeline.store import CacheEntry, StageOutput
+from nudgeflow.pipeline.stage import Stage, StageOutput
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.workspace.repository import Workspace

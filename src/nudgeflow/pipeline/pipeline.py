@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.loading import parse_settings, read_params, suggest
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.pipeline.graph import Stage, build_graph, score_stage
-from nudgeflow.pipeline.keys import Keys, champion_pin, key_of, read_pin, unpin_champion
+from nudgeflow.pipeline.graph import build_graph, score_stage
+from nudgeflow.pipeline.keys import Keys, key_of
 from nudgeflow.pipeline.preflight import check_sources
-from nudgeflow.pipeline.store import CacheEntry, Manifest, StageOutput
-from nudgeflow.system.files import write_json
+from nudgeflow.pipeline.stage import KeyContext, Stage, StageOutput
+from nudgeflow.pipeline.store import CacheEntry, Manifest
+from nudgeflow.tracking.record import as_datasets
 from nudgeflow.workspace.repository import Workspace
 
 
@@ -40,15 +40,21 @@ class Pipeline:
         raise InputError(f"There is no stage {name!r}. {suggest(name, [stage.name for stage in self.stages])}")
 
     def before(self, stage: Stage) -> list[Stage]:
-        # For `nudgeflow compare`, score stands where export does.
-        return self.stages[: self.stages.index(self.stage("export") if stage.kind == "score" else stage)]
+        """The stages that must finish first. One that is not in the graph follows the last that it reads."""
+        names = [each.name for each in self.stages]
+        place = names.index(stage.name) if stage.name in names else max(map(names.index, stage.inputs)) + 1
+        return self.stages[:place]
+
+    @property
+    def datasets(self) -> list[dict[str, Any]]:
+        """The datasets that every run in MLflow lists as its inputs, once they are ingested."""
+        return as_datasets(self.finished["ingest"].result) if "ingest" in self.finished else []
 
     def folder(self, name: str) -> Path:
         return CacheEntry(self.workspace, name, self.finished[name].key).folder
 
     def outputs_before(self, stage: Stage) -> dict[str, StageOutput]:
-        before = takewhile(lambda each: each.name != stage.name, self.stages)
-        done = [each for each in before if each.name in self.finished]
+        done = [each for each in self.before(stage) if each.name in self.finished]
         return {each.name: StageOutput(each, self.folder(each.name), self.finished[each.name]) for each in done}
 
     def check_sources(self) -> None:
@@ -57,8 +63,6 @@ class Pipeline:
 
     def find(self, stage: Stage) -> Manifest | None:
         """The stage's output if it is in the cache. The stages before it must be finished."""
-        if stage.kind == "evaluate" and not self.is_pinned():
-            return None
         manifest = self.entry(stage, self.key_inputs(stage)).manifest()
         if manifest is None and self.keys.versions_seen(stage):  # it may have run here, as under `dvc repro`
             manifest = self.entry(stage, self.key_inputs(stage, here=True)).manifest()
@@ -71,16 +75,23 @@ class Pipeline:
         return all(map(self.find, self.stages))
 
     def adopt(self, name: str, key: str) -> Manifest:
-        """Take as finished an output whose key another process worked out."""
+        """Mark as finished an output that another process has computed."""
         entry = CacheEntry(self.workspace, name, key)
         if (manifest := entry.manifest()) is None:
             raise FatalError(f"The output of {name} has gone from {entry.folder}. Run again to make it anew.")
-        self.finished[name] = manifest
-        with suppress(InputError):  # a worker lacks the plugins of earlier stages, and has no use for the note
-            self.keys.note_versions(self.stage(name), manifest.key_inputs.get("libraries", {}))
-        if name == "evaluate" and not self.is_pinned():  # it may have run on another disk
-            write_json(self.champion_pin(), manifest.key_inputs["standing"])
+        stage, self.finished[name] = self.stage(name), manifest
+        with suppress(InputError):  # a worker lacks the plugins of earlier stages, and does not need their versions
+            self.keys.note_versions(stage, manifest.key_inputs.get("libraries", {}))
+        self.restore_state(stage, manifest.key_inputs)
         return manifest
+
+    def pin_state(self, stage: Stage) -> None:
+        """Call this before working out the key of a stage that is about to be computed."""
+        stage.pin_state(self.keys.context(stage, self.finished))
+
+    def restore_state(self, stage: Stage, key_inputs: dict[str, Any]) -> None:
+        """Pin here what another copy of the workspace pinned for these key inputs."""
+        stage.restore_state(KeyContext(self.workspace, self.settings, self.finished, key_inputs))
 
     def entry(self, stage: Stage, key_inputs: dict[str, Any]) -> CacheEntry:
         return CacheEntry(self.workspace, stage.name, key_of(key_inputs))
@@ -88,14 +99,3 @@ class Pipeline:
     def key_inputs(self, stage: Stage, here: bool = False) -> dict[str, Any]:
         """Everything that the stage's key hashes, where its executor runs it or else `here`, in this process."""
         return self.keys.key_inputs(stage, self.finished, here)
-
-    def champion_pin(self) -> Path:
-        evaluated = self.finished.get("evaluate")
-        candidate = evaluated.key_inputs if evaluated else self.keys.declared(self.stage("evaluate"), self.finished)
-        return champion_pin(self.workspace, self.settings, candidate)
-
-    def is_pinned(self) -> bool:
-        return read_pin(self.champion_pin()) is not None
-
-    def unpin_champion(self) -> None:
-        unpin_champion(self.workspace, self.settings, self.finished["evaluate"])

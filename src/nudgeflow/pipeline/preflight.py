@@ -14,8 +14,10 @@ from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.pipeline.code import check_defined
-from nudgeflow.pipeline.graph import Stage
-from nudgeflow.pipeline.keys import Finished, Keys, check_sandbox, ingested_kinds, needed_graders
+from nudgeflow.pipeline.graders import check_sandbox, ingested_kinds, needed_graders
+from nudgeflow.pipeline.keys import Keys
+from nudgeflow.pipeline.stage import Stage
+from nudgeflow.pipeline.store import Finished
 from nudgeflow.rewards.pool import Worker
 from nudgeflow.system.files import digest_value
 from nudgeflow.system.processes import host_bytes

@@ -9,38 +9,36 @@ from importlib import import_module
 from typing import Any
 
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
 from nudgeflow.pipeline.runs import StageRun, deliver_late
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.store import CacheEntry, Manifest
 from nudgeflow.redaction import redact
-from nudgeflow.system.files import digest_file, digest_files, write_json
+from nudgeflow.system.files import digest_file, digest_files
 from nudgeflow.tracking.record import numbers_in
-from nudgeflow.tracking.registry import LINEAGE, Registry
-from nudgeflow.tracking.registry_state import RegistryState, read_registry_state
-from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG, as_datasets
+from nudgeflow.tracking.tracker import PARENT_TOKEN_TAG
 
 
 def execute_stage(
     pipeline: Pipeline, stage: Stage, tags: dict[str, str] | None, beat: Callable[[], None] = lambda: None
 ) -> Manifest:
-    """`tags` go on the stage's MLflow run. With None, that run is left to the first pipeline run to use the output.
+    """`tags` go on the stage's MLflow run. If they are None, the first pipeline run to use the output logs that run.
 
-    `beat` is called on progress, and while it waits for another run.
+    `beat` is the heartbeat. It is called on progress, and while waiting for another run that has the same key.
     """
-    if PARENT_TOKEN_TAG not in (tags or {}):  # a flow has checked them, where the whole workspace is
+    if PARENT_TOKEN_TAG not in (tags or {}):  # under a flow they are checked already, and a worker lacks some
         pipeline.check_sources()
-    pin_champion(pipeline, stage)
+    pipeline.pin_state(stage)
     key_inputs = pipeline.key_inputs(stage, here=True)
     entry = pipeline.entry(stage, key_inputs)
-    with _holding(entry, beat):
+    with _lock(entry, beat):
         manifest = entry.manifest() or _compute(pipeline, stage, entry, key_inputs, tags, beat)
     pipeline.finished[stage.name] = manifest
     return manifest
 
 
-def _holding(entry: CacheEntry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
+def _lock(entry: CacheEntry, beat: Callable[[], None]) -> AbstractContextManager[Any]:
     lock = entry.workspace.lock(entry.key)
     with suppress(TimeoutError):
         return lock.acquire(timeout=0)
@@ -49,26 +47,6 @@ def _holding(entry: CacheEntry, beat: Callable[[], None]) -> AbstractContextMana
         beat()
         with suppress(TimeoutError):
             return lock.acquire(timeout=0.2)
-
-
-def pin_champion(pipeline: Pipeline, stage: Stage) -> None:
-    """Settle whom the candidate is judged against, if the stage's key depends on that."""
-    if stage.kind != "evaluate":
-        return
-    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
-    with registry.lock():
-        if not pipeline.is_pinned():
-            write_json(pipeline.champion_pin(), _judged_against(pipeline, registry) or read_registry_state(registry))
-
-
-def _judged_against(pipeline: Pipeline, registry: Registry) -> RegistryState | None:
-    """What a damaged pin held, if its candidate has been registered. Judging it anew would make a second version."""
-    pin = pipeline.champion_pin()
-    for version in reversed(registry.versions()) if pin.exists() else ():
-        if version.facts.get("pin") == pin.name:
-            gate = next(each for each in registry.read(version.run_id, LINEAGE)["stages"] if each["name"] == "gate")
-            return registry.read(gate["mlflow_run_id"], "gate.json")["standing"]
-    return None
 
 
 def _compute(
@@ -90,7 +68,7 @@ def _compute(
     tags |= {"nudgeflow.image": image} if image else {}
     run = StageRun(entry, pipeline.settings.tracking.model_name, tags, key_inputs["settings"], is_deferred)
     with run, closing(Progress(stage.name, beat)) as progress:
-        if stage.kind == "register":  # the lineage links to every stage's run
+        if stage.links_to_runs:
             for each in earlier.values():
                 deliver_late(run.tracker, each.manifest)
         context = Context(
@@ -106,8 +84,7 @@ def _compute(
             progress,
         )
         result = module.run(context)
-        ingested = result if stage.kind == "ingest" else pipeline.finished["ingest"].result
-        run.record.datasets.extend(as_datasets(ingested))
+        run.record.datasets.extend(pipeline.datasets)
         # Totals get a prefix where they could be taken for a point on a curve of the same name.
         metrics = numbers_in({"total": result} if run.has_curves else result)
         run.log_metrics(metrics, step=0)

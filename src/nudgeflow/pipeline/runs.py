@@ -33,7 +33,6 @@ from nudgeflow.tracking.tracker import (
     BackgroundSender,
     Delivery,
     Tracker,
-    as_datasets,
     run_link,
 )
 
@@ -211,8 +210,7 @@ class PipelineRun:
 
     def end(self, status: str) -> None:
         finished, record = self._pipeline.finished, self._record
-        if "ingest" in finished:
-            record.datasets.extend(as_datasets(finished["ingest"].result))
+        record.datasets.extend(self._pipeline.datasets)
         record.points.extend(as_points(_headline(finished)))
         for name, manifest in finished.items():
             prefix = name.replace(":", "-")

@@ -15,7 +15,9 @@ from ruamel.yaml import YAML
 from nudgeflow.config.loading import parse_settings, parse_yaml, read_params, recipe_file
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.errors import InputError
-from nudgeflow.pipeline.graph import Stage, build_graph, slug
+from nudgeflow.pipeline.graph import build_graph
+from nudgeflow.pipeline.stage import Stage
+from nudgeflow.pipeline.store import slug
 from nudgeflow.system.files import write_text
 from nudgeflow.workspace.datasets import generate_sample, local_names, open_dvc, track_dataset
 from nudgeflow.workspace.repository import STATE, Workspace

@@ -11,7 +11,8 @@ from nudgeflow.config.training import Phase
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import classifier_size, export_precision, model_at
-from nudgeflow.pipeline.graph import Stage, build_graph
+from nudgeflow.pipeline.graph import build_graph
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.sampling.offline import WHOLE_CARD
 from nudgeflow.sampling.vllm.server import vllm_is_installed
 from nudgeflow.system.processes import host_bytes

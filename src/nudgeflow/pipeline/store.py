@@ -1,7 +1,8 @@
 """The stage cache: one folder for each key, which appears whole or not at all."""
 
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from nudgeflow.errors import FatalError, InputError
-from nudgeflow.pipeline.graph import Stage, slug
+from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value, flush, read_json, rename_durably, write_json
 from nudgeflow.tracking.record import Record
 from nudgeflow.workspace.repository import Workspace
@@ -19,8 +19,13 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 
 
+def slug(name: str) -> str:
+    """A stage's name as DVC and file systems allow it."""
+    return re.sub(r"[^\w-]", "-", name)
+
+
 class Manifest(BaseModel, validate_by_name=True, serialize_by_alias=True):
-    """What a finished stage stores beside its files: what they were made from, and what came of it."""
+    """What a finished stage stores beside its files: the inputs of its key, and its result."""
 
     format: int = FORMAT
     stage: str
@@ -43,28 +48,12 @@ class Manifest(BaseModel, validate_by_name=True, serialize_by_alias=True):
     plugin_modules: dict[str, str] = {}
 
     def digest(self, *parts: str) -> str:
-        """The content of the named files and folders, or of the whole output."""
+        """The hash of the named files and folders, or of the whole output."""
         folders = tuple(f"{part}/" for part in parts)
         return digest_value({n: sha for n, sha in self.files.items() if not parts or f"{n}/".startswith(folders)})
 
 
-@dataclass(frozen=True)
-class StageOutput:
-    """A finished stage, as a later one reads it."""
-
-    stage: Stage
-    folder: Path
-    manifest: Manifest
-
-    @property
-    def result(self) -> dict[str, Any]:
-        return self.manifest.result
-
-    def verify(self) -> None:
-        """Before weights are scored or shipped. A damaged output is removed, so that the next run makes it anew."""
-        if damaged := [name for name, sha in self.manifest.files.items() if digest_file(self.folder / name) != sha]:
-            shutil.rmtree(self.folder)
-            raise FatalError(f"{self.folder / damaged[0]} was damaged, and is removed. Run again to make it anew.")
+Finished = Mapping[str, Manifest]  # by the stage's name
 
 
 @dataclass(frozen=True)

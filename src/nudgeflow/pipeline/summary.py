@@ -2,23 +2,23 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from nudgeflow.config.safeguards import cautions
 from nudgeflow.config.settings import Settings
-from nudgeflow.pipeline.graph import Stage
+from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_graders
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.redaction import without_credentials
 from nudgeflow.report.formats import REPORT
 
 if TYPE_CHECKING:
-    from nudgeflow.tracking.registry import Registry
-
-VERDICT = ("evaluate", "gate", "register")
+    from nudgeflow.tracking.registry import Version
 
 SHOWN = 4
+# How a dry run names each input of a key that has changed.
 CAUSES = {
     "inputs": "the output of {}",
     "settings": "{}",
@@ -30,7 +30,7 @@ CAUSES = {
     "graders": "which graders are needed",
     "models": "a model's files",
     "code": "nudgeflow's code",
-    "standing": "the champion",
+    REGISTRY_STATE: "the champion",
     "training": "the training that follows",
     "registry": "the registry",
 }
@@ -51,49 +51,57 @@ def cached_summary(pipeline: Pipeline) -> dict[str, Any] | None:
     """None if a stage has yet to run."""
     if not pipeline.find_all():
         return None
-    if _is_reopened(pipeline):
-        pipeline.unpin_champion()
-        for name in VERDICT:
-            del pipeline.finished[name]
+    registered = _read_registry(pipeline)
+    if _reopen_after_rollback(pipeline, registered):
         return None
-    return summarise_run(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None)
-
-
-def _registry(pipeline: Pipeline) -> "Registry | None":
-    """None if the server is away: a run with nothing to do does not wait for it."""
-    from nudgeflow.tracking.registry import Registry
-    from nudgeflow.tracking.tracker import server_is_away
-
-    workspace = pipeline.workspace
-    return None if server_is_away(workspace) else Registry(workspace, pipeline.settings.tracking.model_name)
-
-
-def _is_reopened(pipeline: Pipeline) -> bool:
-    from nudgeflow.tracking.registry_state import is_reopened
-
-    versions = registry.versions() if (registry := _registry(pipeline)) else []
-    own = [each for each in versions if each.number == pipeline.finished["register"].result["version"]]
-    return any(is_reopened(each, [other for other in versions if other.is_rolled_back]) for each in own)
-
-
-def _as_it_stands(pipeline: Pipeline) -> dict[str, Any]:
-    """The stages know what the gate said at the time. A person, or a later run, may have decided otherwise since."""
-    gate, registry = pipeline.finished["gate"].result, _registry(pipeline)
-    number = pipeline.finished["register"].result["version"]
-    version = next((each for each in registry.versions() if each.number == number), None) if registry else None
-    if registry is None or version is None:
-        return {"gate": gate, "aliases": None}
-    aliases, is_in = registry.aliases(), version.facts["decision"] == "promoted" and not version.is_rolled_back
-    now = {
-        "decision": "promoted" if is_in else "kept",
-        "awaiting_approval": version.is_awaiting,
-        "is_challenger": aliases.get("challenger") == number,
-        "reason": "Rolled back. Before that: " * version.is_rolled_back + version.facts["reason"],
-    }
-    return {"gate": gate | now, "aliases": aliases}
+    return _summary(pipeline, [cached_outcome(stage.name) for stage in pipeline.stages], None, registered)
 
 
 def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id: str | None) -> dict[str, Any]:
+    return _summary(pipeline, outcomes, mlflow_run_id, _read_registry(pipeline))
+
+
+def reopen_verdict(pipeline: Pipeline) -> None:
+    """Have the candidate judged again, against the registry as it is now."""
+    ChampionPin(pipeline.workspace, pipeline.settings, pipeline.finished["evaluate"].key_inputs).remove()
+    for name in ("evaluate", "gate", "register"):
+        pipeline.finished.pop(name, None)
+
+
+class _Registered(NamedTuple):
+    """The run's own version, and the rest of the registry, as they are now."""
+
+    version: "Version"
+    versions: list["Version"]
+    aliases: dict[str, int]
+
+
+def _read_registry(pipeline: Pipeline) -> _Registered | None:
+    """None if the version is gone, or if the server is away: a run with nothing to do does not wait for it."""
+    from nudgeflow.tracking.registry import Registry
+    from nudgeflow.tracking.tracker import server_is_away
+
+    if server_is_away(pipeline.workspace):
+        return None
+    registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
+    versions, number = registry.versions(), pipeline.finished["register"].result["version"]
+    own = next((each for each in versions if each.number == number), None)
+    return _Registered(own, versions, registry.aliases()) if own else None
+
+
+def _reopen_after_rollback(pipeline: Pipeline, registered: _Registered | None) -> bool:
+    """Reopens the verdict if the champion that the run's version lost to has been rolled back. Says whether it did."""
+    from nudgeflow.tracking.registry_state import is_reopened
+
+    if registered and is_reopened(registered.version, [each for each in registered.versions if each.is_rolled_back]):
+        reopen_verdict(pipeline)
+        return True
+    return False
+
+
+def _summary(
+    pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id: str | None, registered: _Registered | None
+) -> dict[str, Any]:
     finished = pipeline.finished
     stages = []
     for outcome in outcomes:
@@ -105,11 +113,23 @@ def summarise_run(pipeline: Pipeline, outcomes: Sequence[Outcome], mlflow_run_id
         "stages": stages,
         "model": finished["register"].result,
         "shipped": finished["export"].result["shipped"],
-        **_as_it_stands(pipeline),
+        "gate": finished["gate"].result | (_present_decision(registered) if registered else {}),
+        "aliases": registered.aliases if registered else None,
         "evaluation": finished["evaluate"].result,
         "notes": gather_notes(pipeline.settings, finished.values()),
         "report": str(report) if report.exists() else None,
         "mlflow": {"tracking_uri": without_credentials(pipeline.workspace.tracking_uri), "run_id": mlflow_run_id},
+    }
+
+
+def _present_decision(registered: _Registered) -> dict[str, Any]:
+    """A person, or a later run, may have overruled what the gate said at the time."""
+    version = registered.version
+    return {
+        "decision": "promoted" if version.facts["decision"] == "promoted" and not version.is_rolled_back else "kept",
+        "awaiting_approval": version.is_awaiting,
+        "is_challenger": registered.aliases.get("challenger") == version.number,
+        "reason": "Rolled back. Before that: " * version.is_rolled_back + version.facts["reason"],
     }
 
 
@@ -127,8 +147,8 @@ class Step(TypedDict):
 
 
 def plan_run(pipeline: Pipeline) -> list[Step]:
-    cached_summary(pipeline)  # which reopens a verdict against a champion that was rolled back
-    pipeline.finished.clear()
+    if pipeline.find_all():
+        _reopen_after_rollback(pipeline, _read_registry(pipeline))
     steps: list[Step] = []
     waiting: list[str] = []
     for stage in pipeline.stages:
@@ -136,7 +156,7 @@ def plan_run(pipeline: Pipeline) -> list[Step]:
             # Its key is unknown until they have run, but its own settings can be compared now.
             changes = _changes(pipeline, stage, {"settings": stage.settings})
             reason = changes or f"follows {', '.join(stale)}; cached if that gives the same output"
-        elif pipeline.find(stage):
+        elif stage.name in pipeline.finished or pipeline.find(stage):
             steps.append({"name": stage.name, "status": "cached", "reason": ""})
             continue
         else:
@@ -151,9 +171,9 @@ def plan_run(pipeline: Pipeline) -> list[Step]:
 
 
 def _why_unfinished(pipeline: Pipeline, stage: Stage) -> str:
-    if stage.kind == "evaluate" and not pipeline.is_pinned():
-        return "this candidate has not been judged"
     key_inputs = pipeline.key_inputs(stage)
+    if REGISTRY_STATE in key_inputs and key_inputs[REGISTRY_STATE] is None:
+        return "this candidate has not been judged"
     if any(pipeline.entry(stage, key_inputs).work.glob("checkpoints/step-*")):
         return "resumes from its checkpoint"
     return _changes(pipeline, stage, key_inputs) or "its output is missing or incomplete"

@@ -11,6 +11,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.redaction import without_credentials
 from nudgeflow.report.dataset_page import PAGES, dataset_page, demonstration_contents, problem_contents, render_dataset
 from nudgeflow.system.files import write_text
+from nudgeflow.tracking.record import as_datasets
 from nudgeflow.workspace.datasets import dataset_digests, track_dataset
 from nudgeflow.workspace.revision import fetched_folder
 
@@ -50,7 +51,9 @@ def run(context: Context) -> dict[str, Any]:
         ]
     details = {name: _describe(context, name, locations[name], count) for name, count in counts["datasets"].items()}
     context.run.attach(context.output / PAGES)
-    return {"datasets": datasets, "counts": counts["datasets"], "details": details}
+    result = {"datasets": datasets, "counts": counts["datasets"], "details": details}
+    context.run.record.datasets.extend(as_datasets(result))
+    return result
 
 
 def _describe(context: Context, name: str, location: Path, count: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from nudgeflow.envs.gym import action_shape, image_of, instruction_of, make_envi
 from nudgeflow.errors import InputError
 from nudgeflow.models.chat import prompt_token_counter
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.keys import KEPT_SPLITS, read_kept_splits
+from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
 
 
 def run(context: Context) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 
 from nudgeflow.errors import disk_was_full
+from nudgeflow.pipeline.champion import ChampionPin
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.keys import champion_pin, unpin_champion
 from nudgeflow.pipeline.reporting import publish_report, trace
 from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.redaction import redact
@@ -50,8 +50,12 @@ def _check_registry_state(context: Context, gate: dict[str, Any], version: Versi
     if not holds:
         if version and version.facts["decision"] != "promoted" and registry.aliases().get(ALIAS) != version.number:
             registry.note(version, decision="superseded")
-        unpin_champion(context.workspace, context.settings, context.inputs["evaluate"].manifest)
+        _pin(context).remove()
         raise ChampionMovedError("The registry changed after this model was evaluated. Run again to compare.")
+
+
+def _pin(context: Context) -> ChampionPin:
+    return ChampionPin(context.workspace, context.settings, context.inputs["evaluate"].manifest.key_inputs)
 
 
 def _carry_out(registry: Registry, gate: dict[str, Any], version: Version) -> None:
@@ -104,7 +108,7 @@ def _add_version(context: Context, gate: dict[str, Any]) -> Version:
         "score": "" if score is None else str(score),
         "gate_key": gate["key"],
         "has_ledger": "true",
-        "pin": champion_pin(context.workspace, context.settings, inputs["evaluate"].manifest.key_inputs).name,
+        "pin": _pin(context).path.name,
         "model_digest": export.manifest.digest(),
         **{name: export.result[name] for name in ("weights_sha256", "shipped", "precision")},
         **training_facts(lineage),

@@ -1,4 +1,4 @@
-"""Trains the reference model on the worked solutions."""
+"""Trains on the worked solutions: the reference model as `sft`, and a separate start for RL as `warm-start`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,22 +23,23 @@ from nudgeflow.training.sft import mix_with_old_rows
 
 
 def run(context: Context) -> dict[str, Any]:
-    assert context.settings.sft  # otherwise the graph has no such stage
-    return run_with(context, context.settings.sft)
+    settings, inputs = context.settings, PhaseInputs()
+    sft = settings.rl.warm_start if context.stage.name == "warm-start" else settings.sft
+    assert sft  # otherwise the graph has no such stage
+    if not (problems := context.problems("sft")):
+        return _skip(context)
+    if (start := context.trained("start")) and (new := set(read_json(start / "new.json"))):
+        problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
+    if sft.validate_every:
+        metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
+        inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)
+    train = partial(_train, settings, sft, problems, inputs, context.evaluation_reward_model)
+    totals = on_ranks(train, training_job(context))
+    context.notes += _notes(totals, sft)
+    return totals
 
 
-def run_with(context: Context, sft: SftSettings) -> dict[str, Any]:
-    if problems := context.problems("sft"):
-        settings, inputs = context.settings, PhaseInputs()
-        if (start := context.trained("start")) and (new := set(read_json(start / "new.json"))):
-            problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
-        if sft.validate_every:
-            metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
-            inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)
-        train = partial(_train, settings, sft, problems, inputs, context.evaluation_reward_model)
-        totals = on_ranks(train, training_job(context))
-        context.notes += _notes(totals, sft)
-        return totals
+def _skip(context: Context) -> dict[str, Any]:
     if not context.settings.rl.phases:
         raise InputError("No row has a worked solution and rl.phases is empty. Set data.sft, or add a phase.")
     context.notes.append("SFT was skipped, as no row has a worked solution. data.sft can name a dataset that has them.")

@@ -6,7 +6,7 @@ from nudgeflow.data.checks import demonstration_table
 from nudgeflow.data.validation import validate, validate_tables
 from nudgeflow.errors import InputError
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.keys import check_sandbox
+from nudgeflow.pipeline.graders import check_sandbox
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.tracking.registry_state import read_registry_state
 from nudgeflow.tracking.tracker import server_is_away

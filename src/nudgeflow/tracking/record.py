@@ -56,6 +56,12 @@ def as_points(metrics: Mapping[str, float], step: int = 0) -> list[Point]:
     return [(_safe(key), float(value), now(), step) for key, value in metrics.items()]
 
 
+def as_datasets(ingested: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """From the result of the ingest stage, which had no details in earlier releases."""
+    details = ingested.get("details", {})
+    return [dataset | {"details": details.get(dataset["name"], {})} for dataset in ingested["datasets"]]
+
+
 def numbers_in(result: Mapping[str, Any]) -> dict[str, float]:
     leaves = dict(flatten(result, "/"))
     for key in [key for key, value in leaves.items() if key.endswith("interval") and isinstance(value, list)]:

@@ -40,12 +40,6 @@ ROUND_SECONDS = 10
 PATIENCE_SECONDS = 15  # with a server that stops answering in the middle of a round
 
 
-def as_datasets(ingested: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """From the result of the ingest stage, which had no details in earlier releases."""
-    details = ingested.get("details", {})
-    return [dataset | {"details": details.get(dataset["name"], {})} for dataset in ingested["datasets"]]
-
-
 def dataset_input(dataset: Mapping[str, Any]) -> DatasetInput:
     details = dataset.get("details", {})
     kind, source = _source({name: value for name, value in dataset.items() if name != "details"}, details)

@@ -1,4 +1,4 @@
-# nudgeflow generates its stages here from params.yaml. It keeps any others that you add.
+# nudgeflow generates its stages, metrics and plots here from params.yaml. It keeps any others that you add.
 stages:
   ingest:
     cmd: nudgeflow stage ingest --dvc
@@ -118,3 +118,12 @@ stages:
     - .nudgeflow/receipts/register.json:
         cache: false
         persist: true
+metrics:
+- dvc-metrics/scores.json
+plots:
+- dvc-metrics/sft.csv:
+    x: step
+    y: loss
+- dvc-metrics/rl-on-policy.csv:
+    x: step
+    y: reward

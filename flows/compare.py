@@ -7,11 +7,13 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from nudgeflow.comparison.results import plot_curves, plot_scores, summarise
-from nudgeflow.comparison.trials import RESULT, Study, StudyPlan, Trial
+from nudgeflow.comparison.trials import RESULT, Study, StudyPlan
 from nudgeflow.pipeline.leases import leasing
+from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.runs import PipelineRun, pipeline_run
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.system.files import write_json
-from nudgeflow.tasks.stage import run_stage
+from nudgeflow.tasks.stage import StageTasks, TaskOutput
 from nudgeflow.tracking.record import numbers_in
 from nudgeflow.workspace.datasets import provide_datasets
 
@@ -26,19 +28,22 @@ def compare(plan: StudyPlan) -> dict[str, Any]:
     provide_datasets(shared.workspace, shared.settings)
     name, params = f"compare {flow_run.name}", {"compare": plan.model_dump(exclude={"overrides"})}
     with leasing(shared.workspace), pipeline_run(shared, name, str(flow_run.id), TAGS, params) as run:
-        for stage in study.shared:
-            run_stage(shared, stage, run)
+        outputs = _run_stages(shared, study.shared, run, [])
         study.share_stages()
         for number, trial in enumerate(study.all_trials, 1):
             print(f"[{number}/{len(study.all_trials)}] {trial.title}", file=sys.stderr, flush=True)
-            _run_trial(trial, run)
+            with pipeline_run(trial.pipeline, trial.title, str(flow_run.id), run.child_tags) as trial_run:
+                _run_stages(trial.pipeline, trial.stages, trial_run, outputs)
         return _report(study, run)
 
 
-def _run_trial(trial: Trial, parent: PipelineRun) -> None:
-    with pipeline_run(trial.pipeline, trial.title, str(flow_run.id), parent.child_tags) as run:
-        for stage in trial.stages:
-            run_stage(trial.pipeline, stage, run)
+def _run_stages(
+    pipeline: Pipeline, stages: list[Stage], run: PipelineRun, earlier: list[TaskOutput]
+) -> list[TaskOutput]:
+    tasks, outputs = StageTasks(pipeline, run), list(earlier)
+    for stage in stages:
+        outputs.append(tasks.run(stage, outputs))
+    return outputs
 
 
 def _report(study: Study, run: PipelineRun) -> dict[str, Any]:

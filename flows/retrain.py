@@ -1,4 +1,4 @@
-"""ingest → validate → prepare → sft → rl:<phase>… → export → evaluate → gate → register"""
+"""The retraining flow: from the data to a registered model, which is promoted if it beats the champion."""
 
 import sys
 from collections.abc import Sequence
@@ -15,15 +15,14 @@ from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import ChampionMovedError
-from nudgeflow.pipeline.runs import PipelineRun, pipeline_run
-from nudgeflow.pipeline.summary import Outcome, cached_summary, reopen_verdict, summarise_run
+from nudgeflow.pipeline.runs import pipeline_run
+from nudgeflow.pipeline.summary import cached_summary, reopen_verdict, summarise_run
 from nudgeflow.report.markdown import markdown_summary
-from nudgeflow.tasks.stage import run_stage
+from nudgeflow.tasks.stage import StageTasks
 from nudgeflow.tracking.notify import notify_verdict
 from nudgeflow.workspace.datasets import provide_datasets
 
-MAX_REMATCHES = 3
-VERDICT = ("evaluate", "gate", "register")
+MAX_EVALUATIONS = 4  # while other runs keep changing the champion
 
 
 @flow(persist_result=False)
@@ -37,22 +36,38 @@ def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
         for caution in cautions(pipeline.settings):  # now, while there is time to stop the run
             print(caution, file=sys.stderr)
         with leasing(pipeline.workspace, pipeline), pipeline_run(pipeline, str(flow_run.name), str(flow_run.id)) as run:
-            outcomes = [run_stage(pipeline, stage, run) for stage in pipeline.stages if stage.name not in VERDICT]
-            outcomes += _reach_verdict(pipeline, run)
+            run_stages(pipeline, tasks := StageTasks(pipeline, run))
+    outcomes = [tasks.outputs[stage.name].outcome for stage in pipeline.stages]
     summary = summarise_run(pipeline, outcomes, run.id)
-    if outcomes[-1]["status"] == "ran":  # otherwise the run that registered it has told
+    if outcomes[-1]["status"] == "ran":  # otherwise the run that registered it has sent this
         notify_verdict(pipeline.settings.notify, summary)
     with suppress(httpx.HTTPError):  # the model is registered, whether or not Prefect hears of it
         create_markdown_artifact(markdown_summary(summary), key="retrain-summary")
     return summary
 
 
-def _reach_verdict(pipeline: Pipeline, run: PipelineRun, rematches: int = MAX_REMATCHES) -> list[Outcome]:
-    try:
-        return [run_stage(pipeline, pipeline.stage(name), run) for name in VERDICT]
-    except ChampionMovedError:
-        reopen_verdict(pipeline)  # register may have run on another disk
-        if not rematches:
-            raise
-    print("The registry changed meanwhile, so the model is judged again.", file=sys.stderr)
-    return _reach_verdict(pipeline, run, rematches - 1)
+def run_stages(pipeline: Pipeline, stage: StageTasks) -> None:
+    """Each call is a Prefect task. It does nothing if the settings leave that stage out."""
+    rows = stage("ingest")
+    profile = stage("validate", rows)
+    splits = stage("prepare", rows, wait_for=profile)
+
+    start = stage("start", splits)
+    reward_model = stage("reward-model", splits)
+    warm_start = stage("warm-start", splits, start, reward_model)
+    models = [stage("sft", splits, start, reward_model)]
+    for phase in pipeline.settings.rl.phases:
+        models.append(stage(f"rl:{phase.name}", splits, start, reward_model, warm_start, *models))
+    export = stage("export", splits, reward_model, *models)
+
+    for attempt in range(1, MAX_EVALUATIONS + 1):
+        try:
+            scores = stage("evaluate", splits, start, reward_model, export, *models)
+            verdict = stage("gate", splits, start, export, scores)
+            stage("register", profile, splits, export, scores, verdict, *models)
+            return
+        except ChampionMovedError:
+            reopen_verdict(pipeline)  # register has done this too, but perhaps on another disk
+            if attempt == MAX_EVALUATIONS:
+                raise
+            print("The registry changed meanwhile, so the model is judged again.", file=sys.stderr)

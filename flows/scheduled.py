@@ -5,10 +5,12 @@ from contextlib import chdir
 from typing import Any
 
 from filelock import Timeout
-from prefect import State, flow, get_run_logger
+from prefect import State, flow, get_run_logger, task
+from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import FlowRun
 from prefect.states import Cancelled, Completed
 
+from nudgeflow.errors import InputError
 from nudgeflow.executors.pool.storage import prune_storage
 from nudgeflow.flows.retrain import retrain
 from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
@@ -16,22 +18,23 @@ from nudgeflow.pipeline.overrides import params_if_readable, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.redaction import redact
 from nudgeflow.report.formats import verdicts
-from nudgeflow.tasks.fetch import fetch_scheduled_revision
 from nudgeflow.tracking.notify import report_failure
+from nudgeflow.workspace.datasets import local_names
+from nudgeflow.workspace.revision import DataUnavailableError, fetch_dataset, resolve_revision
 
 
 def _print_ending(flow: Any, flow_run: FlowRun, state: State) -> None:
     print(f"{flow_run.name}: {state.name}. {redact(state.message or '')}", file=sys.stderr, flush=True)
 
 
-def _tell_of_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
+def _report_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
     with chdir(flow_run.parameters["workspace"]):
         params = params_if_readable(flow_run.parameters["overrides"])
     report_failure(params, f"The run {flow_run.name} crashed. {state.message}")
 
 
 def _apply_retention(overrides: list[str]) -> None:
-    """The version stands whatever goes wrong here, and the next run tries again."""
+    """A failure here does not fail the run, and the next run tries again."""
     try:
         pipeline = Pipeline.load(overrides)
         collect_garbage(pipeline, dry_run=False)
@@ -46,7 +49,7 @@ def _apply_retention(overrides: list[str]) -> None:
     persist_result=False,
     on_completion=[_print_ending],
     on_failure=[_print_ending],
-    on_crashed=[_print_ending, _tell_of_crash],
+    on_crashed=[_print_ending, _report_crash],
 )
 def scheduled_retrain(workspace: str, overrides: list[str], wait: bool = False) -> State:
     """Retrain on the datasets that `schedule.revision` has now, if anything has changed.
@@ -57,11 +60,11 @@ def scheduled_retrain(workspace: str, overrides: list[str], wait: bool = False) 
         try:
             # Not a Prefect concurrency limit, whose slot can stay taken after the server and the run die together.
             lock = pipeline.workspace.lock(f"schedule-{pipeline.settings.tracking.model_name}")
-            turn = lock.acquire(timeout=-1 if wait else 0)
+            held = lock.acquire(timeout=-1 if wait else 0)
         except Timeout:
             return Cancelled(name="Skipped", message="The run before this one is still going.")
-        with turn:
-            commit = fetch_scheduled_revision(pipeline)
+        with held:
+            commit = _fetch_revision(pipeline)
             overrides = [*overrides, f"schedule.commit='{commit}'"] if commit else overrides
             summary = retrain(overrides)
             if pipeline.settings.retention:
@@ -70,3 +73,25 @@ def scheduled_retrain(workspace: str, overrides: list[str], wait: bool = False) 
     if summary["stages"][-1]["status"] == "cached":
         return Completed(name="Unchanged", message=f"Nothing has changed since version {version}.")
     return Completed(message=" ".join(verdicts(summary)))
+
+
+def _fetch_revision(pipeline: Pipeline) -> str | None:
+    """The commit that `schedule.revision` names now. None if there is no revision, or the settings fix a commit."""
+    executor, schedule = pipeline.settings.executor, pipeline.settings.schedule
+    if schedule.commit or not schedule.revision:
+        return None
+    configured = fetch_task.with_options(retries=executor.retries, retry_delay_seconds=executor.retry_delays)
+    return configured(pipeline, schedule.revision)
+
+
+def _is_retryable(task: Any, run: Any, state: Any) -> bool:
+    return isinstance(state.data, DataUnavailableError) or not isinstance(state.data, InputError)
+
+
+@task(name="fetch", cache_policy=NO_CACHE, retry_condition_fn=_is_retryable)
+def fetch_task(pipeline: Pipeline, revision: str) -> str:
+    commit = resolve_revision(pipeline.workspace, revision)
+    get_run_logger().info("%s is at %s.", revision, commit)
+    for name in local_names(pipeline.settings):
+        fetch_dataset(pipeline.workspace, commit, name)
+    return commit

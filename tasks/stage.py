@@ -1,11 +1,12 @@
-"""The Prefect task that brings one stage up to date, retrying what may mend."""
+"""The Prefect task that brings one stage up to date, and retries it after a transient failure."""
 
 import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
@@ -23,19 +24,41 @@ from nudgeflow.pipeline.summary import Outcome, cached_outcome
 from nudgeflow.redaction import public
 
 
-def run_stage(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Outcome:
-    executor = pipeline.settings.executor
-    configured = stage_task.with_options(
-        name=stage.kind,
-        task_run_name=stage.name,
-        retries=executor.retries,
-        retry_delay_seconds=executor.retry_delays,
-    )
-    try:
-        return configured(pipeline, quote(stage), run, time.monotonic())  # type: ignore[call-overload]
-    except AttemptError as error:
-        cause = str(error).rstrip(".")
-        raise FatalError(f"{cause}. No retries are left. Run again to resume from its last checkpoint.") from error
+class TaskOutput:
+    """What a stage's task hands on. It is no dataclass, since Prefect would trace each field's value to a task too."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class StageTasks:
+    """Runs a pipeline's stages by name, each as a Prefect task."""
+
+    def __init__(self, pipeline: Pipeline, run: PipelineRun) -> None:
+        self._pipeline, self._run = pipeline, run
+        self.outputs: dict[str, TaskOutput] = {}
+
+    def __call__(self, name: str, *earlier: TaskOutput | None, wait_for: TaskOutput | None = None) -> TaskOutput | None:
+        """None if the settings leave the stage out. Of the `earlier` outputs, its task is given those that it reads."""
+        stage = next((each for each in self._pipeline.stages if each.name == name), None)
+        return stage and self.run(stage, earlier, wait_for)
+
+    def run(self, stage: Stage, earlier: Iterable[TaskOutput | None], wait_for: TaskOutput | None = None) -> TaskOutput:
+        executor = self._pipeline.settings.executor
+        configured: Any = stage_task.with_options(
+            name=stage.kind,
+            task_run_name=stage.name,
+            retries=executor.retries,
+            retry_delay_seconds=executor.retry_delays,
+        )
+        inputs = [each for each in earlier if each and each.outcome["name"] in stage.inputs]
+        arguments = self._pipeline, quote(stage), self._run, inputs, time.monotonic()
+        try:
+            self.outputs[stage.name] = configured(*arguments, wait_for=wait_for and [wait_for])
+        except AttemptError as error:
+            cause = str(error).rstrip(".")
+            raise FatalError(f"{cause}. No retries are left. Run again to resume from its last checkpoint.") from error
+        return self.outputs[stage.name]
 
 
 def _is_retryable(task: Any, run: Any, state: Any) -> bool:
@@ -43,23 +66,26 @@ def _is_retryable(task: Any, run: Any, state: Any) -> bool:
 
 
 @task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_retryable)
-def stage_task(pipeline: Pipeline, stage: Stage, run: PipelineRun, started: float) -> Outcome:
+def stage_task(
+    pipeline: Pipeline, stage: Stage, run: PipelineRun, inputs: list[TaskOutput], started: float
+) -> TaskOutput:
+    """Prefect draws its graph from `inputs`. The files themselves pass through the stage cache."""
     attempt = task_run.run_count
     if attempt == 1 and (manifest := pipeline.find(stage)):
         run.include(manifest)
         _say(f"{stage.name}: cached")
-        return cached_outcome(stage.name)
+        return TaskOutput(cached_outcome(stage.name))
     _say(f"{stage.name}: running" + (f", attempt {attempt}" if attempt > 1 else ""))
     manifest = pipeline.adopt(stage.name, _attempt(pipeline, stage, run))
     # The key may have been finished by another run meanwhile, or by an attempt that died just afterwards.
-    ran = run.made(manifest)
+    status: Literal["ran", "cached"] = "ran" if run.made(manifest) else "cached"
     run.include(manifest)
     seconds = round(time.monotonic() - started, 2)
-    return {"name": stage.name, "status": "ran" if ran else "cached", "attempts": attempt, "seconds": seconds}
+    return TaskOutput({"name": stage.name, "status": status, "attempts": attempt, "seconds": seconds})
 
 
 def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
-    """The output's key. Whatever went wrong is raised with its cause in a sentence, free of secrets."""
+    """Returns the output's key. A failure is raised as one sentence, without secrets."""
     try:
         reply = _launch(pipeline, stage, run)
     except (InputError, FatalError):
@@ -67,7 +93,7 @@ def _attempt(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> str:
     except AttemptError as error:
         _say(str(error))
         raise
-    except Exception as error:  # the flow's own share of the work can meet a full disk or an absent server too
+    except Exception as error:  # the flow's own process can hit a full disk or an absent server too
         reply = Reply.failure(error)
     if reply.key:
         return reply.key
@@ -93,7 +119,7 @@ def _launch(pipeline: Pipeline, stage: Stage, run: PipelineRun) -> Reply:
         status = supervise(make_executor(pipeline.settings.executor.kind), Attempt(pipeline, stage, path))
         if reply_path(path).exists():
             return Reply.model_validate_json(reply_path(path).read_bytes())
-        path.with_name("probe").write_text("?")  # if a full disk is why there is no reply, this names the cause
+        path.with_name("probe").write_text("?")  # raises if a full disk is why there is no reply
     if status == 2:
         raise InputError(f"{stage.name} refused its input: see the message above.")
     raise AttemptError(f"{stage.name} {_ending(status)}.")

@@ -77,6 +77,35 @@ def test_optional_stages():
     assert {name for name, stage in stages.items() if "reward-model" in stage.inputs} == {"export", "evaluate", *PHASES}
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["sft=off"],
+        ["rl.phases=[]"],
+        [
+            "model.start_from=champion",
+            "rewards.reward_model={name: builtin:tiny, train: {}}",
+            "rl.warm_start={validate_every: 1, select_by: score}",
+            "sft={validate_every: 1, select_by: score}",
+        ],
+    ],
+)
+def test_the_flow_names_every_stage_in_order_and_hands_it_all_that_it_reads(tmp_path, overrides):
+    from nudgeflow.flows.retrain import run_stages
+
+    pipeline, handed = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke"), overrides)), {}
+
+    def record(name, *earlier, wait_for=None):
+        handed[name] = set(earlier)
+        return name
+
+    run_stages(pipeline, record)
+    names = [stage.name for stage in pipeline.stages]
+    assert [name for name in handed if name in names] == names
+    assert all(handed[stage.name] >= set(stage.inputs) for stage in pipeline.stages)
+
+
 def test_a_stage_s_code_is_what_it_imports():
     def files(kind):
         return {path.relative_to(PACKAGE).as_posix() for path in source_files(f"nudgeflow.stages.{kind}")}

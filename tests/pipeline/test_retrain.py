@@ -42,6 +42,20 @@ chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
 print(json.dumps([model.predict(prompts), model.predict(chats), model.predict(prompts[0], {"max_new_tokens": 1})]))
 """
 
+READ_GRAPH = """
+import json, os
+from nudgeflow.cli.prefect_server import prefect_api
+from nudgeflow.workspace.repository import Workspace
+with prefect_api(Workspace.enter()) as wait:
+    import httpx
+    wait()
+    api = httpx.Client(base_url=os.environ["PREFECT_API_URL"], timeout=60)
+    [run] = api.post("/flow_runs/filter", json={}).json()
+    nodes = dict(api.get(f"/flow_runs/{run['id']}/graph-v2").json()["nodes"])  # what the UI draws
+names = {key: node["label"] for key, node in nodes.items()}
+print(json.dumps({names[key]: sorted(names[edge["id"]] for edge in node["parents"]) for key, node in nodes.items()}))
+"""
+
 
 def stages(run):
     return {stage["name"]: stage for stage in run["stages"]}
@@ -131,6 +145,21 @@ def test_a_killed_stage_is_retried_on_one_unbroken_curve(shell, first):
     assert tasks == [(name, "COMPLETED", 2 if name == LAST_PHASE else 1) for name in STAGES]
 
 
+@pytest.mark.slow
+def test_prefect_draws_an_edge_from_each_stage_to_those_that_read_it(shell, first):
+    dependencies = json.loads(shell(sys.executable, "-c", READ_GRAPH).stdout)
+    with shell.inside():
+        expected = {stage.name: sorted(stage.inputs) for stage in Pipeline.load().stages}
+    assert dependencies == expected | {"prepare": ["ingest", "validate"]}
+
+
+def test_the_logged_model_has_its_scores(shell, first):
+    model_id = shell.mlflow.get_model_version("nudgeflow", 1).source.removeprefix("models:/")
+    metrics = {metric.key: metric.value for metric in shell.mlflow.get_logged_model(model_id).metrics}
+    for name, scored in first["evaluation"].items():
+        assert metrics[f"{name}/score"] == scored["models"]["final"]["score"]
+
+
 def test_mlflow_has_a_child_run_for_each_stage(shell, first):
     runs = {run.info.run_name: run for run in children(shell, first["mlflow"]["run_id"])}
     assert [(name, run.info.status) for name, run in runs.items()] == [(name, "FINISHED") for name in STAGES]
@@ -171,6 +200,11 @@ def test_a_second_run_computes_and_registers_nothing(shell, first):
     assert again["mlflow"]["run_id"] is None  # no flow was started
     assert versions(shell) == [1]
     assert "Nothing new to register" in shell("nudgeflow", "run").stdout
+
+
+def test_planning_and_a_cached_run_do_not_import_torch(shell, first):
+    commands = "main(['run', '--dry-run']) or main(['run']) or 'torch' in sys.modules"
+    shell(sys.executable, "-c", f"import sys; from nudgeflow.cli import main; sys.exit({commands})")
 
 
 def test_the_webhook_hears_each_verdict_once(shell, first, webhook):

@@ -88,6 +88,15 @@ def compare_models(results: Mapping[str, Sequence[Result]]) -> dict[str, Any]:
     }
 
 
+def final_scores(summary: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """The new model's main figures on each set, from the result of `evaluate`."""
+    finals = {name: scored["models"]["final"] for name, scored in summary.items()}
+    return {
+        name: {figure: final[figure] for figure in ("score", "mean_reward", "problems") if final[figure] is not None}
+        for name, final in finals.items()
+    }
+
+
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     scores = list(scores_by_id(results).values())
     rewards = [reward for each in results if each["score"] is not None and (reward := each.get("reward")) is not None]

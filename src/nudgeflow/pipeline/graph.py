@@ -143,7 +143,7 @@ def _sft(settings: Settings, sft: SftSettings, name: str) -> Stage:
     prepared = ("sft.jsonl", "validation.jsonl") if sft.validate_every else ("sft.jsonl",)
     inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json")}
     libraries = [*(_generating(settings) if sft.is_scored else MODELLING), *_adapters(settings)]
-    stage = Stage(name, inputs, read, _base(settings), libraries=libraries)
+    stage = Stage(name, inputs, read, _base(settings), libraries=libraries, curve="loss")
     if sft.is_scored:
         stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")
     return _with_environment(stage, settings, "shifts")
@@ -165,9 +165,8 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_from_reward_model(settings)}
     models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
     libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
-    stage = Stage(
-        f"rl:{phase.name}", inputs, read, models, [*phase.plugins, *rewards.plugins], rewards.databases, libraries
-    )
+    plugins, curve = [*phase.plugins, *rewards.plugins], "loss" if phase.learns_from_pairs else "reward"
+    stage = Stage(f"rl:{phase.name}", inputs, read, models, plugins, rewards.databases, libraries, curve=curve)
     if phase.validate_every:
         stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")
     return _with_environment(stage, settings, "shifts")

@@ -97,6 +97,7 @@ def _compute(
         sizes={name: (output / name).stat().st_size for name in files},
         result=result,
         metrics=metrics,
+        curve=run.curve(stage.curve),
         notes=[redact(note) for note in context.notes],
         parent_token=tags.get(PARENT_TOKEN_TAG),
         image=image,

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from math import isfinite
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -101,6 +102,10 @@ class StageRun:
     @property
     def has_curves(self) -> bool:
         return any(step for _, step in self._logged)
+
+    def curve(self, metric: str) -> list[tuple[int, float]]:
+        """Its steps and finite values, over all attempts."""
+        return sorted((step, value) for key, value, _, step in self.record.points if key == metric and isfinite(value))
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         points = [point for point in as_points(metrics, step) if (point[0], step) not in self._logged]

@@ -1,6 +1,7 @@
 """Makes a new workspace, and generates its dvc.yaml from the graph.
 
 DVC tracks only a small receipt for each stage. The outputs stay in the stage cache, which DVC and the flow share.
+The scores and training curves are copied to small files for git, so that DVC can compare them between commits.
 """
 
 import io
@@ -15,15 +16,21 @@ from ruamel.yaml import YAML
 from nudgeflow.config.loading import parse_settings, parse_yaml, read_params, recipe_file
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.errors import InputError
+from nudgeflow.evaluation.scores import final_scores
 from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.stage import Stage
-from nudgeflow.pipeline.store import slug
-from nudgeflow.system.files import write_text
+from nudgeflow.pipeline.store import Manifest, slug
+from nudgeflow.system.files import write_json, write_text
 from nudgeflow.workspace.datasets import generate_sample, local_names, open_dvc, track_dataset
 from nudgeflow.workspace.repository import STATE, Workspace
 
 COMMAND = "nudgeflow stage "
-HEADER = "# nudgeflow generates its stages here from params.yaml. It keeps any others that you add.\n"
+HEADER = (
+    "# nudgeflow generates its stages, metrics and plots here from params.yaml. It keeps any others that you add.\n"
+)
+
+METRICS = "dvc-metrics"
+SCORES = f"{METRICS}/scores.json"
 
 OURS = ("params.yaml", "dvc.yaml", ".dvcignore", ".dvc", "data/.gitignore", f"data/{SAMPLE_DATASET}.dvc")
 FALLBACK_IDENTITY = {"user.name": "nudgeflow", "user.email": "nudgeflow@localhost"}
@@ -47,19 +54,45 @@ def dvc_stages(stages: Sequence[Stage]) -> dict[str, Any]:
     return entries
 
 
+def curve_file(stage: Stage) -> str:
+    return f"{METRICS}/{stage.slug}.csv"
+
+
+def write_dvc_metrics(workspace: Workspace, stage: Stage, manifest: Manifest) -> None:
+    """Write the finished stage's share of the metrics and plots that dvc.yaml declares."""
+    if stage.name == "evaluate":
+        write_json(workspace.root / SCORES, final_scores(manifest.result))
+    if manifest.curve:
+        rows = "".join(f"{step},{value}\n" for step, value in manifest.curve)
+        write_text(workspace.root / curve_file(stage), f"step,{stage.curve}\n{rows}")
+    elif stage.curve:  # it was skipped, so an earlier run's curve would mislead
+        (workspace.root / curve_file(stage)).unlink(missing_ok=True)
+
+
 def sync_dvc_file(workspace: Workspace) -> bool:
     """Bring dvc.yaml into step with params.yaml (never with `--set`). Returns whether it had to change."""
     path = workspace.root / "dvc.yaml"
     current = (parse_yaml(path.read_bytes(), path.name) if path.exists() else None) or {}
-    ours = dvc_stages(build_graph(parse_settings(read_params(workspace.params))))
+    stages = build_graph(parse_settings(read_params(workspace.params)))
     theirs = {k: v for k, v in (current.get("stages") or {}).items() if not str(v.get("cmd")).startswith(COMMAND)}
-    wanted = current | {"stages": ours | theirs}
+    plots = [{curve_file(stage): {"x": "step", "y": stage.curve}} for stage in stages if stage.curve]
+    wanted = current | {
+        "stages": dvc_stages(stages) | theirs,
+        "metrics": [SCORES, *_users_own(current.get("metrics"))],
+        "plots": [*plots, *_users_own(current.get("plots"))],
+    }
     workspace.dataset("").mkdir(exist_ok=True)
     if wanted != current:
         text = io.StringIO()
         YAML().dump(wanted, text)
         write_text(path, HEADER + text.getvalue())
     return wanted != current
+
+
+def _users_own(entries: list[Any] | None) -> list[Any]:
+    """An entry of `metrics` or `plots` is a path, or a mapping from one to its options."""
+    paths = ((entry, next(iter(entry), "") if isinstance(entry, dict) else entry) for entry in entries or ())
+    return [entry for entry, path in paths if not str(path).startswith(f"{METRICS}/")]
 
 
 def create_workspace(directory: Path, recipe: str) -> list[str]:

@@ -44,6 +44,7 @@ class Stage:
     libraries: Sequence[str] = ()
     limits: Mapping[str, float] = field(default_factory=dict)  # an output that passed stricter ones is valid too
     training: Sequence["Stage"] = ()  # later stages whose settings and code count in this one's key
+    curve: str = ""  # the metric whose value at each step its manifest keeps, for `dvc plots`
 
     links_to_runs: ClassVar[bool] = False  # if so, MLflow must have the runs of all earlier stages before it starts
 

@@ -35,6 +35,7 @@ class Manifest(BaseModel, validate_by_name=True, serialize_by_alias=True):
     sizes: dict[str, int]
     result: dict[str, Any]
     metrics: dict[str, float]
+    curve: list[tuple[int, float]] = []  # the steps and values of the metric that `Stage.curve` names
     notes: list[str]
     mlflow_run_id: str  # these three may be empty while there is an `unsent` record
     mlflow_experiment_id: str

@@ -7,6 +7,7 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 
 from nudgeflow.errors import disk_was_full
+from nudgeflow.evaluation.scores import final_scores
 from nudgeflow.pipeline.champion import ChampionPin
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.reporting import publish_report, trace
@@ -16,6 +17,7 @@ from nudgeflow.system.files import read_json, write_json, write_text
 from nudgeflow.tracking.lineage import REPRODUCTION, training_facts
 from nudgeflow.tracking.pages import describe
 from nudgeflow.tracking.promotion import crown, restate
+from nudgeflow.tracking.record import numbers_in
 from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, Registry, Version
 from nudgeflow.tracking.registry_state import LEDGER, read_registry_state
 from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON
@@ -113,6 +115,8 @@ def _add_version(context: Context, gate: dict[str, Any]) -> Version:
         **{name: export.result[name] for name in ("weights_sha256", "shipped", "precision")},
         **training_facts(lineage),
     }
+    # MLflow links a run's metrics of step 0 to the model that the run logs next. Reading the run's id sends them.
+    context.run.log_metrics(numbers_in(final_scores(inputs["evaluate"].result)), step=0)
     return context.registry.add_version(export.folder, context.run.id, facts, describe(lineage, gate["reason"]))
 
 

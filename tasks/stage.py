@@ -41,7 +41,7 @@ class StageTasks:
     def __call__(self, name: str, *earlier: TaskOutput | None, wait_for: TaskOutput | None = None) -> TaskOutput | None:
         """None if the settings leave the stage out. Of the `earlier` outputs, its task is given those that it reads."""
         stage = next((each for each in self._pipeline.stages if each.name == name), None)
-        return stage and self.run(stage, earlier, wait_for)
+        return self.run(stage, earlier, wait_for) if stage else None
 
     def run(self, stage: Stage, earlier: Iterable[TaskOutput | None], wait_for: TaskOutput | None = None) -> TaskOutput:
         executor = self._pipeline.settings.executor
@@ -54,7 +54,7 @@ class StageTasks:
         inputs = [each for each in earlier if each and each.outcome["name"] in stage.inputs]
         arguments = self._pipeline, quote(stage), self._run, inputs, time.monotonic()
         try:
-            self.outputs[stage.name] = configured(*arguments, wait_for=wait_for and [wait_for])
+            self.outputs[stage.name] = configured(*arguments, wait_for=[wait_for] if wait_for else None)
         except AttemptError as error:
             cause = str(error).rstrip(".")
             raise FatalError(f"{cause}. No retries are left. Run again to resume from its last checkpoint.") from error

@@ -8,8 +8,7 @@ from nudgeflow.evaluation.breakdown import compare_slices
 from nudgeflow.evaluation.intervals import paired_difference
 from nudgeflow.evaluation.scores import compare_models, scores_by_id
 from nudgeflow.problem import Problem
-from nudgeflow.report.evidence import Evidence, StageRecord, find_changes
-from nudgeflow.report.page import MAX_POINTS, Axis, charts, render_report
+from nudgeflow.report.page import MAX_POINTS, Axis, Evidence, StageRecord, charts, find_changes, render_report
 
 AWKWARD = '</div><script>x</script><img src="y"> &amp; {{ 7 * 7 }} 3<4 é 猫'
 

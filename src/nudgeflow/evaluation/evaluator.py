@@ -66,7 +66,7 @@ class Evaluator:
         return Metric.of(self.settings.evaluation, self.settings.evaluation_rewards)
 
     def environment_for(self, task: TaskRecord) -> Task:
-        """The present one, showing a model only the tools that it knows, in the words that it learnt them in."""
+        """Today's environment, but with only the tools that the model was trained with, described as they were then."""
         toolbox, then, now = self.task.toolbox, task.environment, self.settings.environment
         if self.settings.gym or not (then or toolbox):
             return self.task
@@ -74,7 +74,7 @@ class Evaluator:
         if then is None and now and not (now.plugins or now.url):  # the graders give all the rewards
             return Task()
         if then and toolbox and task.tools and _names(task.tools) <= _names(toolbox.schemas):
-            return replace(self.task, toolbox=_Showing(task.tools, toolbox.session))
+            return replace(self.task, toolbox=_ToolboxView(task.tools, toolbox.session))
         if then and now and not task.tools and then.tools == now.tools:
             return self.task
         raise CannotAskError("it was trained with other tools than `environment` has now")
@@ -121,8 +121,8 @@ class Evaluator:
 
 
 @dataclass
-class _Showing:
-    """A toolbox under other descriptions."""
+class _ToolboxView:
+    """A toolbox that shows the model other schemas than its own."""
 
     schemas: list[dict[str, Any]]
     session: Callable[[], Session]
@@ -162,7 +162,7 @@ class SetScoring:
         self._episodes: dict[tuple[str, bool], list[Group]] = {}
 
     def answer(self, model: SavedModel, sampled: bool = False) -> None:
-        """Ahead of scoring. Taking a model through all its sets before the next lets its engine stay loaded."""
+        """Generate ahead of scoring, so that a model's engine can stay loaded for all of its sets."""
         for each in {False, sampled}:
             self._run(model, each)
 

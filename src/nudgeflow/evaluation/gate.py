@@ -1,7 +1,8 @@
 """Decides whether one model is better than the incumbent, worse, or cannot be told from it yet.
 
-If the model is no better, its wealth is expected to shrink. So the chance that the wealth ever grows by a factor of
-1 / p is at most p, however the looks are timed (Ville's inequality).
+It is a sequential test by betting. A wealth of 1 is bet on the model, row by row. If the model is no better, the wealth
+is expected to shrink. So the chance that it ever grows by a factor of 1 / p is at most p, however often we look
+(Ville's inequality).
 """
 
 import math
@@ -25,7 +26,7 @@ Outcome = Literal["better", "worse", "undecided"]
 
 
 class Wealth(BaseModel, frozen=True):
-    """What the rows so far have made of a wealth of 1."""
+    """The wealth after the rows so far: an e-value against the hypothesis that the model is no better."""
 
     rows: int = 0
     total_gain: float = 0.0
@@ -46,7 +47,7 @@ class Wealth(BaseModel, frozen=True):
 
 
 def error_share(confidence: float, attempt: int) -> float:
-    """What the n-th model that tries to replace one champion may spend. All the shares add up to 1 - confidence."""
+    """The significance level of the n-th model that is tested against one champion. They add up to 1 - confidence."""
     return (1 - confidence) / (attempt * (attempt + 1))
 
 
@@ -72,7 +73,7 @@ class Evidence(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Trial:
-    """One look at a model."""
+    """One batch of results for a model, and for the incumbent."""
 
     rows: Pair  # none of them has been counted before
     guards: Mapping[str, Pair] = field(default_factory=dict)
@@ -106,18 +107,18 @@ def decide(settings: GateSettings, trial: Trial, before: Evidence) -> Judgement:
 
     gain, guarded = compare(trial.rows), {name: compare(trial.guards[name]) for name in settings.guards}
     # A judge may be slow on just the wrong answers, and leaving those out would flatter their model.
-    evidence = _weigh(settings, trial, _at_worst(trial.rows), before)
-    guarded_at_worst = {name: compare(_at_worst(trial.guards[name])) for name in settings.guards}
+    evidence = _add_evidence(settings, trial, _worst_case(trial.rows), before)
+    guarded_at_worst = {name: compare(_worst_case(trial.guards[name])) for name in settings.guards}
     fault = trial.veto or _object_to_guards(settings, guarded) or _object_to_loss(settings, gain, evidence)
-    doubt = _doubt(settings, evidence, guarded_at_worst)
-    if doubt and not _doubt(settings, _weigh(settings, trial, trial.rows, before), guarded):
+    doubt = _why_undecided(settings, evidence, guarded_at_worst)
+    if doubt and not _why_undecided(settings, _add_evidence(settings, trial, trial.rows, before), guarded):
         doubtful = sum(len(pair.get("worst_case", ())) for pair in (trial.rows, *trial.guards.values()))
         doubt = f"the {doubtful} problems that the grader's outage left out could change that verdict"
     return Judgement("worse" if fault else "undecided" if doubt else "better", fault or doubt, gain, guarded, evidence)
 
 
 def _gains(trial: Trial, candidate: Scores, rival: Scores) -> list[float]:
-    """One for each group of the rows that neither model trained on."""
+    """The mean gain of each group of rows, among those that neither model trained on."""
     by_group = defaultdict(list)
     for row, score in candidate.items():
         if row in rival and row not in trial.trained_on:
@@ -125,7 +126,7 @@ def _gains(trial: Trial, candidate: Scores, rival: Scores) -> list[float]:
     return list(map(fmean, by_group.values()))
 
 
-def _weigh(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
+def _add_evidence(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
     gains, over_commonest = (_gains(trial, pair["candidate"], rival) for rival in (pair["incumbent"], trial.commonest))
     return Evidence(
         error=before.error,
@@ -134,7 +135,7 @@ def _weigh(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -
     )
 
 
-def _at_worst(pair: Pair) -> Pair:
+def _worst_case(pair: Pair) -> Pair:
     doubtful = pair.get("worst_case", {})
     return {
         "candidate": {**pair["candidate"], **{problem: scores[0] for problem, scores in doubtful.items()}},
@@ -153,12 +154,12 @@ def _object_to_loss(settings: GateSettings, gain: Difference, evidence: Evidence
 
 
 def _commonest_leads(settings: GateSettings, evidence: Evidence) -> bool:
-    """Otherwise beating the incumbent is the harder test, and the only one needed. A `min_gain` of -1 asks for none."""
+    """Whether the commonest answer is harder to beat than the incumbent. A `min_gain` of -1 turns this test off."""
     over = evidence.over_commonest
     return settings.min_gain > -1 and over.rows > 0 and over.total_gain < evidence.over_incumbent.total_gain
 
 
-def _doubt(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Difference]) -> str | None:
+def _why_undecided(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Difference]) -> str | None:
     over = evidence.over_incumbent
     if over.rows < settings.min_problems:
         return f"{over.rows} independent rows are too few to tell, as gate.min_problems is {settings.min_problems}"

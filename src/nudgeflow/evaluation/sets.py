@@ -33,7 +33,7 @@ def in_fixed_order(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def unmet_rows(rows: Iterable[Problem], met: Set[str]) -> list[Problem]:
-    """Those that can test a model which has met these ids: neither they nor their twins are among them."""
+    """The rows that are new to a model which has seen the ids in `met`, as are their near-duplicates."""
     return [row for row in rows if row.id not in met and row.group not in met and met.isdisjoint(row.aliases)]
 
 

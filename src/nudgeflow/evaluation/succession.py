@@ -27,7 +27,7 @@ from nudgeflow.system.files import digest_value
 
 class Challenge(BaseModel, frozen=True):
     model: str  # the digest of its files
-    min_gain: float  # what the evidence is evidence of
+    min_gain: float  # the margin that the evidence was gathered against
     evidence: Evidence
     counted: list[str] = []  # the rows and groups that it rests on
     basis: str = ""  # a hash of their golds, and of how they were scored
@@ -36,7 +36,7 @@ class Challenge(BaseModel, frozen=True):
         return self.model_copy(update={"basis": digest_value([scoring, list(map(golds.get, self.counted))])})
 
     def as_of(self, golds: Mapping[str, str], scoring: str) -> "Challenge":
-        """If a row that it rests on has been corrected or withdrawn, or is scored otherwise, all are weighed anew."""
+        """Discards the evidence if one of its rows has been corrected or withdrawn, or is now scored differently."""
         if self.resting_on(golds, scoring) == self:
             return self
         return Challenge(model=self.model, min_gain=self.min_gain, evidence=Evidence(error=self.evidence.error))
@@ -52,7 +52,7 @@ class Ledger(BaseModel, frozen=True):
 class Entrant:
     name: str  # in the results
     digest: str
-    trained_on: Set[str] = frozenset()  # the scored rows that it was trained on, or on twins of
+    trained_on: Set[str] = frozenset()  # the scored rows that it was trained on, or near-duplicates of those
     labels: Mapping[str, int] = field(default_factory=dict)  # the training rows of each
     judged: Set[str] = frozenset()  # the rows of holdout that it was judged on
     veto: str | None = None
@@ -60,7 +60,7 @@ class Entrant:
 
 @dataclass(frozen=True)
 class Exam:
-    """What was asked in one run, and how it was answered."""
+    """One run's problems, and each model's results on them."""
 
     problems: Mapping[str, Sequence[Problem]]  # by set
     results: Mapping[str, Mapping[str, Sequence[Result]]]  # by set, then by model
@@ -143,9 +143,9 @@ def _judge(
 ) -> Verdict:
     trained_on, counted = entrant.trained_on | champion.trained_on, set(challenge.counted)
     rows = exam.rows(*sets)
-    # One row of a group has spoken for the others.
+    # A group counts once, so its later rows add no evidence.
     spent = {problem.id for problem in rows if not counted.isdisjoint((problem.id, problem.group))}
-    classes, forgetting = _remembering(settings, exam, entrant, champion, trained_on)
+    classes, forgetting = _check_forgetting(settings, exam, entrant, champion, trained_on)
     trial = Trial(
         rows=exam.pair(entrant, champion, *sets),
         guards={name: exam.pair(entrant, champion, name) for name in settings.guards},
@@ -160,13 +160,13 @@ def _judge(
     return Verdict(entrant, champion, judgement, classes, challenge)
 
 
-def _remembering(
+def _check_forgetting(
     settings: GateSettings, exam: Exam, entrant: Entrant, champion: Entrant, trained_on: Set[str]
 ) -> tuple[ClassChanges, str | None]:
     retired = set(map(label_key, settings.retired_labels))
 
     def usable(*sets: str) -> list[Problem]:
-        """One row of each group and class, as twins are right or wrong together."""
+        """One row of each group and class, as near-duplicates are right or wrong together."""
         rows = [each for each in exam.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired]
         return list({(each.group or each.id, each.label): each for each in rows}.values())
 

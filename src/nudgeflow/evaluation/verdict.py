@@ -14,7 +14,7 @@ BY_HAND = "`nudgeflow promote VERSION --reason TEXT` promotes it without the gat
 
 
 class Changes(TypedDict):
-    """Since the champion."""
+    """What differs from the champion."""
 
     new_labels: list[str]
     corrected_rows: int
@@ -23,7 +23,7 @@ class Changes(TypedDict):
 
 
 class Decision(Difference):
-    overall_delta: float | None  # over this look and those before
+    overall_delta: float | None  # over this run's rows and those of earlier runs
     outcome: Outcome
     decision: Literal["promoted", "kept"]
     awaiting_approval: bool
@@ -33,7 +33,7 @@ class Decision(Difference):
     changes: Changes
 
 
-class Circumstances(NamedTuple):
+class Status(NamedTuple):
     """What the words depend on, besides the verdict."""
 
     rival: str  # as in "the champion (version 3)"
@@ -43,10 +43,10 @@ class Circumstances(NamedTuple):
     remark: str
 
 
-def word_verdict(
-    settings: GateSettings, verdict: Verdict, changes: Changes, circumstances: Circumstances, is_new: bool
+def describe_verdict(
+    settings: GateSettings, verdict: Verdict, changes: Changes, status: Status, is_new: bool
 ) -> Decision:
-    judgement, (rival, is_promoted, is_challenger, awaiting, remark) = verdict.judgement, circumstances
+    judgement, (rival, is_promoted, is_challenger, awaiting, remark) = verdict.judgement, status
     gain, wealth = judgement.gain, judgement.evidence.over_incumbent
     overall = gain["delta"] if is_new else wealth.total_gain / max(wealth.rows, 1)
     if is_new:

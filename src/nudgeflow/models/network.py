@@ -213,7 +213,7 @@ class Network(nn.Module):
         if found := [name for name in _BEYOND_THE_PROBE if getattr(self.config, name, None)]:
             return f"its attention depends on the sequence's length ({found[0]})"
         try:
-            self.config._attn_implementation = IMPLEMENTATION
+            self.config._attn_implementation = WINDOW_PROBE
             self.trunk(self.tensor(_PROBE[0])[None])
             self.config._attn_implementation = IMPLEMENTATION
             if self._matches(self._probe_tree(), expected):

@@ -78,7 +78,7 @@ class Context:
         return list(read_problems(self.inputs["prepare"].folder / evaluation_file(name)))
 
     def scored_set(self, name: str) -> list[Problem]:
-        """As `evaluation_set`, or one that `evaluate` made up from the history of the champion."""
+        """As `evaluation_set`, or one that `evaluate` derived from the champion's history."""
         if name in (*SPLITS, *self.settings.benchmarks):
             return self.evaluation_set(name)
         return list(read_problems(self.inputs["evaluate"].folder / f"{name}.jsonl"))

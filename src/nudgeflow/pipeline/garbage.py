@@ -1,4 +1,4 @@
-"""Finds the stage outputs that nothing needs any more."""
+"""Removes the stage outputs and registered weights that nothing needs any more."""
 
 import shutil
 import time
@@ -98,7 +98,7 @@ def _is_old(path: Path) -> bool:
     with suppress(FileNotFoundError):
         changed = max(each.lstat().st_mtime for each in (path, *path.rglob("*")))
         return time.time() - changed > RESUMABLE_SECONDS
-    return False  # it is changing under us
+    return False  # a running stage is changing it
 
 
 def _size(path: Path) -> int:

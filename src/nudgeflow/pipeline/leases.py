@@ -1,4 +1,4 @@
-"""What each run has laid claim to in the cache, so that `nudgeflow gc` leaves it alone."""
+"""A run's lease on outputs in the cache, which keeps `nudgeflow gc` from removing them."""
 
 import time
 import uuid

@@ -34,7 +34,7 @@ def trained_models(context: Context) -> list[SavedModel]:
 
 @contextmanager
 def stage_evaluator(context: Context) -> Iterator[Evaluator]:
-    """Its store is shared, so that `evaluate` finds the answers of `export`, and of earlier runs."""
+    """Answers are cached in the workspace, so `evaluate` reuses those of `export` and of earlier runs."""
     settings, read, libraries = context.settings, context.key_inputs["settings"], context.key_inputs["libraries"]
     identity = [
         read["model"],
@@ -50,16 +50,16 @@ def stage_evaluator(context: Context) -> Iterator[Evaluator]:
 
 
 def as_place(name: str) -> str:
-    """A folder's whole path, since commands work in the workspace's root. Any other name stays."""
+    """A folder's absolute path, since commands work in the workspace's root. Any other name stays."""
     return str(Path(name).resolve()) if Path(name).is_dir() and name != "base" and not VERSION.fullmatch(name) else name
 
 
 def model_settings(name: str, base: ModelSettings) -> ModelSettings:
-    """A folder or a hub `NAME[@REVISION]`. It gets the task's prompt, unless nudgeflow gave it one when it made it."""
+    """For a folder or a hub `NAME[@REVISION]`. It gets the task's prompt, unless nudgeflow exported it with one."""
     place, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
     if name == "base" or (not revision and Path(place).resolve() == Path(base.name).resolve()):
         return base
-    fingerprint(place, revision or None)  # it says what is wrong with a name
+    fingerprint(place, revision or None)  # raises if there is no such model
     own = ModelSettings(name=place, revision=revision or None, trust_remote_code=base.trust_remote_code)
     if codec := stored_codec(own):
         return as_action_policy(own, codec)

@@ -1,4 +1,4 @@
-"""Where a run's `--set` values become a pipeline, and how they cross Prefect, which stores and shows parameters."""
+"""Loads a run's pipeline with its `--set` values, and hides any secrets in those from Prefect, which stores them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ Override = str | SecretStr
 
 @contextmanager
 def resolve_run(overrides: Sequence[Override], folder: str = ".") -> Iterator[Pipeline]:
-    """The pipeline of the workspace that the folder is in. The webhook hears if this or the block fails."""
+    """The pipeline of the workspace that the folder is in. A failure here or in the block goes to the webhook."""
     params: dict[str, Any] = {}
     try:
         os.chdir(folder)

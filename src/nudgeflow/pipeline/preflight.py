@@ -56,7 +56,7 @@ def check_sources(keys: Keys) -> None:
 
 
 def check_fit(workspace: Workspace, settings: Settings, waiting: list[Stage]) -> None:
-    """Of the training that is still to do, where it runs on this machine."""
+    """Refuse training that has yet to run, and that cannot fit in this machine's memory."""
 
     def check() -> None:
         from nudgeflow.pipeline.sizing import refuse_what_cannot_fit
@@ -71,14 +71,14 @@ def check_fit(workspace: Workspace, settings: Settings, waiting: list[Stage]) ->
 
 
 def check_graders(workspace: Workspace, settings: Settings, finished: Finished) -> None:
-    """For a dry run, what `validate` would say of the graders. Of data not yet ingested it sees the first rows."""
+    """Check the graders in a dry run, as `validate` would. Before ingestion, it goes by the first rows."""
     graders = needed_graders(settings, ingested_kinds(finished) or _peek_at_kinds(workspace, settings))
     if settings.executor.kind == "process":
         check_sandbox(settings, graders)
 
 
 def _once(workspace: Workspace, checked: Any, check: Callable[[], None]) -> None:
-    """These checks import torch, which a run with nothing to do must not wait for."""
+    """Skips a check that has passed before. The checks import torch, which a cached run must not wait for."""
     if not (passed := workspace.state("checked") / digest_value(checked)).exists():
         check()
         passed.touch()

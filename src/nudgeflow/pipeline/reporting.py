@@ -1,30 +1,33 @@
-"""Gathers a new version's lineage and evidence from the stages' outputs and MLflow, and publishes its report."""
+"""Gathers what a new version's report shows from the stages' outputs and MLflow, and publishes it."""
 
-from collections.abc import Iterator, Mapping
-from importlib.metadata import version as installed_version
+from collections.abc import Iterator
 from typing import Any
 
 from mlflow import MlflowClient
 
-from nudgeflow.config.data import DataSettings
 from nudgeflow.data.profile import label_drift
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.scores import Result, describe_choice, results_file
 from nudgeflow.evaluation.sets import NEW_ROWS
+from nudgeflow.pipeline.baselines import CHAMPION
+from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.rivals import CHAMPION
-from nudgeflow.pipeline.store import Manifest
 from nudgeflow.pipeline.summary import gather_notes
 from nudgeflow.problem import Problem
-from nudgeflow.redaction import public
-from nudgeflow.report.evidence import Curve, Evidence, StageRecord, find_changes, find_disputed
 from nudgeflow.report.formats import REPORT
-from nudgeflow.report.page import plotted_metrics, render_report
+from nudgeflow.report.page import (
+    Curve,
+    Evidence,
+    StageRecord,
+    find_changes,
+    find_disputed,
+    plotted_metrics,
+    render_report,
+)
 from nudgeflow.system.files import read_json, read_json_lines
-from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage, reproduction, score_history
+from nudgeflow.tracking.lineage import ROLLOUTS, read_lineage, score_history
 from nudgeflow.tracking.registry import Version
-from nudgeflow.tracking.tracker import PARENT_TAG, PREFECT_TAG
-from nudgeflow.workspace.repository import Workspace
+from nudgeflow.tracking.tracker import PARENT_TAG
 
 VERSIONS_SHOWN = 26
 
@@ -69,7 +72,9 @@ def _answers(context: Context, set_name: str) -> tuple[dict[str, Problem], list[
     """The problems by id, then the results of the incumbent and of the final model."""
     problems = context.scored_set(set_name)
     evaluated, incumbent = context.inputs["evaluate"].folder, context.inputs["gate"].result["incumbent"]
-    if not results_file(evaluated, set_name, incumbent).exists():  # a challenger has won, and sits no validation
+    if not results_file(
+        evaluated, set_name, incumbent
+    ).exists():  # it is a challenger, which is not scored on validation
         incumbent = CHAMPION if results_file(evaluated, set_name, CHAMPION).exists() else "base"
     before, after = (read_json_lines(results_file(evaluated, set_name, model)) for model in (incumbent, "final"))
     return {problem.id: problem for problem in problems}, before, after
@@ -82,7 +87,7 @@ def _disputed(context: Context) -> list[tuple[Problem, Result]]:
 
 def _label_drift(context: Context) -> list[tuple[str, float, float]]:
     profile = read_json(context.inputs["validate"].folder / "profile.json")
-    champion = read_json(context.inputs["gate"].folder / "gate.json")["standing"]["champion"]
+    champion = read_json(context.inputs["gate"].folder / "gate.json")[REGISTRY_STATE]["champion"]
     if not champion or "labels" not in profile:
         return []
     return label_drift(context.registry.read(champion["run_id"], "profile.json") or {}, profile)
@@ -125,64 +130,3 @@ def _table_row(phase: str, rollout: dict[str, Any]) -> dict[str, Any]:
         "corrections": text("corrector", between=" … "),
         "replayed": text("replay"),
     }
-
-
-def trace(context: Context) -> dict[str, Any]:
-    """The context is that of the register stage, which has no manifest yet."""
-    workspace, settings, earlier, run = context.workspace, context.settings, context.earlier, context.run
-    finished = {name: each.manifest for name, each in earlier.items()}
-    manifests = finished.values()
-    models = {
-        name: fingerprint
-        for each in earlier.values()
-        for (name, _), fingerprint in zip(each.stage.models, each.manifest.key_inputs["models"], strict=True)
-    }
-    register = {"name": "register", "key": context.entry.key, "mlflow_run_id": run.id, "cached": False}
-    register |= {"mlflow_experiment_id": run.tracker.experiment_id, "image": run.tags.get("nudgeflow.image")}
-    datasets = finished["ingest"].result["datasets"]
-    start = finished["start"].result if "start" in finished else None
-    lineage = {
-        "base_model": {"name": settings.model.name, "fingerprint": models.pop(settings.model.name)},
-        "started_from": start if start and "version" in start else None,
-        "shipped": finished["export"].result["shipped"],
-        "precision": finished["export"].result["precision"],
-        "other_models": [{"name": name, "fingerprint": fingerprint} for name, fingerprint in models.items()],
-        "plugins": {path: sha for manifest in manifests for path, sha in manifest.plugin_files.items()},
-        "plugin_modules": {name: sha for manifest in manifests for name, sha in manifest.plugin_modules.items()},
-        "libraries": {manifest.stage: manifest.key_inputs["libraries"] for manifest in manifests},
-        "datasets": [_dataset(dataset, settings.data, finished["validate"]) for dataset in datasets],
-        **_git_state(workspace, run.tags),
-        "nudgeflow_version": installed_version("nudgeflow"),
-        "stages": [*(_stage(manifest, run.tags.get(PARENT_TAG)) for manifest in manifests), register],
-        "tracking_uri": workspace.tracking_uri,
-        "mlflow_run_id": run.tags.get(PARENT_TAG),
-        "prefect_flow_run_id": run.tags.get(PREFECT_TAG),
-        "prefect_flow_run_url": run.tags.get("prefect.flow_run_url"),
-        "params": context.params,
-        "settings": settings.model_dump(mode="json"),
-    }
-    lineage = public(lineage)
-    return lineage | {"reproduce": reproduction(lineage, finished["export"].result["weights_sha256"])}
-
-
-def _dataset(ingested: dict[str, Any], data: DataSettings, validated: Manifest) -> dict[str, Any]:
-    name = ingested["name"]
-    role = "train" if name in data.train_names else "sft" if name == data.sft else "benchmark"
-    # The dataset's own page, as the links in the index lead nowhere inside MLflow's viewer.
-    folder = f"data_docs/validations/{name.replace('.', '_')}/validate/"
-    page = next((file for file in validated.files if file.startswith(folder)), "data_docs/index.html")
-    return ingested | {"role": role, "validation_report": page}
-
-
-def _stage(manifest: Manifest, parent_run_id: str | None) -> dict[str, Any]:
-    stored = manifest.model_dump(include={"key", "mlflow_run_id", "mlflow_experiment_id", "image"})
-    return {"name": manifest.stage, **stored, "cached": manifest.parent_run_id != parent_run_id}
-
-
-def _git_state(workspace: Workspace, tags: Mapping[str, str]) -> dict[str, Any]:
-    """Under a flow, as it was when the flow started: this stage may run where there is no repository."""
-    if PARENT_TAG in tags:
-        commit, dirty = tags.get("mlflow.source.git.commit"), tags.get("nudgeflow.git_dirty") == "true"
-    else:
-        commit, dirty = workspace.git("rev-parse", "HEAD"), bool(workspace.git("status", "--porcelain"))
-    return {"git_commit": commit, "git_dirty": dirty}

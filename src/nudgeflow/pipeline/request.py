@@ -15,7 +15,7 @@ SECRETS_VARIABLE = "NUDGEFLOW_SECRET_SETTINGS"
 
 
 class ChampionMovedError(FatalError):
-    """The champion is no longer the one that the gate judged against, so evaluation must be repeated."""
+    """The champion is no longer the one that the gate compared with, so evaluation must be repeated."""
 
 
 LASTING_ERRORS = {error.__name__: error for error in (InputError, ChampionMovedError, FatalError)}
@@ -43,7 +43,7 @@ class Reply(BaseModel):
     """The key of the output, or the cause of a failure. A stage that is killed leaves no reply."""
 
     key: str = ""
-    error: str = ""  # one of LASTING_ERRORS, if a retry cannot mend it
+    error: str = ""  # one of LASTING_ERRORS, if a retry cannot help
     message: str = ""
 
     @classmethod

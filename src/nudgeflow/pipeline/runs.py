@@ -38,7 +38,7 @@ from nudgeflow.tracking.tracker import (
 )
 
 NAME_TAG = "mlflow.runName"
-CLOSING_SECONDS = 120  # no work is left to hold up
+CLOSING_SECONDS = 120  # the wait for MLflow at the end of a run, when it delays no stage
 
 
 class StageRun:
@@ -56,7 +56,7 @@ class StageRun:
         settings: Mapping[str, Any],
         is_deferred: bool = False,
     ) -> None:
-        """A deferred run is kept in the manifest, as if MLflow had been away."""
+        """A deferred run is not sent. It is kept in the manifest, like one that ends during an outage."""
         self._is_deferred = is_deferred
         self._workspace, self._experiment, self._output = entry.workspace, experiment, entry.output
         self._journal = entry.work / "metrics.jsonl"
@@ -123,7 +123,7 @@ class StageRun:
 
     def _continue(self, marker: Path) -> None:
         if marker.exists():
-            self.record.tags[NOTE_TAG] = ""  # why the attempt before failed
+            self.record.tags[NOTE_TAG] = ""  # clears the error of the attempt before
         else:
             write_text(marker, new_token())
         self.record.token = marker.read_text()
@@ -139,7 +139,7 @@ class StageRun:
 
 
 def deliver_late(tracker: Tracker, manifest: Manifest, adopter: Mapping[str, str] | None = None) -> None:
-    """Send what MLflow missed of a finished stage, and note the run in its manifest.
+    """Send what MLflow missed of a finished stage, and record the run's id in its manifest.
 
     A run that has no parent gets the tags of `adopter`.
     """
@@ -192,7 +192,7 @@ class PipelineRun:
         return manifest.parent_token == self._record.token
 
     def include(self, manifest: Manifest) -> None:
-        """Take in a finished stage: send what MLflow missed of it, and link to it if another run made it."""
+        """Add a finished stage: send what MLflow missed of it, and link to it if another run made it."""
         self._included.append((manifest, now()))
         self.sender.prompt()
 
@@ -263,7 +263,7 @@ def pipeline_run(
     path = _unsent(pipeline) / f"{record.token}.json"
     run = PipelineRun(pipeline, record)
     with closing(run.sender), pipeline.workspace.lock(path.stem):
-        write_text(path, record.model_copy(update={"status": "KILLED"}).model_dump_json())  # unless we get to say
+        write_text(path, record.model_copy(update={"status": "KILLED"}).model_dump_json())  # until it ends
         run.sender.catch_up()
         failure = None
         try:
@@ -280,7 +280,7 @@ def pipeline_run(
 
 
 def _headline(finished: Mapping[str, Manifest]) -> dict[str, float]:
-    """The new model's on holdout. MLflow's page lists metrics in the order that they were logged."""
+    """The new model's score on holdout. It is logged first, so that MLflow's page lists it first."""
     if "evaluate" not in finished:
         return {}
     final = finished["evaluate"].result["holdout"]["models"]["final"]

@@ -45,7 +45,7 @@ class StageSize(TypedDict):
 
 
 def machine_for(settings: Settings, gpu_gb: float | None = None, host_gb: float | None = None) -> Machine:
-    """This one, or one with GPUs of the given size and vLLM."""
+    """This machine, or one with GPUs of the given size and vLLM."""
     compute = settings.compute
     if gpu_gb:
         host = host_gb * GB if host_gb else HOST_PER_GPU * GPUS_PER_HOST * gpu_gb * GB
@@ -64,7 +64,7 @@ def size_stages(settings: Settings, machine: Machine) -> list[StageSize]:
 
 
 def refuse_what_cannot_fit(settings: Settings, stages: list[Stage]) -> None:
-    """Only where the weights and the optimiser's state alone are too large, as all else is an estimate."""
+    """Refuses only if the weights and the optimiser's state alone are too large, as all else is an estimate."""
     machine = machine_for(settings)
     for stage in stages:
         least = need_of(stage, settings, machine).least * (1 if machine.gpu else settings.compute.processes)
@@ -127,7 +127,7 @@ def _rl_work(phase: Phase, settings: Settings) -> Work:
 
 
 def _local_judge(phase: Phase, model: ModelSettings) -> ModelSettings | None:
-    """Or the mentor: a second model that samples."""
+    """The judge or mentor, if it is a second model that samples on the same machine."""
     judge: Any = phase.judge
     if phase.explore.kind == "mentor" or (
         judge and judge.kind in ("llm", "teacher") and not getattr(judge, "url", None)

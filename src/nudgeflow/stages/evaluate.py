@@ -14,9 +14,9 @@ from nudgeflow.evaluation.evaluator import SavedModel, SetScoring
 from nudgeflow.evaluation.intervals import format_difference
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
 from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS, commonest_answer
+from nudgeflow.pipeline.baselines import EXAM, Baselines
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
-from nudgeflow.pipeline.rivals import EXAM, Rivals
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.system.files import write_json, write_json_lines
@@ -31,13 +31,13 @@ def run(context: Context) -> dict[str, Any]:
     with ExitStack() as stack:
         evaluator = stack.enter_context(stage_evaluator(context))
         sets = {name: context.evaluation_set(name) for name in (*SPLITS, *context.settings.benchmarks)}
-        rivals = Rivals(context, evaluator, sets, stack)
-        scorings = {name: SetScoring(evaluator, name, rows) for name, rows in (sets | rivals.sets).items()}
-        models = [*_own_models(context), *rivals.saved_models]
+        baselines = Baselines(context, evaluator, sets, stack)
+        scorings = {name: SetScoring(evaluator, name, rows) for name, rows in (sets | baselines.sets).items()}
+        models = [*_own_models(context), *baselines.saved_models]
 
         def takes_part(model: SavedModel, set_name: str) -> bool:
-            if set_name in rivals.sets or model.name in rivals.challengers:
-                return rivals.needs(model.name, set_name)
+            if set_name in baselines.sets or model.name in baselines.challengers:
+                return baselines.needs(model.name, set_name)
             return set_name == "validation" or settings.phases == "all" or not model.name.startswith("rl:")
 
         for model, set_name in product(models, scorings):
@@ -45,8 +45,10 @@ def run(context: Context) -> dict[str, Any]:
                 scorings[set_name].answer(model, sampled=bool(settings.sampling) and set_name in sets)
         commonest = commonest_answer([*context.problems("train"), *context.problems("sft")])
         for set_name, scoring in scorings.items():
-            sitting = [each for each in models if takes_part(each, set_name)]
-            results = _score_set(scoring, sitting, rivals.incumbent, bool(settings.sampling) and set_name in sets)
+            scored_models = [each for each in models if takes_part(each, set_name)]
+            results = _score_set(
+                scoring, scored_models, baselines.incumbent, bool(settings.sampling) and set_name in sets
+            )
             constant = scoring.score_constant(commonest) if commonest and set_name in (HOLDOUT, NEW_ROWS) else []
             for name, rows in (results | {COMMONEST: constant}).items():
                 if rows:
@@ -63,9 +65,9 @@ def run(context: Context) -> dict[str, Any]:
             slices[set_name] = {} if context.settings.gym else compare_slices(results)
             if set_name == HOLDOUT:
                 context.notes += _holdout_notes(context, summary[set_name], scoring.problems)
-        for name in rivals.sets:
+        for name in baselines.sets:
             write_json_lines(context.output / f"{name}.jsonl", map(asdict, scorings[name].problems))
-        write_json(context.output / EXAM, rivals.record({name: each.problems for name, each in scorings.items()}))
+        write_json(context.output / EXAM, baselines.record({name: each.problems for name, each in scorings.items()}))
     for column in settings.slice_by or ():
         if not any(column_name(column) in columns for columns in slices.values()):
             context.notes.append(f"evaluation.slice_by names {column!r}, but no set has such a column of short values.")

@@ -9,9 +9,10 @@ from nudgeflow.evaluation.forgetting import labels_missing
 from nudgeflow.evaluation.scores import read_results
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS
 from nudgeflow.evaluation.succession import Entrant, Exam, Ledger, Round, Verdict, hold_round
-from nudgeflow.evaluation.verdict import Changes, Circumstances, Decision, no_verdict, word_verdict
+from nudgeflow.evaluation.verdict import Changes, Decision, Status, describe_verdict, no_verdict
+from nudgeflow.pipeline.baselines import CHAMPION, EXAM
+from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.rivals import CHAMPION, EXAM
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.tracking.registry_state import LEDGER
@@ -22,7 +23,7 @@ ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, a
 
 def run(context: Context) -> dict[str, Any]:
     settings, record = context.settings.gate, read_json(context.inputs["evaluate"].folder / EXAM)
-    registry_state, models, exam = record["standing"], record["models"], _exam(context)
+    registry_state, models, exam = record[REGISTRY_STATE], record["models"], _exam(context)
     rivals = {name: _rival(name, model) for name, model in models.items() if name != "final"}
     champion, candidate = rivals.pop(CHAMPION, Entrant("base", "")), _candidate(context, record)
     ledger = Ledger.model_validate(record["ledger"])
@@ -32,9 +33,13 @@ def run(context: Context) -> dict[str, Any]:
     else:
         may_promote = not (settings.require_approval or registry_state["on_hold"])
         held = hold_round(settings, exam, ledger, champion, list(rivals.values()), candidate, may_promote)
-        ledger, against, decision = held.ledger, held.candidate.against, _word(context, record, held, held.candidate)
+        ledger, against, decision = (
+            held.ledger,
+            held.candidate.against,
+            _describe(context, record, held, held.candidate),
+        )
         challengers = [
-            {"version": models[each.entrant.name]["version"], **_word(context, record, held, each)}
+            {"version": models[each.entrant.name]["version"], **_describe(context, record, held, each)}
             for each in held.challengers
         ]
     seen = candidate.trained_on | against.trained_on
@@ -58,7 +63,8 @@ def run(context: Context) -> dict[str, Any]:
     }
     has_obstacle = {"has_obstacle": bool(record["obstacle"])}
     write_json(
-        context.output / "gate.json", {**result, **has_obstacle, "standing": registry_state, "key": context.entry.key}
+        context.output / "gate.json",
+        {**result, **has_obstacle, REGISTRY_STATE: registry_state, "key": context.entry.key},
     )
     context.run.attach(context.output / "gate.json")
     return result
@@ -78,7 +84,7 @@ def _rival(name: str, model: Mapping[str, Any]) -> Entrant:
 
 
 def _candidate(context: Context, record: Mapping[str, Any]) -> Entrant:
-    export, rolled_back, veto = context.inputs["export"], record["standing"]["rolled_back"], None
+    export, rolled_back, veto = context.inputs["export"], record[REGISTRY_STATE]["rolled_back"], None
     if export.result["weights_sha256"] in rolled_back:
         veto = "these same weights were rolled back"
     elif context.trained("start") and (start := context.inputs["start"].result)["weights_sha256"] in rolled_back:
@@ -88,20 +94,20 @@ def _candidate(context: Context, record: Mapping[str, Any]) -> Entrant:
     return Entrant("final", export.manifest.digest(), set(record["models"]["final"]["seen"]), task.labels, veto=veto)
 
 
-def _word(context: Context, record: Mapping[str, Any], held: Round, verdict: Verdict) -> Decision:
+def _describe(context: Context, record: Mapping[str, Any], held: Round, verdict: Verdict) -> Decision:
     settings, entrant, is_new = context.settings.gate, verdict.entrant, verdict is held.candidate
     number = record["models"].get(verdict.against.name, {}).get("version")
-    needs_person = settings.require_approval or record["standing"]["on_hold"]
+    needs_person = settings.require_approval or record[REGISTRY_STATE]["on_hold"]
     passes = verdict.judgement.outcome == "better"
-    circumstances = Circumstances(
+    status = Status(
         rival=f"the champion (version {number})" if number else "the base model",
         is_promoted=passes and not needs_person and (is_new or entrant == held.winner),
         is_challenger=held.ledger.challenge is not None and held.ledger.challenge.model == entrant.digest,
         is_awaiting=passes and needs_person,
-        remark=ON_HOLD if passes and record["standing"]["on_hold"] else "",
+        remark=ON_HOLD if passes and record[REGISTRY_STATE]["on_hold"] else "",
     )
     changes = _changes(record if is_new else {}, entrant, verdict.against, *verdict.classes)
-    return word_verdict(settings, verdict, changes, circumstances, is_new)
+    return describe_verdict(settings, verdict, changes, status, is_new)
 
 
 def _changes(
@@ -116,12 +122,12 @@ def _changes(
 
 
 def _own_rows(context: Context, exam: Exam, decision: Decision, golds: dict[str, str]) -> VersionRows:
-    """With those of its ancestors, whose weights it has."""
+    """The new model's rows, with those of the versions that it continues."""
     trained_on = known_ids([*context.problems("train"), *context.problems("sft")])
     if start := context.trained("start"):
         trained_on.update(read_json(start / TRAINED_ON))
         golds = (read_json(start / ROWS)["golds"] or {}) | golds
-    # A person who promotes a model that has forgotten the earlier rows gives them up.
+    # If a person promotes a model that has forgotten the earlier rows, later models are not tested on them.
     kept = (HOLDOUT,) if decision["outcome"] == "worse" else (HOLDOUT, EARLIER_ROWS)
     judged: list[Problem] = [] if context.settings.gym else exam.rows(*kept)
     return VersionRows(trained_on, golds, judged)

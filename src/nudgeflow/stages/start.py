@@ -1,6 +1,6 @@
 """Fetches the registered version that training continues, and finds the rows that are new to it.
 
-The champion is not part of this stage's key. So its cached output is what holds a run to its starting point,
+The champion is not part of this stage's key. So its cached output keeps a run's starting point the same
 through retries, a resumed run and the run's own promotion.
 """
 
@@ -38,7 +38,7 @@ def run(context: Context) -> dict[str, Any]:
     folder = context.output / "model"
     with registry.weights(version.number) as weights:
         shutil.move(weights, folder)
-    for name in (MANIFEST, TASK_FILE):  # its export's
+    for name in (MANIFEST, TASK_FILE):  # they describe that version's export
         (folder / name).unlink(missing_ok=True)
     if not context.settings.gym:
         Chat(model).save(folder)  # with the chat template that the settings now ask for

@@ -8,7 +8,7 @@ from nudgeflow.config.settings import Settings
 from nudgeflow.redaction import public
 from nudgeflow.report.markdown import escape
 from nudgeflow.system.files import read_json
-from nudgeflow.tracking.promotion import crown, lift_hold
+from nudgeflow.tracking.promotion import lift_hold, set_champion
 from nudgeflow.tracking.registry import LINEAGE, Registry, Version, folder_digest
 from nudgeflow.tracking.registry_state import read_registry_state
 from nudgeflow.tracking.tracker import NOTE_TAG, Tracker
@@ -27,7 +27,9 @@ def import_champion(
             each for each in same if each.facts.get("shipped") == "import" and each.facts["decision"] == "kept"
         ]
         version = champion if champion in same else next(iter(unfinished), None)
-        version = crown(registry, version or _add_version(registry, tracker, settings, folder, origin, weights_sha256))
+        version = set_champion(
+            registry, version or _add_version(registry, tracker, settings, folder, origin, weights_sha256)
+        )
         lift_hold(registry)
     if version.facts.get("shipped") == "import":
         tracker.client.update_run(version.run_id, "FINISHED", f"v{version.number} imported")
@@ -40,7 +42,7 @@ def _add_version(
     reason, client = f"Imported from {origin['name']}. No gate judged it.", tracker.client
     precision = read_json(folder / "config.json")["dtype"]
     run_id = client.create_run(tracker.experiment_id, tags={NOTE_TAG: escape(reason)}, run_name="import").info.run_id
-    client.set_terminated(run_id, "KILLED")  # unless we get to say otherwise
+    client.set_terminated(run_id, "KILLED")  # until the import has finished
     # What it was trained on is unknown, so no row is withheld from the gate and no drift is measured.
     files: dict[str, Any] = {
         LINEAGE: _lineage(registry, settings, origin, run_id, precision),

@@ -21,7 +21,7 @@ DATASET_TAG = "dataset."
 
 
 def reproduction(lineage: dict[str, Any], weights_sha256: str) -> str:
-    """It stops at the export, so nothing is registered or promoted."""
+    """Shell commands that make the weights again. They stop at the export, so nothing is registered or promoted."""
     # A `start` that found no champion is no stage of the pinned settings.
     stages = [stage["name"] for stage in lineage["stages"] if stage["name"] != "start" or lineage["started_from"]]
     lines = [

@@ -1,4 +1,4 @@
-"""Tells a webhook how a run ended. A webhook that is away never fails the run."""
+"""Tells a webhook how a run ended. An unreachable webhook never fails the run."""
 
 import os
 import sys
@@ -53,7 +53,7 @@ def report_failure(params: Mapping[str, Any], cause: str) -> None:
 
 
 def report_error(params: Mapping[str, Any], error: Exception) -> None:
-    """Once, however many nested flows the error ends."""
+    """Reports it once, however many nested flows the error passes through."""
     if not vars(error).get("notified"):
         vars(error)["notified"] = True
         report_failure(params, str(error) or type(error).__name__)

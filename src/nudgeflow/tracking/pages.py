@@ -53,7 +53,7 @@ def describe(lineage: dict[str, Any], reason: str) -> str:
 
 
 def with_reason(page: str, reason: str) -> str:
-    """In place of the page's first paragraph."""
+    """The page, with the reason in place of its first paragraph."""
     rest = page.partition("\n\n")[2]
     words, room = escape(reason), MAX_LENGTH - len(rest) - 4
     return f"{words if len(words) <= room else words[:room].rpartition(' ')[0] + ' …'}\n\n{rest}"

@@ -1,4 +1,4 @@
-"""Moves the champion's alias, for the gate or for a person, and removes the weights that `retention` lets go of."""
+"""Moves the champion's alias, for the gate or for a person, and removes the weights that `retention` has expired."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -15,33 +15,33 @@ from nudgeflow.tracking.registry_state import read_registry_state
 WEIGHTS_FOLDER = "artifacts"  # within a logged model
 
 
-def crown(registry: Registry, version: Version) -> Version:
-    """The caller holds the registry's lock. If this is cut short, it can be repeated."""
+def set_champion(registry: Registry, version: Version) -> Version:
+    """The caller holds the registry's lock. If this is interrupted, it can be repeated."""
     champion = registry.champion()
     if champion is None or champion.number != version.number:
         with registry.weights(version.number):  # which checks their hash
-            registry.note(version, replaced=str(champion.number) if champion else "base")
+            registry.set_facts(version, replaced=str(champion.number) if champion else "base")
             registry.set_alias(ALIAS, version.number)
     if registry.aliases().get(CHALLENGER) == version.number:
         registry.set_alias(CHALLENGER, None)
-    return registry.note(version, decision="promoted", rolled_back="")
+    return registry.set_facts(version, decision="promoted", rolled_back="")
 
 
-def restate(registry: Registry, version: Version, reason: str, **facts: str) -> Version:
+def set_reason(registry: Registry, version: Version, reason: str, **facts: str) -> Version:
     """Give a version a new reason, on its page too."""
     page = registry.client.get_model_version(registry.name, str(version.number)).description or ""
     registry.client.update_model_version(registry.name, str(version.number), with_reason(page, reason))
-    return registry.note(version, reason=reason, **facts)
+    return registry.set_facts(version, reason=reason, **facts)
 
 
 def promote(registry: Registry, reference: str, person: str, reason: str) -> Version:
-    """Whatever the gate said."""
+    """Make a version the champion, whatever the gate said."""
     with registry.lock():
-        version = _sign(registry, registry.own_version(reference), person)
+        version = _record_reviewer(registry, registry.own_version(reference), person)
         said = version.facts.get("gate_reason") or version.facts["reason"]
-        version = _crown_by_hand(registry, version)
+        version = _promote_by_hand(registry, version)
         told = f"Promoted by {person} ({reason}). Before that: {said}"
-        return restate(registry, version, told, gate_reason=said, approval="promoted")
+        return set_reason(registry, version, told, gate_reason=said, approval="promoted")
 
 
 def approve(registry: Registry, reference: str | None, person: str) -> Version:
@@ -57,8 +57,8 @@ def approve(registry: Registry, reference: str | None, person: str) -> Version:
                 "`nudgeflow run`, with the data and settings that made it, now compares its weights with the present "
                 "champion. `nudgeflow promote` needs no verdict."
             )
-        version = _crown_by_hand(registry, _sign(registry, version, person))
-        return _close(registry, version, "approved", f"Promoted with the approval of {person}")
+        version = _promote_by_hand(registry, _record_reviewer(registry, version, person))
+        return _close_review(registry, version, "approved", f"Promoted with the approval of {person}")
 
 
 def decline(registry: Registry, reference: str | None, person: str, reason: str) -> Version:
@@ -66,7 +66,9 @@ def decline(registry: Registry, reference: str | None, person: str, reason: str)
         version = _waiting_version(registry, reference)
         if registry.aliases().get(ALIAS) == version.number:
             raise InputError(f"Version {version.number} is the champion. `nudgeflow rollback` withdraws it.")
-        return _close(registry, _sign(registry, version, person), "declined", f"Declined by {person} ({reason})")
+        return _close_review(
+            registry, _record_reviewer(registry, version, person), "declined", f"Declined by {person} ({reason})"
+        )
 
 
 def roll_back(registry: Registry) -> tuple[int, int]:
@@ -74,14 +76,14 @@ def roll_back(registry: Registry) -> tuple[int, int]:
     with registry.lock():
         if (champion := registry.champion()) is None:
             raise InputError(f"{registry.name} has no champion to roll back. `nudgeflow run` may promote one.")
-        restored = restorable(registry, champion)
+        restored = previous_champion(registry, champion)
         if restored is None:
             raise InputError(
                 f"Version {champion.number} is the first champion, so there is none to restore. "
                 "`nudgeflow promote VERSION --reason TEXT` puts any other version in its place."
             )
         with registry.weights(restored.number):
-            registry.note(champion, rolled_back="true", holds=str(restored.number))
+            registry.set_facts(champion, rolled_back="true", holds=str(restored.number))
             registry.set_alias(ALIAS, restored.number)
         challenger = registry.aliases().get(CHALLENGER)
         if challenger not in [each["version"] for each in read_registry_state(registry)["challengers"]]:
@@ -89,7 +91,7 @@ def roll_back(registry: Registry) -> tuple[int, int]:
     return champion.number, restored.number
 
 
-def restorable(registry: Registry, champion: Version) -> Version | None:
+def previous_champion(registry: Registry, champion: Version) -> Version | None:
     """The last champion before this one that has not been rolled back itself."""
     version, met = champion, {str(champion.number)}
     while version.predecessor.isdigit() and version.predecessor not in met:
@@ -103,7 +105,7 @@ def lift_hold(registry: Registry) -> None:
     """A person has chosen the champion, so the gate may promote again."""
     for version in registry.versions():
         if version.is_rolled_back and version.facts.get("holds") != "":
-            registry.note(version, holds="")
+            registry.set_facts(version, holds="")
 
 
 def unpin(registry: Registry, version: Version) -> None:
@@ -112,8 +114,8 @@ def unpin(registry: Registry, version: Version) -> None:
         (registry.workspace.state("pins") / Path(pin).name).unlink(missing_ok=True)
 
 
-def _crown_by_hand(registry: Registry, version: Version) -> Version:
-    version = crown(registry, version)
+def _promote_by_hand(registry: Registry, version: Version) -> Version:
+    version = set_champion(registry, version)
     lift_hold(registry)
     return version
 
@@ -129,7 +131,7 @@ def _waiting_version(registry: Registry, reference: str | None) -> Version:
         raise InputError(
             f"No version of {registry.name} is awaiting approval. Runs wait if gate.require_approval is set."
         )
-    # Never just the newest: a night may have added one since the person looked.
+    # Do not default to the newest, as a scheduled run may have added it since the person looked.
     choices = [version for version in waiting if _verdict_holds(version, champion)] or waiting
     if len(choices) > 1:
         lines = [f"  {each.number}. {each.facts['reason']}" for each in choices]
@@ -142,14 +144,14 @@ def _verdict_holds(version: Version, champion: Version | None) -> bool:
     return (str(champion.number) if champion else "base") in (version.facts["judged_against"], str(version.number))
 
 
-def _sign(registry: Registry, version: Version, person: str) -> Version:
-    """Before the alias moves, so that it never moves in nobody's name."""
-    return registry.note(version, reviewed_by=person, reviewed_at=datetime.now(UTC).isoformat(timespec="seconds"))
+def _record_reviewer(registry: Registry, version: Version, person: str) -> Version:
+    """Call this before the alias moves, so that every move has a reviewer on record."""
+    return registry.set_facts(version, reviewed_by=person, reviewed_at=datetime.now(UTC).isoformat(timespec="seconds"))
 
 
-def _close(registry: Registry, version: Version, approval: str, outcome: str) -> Version:
-    """Last, so that a command cut short can be repeated."""
-    return restate(registry, version, version.facts["reason"].replace(AWAITING, outcome, 1), approval=approval)
+def _close_review(registry: Registry, version: Version, approval: str, outcome: str) -> Version:
+    """Call this last, so that an interrupted command can be repeated."""
+    return set_reason(registry, version, version.facts["reason"].replace(AWAITING, outcome, 1), approval=approval)
 
 
 def expired_versions(registry: Registry, keep: int) -> list[Version]:
@@ -161,7 +163,7 @@ def expired_versions(registry: Registry, keep: int) -> list[Version]:
 
 def _protected(registry: Registry, versions: Sequence[Version]) -> set[int]:
     numbers, champion = set(registry.aliases().values()), registry.champion()
-    if champion and (predecessor := restorable(registry, champion)):
+    if champion and (predecessor := previous_champion(registry, champion)):
         numbers.add(predecessor.number)
     # Once another version has the alias, one that waits can no longer be approved.
     rival = str(champion.number) if champion else "base"
@@ -178,7 +180,8 @@ def stored_bytes(registry: Registry, version: Version) -> int:
 
 def remove_weights(registry: Registry, version: Version) -> None:
     """The version stays, with its scores, lineage and report."""
-    registry.note(version, weights="removing")  # first, so that nobody is given half a model
+    registry.set_facts(version, weights="removing")  # first, so that nobody is given half a model
     location = registry.client.get_model_version_download_uri(version.name, str(version.number))
+    # MLflow's client can delete only a whole logged model, which would take the version's metrics with it.
     get_artifact_repository(location).delete_artifacts(WEIGHTS_FOLDER)
-    registry.note(version, weights="removed")
+    registry.set_facts(version, weights="removed")

@@ -28,7 +28,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    token: str = Field(default_factory=new_token)  # finds the run again: only MLflow can choose its id
+    token: str = Field(default_factory=new_token)  # a tag to find the run by, as MLflow chooses its id
     name: str
     tags: dict[str, str]
     params: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """The MLflow Model Registry: versions, what is known of each, and the aliases."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,20 +20,25 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from nudgeflow.config.actions import CODEC_FILE
-from nudgeflow.config.task_record import TASK_FILE, TaskRecord
+from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.task_record import IMPORTED_ROOM, TASK_FILE, TaskRecord, asking_roles
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json
-from nudgeflow.tracking.earlier_versions import FACT_TAGS, recover_task
 from nudgeflow.workspace.repository import Workspace
 
 ALIAS, CHALLENGER = "champion", "challenger"
 LINEAGE = "lineage.json"
 FACT = "nudgeflow.model."  # what the tags of a version's run begin with
+# Formats 1 and 2 kept these facts as tags of the version itself.
+FACT_TAGS = re.compile(
+    r"decision|reason|judged_against|gate_key|weights_sha256|shipped|precision|model_digest|started_from|settled"
+    r"|rolled_back|approval|pin|reviewed_by|reviewed_at|weights|dataset\..+"
+)
 
 
 @dataclass(frozen=True)
 class Version:
-    """Its `facts` are tags of its run, as the registry's pages show every tag of the version itself."""
+    """A registered version. Its `facts` are stored as tags of its run, to keep the registry's pages uncluttered."""
 
     name: str
     number: int
@@ -131,8 +137,8 @@ class Registry:
         elif alias in self.aliases():
             self.client.delete_registered_model_alias(self.name, alias)
 
-    def note(self, version: Version, **facts: str) -> Version:
-        """Record the facts, all or none, and bring the version's own tags into step."""
+    def set_facts(self, version: Version, **facts: str) -> Version:
+        """Record the facts atomically, and update the version's own tags to match."""
         stored = self.client.get_model_version(self.name, str(version.number))
         version = replace(version, facts={**self._version(stored, {}).facts, **facts})
         self._write_facts(version.run_id, version.facts)
@@ -200,7 +206,7 @@ class Registry:
                     f"scored. Restore MLflow's artifacts from a backup, choose another version, or {remedy}"
                 )
             if not (folder / TASK_FILE).exists():
-                recover_task(folder, partial(self.read, version.run_id)).write(folder)
+                _recover_task(folder, partial(self.read, version.run_id)).write(folder)
             yield folder
 
     def _write_facts(self, run_id: str, facts: Mapping[str, str]) -> None:
@@ -232,8 +238,25 @@ class Registry:
 
 
 def folder_digest(folder: Path) -> str:
-    """As a stage's manifest gives it, so without that manifest."""
+    """The same as `Manifest.digest`, which leaves out the manifest itself."""
     return digest_value({name: sha for name, sha in digest_files(folder).items() if name != "manifest.json"})
+
+
+def _recover_task(folder: Path, read: Callable[[str], Any]) -> TaskRecord:
+    """Formats 1 and 2 have no task record, so it is worked out from other files. `read` gives those of the run."""
+    lineage, profile = read(LINEAGE), read("profile.json") or {}
+    settings = lineage["settings"]
+    sources, limit = settings["data"]["sources"], settings["evaluation"]["max_new_tokens"]
+    trained_on = [each["name"] for each in lineage["datasets"] if each["role"] == "train"]
+    environment = settings.get("environment") or {}
+    return TaskRecord(
+        max_new_tokens=max(limit, IMPORTED_ROOM) if lineage.get("imported") else limit,
+        # The lineage has it too, but with anything masked that looks like a secret.
+        prompt_template=read_json(folder / "tokenizer_config.json").get("prompt_template"),
+        roles={name: asking_roles(sources.get(name, {}).get("columns", {})) for name in trained_on},
+        environment=ToolsEnvironment(**environment) if environment.get("kind") == "tools" else None,
+        labels=profile.get("labels", {}),
+    )
 
 
 def _pages(search: Callable[..., Any]) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""All that the gate knows of the registry. Its decision holds only while this does."""
+"""All that the gate knows of the registry. Its decision is valid only while this stays the same."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -25,7 +25,7 @@ class RegistryState(TypedDict):
 
 
 def read_registry_state(registry: Registry, without: int | None = None) -> RegistryState:
-    """`without` is a version to overlook, for the run that has just registered it."""
+    """`without` is a version to ignore, for the run that has just registered it."""
     versions, aliases = [each for each in registry.versions() if each.number != without], registry.aliases()
     champion = registry.champion()
     if champion and not champion.is_ours:

@@ -32,12 +32,12 @@ PREFECT_TAG = "prefect.flow_run_id"
 NOTE_TAG = "mlflow.note.content"
 TOKEN_TAG = "nudgeflow.token"
 PARENT_TOKEN_TAG = "nudgeflow.parent_token"  # known even while the parent has no id yet
-TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}  # it opens on runs, not on traces
+TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}  # so the UI opens on runs, not traces
 PROBE_SECONDS = 3
 SQLITE = "sqlite:///"
 
 ROUND_SECONDS = 10
-PATIENCE_SECONDS = 15  # with a server that stops answering in the middle of a round
+PATIENCE_SECONDS = 15  # the wait for a server that stops answering in the middle of a round
 
 
 def dataset_input(dataset: Mapping[str, Any]) -> DatasetInput:
@@ -72,7 +72,7 @@ def _profile(details: Mapping[str, Any]) -> str:
 
 
 class Tracker:
-    """The experiment of one registered model. Every call waits for MLflow, through minutes of its own retries."""
+    """The experiment of one registered model. In an outage, each call blocks for minutes while MLflow retries."""
 
     def __init__(self, workspace: Workspace, name: str) -> None:
         self.workspace = workspace

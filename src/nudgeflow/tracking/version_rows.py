@@ -1,4 +1,4 @@
-"""The rows that a version has met, stored with it so that later runs need nothing but the registry."""
+"""The rows that a version was trained and judged on, stored with it so that later runs need only the registry."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +8,6 @@ from pathlib import Path
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.rewards.labels import label_key
 from nudgeflow.system.files import digest_value, write_json
-from nudgeflow.tracking.earlier_versions import prepared_folder
 from nudgeflow.tracking.registry import LINEAGE, Registry
 
 TRAINED_ON, ROWS = "trained_on.json", "rows.json"
@@ -27,7 +26,7 @@ class VersionRows:
         trained_on = set(registry.read(run_id, TRAINED_ON))
         if stored := registry.read_if_stored(run_id, ROWS):
             return cls(trained_on, stored["golds"], [Problem(**row) for row in stored["judged"]])
-        if folder := prepared_folder(registry.workspace, registry.read(run_id, LINEAGE)):
+        if folder := _prepared_folder(registry, run_id):
             return cls(trained_on, gold_hashes(prepared_rows(folder)), list(read_problems(folder / "holdout.jsonl")))
         return cls(trained_on, None, [])
 
@@ -42,6 +41,14 @@ class VersionRows:
     def changed(self, golds: Mapping[str, str]) -> set[str]:
         """The ids that have another gold or another solution now."""
         return {row for row, gold in (self.golds or {}).items() if golds.get(row, gold) != gold}
+
+
+def _prepared_folder(registry: Registry, run_id: str) -> Path | None:
+    """Formats 1 and 2 have no record of their rows, but the workspace may still have the splits they were made from."""
+    keys = [stage["key"] for stage in registry.read(run_id, LINEAGE)["stages"] if stage["name"] == "prepare"]
+    return next(
+        (folder for key in keys if (folder := registry.workspace.state("stages") / "prepare" / key).is_dir()), None
+    )
 
 
 def prepared_rows(folder: Path) -> list[Problem]:

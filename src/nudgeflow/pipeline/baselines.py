@@ -1,4 +1,4 @@
-"""The registered versions that a new model is scored beside, and the rows that their history adds to the exam."""
+"""The registered versions that a new model is scored beside, and the evaluation sets that their history adds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -15,6 +15,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.evaluation.evaluator import Evaluator, SavedModel
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS, in_fixed_order, unmet_rows
 from nudgeflow.evaluation.succession import Ledger
+from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import digest_value, read_json
@@ -28,7 +29,7 @@ MOST_REVIEWED_ROWS = 500  # with no challenger, the champion answers new rows on
 
 
 @dataclass(frozen=True)
-class _Rival:
+class _Baseline:
     name: str
     entry: Entry
     folder: Path
@@ -38,7 +39,7 @@ class _Rival:
     unasked: set[str]  # the rows whose cells for that template are empty
 
     def seen(self, rows: Sequence[Problem], everything: Sequence[Problem]) -> set[str]:
-        """The rows that cannot judge it: those that it was trained on or on twins of, and those it cannot be asked."""
+        """The rows that cannot test it: its training rows, their near-duplicates, and those it cannot be asked."""
         trained_on = self.rows.trained_on
         direct = [row for row in everything if self.own_ids.get(row.id, row.id) in trained_on]
         return seen_in_training(rows, trained_on | known_ids(direct)) | self.unasked
@@ -49,14 +50,14 @@ class _Rival:
         return then | self.unasked | {row for row, own in self.own_ids.items() if own in then}
 
 
-class Rivals:
-    """`obstacle` says why the champion cannot be compared fairly, if so. Then no version takes part."""
+class Baselines:
+    """The champion and its challengers. If `obstacle` says why the comparison would be unfair, none is scored."""
 
     def __init__(
         self, context: Context, evaluator: Evaluator, sets: Mapping[str, Sequence[Problem]], downloads: ExitStack
     ) -> None:
         self._context, self._evaluator, self._downloads = context, evaluator, downloads
-        self._registry_state: RegistryState = context.key_inputs["standing"]
+        self._registry_state: RegistryState = context.key_inputs[REGISTRY_STATE]
         self._task, self._holdout = TaskRecord.of(context.settings), sets[HOLDOUT]
         self._trained = [*context.problems("train"), *context.problems("sft")]
         self._outside_holdout = list({row.id: row for row in (*sets["validation"], *self._trained)}.values())
@@ -83,13 +84,13 @@ class Rivals:
 
     @property
     def saved_models(self) -> list[SavedModel]:
-        def saved_model(rival: _Rival) -> SavedModel:
-            return SavedModel(rival.name, rival.entry["model_digest"], lambda: rival.folder, exported=True)
+        def saved_model(baseline: _Baseline) -> SavedModel:
+            return SavedModel(baseline.name, baseline.entry["model_digest"], lambda: baseline.folder, exported=True)
 
         return list(map(saved_model, self._all))
 
     def needs(self, model: str, set_name: str) -> bool:
-        """For the challengers, and for the sets that only the gate uses."""
+        """Whether the model answers the set, where the model is a challenger or the set is one of `self.sets`."""
         if model in self.challengers:
             return set_name != "validation"
         return model == self.incumbent or (model, set_name) == ("final", EARLIER_ROWS)
@@ -101,14 +102,14 @@ class Rivals:
         own = known_ids(self._trained).union(read_json(start / TRAINED_ON) if start else ())
         own |= known_ids(row for row in self._present if row.id in own)
         models: dict[str, Any] = {"final": {"seen": sorted(seen_in_training(rows, own))}}
-        for rival in self._all:
-            seen, labels = sorted(rival.seen(rows, [*self._asked, *rows])), self._labels_to_keep(rival)
-            ids = {row.id for row in rival.rows.judged}
-            judged = [row.id for row in scored[HOLDOUT] if rival.own_ids.get(row.id, row.id) in ids]
-            models[rival.name] = {**rival.entry, "seen": seen, "labels": labels, "judged": judged}
+        for baseline in self._all:
+            seen, labels = sorted(baseline.seen(rows, [*self._asked, *rows])), self._labels_to_keep(baseline)
+            ids = {row.id for row in baseline.rows.judged}
+            judged = [row.id for row in scored[HOLDOUT] if baseline.own_ids.get(row.id, row.id) in ids]
+            models[baseline.name] = {**baseline.entry, "seen": seen, "labels": labels, "judged": judged}
         corrected = champion.rows.corrected(self._golds) if champion else set()
         return {
-            "standing": self._registry_state,
+            REGISTRY_STATE: self._registry_state,
             "ledger": self._ledger.model_dump(mode="json"),
             "scoring": self._scoring,
             "models": models,
@@ -123,17 +124,17 @@ class Rivals:
         return digest_value([*graders, evaluation.pass_mark, evaluation.truncated])
 
     @property
-    def _all(self) -> list[_Rival]:
+    def _all(self) -> list[_Baseline]:
         return [*filter(None, [self._champion]), *self._challengers]
 
-    def _fetch_champion(self) -> _Rival | None:
+    def _fetch_champion(self) -> _Baseline | None:
         try:
             return self._fetch(CHAMPION, entry) if (entry := self._registry_state["champion"]) else None
         except CannotAskError as error:
             self.obstacle = str(error)
             return None
 
-    def _fetch_challengers(self) -> Iterator[_Rival]:
+    def _fetch_challengers(self) -> Iterator[_Baseline]:
         for entry in self._registry_state["challengers"]:
             try:
                 if entry["model_digest"] != self._context.inputs["export"].manifest.digest():
@@ -141,7 +142,7 @@ class Rivals:
             except InputError as error:  # a challenger must not hold up the new model
                 self._context.notes.append(f"Version {entry['version']} can no longer challenge: {error}")
 
-    def _fetch(self, name: str, entry: Entry) -> _Rival:
+    def _fetch(self, name: str, entry: Entry) -> _Baseline:
         registry = self._context.registry
         folder = self._downloads.enter_context(registry.weights(entry["version"]))
         task = TaskRecord.read(folder)
@@ -152,10 +153,10 @@ class Rivals:
             own |= ask_as(task, rows, self._task, self._context.settings.data)
         ids = {row: its.id for row, its in own.items() if row != its.id}
         unasked = {row.id for row in self._asked} - own.keys()
-        return _Rival(name, entry, folder, task, VersionRows.fetch(registry, entry["run_id"]), ids, unasked)
+        return _Baseline(name, entry, folder, task, VersionRows.fetch(registry, entry["run_id"]), ids, unasked)
 
     def _earlier_rows(self) -> list[Problem]:
-        """A row that the data still has is scored on holdout with its newest gold, or has been trained on."""
+        """The rows that the champion was judged on, and that the data no longer has."""
         if (champion := self._champion) is None:
             return []
         settings, present = self._context.settings, {row.id for row in self._asked} | set(champion.own_ids.values())
@@ -175,6 +176,7 @@ class Rivals:
         return rows
 
     def _new_rows(self) -> list[Problem]:
+        """The rows outside holdout that were added after these versions were trained."""
         tested = self._challengers or [each for each in self._all if each.rows.golds]
         if not tested:
             return []
@@ -185,17 +187,17 @@ class Rivals:
         return in_fixed_order(unmet_rows(self._outside_holdout, met))[:most]
 
     def _is_dropped_sample(self, dataset: str) -> bool:
-        """The generated sample is there to be replaced."""
+        """Replacing the generated sample with real data does not count as forgetting."""
         return dataset == SAMPLE_DATASET and dataset not in self._context.settings.data.names
 
-    def _labels_to_keep(self, rival: _Rival) -> Mapping[str, int]:
-        is_sample = bool(rival.task.roles) and all(map(self._is_dropped_sample, rival.task.roles))
+    def _labels_to_keep(self, baseline: _Baseline) -> Mapping[str, int]:
+        is_sample = bool(baseline.task.roles) and all(map(self._is_dropped_sample, baseline.task.roles))
         # An earlier format took the letters of options for labels.
-        are_letters = rival.task.columns is None and any(row.lettered for row in self._holdout)
-        return {} if is_sample or are_letters else rival.task.labels
+        are_letters = baseline.task.columns is None and any(row.lettered for row in self._holdout)
+        return {} if is_sample or are_letters else baseline.task.labels
 
     def _object_to_corrections(self, corrected: set[str]) -> str | None:
-        """The champion would be marked by golds that may well be a broken export's."""
+        """If most golds have changed, the newest file is probably broken, and would misjudge the champion."""
         shared = self._golds.keys() & (self._champion.rows.golds or {} if self._champion else {})
         if 2 * len(corrected) <= len(shared):
             return None

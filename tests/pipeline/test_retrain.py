@@ -53,7 +53,7 @@ with prefect_api(Workspace.enter()) as wait:
     [run] = api.post("/flow_runs/filter", json={}).json()
     nodes = dict(api.get(f"/flow_runs/{run['id']}/graph-v2").json()["nodes"])  # what the UI draws
 names = {key: node["label"] for key, node in nodes.items()}
-print(json.dumps({names[key]: sorted(names[edge["id"]] for edge in node["parents"]) for key, node in nodes.items()}))
+print(json.dumps({names[key]: sorted({names[edge["id"]] for edge in node["parents"]}) for key, node in nodes.items()}))
 """
 
 

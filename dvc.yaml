@@ -1,4 +1,13 @@
 # nudgeflow generates its stages, metrics and plots here from params.yaml. It keeps any others that you add.
+metrics:
+- dvc-metrics/scores.json
+plots:
+- dvc-metrics/sft.csv:
+    x: step
+    y: loss
+- dvc-metrics/rl-on-policy.csv:
+    x: step
+    y: reward
 stages:
   ingest:
     cmd: nudgeflow stage ingest --dvc
@@ -118,12 +127,3 @@ stages:
     - .nudgeflow/receipts/register.json:
         cache: false
         persist: true
-metrics:
-- dvc-metrics/scores.json
-plots:
-- dvc-metrics/sft.csv:
-    x: step
-    y: loss
-- dvc-metrics/rl-on-policy.csv:
-    x: step
-    y: reward

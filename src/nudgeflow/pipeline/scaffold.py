@@ -76,10 +76,10 @@ def sync_dvc_file(workspace: Workspace) -> bool:
     stages = build_graph(parse_settings(read_params(workspace.params)))
     theirs = {k: v for k, v in (current.get("stages") or {}).items() if not str(v.get("cmd")).startswith(COMMAND)}
     plots = [{curve_file(stage): {"x": "step", "y": stage.curve}} for stage in stages if stage.curve]
-    wanted = current | {
-        "stages": dvc_stages(stages) | theirs,
+    wanted = {key: value for key, value in current.items() if key != "stages"} | {
         "metrics": [SCORES, *_users_own(current.get("metrics"))],
         "plots": [*plots, *_users_own(current.get("plots"))],
+        "stages": dvc_stages(stages) | theirs,  # last, so that a user can append a stage to the file
     }
     workspace.dataset("").mkdir(exist_ok=True)
     if wanted != current:

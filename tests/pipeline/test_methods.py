@@ -25,3 +25,9 @@ def test_one_setting_trains_on_two_ranks(smoke):
     assert result["interventions"] > 0
     assert sum(result["verdicts"].values()) >= result["rollouts"] == 32
     assert (run["model"]["version"], run["gate"]["incumbent_version"]) == (2, 1)
+
+
+def test_a_warm_start_trains_by_its_own_settings(shell):
+    sft, warm_start = (f"{{max_rows: {rows}, batch_size: 4, epochs: 1}}" for rows in (8, 12))
+    pipeline = shell.run_until("sft", f"sft={sft}", f"rl.warm_start={warm_start}")
+    assert [pipeline.finished[name].result["steps"] for name in ("warm-start", "sft")] == [3, 2]

@@ -12,8 +12,9 @@ import pytest
 from nudgeflow.config.loading import parse_settings, read_params, recipe_file
 from nudgeflow.errors import InputError
 from nudgeflow.pipeline.code import PACKAGE, PLUMBING, code_digest, source_files
-from nudgeflow.pipeline.graph import Stage, build_graph
+from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.system.files import digest_files, write_json
 from nudgeflow.workspace.repository import Workspace
@@ -76,6 +77,35 @@ def test_optional_stages():
     assert {name for name, stage in stages.items() if "reward-model" in stage.inputs} == {"export", "evaluate", *PHASES}
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["sft=off"],
+        ["rl.phases=[]"],
+        [
+            "model.start_from=champion",
+            "rewards.reward_model={name: builtin:tiny, train: {}}",
+            "rl.warm_start={validate_every: 1, select_by: score}",
+            "sft={validate_every: 1, select_by: score}",
+        ],
+    ],
+)
+def test_the_flow_names_every_stage_in_order_and_hands_it_all_that_it_reads(tmp_path, overrides):
+    from nudgeflow.flows.retrain import run_stages
+
+    pipeline, handed = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke"), overrides)), {}
+
+    def record(name, *earlier, wait_for=None):
+        handed[name] = set(earlier)
+        return name
+
+    run_stages(pipeline, record)
+    names = [stage.name for stage in pipeline.stages]
+    assert [name for name in handed if name in names] == names
+    assert all(handed[stage.name] >= set(stage.inputs) for stage in pipeline.stages)
+
+
 def test_a_stage_s_code_is_what_it_imports():
     def files(kind):
         return {path.relative_to(PACKAGE).as_posix() for path in source_files(f"nudgeflow.stages.{kind}")}
@@ -106,6 +136,25 @@ def test_the_code_s_hash_follows_its_content_and_not_its_place(tmp_path, monkeyp
         source.write("RESAMPLES = 5\n")
     assert code_digest("nudgeflow.stages.ingest") == before["ingest"]
     assert code_digest("nudgeflow.stages.gate") != before["gate"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "retrains"),
+    [
+        (lambda text: f"# A comment.\n\n{text}\n\n# And another.\n", False),
+        (lambda text: text + "LIMIT = 1\n", True),
+        (lambda text: text.replace('"""', '"""A tool would show this to the model. ', 1), True),
+    ],
+    ids=["comments", "code", "docstring"],
+)
+def test_a_comment_in_the_sql_grader_does_not_retrain_sft(tmp_path, monkeypatch, edit, retrains):
+    monkeypatch.setattr("nudgeflow.pipeline.code.PACKAGE", copy := shutil.copytree(PACKAGE, tmp_path / "nudgeflow"))
+    pipeline = Pipeline(Workspace(tmp_path), read_params(recipe_file("smoke")))
+    pipeline.finished["prepare"] = finish(CacheEntry(pipeline.workspace, "prepare", "k"), rows="1")
+    sft, grader = pipeline.stage("sft"), copy / "rewards" / "sql_grader.py"
+    before = pipeline.key_inputs(sft)
+    grader.write_text(edit(grader.read_text()))
+    assert (pipeline.key_inputs(sft) != before) == retrains
 
 
 def test_keys_cover_data_plugins_and_model_files(tmp_path, monkeypatch):

@@ -7,10 +7,10 @@ from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.progress import Progress
 from nudgeflow.pipeline.runs import StageRun
-from nudgeflow.pipeline.store import CacheEntry, StageOutput
+from nudgeflow.pipeline.stage import Stage, StageOutput
+from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.workspace.repository import Workspace
@@ -78,7 +78,7 @@ class Context:
         return list(read_problems(self.inputs["prepare"].folder / evaluation_file(name)))
 
     def scored_set(self, name: str) -> list[Problem]:
-        """As `evaluation_set`, or one that `evaluate` made up from the history of the champion."""
+        """As `evaluation_set`, or one that `evaluate` derived from the champion's history."""
         if name in (*SPLITS, *self.settings.benchmarks):
             return self.evaluation_set(name)
         return list(read_problems(self.inputs["evaluate"].folder / f"{name}.jsonl"))

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from math import isfinite
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -33,12 +34,11 @@ from nudgeflow.tracking.tracker import (
     BackgroundSender,
     Delivery,
     Tracker,
-    as_datasets,
     run_link,
 )
 
 NAME_TAG = "mlflow.runName"
-CLOSING_SECONDS = 120  # no work is left to hold up
+CLOSING_SECONDS = 120  # the wait for MLflow at the end of a run, when it delays no stage
 
 
 class StageRun:
@@ -56,7 +56,7 @@ class StageRun:
         settings: Mapping[str, Any],
         is_deferred: bool = False,
     ) -> None:
-        """A deferred run is kept in the manifest, as if MLflow had been away."""
+        """A deferred run is not sent. It is kept in the manifest, like one that ends during an outage."""
         self._is_deferred = is_deferred
         self._workspace, self._experiment, self._output = entry.workspace, experiment, entry.output
         self._journal = entry.work / "metrics.jsonl"
@@ -103,6 +103,10 @@ class StageRun:
     def has_curves(self) -> bool:
         return any(step for _, step in self._logged)
 
+    def curve(self, metric: str) -> list[tuple[int, float]]:
+        """Its steps and finite values, over all attempts."""
+        return sorted((step, value) for key, value, _, step in self.record.points if key == metric and isfinite(value))
+
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         points = [point for point in as_points(metrics, step) if (point[0], step) not in self._logged]
         with self._journal.open("a") as journal:
@@ -119,7 +123,7 @@ class StageRun:
 
     def _continue(self, marker: Path) -> None:
         if marker.exists():
-            self.record.tags[NOTE_TAG] = ""  # why the attempt before failed
+            self.record.tags[NOTE_TAG] = ""  # clears the error of the attempt before
         else:
             write_text(marker, new_token())
         self.record.token = marker.read_text()
@@ -135,7 +139,7 @@ class StageRun:
 
 
 def deliver_late(tracker: Tracker, manifest: Manifest, adopter: Mapping[str, str] | None = None) -> None:
-    """Send what MLflow missed of a finished stage, and note the run in its manifest.
+    """Send what MLflow missed of a finished stage, and record the run's id in its manifest.
 
     A run that has no parent gets the tags of `adopter`.
     """
@@ -188,7 +192,7 @@ class PipelineRun:
         return manifest.parent_token == self._record.token
 
     def include(self, manifest: Manifest) -> None:
-        """Take in a finished stage: send what MLflow missed of it, and link to it if another run made it."""
+        """Add a finished stage: send what MLflow missed of it, and link to it if another run made it."""
         self._included.append((manifest, now()))
         self.sender.prompt()
 
@@ -211,8 +215,7 @@ class PipelineRun:
 
     def end(self, status: str) -> None:
         finished, record = self._pipeline.finished, self._record
-        if "ingest" in finished:
-            record.datasets.extend(as_datasets(finished["ingest"].result))
+        record.datasets.extend(self._pipeline.datasets)
         record.points.extend(as_points(_headline(finished)))
         for name, manifest in finished.items():
             prefix = name.replace(":", "-")
@@ -260,7 +263,7 @@ def pipeline_run(
     path = _unsent(pipeline) / f"{record.token}.json"
     run = PipelineRun(pipeline, record)
     with closing(run.sender), pipeline.workspace.lock(path.stem):
-        write_text(path, record.model_copy(update={"status": "KILLED"}).model_dump_json())  # unless we get to say
+        write_text(path, record.model_copy(update={"status": "KILLED"}).model_dump_json())  # until it ends
         run.sender.catch_up()
         failure = None
         try:
@@ -277,7 +280,7 @@ def pipeline_run(
 
 
 def _headline(finished: Mapping[str, Manifest]) -> dict[str, float]:
-    """The new model's on holdout. MLflow's page lists metrics in the order that they were logged."""
+    """The new model's score on holdout. It is logged first, so that MLflow's page lists it first."""
     if "evaluate" not in finished:
         return {}
     final = finished["evaluate"].result["holdout"]["models"]["final"]

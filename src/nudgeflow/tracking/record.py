@@ -28,7 +28,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    token: str = Field(default_factory=new_token)  # finds the run again: only MLflow can choose its id
+    token: str = Field(default_factory=new_token)  # a tag to find the run by, as MLflow chooses its id
     name: str
     tags: dict[str, str]
     params: dict[str, str] = {}
@@ -54,6 +54,12 @@ def as_params(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def as_points(metrics: Mapping[str, float], step: int = 0) -> list[Point]:
     return [(_safe(key), float(value), now(), step) for key, value in metrics.items()]
+
+
+def as_datasets(ingested: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """From the result of the ingest stage, which had no details in earlier releases."""
+    details = ingested.get("details", {})
+    return [dataset | {"details": details.get(dataset["name"], {})} for dataset in ingested["datasets"]]
 
 
 def numbers_in(result: Mapping[str, Any]) -> dict[str, float]:

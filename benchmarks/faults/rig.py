@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import httpx
 import psutil
 
-from nudgeflow.pipeline.graph import slug
+from nudgeflow.pipeline.store import slug
 from nudgeflow.system.processes import die_with_parent
 
 DEADLINE_SECONDS = 900

@@ -12,7 +12,7 @@ from nudgeflow.data.identity import known_ids, question_id, seen_in_training
 from nudgeflow.data.ingest import read_entries
 from nudgeflow.data.prepare import split_of
 from nudgeflow.errors import InputError
-from nudgeflow.pipeline.keys import KEPT_SPLITS, read_kept_splits
+from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
 from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.problem import read_problems
 from nudgeflow.system.files import write_json, write_json_lines

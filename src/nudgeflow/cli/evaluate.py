@@ -24,7 +24,7 @@ from nudgeflow.config.settings import Settings
 from nudgeflow.data.asking import CannotAskError
 from nudgeflow.data.rows import Dataset, Row
 from nudgeflow.errors import InputError
-from nudgeflow.pipeline.keys import check_sandbox, ingested_kinds, needed_graders
+from nudgeflow.pipeline.graders import check_sandbox, ingested_kinds, needed_graders
 from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress

@@ -16,11 +16,11 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors import make_executor
 from nudgeflow.executors.base import require_servers
 from nudgeflow.executors.entry import run_attempt
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.overrides import conceal, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_fit
-from nudgeflow.pipeline.scaffold import receipt, sync_dvc_file
+from nudgeflow.pipeline.scaffold import receipt, sync_dvc_file, write_dvc_metrics
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.summary import cached_summary, plan_run
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.files import read_json, write_json
@@ -203,6 +203,7 @@ def _run_for_dvc(pipeline: Pipeline, name: str) -> None:
     run_unless_cached(pipeline, stage)
     folder = pipeline.folder(stage.name).relative_to(pipeline.workspace.root)
     write_json(path, {"stage": stage.name, "key": folder.name, "path": folder.as_posix()})
+    write_dvc_metrics(pipeline.workspace, stage, pipeline.finished[stage.name])
 
 
 def run_unless_cached(pipeline: Pipeline, stage: Stage, is_tracked: bool = True) -> None:

@@ -10,9 +10,10 @@ from nudgeflow.comparison.methods import BEFORE_RL, Block, read_methods
 from nudgeflow.comparison.results import Curve, Run
 from nudgeflow.config.base import Section
 from nudgeflow.errors import InputError
-from nudgeflow.pipeline.graph import Stage, score_stage
+from nudgeflow.pipeline.graph import score_stage
 from nudgeflow.pipeline.keys import KEY_LENGTH
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.redaction import MASK, holds_secret
 from nudgeflow.system.files import digest_value
 

@@ -13,9 +13,9 @@ from nudgeflow.config.executor import Resources, runs_model
 from nudgeflow.config.parts import LlmJudgeSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import heartbeat_path
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.system.commands import NO_TELEMETRY, QUIET_LOGS
 
 POLL_SECONDS = 1.0

@@ -19,10 +19,10 @@ from nudgeflow.config.executor import GRACE_SECONDS
 from nudgeflow.errors import InputError, disk_was_full
 from nudgeflow.executors.base import require_gpus
 from nudgeflow.pipeline.code import code_digest
-from nudgeflow.pipeline.graph import Stage
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import heartbeat
 from nudgeflow.pipeline.request import Reply, StageRequest, heartbeat_path, reply_path
+from nudgeflow.pipeline.stage import Stage
 from nudgeflow.redaction import print_traceback
 from nudgeflow.system.commands import exit_on_sigterm, exit_status, quieten_dependencies
 from nudgeflow.system.files import write_json

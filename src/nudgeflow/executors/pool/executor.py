@@ -22,7 +22,6 @@ from nudgeflow.executors.pool.pools import has_workers, job_namespace, pool_of, 
 from nudgeflow.executors.pool.storage import Storage, stored_attempts, stored_output, stored_work
 from nudgeflow.pipeline.leases import is_locked
 from nudgeflow.pipeline.request import Reply, heartbeat_path, reply_path
-from nudgeflow.pipeline.runner import pin_champion
 from nudgeflow.pipeline.store import MANIFEST, Manifest
 from nudgeflow.system.files import write_json
 
@@ -46,7 +45,7 @@ class PoolExecutor:
 class RemoteRun:
     def __init__(self, attempt: Attempt) -> None:
         pipeline, stage = attempt.pipeline, attempt.stage
-        pin_champion(pipeline, stage)
+        pipeline.pin_state(stage)
         self._attempt = attempt
         self._key_inputs = pipeline.key_inputs(stage)
         self._entry = pipeline.entry(stage, self._key_inputs)

@@ -9,10 +9,10 @@ from pydantic import BaseModel
 from nudgeflow.errors import FatalError
 from nudgeflow.executors.base import Attempt
 from nudgeflow.executors.pool.storage import Storage, files_in, stays_inside, stored_output
-from nudgeflow.pipeline.graph import Stage
-from nudgeflow.pipeline.keys import CIRCUMSTANCES, kept_splits_files
+from nudgeflow.pipeline.kept_splits import kept_splits_files
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import Reply, StageRequest
+from nudgeflow.pipeline.stage import LOCAL_INPUTS, Stage
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.system.files import digest_file, digest_value, write_json, write_text
 from nudgeflow.workspace.datasets import local_names, track_dataset
@@ -84,8 +84,7 @@ def unpack(job: JobSpec, storage: Storage, workspace: Workspace) -> Pipeline:
         storage.download(stored_output(manifest.stage, manifest.key), _listed_files(manifest), folder)
         write_json(folder / MANIFEST, manifest.model_dump())
         pipeline.finished[manifest.stage] = manifest
-    if "standing" in job.key_inputs:
-        write_json(pipeline.champion_pin(), job.key_inputs["standing"])
+    pipeline.restore_state(pipeline.stage(job.stage), job.key_inputs)
     ours = pipeline.key_inputs(pipeline.stage(job.stage), here=True)
     _check_same_key(ours, job.key_inputs)
     job.key_inputs = ours  # the output's key has this worker's libraries
@@ -94,7 +93,7 @@ def unpack(job: JobSpec, storage: Storage, workspace: Workspace) -> Pipeline:
 
 def _check_same_key(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     """Under any other key, the flow would not find the output, and would compute it again every night."""
-    parts = (ours.keys() | theirs.keys()) - set(CIRCUMSTANCES)
+    parts = (ours.keys() | theirs.keys()) - set(LOCAL_INPUTS)
     if differing := sorted(part for part in parts if ours.get(part) != theirs.get(part)):
         if differing == ["datasets"]:
             raise RuntimeError("A dataset changed while it was being sent.")

@@ -16,8 +16,7 @@ from filelock import Timeout
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import FatalError, InputError
-from nudgeflow.pipeline.graph import slug
-from nudgeflow.pipeline.store import CacheEntry
+from nudgeflow.pipeline.store import CacheEntry, slug
 from nudgeflow.system.files import digest_file
 from nudgeflow.workspace.repository import Workspace
 

@@ -13,7 +13,7 @@ from nudgeflow.config.data import DataSettings
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.data.prepare import split_of
 from nudgeflow.evaluation.sets import HOLDOUT, NEW_ROWS, unmet_rows
-from nudgeflow.evaluation.succession import Entrant, Exam, Ledger, hold_round
+from nudgeflow.evaluation.succession import Contender, Ledger, ScoredSets, judge_round
 from nudgeflow.problem import Problem
 
 FIRST_ROWS, WEEKLY_ROWS = 500, 200
@@ -32,8 +32,8 @@ class Model:
     answers: dict[str, float]
 
     @property
-    def entrant(self) -> Entrant:
-        return Entrant(self.name, self.name, judged=self.met)
+    def contender(self) -> Contender:
+        return Contender(self.name, self.name, judged=self.met)
 
     def answer(self, rng: np.random.Generator, rows: Sequence[Problem], champion: "Model") -> list[Any]:
         unasked = [row.id for row in rows if row.id not in self.answers]
@@ -59,8 +59,10 @@ def first_promotion(rng: np.random.Generator, gain_in: Callable[[int], float], w
             sets[NEW_ROWS] = unmet_rows(others, challenger.met.union(ledger.challenge.counted))
             sitting = {HOLDOUT: [champion, candidate, challenger], NEW_ROWS: [champion, challenger]}
         results = {name: {each.name: each.answer(rng, sets[name], champion) for each in sitting[name]} for name in sets}
-        challengers = [challenger.entrant] if challenger else []
-        held = hold_round(GATE, Exam(sets, results), ledger, champion.entrant, challengers, candidate.entrant)
+        challengers = [challenger.contender] if challenger else []
+        held = judge_round(
+            GATE, ScoredSets(sets, results), ledger, champion.contender, challengers, candidate.contender
+        )
         models, ledger = {each.name: each for each in sitting[HOLDOUT]}, held.ledger
         if ledger.champion != champion.name:
             return week, models[held.winner.name if held.winner else ledger.champion].gain

@@ -82,5 +82,5 @@ def test_what_is_unsound_is_refused_with_its_reason(method, settings, reason):
 
 
 def test_replay_needs_a_critic_only_to_choose_its_cuts():
-    assert phase("nfpo", explore="replay").needs_critic
-    assert not phase("nfpo", explore={"kind": "replay", "select": "random"}).needs_critic
+    assert phase("nfpo", explore="replay").needs("critic")
+    assert not phase("nfpo", explore={"kind": "replay", "select": "random"}).needs("critic")

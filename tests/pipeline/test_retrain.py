@@ -44,7 +44,7 @@ print(json.dumps([model.predict(prompts), model.predict(chats), model.predict(pr
 
 READ_GRAPH = """
 import json, os
-from nudgeflow.cli.prefect_server import prefect_api
+from nudgeflow.cli.servers import prefect_api
 from nudgeflow.workspace.repository import Workspace
 with prefect_api(Workspace.enter()) as wait:
     import httpx

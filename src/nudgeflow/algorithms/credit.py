@@ -134,7 +134,7 @@ class UsersAlgorithm(PhaseAlgorithm):
     def __init__(self, context: PhaseContext) -> None:
         settings = context.phase.advantage
         assert isinstance(settings, parts.Plugin)
-        self.path, self.by_token = settings.path, not context.phase.needs_one_advantage_a_response
+        self.path, self.by_token = settings.path, not context.phase.needs("response_advantage")
         try:
             self.algorithm = load_plugin(settings.path)(**settings.options)
         except TypeError as error:

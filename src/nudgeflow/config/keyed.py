@@ -34,8 +34,8 @@ def unkeyed(section: Section) -> set[str]:
         return names
     # `rl` hands these to every phase, whether or not its method uses them.
     used = {
-        "critic": section.needs_critic,
-        "teacher": section.needs_teacher,
+        "critic": section.needs("critic"),
+        "teacher": section.needs("teacher"),
         "validation_problems": section.validate_every,
     }
     return names | {name for name, is_used in used.items() if not is_used}

@@ -10,6 +10,14 @@ from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Reduction = Literal["sequence", "token", "max-length"]
+# `teacher_scores` is a teacher that scores the policy's tokens. `response_advantage` is one advantage for a response.
+Need = Literal["critic", "teacher", "teacher_scores", "reference", "demonstrations", "response_advantage"]
+
+
+class Part(Section):
+    def needs(self) -> set[Need]:
+        """What the phase must provide for it. Keys, sizes and checks read this without building the part."""
+        return set()
 
 
 def _check_order(name: str, bounds: tuple[float, float]) -> None:
@@ -17,7 +25,7 @@ def _check_order(name: str, bounds: tuple[float, float]) -> None:
         raise ValueError(f"{name} is [low, high], but {bounds[0]} is above {bounds[1]}; swap them")
 
 
-class Plugin(Section):
+class Plugin(Part):
     kind: Literal["custom"] = "custom"
     path: str = Field(pattern=IMPORT_PATH_PATTERN)
     """`module:name`, importable from the workspace."""
@@ -28,23 +36,26 @@ class Plugin(Section):
 # Judges
 
 
-class ReferenceJudgeSettings(Section):
+class ReferenceJudgeSettings(Part):
     kind: Literal["reference"] = "reference"
 
 
-class SelfJudgeSettings(Section):
+class SelfJudgeSettings(Part):
     kind: Literal["self"] = "self"
     verdict_tokens: PositiveInt = 12
     """The longest verdict. Raise it for a model that thinks aloud."""
 
 
-class TeacherJudgeSettings(Section):
+class TeacherJudgeSettings(Part):
     kind: Literal["teacher"] = "teacher"
     min_ratio: float = Field(default=0.02, gt=0, lt=1)
     """A token is wrong if the teacher's probability of it is below this share of its best token's."""
 
+    def needs(self) -> set[Need]:
+        return {"teacher"}
 
-class LlmJudgeSettings(EndpointSettings):
+
+class LlmJudgeSettings(EndpointSettings, Part):
     kind: Literal["llm"] = "llm"
     model: str | None = None
     """A hub name or folder, by default the phase's teacher; with `url`, the endpoint's name for the model."""
@@ -61,6 +72,9 @@ class LlmJudgeSettings(EndpointSettings):
             raise ValueError("a judge with a url needs the endpoint's name for the model; set model")
         return self
 
+    def needs(self) -> set[Need]:
+        return set() if self.model else {"teacher"}
+
 
 JudgeSettings = Annotated[
     ReferenceJudgeSettings | TeacherJudgeSettings | LlmJudgeSettings | SelfJudgeSettings | Plugin,
@@ -71,11 +85,11 @@ JudgeSettings = Annotated[
 # Exploration
 
 
-class PlainExplore(Section):
+class PlainExplore(Part):
     kind: Literal["plain"] = "plain"
 
 
-class AssistedExplore(Section):
+class AssistedExplore(Part):
     mixed_share: float = Field(default=0.5, ge=0, lt=1)
     """The share of a group that gets help. The others are the controls."""
 
@@ -109,8 +123,11 @@ class InterventionExplore(AssistedExplore):
         _check_order("share_band", self.share_band)
         return self
 
+    def needs(self) -> set[Need]:
+        return self.judge.needs()
 
-class ReplayExplore(Section):
+
+class ReplayExplore(Part):
     kind: Literal["replay"] = "replay"
     probability: Share = 0.1
     """The chance that a group starts from a stored prefix, once the ramp is over."""
@@ -133,6 +150,9 @@ class ReplayExplore(Section):
     seed_from_judge: bool = True
     """Start with the prefixes that the judge of the phase before accepted."""
 
+    def needs(self) -> set[Need]:
+        return {"critic"} if self.select == "value" else set()
+
 
 class MentorExplore(AssistedExplore):
     kind: Literal["mentor"] = "mentor"
@@ -141,6 +161,9 @@ class MentorExplore(AssistedExplore):
     entropy_floor: PositiveFloat = 1.5
     """The lowest value of that threshold, in nats."""
 
+    def needs(self) -> set[Need]:
+        return {"teacher"}
+
 
 Explore = Annotated[PlainExplore | InterventionExplore | ReplayExplore | MentorExplore, Field(discriminator="kind")]
 
@@ -148,13 +171,13 @@ Explore = Annotated[PlainExplore | InterventionExplore | ReplayExplore | MentorE
 # Advantages
 
 
-class GroupAdvantage(Section):
+class GroupAdvantage(Part):
     kind: Literal["group"] = "group"
     normalise: bool = True
     """Divide by the group's standard deviation."""
 
 
-class ControlAdvantage(Section):
+class ControlAdvantage(Part):
     kind: Literal["control"] = "control"
     baseline: Literal["mean", "soft"] = "mean"
     """How the rewards of the unassisted rollouts make the baseline."""
@@ -162,21 +185,27 @@ class ControlAdvantage(Section):
     """The temperature of the soft baseline."""
 
 
-class GaeAdvantage(Section):
+class GaeAdvantage(Part):
     kind: Literal["gae"] = "gae"
     gamma: Share = 1.0
     """The discount."""
     lam: Share = 1.0
     """GAE's lambda."""
 
+    def needs(self) -> set[Need]:
+        return {"critic"}
 
-class TeacherAdvantage(Section):
+
+class TeacherAdvantage(Part):
     kind: Literal["teacher"] = "teacher"
     limit: PositiveFloat = 10.0
     """The bound on the log-probability difference of one token."""
 
+    def needs(self) -> set[Need]:
+        return {"teacher", "teacher_scores"}
 
-class MentorAdvantage(Section):
+
+class MentorAdvantage(Part):
     kind: Literal["mentor"] = "mentor"
     decay_steps: PositiveInt = 120
     """The steps over which the weight of mixed rollouts falls from 1 to 0."""
@@ -184,7 +213,7 @@ class MentorAdvantage(Section):
     """The highest possible reward less the lowest."""
 
 
-class RejectionAdvantage(Section):
+class RejectionAdvantage(Part):
     kind: Literal["rejection"] = "rejection"
     min_reward: Share | None = None
     """The reward from which a rollout is kept. By default, those that the grader calls correct."""
@@ -192,7 +221,7 @@ class RejectionAdvantage(Section):
     """Keep at most this many of a problem's rollouts, the best first. Equal ones count once."""
 
 
-class NoAdvantage(Section):
+class NoAdvantage(Part):
     kind: Literal["none"] = "none"
 
 
@@ -212,7 +241,7 @@ Advantage = Annotated[
 # Policy losses
 
 
-class ClipLoss(Section):
+class ClipLoss(Part):
     kind: Literal["clip"] = "clip"
     clip_low: Share = 0.2
     """The ratio is clipped below at 1 - clip_low."""
@@ -224,15 +253,18 @@ class ClipLoss(Section):
     """Average within each response first, over all tokens, or over responses times `max_new_tokens`."""
 
 
-class GspoLoss(Section):
+class GspoLoss(Part):
     kind: Literal["gspo"] = "gspo"
     clip_low: Share = 3e-4
     """The sequence ratio is clipped below at 1 - clip_low."""
     clip_high: NonNegativeFloat = 4e-4
     """The sequence ratio is clipped above at 1 + clip_high."""
 
+    def needs(self) -> set[Need]:
+        return {"response_advantage"}
 
-class DppoLoss(Section):
+
+class DppoLoss(Part):
     kind: Literal["dppo"] = "dppo"
     divergence: Literal["tv", "kl"] = "tv"
     """The binary divergence that masks a token."""
@@ -244,7 +276,7 @@ class DppoLoss(Section):
     """As for the `clip` loss."""
 
 
-class NfpoLoss(Section):
+class NfpoLoss(Part):
     kind: Literal["nfpo"] = "nfpo"
     horizon: PositiveInt = 8
     """N: the trace multiplies the ratios of the next N - 1 tokens."""
@@ -265,7 +297,7 @@ class NfpoLoss(Section):
         return self
 
 
-class TicLoss(Section):
+class TicLoss(Part):
     kind: Literal["tic"] = "tic"
     ratio: Literal["trajectory", "token"] = "trajectory"
     """One ratio for the response, or one for each token."""
@@ -278,8 +310,11 @@ class TicLoss(Section):
     reduction: Literal["max-length", "token"] = "max-length"
     """Divide by responses times `max_new_tokens`, or by the tokens sampled."""
 
+    def needs(self) -> set[Need]:
+        return {"response_advantage"} if self.ratio == "trajectory" else set()
 
-class FipoLoss(Section):
+
+class FipoLoss(Part):
     kind: Literal["fipo"] = "fipo"
     half_life: PositiveFloat = 32
     """The distance in tokens at which a later token counts half."""
@@ -293,7 +328,7 @@ class FipoLoss(Section):
     """As for the `clip` loss. Tokens above it are also left out of the weight."""
 
 
-class RegressionLoss(Section):
+class RegressionLoss(Part):
     kind: Literal["regression"] = "regression"
     beta: PositiveFloat = 1e-3
     """The scale of the log-ratio that is regressed on the advantage. Short responses take more, such as 0.01."""
@@ -302,23 +337,32 @@ class RegressionLoss(Section):
     kappa: float = Field(-0.2, le=0)
     """The constant anchor, a log-probability."""
 
+    def needs(self) -> set[Need]:
+        return {"response_advantage"}
 
-class DistillLoss(Section):
+
+class DistillLoss(Part):
     kind: Literal["distill"] = "distill"
     teacher_share: Share = 0.5
     """The teacher's share of the Jensen-Shannon mixture: 0 is KL(teacher, policy) and 1 the reverse."""
     show_solution: bool = True
     """The teacher, but not the policy, sees the worked solution or the answer."""
 
+    def needs(self) -> set[Need]:
+        return {"teacher", "teacher_scores"}
 
-class ImitationLoss(Section):
+
+class ImitationLoss(Part):
     kind: Literal["imitation"] = "imitation"
 
 
-class DpoLoss(Section):
+class DpoLoss(Part):
     kind: Literal["dpo"] = "dpo"
     beta: PositiveFloat = 0.1
     """The scale of the log-ratios. The higher, the closer the model stays to where the phase started."""
+
+    def needs(self) -> set[Need]:
+        return {"reference"}
 
 
 class CustomLoss(Plugin):
@@ -345,11 +389,11 @@ Loss = Annotated[
 # Guidance
 
 
-class NoGuidance(Section):
+class NoGuidance(Part):
     kind: Literal["none"] = "none"
 
 
-class AnnealedGuidance(Section):
+class AnnealedGuidance(Part):
     coefficient: NonNegativeFloat = 0.6
     """The weight of the term at the start."""
     hold_until: Share = 0.1
@@ -366,17 +410,26 @@ class AnnealedGuidance(Section):
 class RefKlGuidance(AnnealedGuidance):
     kind: Literal["refkl"] = "refkl"
 
+    def needs(self) -> set[Need]:
+        return {"reference"}
+
 
 class DataBcGuidance(AnnealedGuidance):
     kind: Literal["databc"] = "databc"
     batch_size: PositiveInt = 8
     """The demonstrations added to each optimiser step."""
 
+    def needs(self) -> set[Need]:
+        return {"demonstrations"}
 
-class KlPenaltyGuidance(Section):
+
+class KlPenaltyGuidance(Part):
     kind: Literal["kl-penalty"] = "kl-penalty"
     coefficient: NonNegativeFloat = 0.001
     """The constant weight of GRPO's sampled KL(policy, reference)."""
+
+    def needs(self) -> set[Need]:
+        return {"reference"}
 
 
 Guidance = Annotated[NoGuidance | RefKlGuidance | DataBcGuidance | KlPenaltyGuidance, Field(discriminator="kind")]

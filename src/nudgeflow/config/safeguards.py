@@ -58,7 +58,7 @@ def _cautions(settings: Settings) -> Iterator[str]:
         yield f"Warning: SFT ends within {steps} steps, before sft.warmup_steps lets it reach its learning rate."
     if sft and not sft.validate_every and (idle := sft.model_fields_set & {"keep", "select_by", "validation_problems"}):
         yield f"Warning: sft.{min(idle)} has no effect without sft.validate_every."
-    if any(phase.teacher for phase in settings.rl.phases) and not any(p.needs_teacher for p in settings.rl.phases):
+    if any(phase.teacher for phase in settings.rl.phases) and not any(p.needs("teacher") for p in settings.rl.phases):
         yield "Warning: `teacher` is set, but no phase has a method or a judge that uses one."
     if gate.confidence < LOW_CONFIDENCE:
         chance = 1 - gate.confidence

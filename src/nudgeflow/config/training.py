@@ -157,7 +157,7 @@ class Phase(LoopSettings):
                 "use loss: regression",
             ),
             (
-                self.needs_one_advantage_a_response and advantage in ("gae", "teacher"),
+                self.needs("response_advantage") and advantage in ("gae", "teacher"),
                 f"the {loss} loss needs one advantage a response, but {advantage} gives one a token; "
                 "use advantage: group",
             ),
@@ -193,7 +193,7 @@ class Phase(LoopSettings):
                 "skip_unvaried",
             ),
             (
-                self.sampling_rounds > 1 and self.rescues,
+                self.sampling_rounds > 1 and getattr(self.explore, "only_failed", False),
                 "sampling_rounds replaces the very groups that explore.only_failed helps; remove one of them",
             ),
             (
@@ -214,15 +214,18 @@ class Phase(LoopSettings):
             raise ValueError(f"phase {self.name!r} has `patience`, but no validations to count; set validate_every")
         return self
 
+    def needs(self, need: parts.Need) -> bool:
+        return any(need in part.needs() for part in (self.explore, self.advantage, self.loss, self.guidance))
+
     def unfit_for(self, acts: bool) -> str | None:
         """Why it cannot run in an environment. `acts` is for an action policy."""
-        if self.shows_solution:
+        if isinstance(self.loss, parts.DistillLoss) and self.loss.show_solution:
             return "shows the teacher a solution, which cannot be done in an environment. Set loss.show_solution: false"
         if getattr(self.explore, "states", None) == "canonical":
             return "replays worked solutions, but in an environment only its own episodes can be. Set explore.states"
         if isinstance(self.judge, parts.TeacherJudgeSettings):
             return "has the `teacher` judge, which cannot score a transcript. Use the `reference` or `llm` judge"
-        if acts and (self.explore.kind in ("intervention", "mentor") or self.learns_from_pairs):
+        if acts and (self.explore.kind in ("intervention", "mentor") or self.loss.kind == "dpo"):
             return (
                 "needs text to judge or compare, and an action policy writes none. Use ppo, grpo, rrl, refkl or databc"
             )
@@ -235,53 +238,8 @@ class Phase(LoopSettings):
         return self.explore.judge if isinstance(self.explore, parts.InterventionExplore) else None
 
     @property
-    def rescues(self) -> bool:
-        return isinstance(self.explore, parts.InterventionExplore) and self.explore.only_failed
-
-    @property
     def plugins(self) -> list[str]:
         return [part.path for part in (self.advantage, self.loss, self.judge) if isinstance(part, parts.Plugin)]
-
-    @property
-    def needs_one_advantage_a_response(self) -> bool:
-        return self.loss.kind in ("regression", "gspo") or getattr(self.loss, "ratio", None) == "trajectory"
-
-    @property
-    def learns_from_pairs(self) -> bool:
-        return self.loss.kind == "dpo"
-
-    @property
-    def distils(self) -> bool:
-        """Whether a teacher scores the policy's tokens."""
-        return self.advantage.kind == "teacher" or self.loss.kind == "distill"
-
-    @property
-    def shows_solution(self) -> bool:
-        return isinstance(self.loss, parts.DistillLoss) and self.loss.show_solution
-
-    @property
-    def needs_teacher(self) -> bool:
-        judge_is_teacher = isinstance(self.judge, parts.TeacherJudgeSettings) or (
-            isinstance(self.judge, parts.LlmJudgeSettings) and self.judge.model is None
-        )
-        return judge_is_teacher or self.distils or self.explore.kind == "mentor"
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.guidance.kind in ("refkl", "kl-penalty")
-
-    @property
-    def needs_demonstrations(self) -> bool:
-        return self.guidance.kind == "databc"
-
-    @property
-    def discounts(self) -> parts.GaeAdvantage:
-        """Those of the critic's targets."""
-        return self.advantage if isinstance(self.advantage, parts.GaeAdvantage) else parts.GaeAdvantage()
-
-    @property
-    def needs_critic(self) -> bool:
-        return self.advantage.kind == "gae" or getattr(self.explore, "select", None) == "value"
 
     @property
     def other_models(self) -> list[str]:
@@ -289,7 +247,7 @@ class Phase(LoopSettings):
         local_judge = (
             self.judge.model if isinstance(self.judge, parts.LlmJudgeSettings) and not self.judge.url else None
         )
-        return [name for name in (self.teacher if self.needs_teacher else None, local_judge) if name]
+        return [name for name in (self.teacher if self.needs("teacher") else None, local_judge) if name]
 
 
 DEFAULT_PHASES = [{"name": "on-policy", "method": "nfpo", "steps": 100}]  # the best at equal time in docs/results.md

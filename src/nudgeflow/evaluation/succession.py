@@ -49,7 +49,7 @@ class Ledger(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Contender:
     name: str  # in the results
     digest: str
     trained_on: Set[str] = frozenset()  # the scored rows that it was trained on, or near-duplicates of those
@@ -59,13 +59,13 @@ class Entrant:
 
 
 @dataclass(frozen=True)
-class Exam:
+class ScoredSets:
     """One run's problems, and each model's results on them."""
 
     problems: Mapping[str, Sequence[Problem]]  # by set
     results: Mapping[str, Mapping[str, Sequence[Result]]]  # by set, then by model
 
-    def pair(self, candidate: Entrant, incumbent: Entrant, *sets: str) -> Pair:
+    def pair(self, candidate: Contender, incumbent: Contender, *sets: str) -> Pair:
         return pair_results(self._answers(candidate.name, sets), self._answers(incumbent.name, sets))
 
     def scores(self, model: str, *sets: str) -> dict[str, float]:
@@ -80,8 +80,8 @@ class Exam:
 
 @dataclass(frozen=True)
 class Verdict:
-    entrant: Entrant
-    against: Entrant
+    contender: Contender
+    against: Contender
     judgement: Judgement
     classes: ClassChanges
     challenge: Challenge
@@ -91,17 +91,17 @@ class Verdict:
 class Round:
     challengers: list[Verdict]
     candidate: Verdict
-    winner: Entrant | None  # the challenger that takes the alias before the candidate is judged
+    winner: Contender | None  # the challenger that takes the alias before the candidate is judged
     ledger: Ledger
 
 
-def hold_round(
+def judge_round(
     settings: GateSettings,
-    exam: Exam,
+    scored: ScoredSets,
     ledger: Ledger,
-    champion: Entrant,
-    challengers: Sequence[Entrant],
-    candidate: Entrant,
+    champion: Contender,
+    challengers: Sequence[Contender],
+    candidate: Contender,
     may_promote: bool = True,
 ) -> Round:
     """Without `may_promote`, the champion stays whoever wins."""
@@ -111,16 +111,18 @@ def hold_round(
         challenge = ledger.challenge
         if challenge is None or (challenge.model, challenge.min_gain) != (challenger.digest, settings.min_gain):
             challenge = _new_challenge(settings, challenger, attempts := attempts + 1)
-        verdicts.append(_judge(settings, exam, challenger, champion, challenge, (HOLDOUT, NEW_ROWS)))
+        verdicts.append(_judge(settings, scored, challenger, champion, challenge, (HOLDOUT, NEW_ROWS)))
     challenge = _new_challenge(settings, candidate, attempts := attempts + 1)
-    own = _judge(settings, exam, candidate, champion, challenge, (HOLDOUT,))
+    own = _judge(settings, scored, candidate, champion, challenge, (HOLDOUT,))
     passed = [each for each in (own, *verdicts) if each.judgement.outcome == "better" and may_promote]
-    best = max(passed, key=lambda each: fmean(exam.scores(each.entrant.name, HOLDOUT).values() or [0]), default=None)
+    best = max(
+        passed, key=lambda each: fmean(scored.scores(each.contender.name, HOLDOUT).values() or [0]), default=None
+    )
     winner, contenders = None, [own, *verdicts]
     if best and best is not own:
-        winner = champion = best.entrant
+        winner = champion = best.contender
         own = _judge(
-            settings, exam, candidate, champion, _new_challenge(settings, candidate, attempts := 1), (HOLDOUT,)
+            settings, scored, candidate, champion, _new_challenge(settings, candidate, attempts := 1), (HOLDOUT,)
         )
         contenders = [own]
     if may_promote and own.judgement.outcome == "better":
@@ -133,49 +135,56 @@ def hold_round(
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
 
 
-def _new_challenge(settings: GateSettings, entrant: Entrant, attempt: int) -> Challenge:
+def _new_challenge(settings: GateSettings, contender: Contender, attempt: int) -> Challenge:
     evidence = Evidence(error=error_share(settings.confidence, attempt))
-    return Challenge(model=entrant.digest, min_gain=settings.min_gain, evidence=evidence)
+    return Challenge(model=contender.digest, min_gain=settings.min_gain, evidence=evidence)
 
 
 def _judge(
-    settings: GateSettings, exam: Exam, entrant: Entrant, champion: Entrant, challenge: Challenge, sets: Sequence[str]
+    settings: GateSettings,
+    scored: ScoredSets,
+    contender: Contender,
+    champion: Contender,
+    challenge: Challenge,
+    sets: Sequence[str],
 ) -> Verdict:
-    trained_on, counted = entrant.trained_on | champion.trained_on, set(challenge.counted)
-    rows = exam.rows(*sets)
+    trained_on, counted = contender.trained_on | champion.trained_on, set(challenge.counted)
+    rows = scored.rows(*sets)
     # A group counts once, so its later rows add no evidence.
     spent = {problem.id for problem in rows if not counted.isdisjoint((problem.id, problem.group))}
-    classes, forgetting = _check_forgetting(settings, exam, entrant, champion, trained_on)
+    classes, forgetting = _check_forgetting(settings, scored, contender, champion, trained_on)
     trial = Trial(
-        rows=exam.pair(entrant, champion, *sets),
-        guards={name: exam.pair(entrant, champion, name) for name in settings.guards},
+        rows=scored.pair(contender, champion, *sets),
+        guards={name: scored.pair(contender, champion, name) for name in settings.guards},
         trained_on=trained_on | spent,
         groups={problem.id: problem.group for problem in rows if problem.group},
-        commonest=exam.scores(COMMONEST, *sets),
-        veto=entrant.veto or forgetting,
+        commonest=scored.scores(COMMONEST, *sets),
+        veto=contender.veto or forgetting,
     )
     judgement = decide(settings, trial, challenge.evidence)
     counted.update(key for problem in rows for key in (problem.id, problem.group) if key)
     challenge = challenge.model_copy(update={"evidence": judgement.evidence, "counted": sorted(counted)})
-    return Verdict(entrant, champion, judgement, classes, challenge)
+    return Verdict(contender, champion, judgement, classes, challenge)
 
 
 def _check_forgetting(
-    settings: GateSettings, exam: Exam, entrant: Entrant, champion: Entrant, trained_on: Set[str]
+    settings: GateSettings, scored: ScoredSets, contender: Contender, champion: Contender, trained_on: Set[str]
 ) -> tuple[ClassChanges, str | None]:
     retired = set(map(label_key, settings.retired_labels))
 
     def usable(*sets: str) -> list[Problem]:
         """One row of each group and class, as near-duplicates are right or wrong together."""
-        rows = [each for each in exam.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired]
+        rows = [
+            each for each in scored.rows(*sets) if each.id not in trained_on and label_key(each.label) not in retired
+        ]
         return list({(each.group or each.id, each.label): each for each in rows}.values())
 
-    ours, theirs = (exam.scores(each.name, HOLDOUT, EARLIER_ROWS) for each in (entrant, champion))
+    ours, theirs = (scored.scores(each.name, HOLDOUT, EARLIER_ROWS) for each in (contender, champion))
     holdout, earlier = usable(HOLDOUT), usable(EARLIER_ROWS)
     classes = class_changes(usable(HOLDOUT, EARLIER_ROWS) if earlier else holdout, ours, theirs)
     if not champion.digest:  # the base model has learnt nothing that could be forgotten
         return classes, None
-    missing = labels_missing(champion.labels, [*entrant.labels, *settings.retired_labels])
+    missing = labels_missing(champion.labels, [*contender.labels, *settings.retired_labels])
     classes = classes._replace(lost=sorted({*classes.lost, *missing}))
     judged = [*(each for each in holdout if each.id in champion.judged), *earlier]
     objection = object_to_lost_labels(missing, classes.lost)

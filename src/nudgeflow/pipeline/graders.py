@@ -25,7 +25,7 @@ def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> li
     )
     data, needed, scored_by = settings.data, set(), set()
     uses = [("evaluation", settings.evaluation_rewards, name) for name in (*data.train_names, *data.benchmarks)]
-    if any(not phase.learns_from_pairs for phase in settings.rl.phases):
+    if any(phase.loss.kind != "dpo" for phase in settings.rl.phases):
         uses += [("rewards", settings.rewards, name) for name in data.train_names]
     for block, rewards, dataset in uses:
         tasks = [task.partition(":")[::2] for task in kinds.get(dataset, ())]

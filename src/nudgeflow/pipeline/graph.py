@@ -165,7 +165,7 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_from_reward_model(settings)}
     models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
     libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
-    plugins, curve = [*phase.plugins, *rewards.plugins], "loss" if phase.learns_from_pairs else "reward"
+    plugins, curve = [*phase.plugins, *rewards.plugins], "loss" if phase.loss.kind == "dpo" else "reward"
     stage = Stage(f"rl:{phase.name}", inputs, read, models, plugins, rewards.databases, libraries, curve=curve)
     if phase.validate_every:
         stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")

@@ -112,13 +112,13 @@ def _rl_work(phase: Phase, settings: Settings) -> Work:
     model, prompt = settings.model.model_copy(update={"lora": None}), settings.data.max_prompt_tokens
     answers = phase.prompts_per_step * phase.group_size * phase.max_new_tokens
     tokens = phase.prompts_per_step * prompt + answers
-    teacher = shape_of(model_at(model, phase.teacher if phase.needs_teacher else None))
-    frozen = [shape_of(model)] * (phase.needs_reference or phase.learns_from_pairs) + [teacher] * phase.distils
+    teacher = shape_of(model_at(model, phase.teacher if phase.needs("teacher") else None))
+    frozen = [shape_of(model)] * phase.needs("reference") + [teacher] * phase.needs("teacher_scores")
     return Work(
         longest=prompt + phase.max_new_tokens,
         tokens_per_update=tokens // phase.updates_per_step,
         trained_share=answers / tokens,
-        sampled_tokens=0 if phase.learns_from_pairs else tokens,
+        sampled_tokens=0 if phase.loss.kind == "dpo" else tokens,
         frozen=tuple(frozen),
         judge=shape_of(judge) if (judge := _local_judge(phase, model)) else None,
         keeps_best=phase.keep == "best",

@@ -8,7 +8,7 @@ from nudgeflow.data.identity import known_ids
 from nudgeflow.evaluation.forgetting import labels_missing
 from nudgeflow.evaluation.scores import read_results
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS
-from nudgeflow.evaluation.succession import Entrant, Exam, Ledger, Round, Verdict, hold_round
+from nudgeflow.evaluation.succession import Contender, Ledger, Round, ScoredSets, Verdict, judge_round
 from nudgeflow.evaluation.verdict import Changes, Decision, Status, describe_verdict, no_verdict
 from nudgeflow.pipeline.baselines import CHAMPION, EXAM
 from nudgeflow.pipeline.champion import REGISTRY_STATE
@@ -23,40 +23,40 @@ ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, a
 
 def run(context: Context) -> dict[str, Any]:
     settings, record = context.settings.gate, read_json(context.inputs["evaluate"].folder / EXAM)
-    registry_state, models, exam = record[REGISTRY_STATE], record["models"], _exam(context)
+    registry_state, models, scored = record[REGISTRY_STATE], record["models"], _scored_sets(context)
     rivals = {name: _rival(name, model) for name, model in models.items() if name != "final"}
-    champion, candidate = rivals.pop(CHAMPION, Entrant("base", "")), _candidate(context, record)
+    champion, candidate = rivals.pop(CHAMPION, Contender("base", "")), _candidate(context, record)
     ledger = Ledger.model_validate(record["ledger"])
     if record["obstacle"]:
         decision: Decision = no_verdict(record["obstacle"], _changes(record, candidate, champion))
         against, challengers = champion, []
     else:
         may_promote = not (settings.require_approval or registry_state["on_hold"])
-        held = hold_round(settings, exam, ledger, champion, list(rivals.values()), candidate, may_promote)
+        held = judge_round(settings, scored, ledger, champion, list(rivals.values()), candidate, may_promote)
         ledger, against, decision = (
             held.ledger,
             held.candidate.against,
             _describe(context, record, held, held.candidate),
         )
         challengers = [
-            {"version": models[each.entrant.name]["version"], **_describe(context, record, held, each)}
+            {"version": models[each.contender.name]["version"], **_describe(context, record, held, each)}
             for each in held.challengers
         ]
     seen = candidate.trained_on | against.trained_on
-    for name, problems in exam.problems.items():
+    for name, problems in scored.problems.items():
         if name != NEW_ROWS and (count := sum(problem.id in seen for problem in problems)):
             context.notes.append(
                 f"The new model or the champion was trained on {count} problems of {name}, or on their twins. "
                 "The reported scores include them, but the gate leaves them out."
             )
     golds = gold_hashes(prepared_rows(context.inputs["prepare"].folder))
-    _own_rows(context, exam, decision, golds).write(context.output)
+    _own_rows(context, scored, decision, golds).write(context.output)
     if ledger.challenge:
         ledger = ledger.model_copy(update={"challenge": ledger.challenge.resting_on(golds, record["scoring"])})
     write_json(context.output / LEDGER, ledger.model_dump(mode="json"))
     result = {
         **decision,
-        "seen_in_training": sum(problem.id in seen for problem in exam.problems[HOLDOUT]),
+        "seen_in_training": sum(problem.id in seen for problem in scored.problems[HOLDOUT]),
         "incumbent": against.name,
         "incumbent_version": models.get(against.name, {}).get("version"),
         "challengers": challengers,
@@ -70,20 +70,20 @@ def run(context: Context) -> dict[str, Any]:
     return result
 
 
-def _exam(context: Context) -> Exam:
+def _scored_sets(context: Context) -> ScoredSets:
     results = read_results(context.inputs["evaluate"].folder)
     problems = {}
     for name, by_model in results.items():
         rows = {problem.id: problem for problem in context.scored_set(name)}
         problems[name] = [rows[result["id"]] for result in next(iter(by_model.values()))]
-    return Exam(problems, results)
+    return ScoredSets(problems, results)
 
 
-def _rival(name: str, model: Mapping[str, Any]) -> Entrant:
-    return Entrant(name, model["model_digest"], set(model["seen"]), model["labels"], set(model["judged"]))
+def _rival(name: str, model: Mapping[str, Any]) -> Contender:
+    return Contender(name, model["model_digest"], set(model["seen"]), model["labels"], set(model["judged"]))
 
 
-def _candidate(context: Context, record: Mapping[str, Any]) -> Entrant:
+def _candidate(context: Context, record: Mapping[str, Any]) -> Contender:
     export, rolled_back, veto = context.inputs["export"], record[REGISTRY_STATE]["rolled_back"], None
     if export.result["weights_sha256"] in rolled_back:
         veto = "these same weights were rolled back"
@@ -91,37 +91,41 @@ def _candidate(context: Context, record: Mapping[str, Any]) -> Entrant:
         veto = f"it continues version {start['version']}, which was rolled back"
     task = TaskRecord.read(export.folder)
     assert task
-    return Entrant("final", export.manifest.digest(), set(record["models"]["final"]["seen"]), task.labels, veto=veto)
+    return Contender("final", export.manifest.digest(), set(record["models"]["final"]["seen"]), task.labels, veto=veto)
 
 
 def _describe(context: Context, record: Mapping[str, Any], held: Round, verdict: Verdict) -> Decision:
-    settings, entrant, is_new = context.settings.gate, verdict.entrant, verdict is held.candidate
+    settings, contender, is_new = context.settings.gate, verdict.contender, verdict is held.candidate
     number = record["models"].get(verdict.against.name, {}).get("version")
     needs_person = settings.require_approval or record[REGISTRY_STATE]["on_hold"]
     passes = verdict.judgement.outcome == "better"
     status = Status(
         rival=f"the champion (version {number})" if number else "the base model",
-        is_promoted=passes and not needs_person and (is_new or entrant == held.winner),
-        is_challenger=held.ledger.challenge is not None and held.ledger.challenge.model == entrant.digest,
+        is_promoted=passes and not needs_person and (is_new or contender == held.winner),
+        is_challenger=held.ledger.challenge is not None and held.ledger.challenge.model == contender.digest,
         is_awaiting=passes and needs_person,
         remark=ON_HOLD if passes and record[REGISTRY_STATE]["on_hold"] else "",
     )
-    changes = _changes(record if is_new else {}, entrant, verdict.against, *verdict.classes)
+    changes = _changes(record if is_new else {}, contender, verdict.against, *verdict.classes)
     return describe_verdict(settings, verdict, changes, status, is_new)
 
 
 def _changes(
-    record: Mapping[str, Any], entrant: Entrant, against: Entrant, won: Sequence[str] = (), lost: Sequence[str] = ()
+    record: Mapping[str, Any],
+    contender: Contender,
+    against: Contender,
+    won: Sequence[str] = (),
+    lost: Sequence[str] = (),
 ) -> Changes:
     return {
-        "new_labels": labels_missing(entrant.labels, against.labels) if against.labels else [],
+        "new_labels": labels_missing(contender.labels, against.labels) if against.labels else [],
         "corrected_rows": record.get("corrected_rows", 0),
         "classes_won": list(won) if against.digest else [],
         "classes_lost": list(lost),
     }
 
 
-def _own_rows(context: Context, exam: Exam, decision: Decision, golds: dict[str, str]) -> VersionRows:
+def _own_rows(context: Context, scored: ScoredSets, decision: Decision, golds: dict[str, str]) -> VersionRows:
     """The new model's rows, with those of the versions that it continues."""
     trained_on = known_ids([*context.problems("train"), *context.problems("sft")])
     if start := context.trained("start"):
@@ -129,5 +133,5 @@ def _own_rows(context: Context, exam: Exam, decision: Decision, golds: dict[str,
         golds = (read_json(start / ROWS)["golds"] or {}) | golds
     # If a person promotes a model that has forgotten the earlier rows, later models are not tested on them.
     kept = (HOLDOUT,) if decision["outcome"] == "worse" else (HOLDOUT, EARLIER_ROWS)
-    judged: list[Problem] = [] if context.settings.gym else exam.rows(*kept)
+    judged: list[Problem] = [] if context.settings.gym else scored.rows(*kept)
     return VersionRows(trained_on, golds, judged)

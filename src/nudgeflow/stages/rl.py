@@ -54,7 +54,7 @@ def _inputs(context: Context, phase: Phase) -> PhaseInputs:
     return PhaseInputs(
         start=start,
         reference=reference,
-        demonstrations=context.problems("sft") if phase.needs_demonstrations else [],
+        demonstrations=context.problems("sft") if phase.needs("demonstrations") else [],
         validation=context.problems("validation") if phase.validate_every else [],
         weights=context.settings.data.weights,
         metric=Metric.of(context.settings.evaluation, context.settings.evaluation_rewards),

@@ -65,7 +65,7 @@ class RlTrainer:
         env, hardware = _environment(job, phase, grader, inputs.env), pick_hardware(job.compute)
         self.phase, self.inputs, self.seed = phase, inputs, zlib.crc32(f"{job.seed} {phase.name}".encode())
         self.world = World.join(hardware.device)
-        self.policy = Policy(job.model_of(inputs.start), job, hardware, self.world, phase.needs_critic)
+        self.policy = Policy(job.model_of(inputs.start), job, hardware, self.world, phase.needs("critic"))
         self.learner = Learner(self.policy, phase, job.compute, phase.steps)
         context = PhaseContext(
             phase=phase,
@@ -84,7 +84,7 @@ class RlTrainer:
             grader=grader,
             resources=resources,
         )
-        self.critic = self.critic_class(context, self.learner) if phase.needs_critic else None
+        self.critic = self.critic_class(context, self.learner) if phase.needs("critic") else None
         self.algorithm = ALGORITHMS[phase.advantage.kind](context)
         self.objective = self.objective_class(context, self.learner)
         self.rollouts = Rollouts(context, env, inputs.weights)  # last, as vLLM takes a share of the memory that is left

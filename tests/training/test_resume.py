@@ -15,6 +15,9 @@ from transformers import AutoModelForCausalLM
 
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
+from nudgeflow.explore.episode import Episode, Turn
+from nudgeflow.explore.rollouts import RolloutQueue
+from nudgeflow.models.world import World
 from nudgeflow.training.ranks import on_ranks
 
 PHASES = {
@@ -52,6 +55,14 @@ def test_sigterm_checkpoints_and_the_resumed_run_is_bit_identical(name, tmp_path
     assert sums.run_phase(job, PHASES[name], problems, sft) == totals
     assert len(log) == 2
     assert weights_bytes(job.output) == weights_bytes(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("rank", "groups"), [(0, 1), (1, 0)])
+def test_only_rank_0_resumes_with_the_batch_that_was_sampled_ahead(rank, groups, problems):
+    saved, resumed = RolloutQueue(problems, World(0, 2)), RolloutQueue(problems, World(rank, 2))
+    saved.put([[Episode(problems[0], (Turn((1, 2), limit=4),))]])
+    resumed.state().update(saved.state())
+    assert len(resumed.take()) == groups
 
 
 def test_a_damaged_checkpoint_falls_back_and_a_foreign_one_is_refused(tmp_path, sft, problems):

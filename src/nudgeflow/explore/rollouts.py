@@ -19,6 +19,7 @@ from nudgeflow.explore.exploration import Exploration, Mentor
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.replay import Replay
 from nudgeflow.explore.stream import Curriculum, Stream
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.engines import StreamingSampler, sampler_for
 from nudgeflow.system.files import write_json_lines
@@ -53,7 +54,7 @@ class Rollouts:
             Stream(context.problems, self.seed, weights),
             Curriculum(self.phase.skip_unvaried),
         )
-        self.queue = RolloutQueue(context.problems)
+        self.queue = RolloutQueue(context.problems, self.world)
         self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
     def collect(self, step: int, rng: np.random.Generator) -> list[Group]:
@@ -132,8 +133,8 @@ class Rollouts:
 class RolloutQueue:
     """Holds the batch that is sampled ahead under `max_staleness`. It is serialised only for a checkpoint."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        self._problems = problems
+    def __init__(self, problems: Sequence[Problem], world: World) -> None:
+        self._problems, self._world = problems, world
         self._groups: list[Group] | None = None
         self._state: dict[str, Any] = {}
 
@@ -143,7 +144,9 @@ class RolloutQueue:
     def take(self) -> list[Group] | None:
         groups = self._groups
         if groups is None and "groups" in self._state:
-            groups = [[self._episode(*each) for each in group] for group in self._state["groups"]]
+            # Every rank restores the checkpoint's state, but only rank 0 may hold episodes.
+            saved = self._state["groups"] if self._world.is_main else []
+            groups = [[self._episode(*each) for each in group] for group in saved]
         self._groups, self._state = None, {}
         return groups
 

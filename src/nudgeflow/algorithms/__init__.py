@@ -73,7 +73,8 @@ class Algorithm:
 
     def samples_of(self, episode: Episode, advantage: Tensor, estimate: Estimate | None) -> list[Sample]:
         lengths = [len(sample) for sample in episode.samples]
-        advantages = advantage.expand(sum(lengths)).split(lengths)
+        # A copy, since sending a view to another rank would send the whole batch's tensor with each sample.
+        advantages = advantage.expand(sum(lengths)).clone().split(lengths)
         olds = estimate.logprobs_T.split(lengths) if estimate else [None] * len(lengths)
         rows = zip(episode.samples, advantages, olds, strict=True)
         return [replace(sample, advantages_T=advantages_T, old_T=old_T) for sample, advantages_T, old_T in rows]

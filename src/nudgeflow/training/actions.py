@@ -72,7 +72,8 @@ class ActionTrainer(RlTrainer):
 
 
 def _with_values(sample: Sample, gae_T: Tensor, old_T: Tensor, value: float, target: float, uses_gae: bool) -> Sample:
-    return replace(sample, advantages_T=gae_T if uses_gae else sample.advantages_T, old_T=old_T, value=(value, target))
+    advantages_T = gae_T.clone() if uses_gae else sample.advantages_T  # a view would be sent with the whole batch
+    return replace(sample, advantages_T=advantages_T, old_T=old_T, value=(value, target))
 
 
 def _step_advantages(batch: Batch, critic: ValueEstimator) -> tuple[Tensor, Tensor, list[Tensor]] | None:

@@ -50,6 +50,8 @@ class ControlBaseline(PhaseAlgorithm):
 
 
 class MentorBaseline(PhaseAlgorithm):
+    """MENTOR: an episode that was mixed with the teacher counts only if it beats the policy's own."""
+
     settings: parts.MentorAdvantage
 
     def score_group(self, rewards_G: Tensor, group: Group, step: int) -> Tensor:
@@ -86,7 +88,7 @@ class TeacherBaseline(PhaseAlgorithm):
 
 
 class RejectionSampling(PhaseAlgorithm):
-    """Keeps each problem's good episodes, each wording once, and forgets the others."""
+    """Keeps each problem's good episodes, without duplicates, and drops the others."""
 
     settings: parts.RejectionAdvantage
 
@@ -118,7 +120,7 @@ class Distillation(PhaseAlgorithm):
         return [replace(sample, teacher_view=view) for sample in super().samples_of(episode, advantage, estimate)]
 
     def _with_solution(self, episode: Episode) -> Sample | None:
-        """None where there is nothing to show, or no room for it."""
+        """The same response after a prompt that shows the solution. None if there is none, or it does not fit."""
         [turn], (*earlier, last) = episode.turns, episode.problem.messages
         if not (known := episode.problem.solution or episode.problem.gold_text):
             return None
@@ -128,8 +130,8 @@ class Distillation(PhaseAlgorithm):
         return view if len(view.tokens) <= (self.chat.context_length or math.inf) else None
 
 
-class UsersAlgorithm(PhaseAlgorithm):
-    """Checks the advantages of an algorithm that the settings name, since a wrong shape might train without a fault."""
+class CustomAlgorithm(PhaseAlgorithm):
+    """Wraps the user's algorithm and checks its advantages, since a wrong shape might train without an error."""
 
     def __init__(self, context: PhaseContext) -> None:
         settings = context.phase.advantage
@@ -162,5 +164,5 @@ ALGORITHMS: dict[str, type[PhaseAlgorithm]] = {
     "teacher": TeacherBaseline,
     "rejection": RejectionSampling,
     "none": Distillation,
-    "custom": UsersAlgorithm,
+    "custom": CustomAlgorithm,
 }

@@ -42,7 +42,7 @@ def fits(sample: Sample, chat: Chat) -> bool:
 
 def _trained_turns(problem: Problem) -> Iterator[tuple[list[Message], Message]]:
     messages = problem.messages
-    # A preference says nothing for the turns before it, and a greeting before the user speaks answers nothing.
+    # The earlier turns of a preference pair are not trained on, nor is a greeting before the user's first message.
     for index, message in enumerate([] if problem.rejected else messages):
         is_asked = any(earlier["role"] == "user" for earlier in messages[:index])
         if message["role"] == "assistant" and message.get("weight", 1) and is_asked:

@@ -13,8 +13,9 @@ from nudgeflow.config.parts import Reduction
 
 Averaging = Reduction | Literal["sum"]  # `sum` adds up each response's tokens, and averages over the responses
 
-TRUNCATION = 2.0
-ICEPOP_BAND = (0.5, 5.0)
+# For `mismatch_weights`, which corrects for a sampler whose probabilities differ a little from the trainer's.
+TRUNCATION = 2.0  # a larger ratio is capped
+ICEPOP_BAND = (0.5, 5.0)  # a token whose ratio is outside this gets no gradient
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from nudgeflow.system.plugins import load_plugin
 LossFunction = Callable[[LossInputs], LossOutput]
 
 
-def pessimistic(
+def clipped_surrogate(
     ratio: Tensor, advantage: Tensor, low: float, high: float, dual_clip: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """max(-A ratio, -A clip(ratio)), and where the clip removed the gradient."""
@@ -42,25 +42,28 @@ def pessimistic(
 
 
 def clip_loss(batch: LossInputs, settings: ClipLoss) -> LossOutput:
-    losses_BT, clipped_BT = pessimistic(
+    """PPO's clipped loss on each token, as in GRPO, Dr. GRPO and DAPO."""
+    losses_BT, clipped_BT = clipped_surrogate(
         batch.ratio_BT, batch.advantages_BT, settings.clip_low, settings.clip_high, settings.dual_clip
     )
     return LossOutput(batch.reduce(losses_BT, settings.reduction), {"clipped_share": clipped_BT[batch.mask_BT]})
 
 
 def gspo_loss(batch: LossInputs, settings: GspoLoss) -> LossOutput:
+    """GSPO: the clipped loss on one ratio for each response, the geometric mean of its tokens'."""
     ratio_B = (batch.log_ratio_BT.sum(1) / batch.lengths_B).clamp(max=10).exp()
-    losses_B, clipped_B = pessimistic(ratio_B, batch.advantages_B, settings.clip_low, settings.clip_high)
+    losses_B, clipped_B = clipped_surrogate(ratio_B, batch.advantages_B, settings.clip_low, settings.clip_high)
     return LossOutput(losses_B.sum() / batch.totals.responses, {"clipped_share": clipped_B})
 
 
 def fipo_loss(batch: LossInputs, settings: FipoLoss) -> LossOutput:
+    """FIPO: the clipped loss, with each token weighted by how the probabilities of later tokens have changed."""
     log_ratio_BT, negative_BT = batch.log_ratio_BT.detach().clamp(-20, 20), batch.advantages_BT < 0
     extreme_BT = log_ratio_BT > math.log(settings.dual_clip)
     future_BT = discounted_sums(torch.where(extreme_BT, 0.0, log_ratio_BT), 2 ** (-1 / settings.half_life))
     weight_BT = future_BT.exp().clamp(0.8 if settings.two_sided else 1.0, 1.2)
     weight_BT = torch.where(negative_BT & (log_ratio_BT > math.log(10)), weight_BT.clamp(0.8, 1.0), weight_BT)
-    losses_BT, clipped_BT = pessimistic(
+    losses_BT, clipped_BT = clipped_surrogate(
         batch.ratio_BT, batch.advantages_BT * weight_BT, settings.clip_low, settings.clip_high, settings.dual_clip
     )
     dropped_B = (negative_BT & extreme_BT).sum(1) > 1
@@ -86,6 +89,14 @@ def trust_mask(batch: LossInputs, divergence: str, delta: float) -> Tensor:
     return ~(outward & (distance > delta))
 
 
+def dppo_loss(batch: LossInputs, settings: DppoLoss) -> LossOutput:
+    """DPPO: in place of a clip, tokens that have left the trust region are masked."""
+    ratio_BT = batch.ratio_BT.detach().clamp(max=settings.ratio_cap)
+    trusted_BT = trust_mask(batch, settings.divergence, settings.delta)
+    losses_BT = -batch.advantages_BT * ratio_BT * trusted_BT * batch.logprobs_BT
+    return LossOutput(batch.reduce(losses_BT, settings.reduction), {"masked_share": ~trusted_BT[batch.mask_BT]})
+
+
 def forward_trace(log_ratio_BT: Tensor, settings: NfpoLoss) -> Tensor:
     """At each token, the clipped product of the next N - 1 clipped ratios."""
     bound, length = math.log(settings.factor_clip), log_ratio_BT.shape[1]
@@ -101,6 +112,7 @@ def switches(weight_BT: Tensor, mask_BT: Tensor) -> Tensor:
 
 
 def nfpo_loss(batch: LossInputs, settings: NfpoLoss) -> LossOutput:
+    """NFPO: DPPO's trust region, with each token's ratio multiplied by its forward trace."""
     log_ratio_BT = batch.log_ratio_BT.detach()
     ratio_BT, trace_BT = log_ratio_BT.clamp(-10, 10).exp(), forward_trace(log_ratio_BT, settings)
     trusted_BT = trust_mask(batch, settings.divergence, settings.delta)
@@ -117,14 +129,8 @@ def nfpo_loss(batch: LossInputs, settings: NfpoLoss) -> LossOutput:
     )
 
 
-def dppo_loss(batch: LossInputs, settings: DppoLoss) -> LossOutput:
-    ratio_BT = batch.ratio_BT.detach().clamp(max=settings.ratio_cap)
-    trusted_BT = trust_mask(batch, settings.divergence, settings.delta)
-    losses_BT = -batch.advantages_BT * ratio_BT * trusted_BT * batch.logprobs_BT
-    return LossOutput(batch.reduce(losses_BT, settings.reduction), {"masked_share": ~trusted_BT[batch.mask_BT]})
-
-
 def tic_loss(batch: LossInputs, settings: TicLoss) -> LossOutput:
+    """TIC-GRPO: one ratio for the whole response, capped from above. The settings also give its two ablations."""
     if settings.ratio == "trajectory":
         log_ratio, advantage = batch.log_ratio_BT.sum(1), batch.advantages_B
     else:
@@ -135,7 +141,7 @@ def tic_loss(batch: LossInputs, settings: TicLoss) -> LossOutput:
     if settings.clip == "upper":
         losses, capped = -advantage * ratio, log_ratio > cap
     else:
-        losses, capped = pessimistic(ratio, advantage, settings.clip_low, settings.clip_high)
+        losses, capped = clipped_surrogate(ratio, advantage, settings.clip_low, settings.clip_high)
     return LossOutput(
         losses.sum() / batch.denominator(settings.reduction),
         {"capped_share": capped, "ratio_mean": ratio, "ratio_mean_square": ratio**2},
@@ -143,6 +149,7 @@ def tic_loss(batch: LossInputs, settings: TicLoss) -> LossOutput:
 
 
 def regression_loss(batch: LossInputs, settings: RegressionLoss) -> LossOutput:
+    """MInTRL: regresses a response's scaled log-ratio on its advantage, with no importance weight."""
     anchored_BT = batch.corrected_BT & batch.mask_BT & (settings.anchor == "const")
     # Moving an anchor from the old log-probability to kappa adds this much to the response's advantage.
     lift_B = settings.beta * torch.where(anchored_BT, settings.kappa - batch.old_logprobs_BT, 0.0).sum(1)
@@ -180,7 +187,7 @@ LOSSES: dict[str, Callable[..., LossOutput]] = {
 
 def loss_function(settings: Loss) -> LossFunction:
     if isinstance(settings, CustomLoss):
-        return _users_loss(settings)
+        return _custom_loss(settings)
     return partial(LOSSES[settings.kind], settings=settings)
 
 
@@ -188,7 +195,7 @@ def loss_reduction(settings: Loss, device: torch.device) -> Averaging:
     """How the loss averages over a step. Guidance averages alike, so that their ratio is the coefficient's alone."""
     if isinstance(settings, CustomLoss):
         with device:
-            return _observed_reduction(_users_loss(settings))
+            return _observed_reduction(_custom_loss(settings))
     if settings.kind == "regression":
         return "sum"
     return "sequence" if isinstance(settings, GspoLoss) else getattr(settings, "reduction", "token")
@@ -211,7 +218,7 @@ def _observed_reduction(loss: LossFunction) -> Reduction:
     return "max-length" if "max_length" in read else "sequence"
 
 
-def _users_loss(settings: CustomLoss) -> LossFunction:
+def _custom_loss(settings: CustomLoss) -> LossFunction:
     function = load_plugin(settings.path)
     try:
         inspect.signature(function).bind(None, **settings.options)

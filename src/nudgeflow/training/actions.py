@@ -31,9 +31,9 @@ class ActionObjective(Objective):
         wanted, length = self.policy_loss.divergences(samples) | self.guidance.divergences(samples), len(samples[0])
         scores = self.policy(samples, self.phase.temperature, list(wanted.values()), features=bool(samples[0].value))
         measured = dict(zip(wanted, scores.divergences, strict=True))
-        taught_B = measured["teacher"].view(-1, length).mean(1) if "teacher" in measured else None
+        teacher_B = measured["teacher"].view(-1, length).mean(1) if "teacher" in measured else None
         actions = samples if length == 1 else list(map(_as_one_token, samples))
-        batch, metrics = self._loss_inputs(actions, totals, scores.logprobs_S.view(-1, length).sum(1), taught_B)
+        batch, metrics = self._loss_inputs(actions, totals, scores.logprobs_S.view(-1, length).sum(1), teacher_B)
         output = self.policy_loss.function(batch)
         loss, metrics = output.loss, metrics | output.metrics | {"sampler_gap": metrics["sampler_gap"] / length}
         if (kl_S := self.guidance.penalty(samples, scores.logprobs_S, measured)) is not None:
@@ -78,16 +78,16 @@ def _with_values(sample: Sample, gae_T: Tensor, old_T: Tensor, value: float, tar
 
 def _step_advantages(batch: Batch, critic: ValueEstimator) -> tuple[Tensor, Tensor, list[Tensor]] | None:
     """Each action's advantage, value and log-probabilities, on rank 0. A truncated episode is bootstrapped."""
-    cut = {
+    truncated = {
         each: _one_step_more(each) for each in batch.episodes if each.turns[-1].truncated and each.turns[-1].last_seen
     }
-    beyond = critic.estimate(list(cut.values()))
+    bootstrap = critic.estimate(list(truncated.values()))
     advantages, values, old = list[float](), list[float](), list[Tensor]()
     for episode in batch.episodes:
         estimate, length = batch.estimates[episode], len(episode.samples[0])
         own = estimate.values_T[::length].tolist()
         rewards = [turn.grade.reward or 0.0 for turn in episode.turns[-len(own) :] if turn.grade]
-        last = beyond[cut[episode]].values_T[0].item() if episode in cut else 0.0
+        last = bootstrap[truncated[episode]].values_T[0].item() if episode in truncated else 0.0
         advantages += step_gae(rewards, own, last, critic.discounts)
         values += own
         old += estimate.logprobs_T.split(length)
@@ -95,7 +95,7 @@ def _step_advantages(batch: Batch, critic: ValueEstimator) -> tuple[Tensor, Tens
 
 
 def _one_step_more(episode: Episode) -> Episode:
-    """The true last frame, with any action: the value is read before it."""
+    """An episode of just the final observation, to get its value. The action is a dummy, which the value precedes."""
     last = episode.turns[-1]
     assert last.last_seen
     blank = Turn(last.last_seen.tokens, last.limit, frame=last.last_seen.frame)

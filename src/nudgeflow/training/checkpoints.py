@@ -29,120 +29,13 @@ from nudgeflow.system.files import digest_files, digest_value, read_json, rename
 from nudgeflow.system.processes import free_host_bytes
 from nudgeflow.training.job import MODEL_FOLDER, Job, PhaseInputs
 
-FILE_BYTES = 2**28  # of one rank's file, which is built in memory
-
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 INDEX, STATE = "index.json", "state.json"
-KEPT = 2  # the one before stands in if the newest is damaged
-STAGING_SHARE = 0.4  # of the free memory, which a copy for the background may take
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that FSDP may have sharded. It shares the tensor's memory."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def write_tensors(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    ends = accumulate(tensor.nbytes // world.size for tensor in tensors.values())
-    files = {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
-    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-    with _plain_errors():
-        dcp.save(tensors, storage_writer=writer, process_group=world.group, no_dist=not world.sharded)
-
-
-def files_written(folder: Path, world: World) -> list[Path]:
-    """By this rank."""
-    return sorted(folder.glob(f"shard-{world.rank + 1:05d}-*"))
-
-
-def read_tensors(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    reader = dcp.HuggingFaceStorageReader(str(folder))
-    with _plain_errors():
-        dcp.load(tensors, storage_reader=reader, process_group=world.group, no_dist=not world.sharded)
-
-
-def read_format_1(tensors: dict[str, Tensor], folder: Path, ranks: int, world: World) -> None:
-    """There, each rank wrote a file of its own parts. FSDP cuts a tensor's first dimension as `torch.chunk` does."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(folder / f"tensors-{rank}.safetensors", "pt")) for rank in range(ranks)]
-        names = set(files[0].keys())
-        for name, tensor in tensors.items():
-            stored = name if name in names else name.replace(".language_model.", ".")  # loaded without its tower
-            full = files[0].get_tensor(stored)
-            if full.shape != tensor.shape:  # otherwise each rank had all of it, as of the value head
-                full = torch.cat([file.get_tensor(stored) for file in files]).view(tensor.shape)
-            if (own := local_part(tensor)).shape == tensor.shape:
-                own.copy_(full)
-            elif own.numel():
-                own.copy_(full.chunk(world.size)[world.rank])
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """torch wraps each rank's error in one that is no Exception, and would hide a full disk."""
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
-
-
-class Identity(str):
-    """`former` is what the first release wrote for the same run. It hashed the settings that keys leave out, too."""
-
-    former: str | None = None
-
-
-def run_identity(job: Job, settings: Section, problems: Sequence[Problem], inputs: PhaseInputs) -> str:
-    """What a checkpoint must have been made from, to be resumed. Models count by content, as they may move.
-
-    It holds nothing that the stage's key leaves out, or a stage would find a checkpoint and refuse it.
-    """
-    if not job.checkpoints:
-        return ""
-    outputs = [inputs.start, inputs.reference]
-    models = {output: digest_files(output / MODEL_FOLDER) for output in set(outputs) if output}
-    sources = [dict(inputs.weights or {}), *(output and models[output] for output in outputs)]
-    model = _chosen(job.model, lambda _: {"name", "revision", "start_from"})
-    with suppress(InputError):  # a phase that continues an earlier output does not need the base model
-        model["fingerprint"] = fingerprint(job.model.name, job.model.revision)
-    # The curve so far and the best weights were measured by it.
-    metric = (
-        (inputs.metric.pass_mark, inputs.metric.truncated, inputs.metric.max_new_tokens) if inputs.validation else None
-    )
-    wins = any(map(inputs.metric.counts_wins, inputs.validation))
-    shaping = [job.seed, model, _chosen(settings, unkeyed), metric, wins]
-    present = hashlib.sha256(digest_value(without_passwords(shaping)).encode())
-    present.update(digest_value(sources).encode())
-    if inputs.env:
-        present.update(getattr(inputs.env, "__qualname__", type(inputs.env).__name__).encode())
-    former = hashlib.sha256(digest_value([job.seed, _chosen(job.model), _chosen(settings), *sources]).encode())
-    for problem in [*problems, *inputs.demonstrations, *inputs.validation]:
-        row = json.dumps(problem.to_dict()).encode()
-        present.update(row)
-        former.update(row)
-    identity = Identity(present.hexdigest())
-    # That release had no environments, and scored by mean reward.
-    if not (inputs.env or wins or (inputs.validation and inputs.metric.pass_mark)):
-        identity.former = former.hexdigest()
-    return identity
-
-
-def _chosen(settings: Section, left_out: Callable[[Section], set[str]] = lambda _: set()) -> dict[str, Any]:
-    """Without the defaults, so that a release which adds a setting still resumes older checkpoints."""
-    chosen = settings.model_dump(mode="json", exclude_defaults=True, exclude=left_out(settings))
-    sections = {name: value for name, value in settings if name in chosen and isinstance(value, Section)}
-    parts = {name: _chosen(value, left_out) for name, value in sections.items()}
-    return chosen | parts | {"kind": getattr(settings, "kind", None)}
+KEPT = 2  # if the newest checkpoint is corrupt, the previous one is used
+FILE_BYTES = 2**28  # the size of one rank's file, which is built in memory
+STAGING_SHARE = 0.4  # the share of free memory that the copy for a background save may take
 
 
 class Checkpoints:
@@ -166,7 +59,7 @@ class Checkpoints:
         self._writing.append(self._writer.submit(self._write, step, copies, json.dumps(state)))
 
     def wait(self) -> None:
-        """Until a checkpoint that is being written is complete. Its failure is raised here."""
+        """Waits for a background save, and raises its error if it failed."""
         while self._writing:
             self._writing.pop().result()
 
@@ -175,8 +68,8 @@ class Checkpoints:
             self.wait()
 
     def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
-        """Fill the tensors from the newest sound checkpoint, and return its state."""
-        found = self.world.from_main(self._newest_sound() if self.world.is_main else None)
+        """Fill the tensors from the newest intact checkpoint, and return its state."""
+        found = self.world.from_main(self._newest_intact() if self.world.is_main else None)
         if found is None:
             return None
         index = read_json(found / INDEX)
@@ -222,7 +115,7 @@ class Checkpoints:
     def _newest_first(self) -> list[Path]:
         return sorted(self.folder.glob("step-*"), reverse=True)
 
-    def _newest_sound(self) -> Path | None:
+    def _newest_intact(self) -> Path | None:
         for checkpoint in self._newest_first():
             if not _is_damaged(checkpoint):
                 return checkpoint
@@ -231,12 +124,122 @@ class Checkpoints:
         return None
 
 
+class Identity(str):
+    """A hash of a run. `former` is the first release's hash of it, which also covered the unkeyed settings."""
+
+    former: str | None = None
+
+
+def run_identity(job: Job, settings: Section, problems: Sequence[Problem], inputs: PhaseInputs) -> str:
+    """A hash of the run's data, settings and models. A checkpoint is resumed only if it has the same one.
+
+    Models are hashed by content, as they may move. Whatever the stage's key leaves out is left out here too, or a stage
+    would find a checkpoint and refuse it.
+    """
+    if not job.checkpoints:
+        return ""
+    outputs = [inputs.start, inputs.reference]
+    models = {output: digest_files(output / MODEL_FOLDER) for output in set(outputs) if output}
+    sources = [dict(inputs.weights or {}), *(output and models[output] for output in outputs)]
+    model = _non_default(job.model, lambda _: {"name", "revision", "start_from"})
+    with suppress(InputError):  # a phase that continues an earlier output does not need the base model
+        model["fingerprint"] = fingerprint(job.model.name, job.model.revision)
+    # The saved learning curve and best weights depend on the metric.
+    metric = (
+        (inputs.metric.pass_mark, inputs.metric.truncated, inputs.metric.max_new_tokens) if inputs.validation else None
+    )
+    wins = any(map(inputs.metric.counts_wins, inputs.validation))
+    shaping = [job.seed, model, _non_default(settings, unkeyed), metric, wins]
+    present = hashlib.sha256(digest_value(without_passwords(shaping)).encode())
+    present.update(digest_value(sources).encode())
+    if inputs.env:
+        present.update(getattr(inputs.env, "__qualname__", type(inputs.env).__name__).encode())
+    former = hashlib.sha256(
+        digest_value([job.seed, _non_default(job.model), _non_default(settings), *sources]).encode()
+    )
+    for problem in [*problems, *inputs.demonstrations, *inputs.validation]:
+        row = json.dumps(problem.to_dict()).encode()
+        present.update(row)
+        former.update(row)
+    identity = Identity(present.hexdigest())
+    # That release had no environments, and scored by mean reward.
+    if not (inputs.env or wins or (inputs.validation and inputs.metric.pass_mark)):
+        identity.former = former.hexdigest()
+    return identity
+
+
+def _non_default(settings: Section, left_out: Callable[[Section], set[str]] = lambda _: set()) -> dict[str, Any]:
+    """Without the defaults, so that a release which adds a setting still resumes older checkpoints."""
+    chosen = settings.model_dump(mode="json", exclude_defaults=True, exclude=left_out(settings))
+    sections = {name: value for name, value in settings if name in chosen and isinstance(value, Section)}
+    parts = {name: _non_default(value, left_out) for name, value in sections.items()}
+    return chosen | parts | {"kind": getattr(settings, "kind", None)}
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that FSDP may have sharded. It shares the tensor's memory."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def write_tensors(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
+    """Sharded tensors go into safetensors files that any number of ranks can read."""
+    import torch.distributed.checkpoint as dcp
+
+    ends = accumulate(tensor.nbytes // world.size for tensor in tensors.values())
+    files = {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
+    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    with _plain_errors():
+        dcp.save(tensors, storage_writer=writer, process_group=world.group, no_dist=not world.sharded)
+
+
+def files_written(folder: Path, world: World) -> list[Path]:
+    """The files that this rank wrote."""
+    return sorted(folder.glob(f"shard-{world.rank + 1:05d}-*"))
+
+
+def read_tensors(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    with _plain_errors():
+        dcp.load(tensors, storage_reader=reader, process_group=world.group, no_dist=not world.sharded)
+
+
+def read_format_1(tensors: dict[str, Tensor], folder: Path, ranks: int, world: World) -> None:
+    """In format 1, each rank wrote a file of its own shards. FSDP cuts the first dimension as `torch.chunk` does."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(folder / f"tensors-{rank}.safetensors", "pt")) for rank in range(ranks)]
+        names = set(files[0].keys())
+        for name, tensor in tensors.items():
+            stored = name if name in names else name.replace(".language_model.", ".")  # loaded without its tower
+            full = files[0].get_tensor(stored)
+            if full.shape != tensor.shape:  # otherwise each rank had all of it, as of the value head
+                full = torch.cat([file.get_tensor(stored) for file in files]).view(tensor.shape)
+            if (own := local_part(tensor)).shape == tensor.shape:
+                own.copy_(full)
+            elif own.numel():
+                own.copy_(full.chunk(world.size)[world.rank])
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps each rank's error in a BaseException, which would hide a full disk."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
+
+
 def _is_damaged(checkpoint: Path) -> bool:
-    """Any other failure to read is raised: it may pass, and must not cost the checkpoint."""
+    """Other read errors are raised, since they may be temporary, and a damaged checkpoint is deleted."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         index = read_json(checkpoint / INDEX)
         if index["format_version"] > FORMAT_VERSION:
-            return False  # not ours to judge
+            return False  # `restore` refuses a newer format
         return any(_checksum(checkpoint / name) != expected for name, expected in index["checksums"].items())
     return True
 

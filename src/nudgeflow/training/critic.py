@@ -37,7 +37,7 @@ class ValueEstimator:
         return self._estimate(episodes)[0]
 
     def learn(self, batch: Batch) -> tuple[Batch, Metrics]:
-        """The batch with its estimates, which are those from before the critic learnt from it."""
+        """Trains the critic on the batch. Returns the batch with the estimates from before that training."""
         return replace(batch, estimates=self.estimate(batch.episodes)), {}
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -100,7 +100,7 @@ class Critic(ValueEstimator):
         save_file(self.head.state_dict(), output / FILE)
 
     def _fit(self, features: Sequence[Tensor], old_values_S: Tensor, targets_S: Tensor, total: int) -> None:
-        """To this rank's part of `total` tokens. One chunk of their features is on the device at a time."""
+        """Fits the head to this rank's part of `total` tokens. One chunk of features is on the device at a time."""
         ends = accumulate(map(len, features))
         runs = groupby(zip(ends, features, strict=True), key=lambda pair: pair[0] // CHUNK_TOKENS)
         chunks = [[rows for _, rows in run] for _, run in runs]

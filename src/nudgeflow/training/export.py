@@ -40,9 +40,10 @@ SHARD_BYTES = 2 * 10**9
 FLATTENED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel", "Siglip2VisionModel")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
-TEXT = "My card has not arrived, and it is 12 days late. What should I do now?\n3 + 45 = 48"
-ADDED_TOKENS = 64  # the last ones: a vocabulary may reserve thousands
-# In units of the spread of the source's logits. In bfloat16 a merged weight is rounded, and may tip a router.
+# For `check_export`: the text and the tokens that both models are run on, and how far their logits may differ.
+PROBE_TEXT = "My card has not arrived, and it is 12 days late. What should I do now?\n3 + 45 = 48"
+ADDED_TOKENS = 64  # only the last ones, as a vocabulary may reserve thousands
+# In units of the spread of the source's logits. In bfloat16, rounding may send a token to another expert.
 LARGEST_GAP_IN_FLOAT32, MEAN_GAP_IN_BFLOAT16 = 2e-3, 0.15
 
 
@@ -82,6 +83,26 @@ def as_stored(model: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         yield from revert_weight_conversion(model, layer).items()
 
 
+def export_model(
+    model: ModelSettings, source: Path | None, output: Path, dtype: Literal["auto", "float32", "bfloat16"]
+) -> None:
+    """Copy the model in the folder `source`, or else the base model, in the given precision."""
+    settings = model_at(model, source)
+    loaded = load_model(settings, getattr(torch, export_precision(settings, dtype)))
+    save_model(loaded, loaded.state_dict(), chat_for(settings), output)
+    if source and (source / ADAPTER_FOLDER).is_dir():
+        shutil.copytree(source / ADAPTER_FOLDER, output / ADAPTER_FOLDER, dirs_exist_ok=True)
+
+
+def weights_sha256(folder: Path) -> str:
+    """The same as `cat *.safetensors | sha256sum`."""
+    digest = hashlib.sha256()
+    for shard in sorted(folder.glob("*.safetensors")):
+        with shard.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
 def _by_layer(model: Any, weights: Weights) -> Iterator[dict[str, Tensor]]:
     """Without tied copies. The tensors of a layer go together, since its files may fuse several of them."""
     untied = (pair for pair in weights if pair[0] not in model.all_tied_weights_keys)
@@ -90,7 +111,7 @@ def _by_layer(model: Any, weights: Weights) -> Iterator[dict[str, Tensor]]:
 
 
 def _with_towers_nested(model: Any, shard: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers 5 reads a tower's weights with or without this level in their names. Without it, 4 draws its own."""
+    """Adds `vision_model.` to a vision tower's names. Without it, transformers 4 would give it random weights."""
     for tower in (name for name, module in model.named_modules() if type(module).__name__ in FLATTENED_TOWERS):
         flat = re.compile(rf"^{re.escape(tower)}\.(?!vision_model\.)")
         shard = {flat.sub(f"{tower}.vision_model.", name): tensor for name, tensor in shard.items()}
@@ -119,26 +140,6 @@ def _name_shards(parts: list[Path]) -> None:
     write_json(file.with_name("model.safetensors.index.json"), {"metadata": {"total_size": size}, "weight_map": places})
 
 
-def export_model(
-    model: ModelSettings, source: Path | None, output: Path, dtype: Literal["auto", "float32", "bfloat16"]
-) -> None:
-    """Copy the model in the folder `source`, or else the base model, in the given precision."""
-    settings = model_at(model, source)
-    loaded = load_model(settings, getattr(torch, export_precision(settings, dtype)))
-    save_model(loaded, loaded.state_dict(), chat_for(settings), output)
-    if source and (source / ADAPTER_FOLDER).is_dir():
-        shutil.copytree(source / ADAPTER_FOLDER, output / ADAPTER_FOLDER, dirs_exist_ok=True)
-
-
-def weights_sha256(folder: Path) -> str:
-    """The same as `cat *.safetensors | sha256sum`."""
-    digest = hashlib.sha256()
-    for shard in sorted(folder.glob("*.safetensors")):
-        with shard.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()
-
-
 def export_checked(model: ModelSettings, output: Path, dtype: Literal["auto", "float32", "bfloat16"]) -> None:
     """`export_model`, but it raises `InputError` unless the folder gives the tokens and the logits of its source.
 
@@ -151,10 +152,10 @@ def export_checked(model: ModelSettings, output: Path, dtype: Literal["auto", "f
 def check_export(model: ModelSettings, output: Path, dtype: torch.dtype) -> None:
     export, tokenizer = model_at(model, output), load_tokenizer(model)
     added = dict(sorted(tokenizer.added_tokens_decoder.items())[-ADDED_TOKENS:])
-    text = TEXT + "".join(token.content for token in added.values())
+    text = PROBE_TEXT + "".join(token.content for token in added.values())
     if load_tokenizer(export).encode(text) != tokenizer.encode(text):
         raise _differs(model, "splits a text into other tokens")
-    words = tokenizer.encode(TEXT)
+    words = tokenizer.encode(PROBE_TEXT)
     probes = [words, [*words[:4], *added]]
     wanted, given = _logits(model, dtype, probes, model), _logits(export, dtype, probes, model)
     for theirs, ours in zip(wanted, given, strict=True):
@@ -167,7 +168,7 @@ def check_export(model: ModelSettings, output: Path, dtype: torch.dtype) -> None
 
 
 def _logits(model: ModelSettings, dtype: torch.dtype, probes: list[list[int]], source: ModelSettings) -> list[Tensor]:
-    gc.collect()  # the model before has cycles
+    gc.collect()  # frees the previous model, which has reference cycles
     loaded, missing = load_whole(base := under_adapters(model), dtype)
     if missing:
         lack = f"{len(missing)} of its weights, such as {missing[0]}, which would be random"

@@ -49,8 +49,8 @@ class Need:
 class Shape:
     parameters: int
     trained: int
-    stored_width: int
-    block: int  # the parameters of the largest
+    stored_width: int  # the bytes of a frozen weight under adapters; 0 without adapters
+    block: int  # the parameters of the largest block
     outside_blocks: int
     layers: int
     hidden: int
@@ -132,23 +132,21 @@ def training_need(shape: Shape, work: Work, compute: ComputeSettings, machine: M
     logits = min(2**28 if machine.gpu else 2**25, tokens * work.trained_share * shape.vocabulary)
     if ranks > 1:  # gathered: the embeddings and the head, two blocks, and their gradients
         copies = (width + (width + 4) * (not shape.has_adapters)) * (shape.outside_blocks + 2 * shape.block)
-    elif machine.bfloat16 and base_width != 2:  # autocast's
+    elif machine.bfloat16 and base_width != 2:  # autocast's copies of the weights
         copies = 2 * (shape.outside_blocks + shape.block if compute.activation_checkpointing else shape.parameters)
     else:
         copies = 4 * shape.outside_blocks * (not shape.has_adapters)  # a gradient, before it is added to the last
-    passing = ALLOCATOR_SLACK * (kept + copies + 4 * logits * (3 + 2 * len(work.frozen)))
+    transient = ALLOCATOR_SLACK * (kept + copies + 4 * logits * (3 + 2 * len(work.frozen)))
 
-    engines = [(shape, compute)] * bool(work.sampled_tokens) + [(work.judge, compute.without_server())] * bool(
-        work.judge
-    )
-    awake = [
-        sampling_need(each, work.longest, work.sampled_tokens / ranks, own, machine) for each, own in engines if each
-    ]
+    engines = [(shape, compute)] if work.sampled_tokens else []
+    if work.judge:
+        engines.append((work.judge, compute.without_server()))
+    awake = [sampling_need(each, work.longest, work.sampled_tokens / ranks, own, machine) for each, own in engines]
     sampling = sum(each.device for each in awake)
     idle = sampling if work.overlaps else sum(each.least for each in awake)
     loading = 4 * shape.parameters * (ranks == 1 and machine.gpu is not None)
     return Need(
-        device=resident + max(gradients + passing + idle, sampling) + CUDA_CONTEXT * bool(machine.gpu),
+        device=resident + max(gradients + transient + idle, sampling) + CUDA_CONTEXT * bool(machine.gpu),
         host=(CUDA_PROCESS if machine.gpu else PROCESS) + loading + sum(each.host for each in awake),
         disk=4 * shape.parameters + 3 * saved,  # the output, two checkpoints, and one being written
         least=resident + gradients,

@@ -26,7 +26,8 @@ class Shard(NamedTuple):
     """One rank's part of some samples."""
 
     samples: list[Sample]
-    # What a rank runs when it has no more, as each pass of a sharded model is a collective. Empty if no rank has any.
+    # Each pass of a sharded model is a collective, so a rank that has run out of samples runs this one, with no weight.
+    # It is empty if no rank has any samples.
     padding: list[Sample]
 
 
@@ -38,7 +39,7 @@ class Term(NamedTuple):
 
 
 class Learner(ScheduledAdamW):
-    """All ranks call each method. Where one takes samples, those of rank 0 count."""
+    """Every rank must call each method. Where a method takes samples, only rank 0's are read."""
 
     def __init__(self, policy: Policy, settings: OptimiserSettings, compute: ComputeSettings, steps: int) -> None:
         super().__init__(policy.trainable(), settings, steps)
@@ -91,7 +92,7 @@ class Learner(ScheduledAdamW):
         return _pooled_means(self.world.gather(sums)) | {"loss": sum(self.world.gather(float(sum(losses))))}
 
     def logprobs(self, model: Scorer, samples: Sequence[Sample], temperature: float) -> list[Tensor]:
-        """Of each sample's trained tokens, on rank 0."""
+        """The log-probabilities of each sample's trained tokens. Only rank 0 gets them."""
         scores = self.score(model, self.scatter(samples), temperature)
         return self.world.concatenate([logprobs_T for logprobs_T, _ in scores])
 
@@ -118,7 +119,7 @@ class Learner(ScheduledAdamW):
                 yield index, (pair[0].to("cpu", copy=True), pair[1].to("cpu", copy=True))
 
     def _micro_batches(self, shard: Shard, model: Scorer) -> list[list[int]]:
-        """Each takes one forward pass. Empty ones follow, until this rank has as many as any other."""
+        """The indices of each forward pass's samples, padded with empty lists to the same number on every rank."""
         network = model.network
         batches = split_by_budget(
             shard.samples, self.budget, shared=network.takes_trees, alone_above=network.length_threshold

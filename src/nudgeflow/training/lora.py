@@ -1,4 +1,8 @@
-"""Adds LoRA adapters to linear layers and fused experts, and saves all training since the base as one adapter."""
+"""Adds LoRA adapters to linear layers and fused experts, and saves them.
+
+A stage merges its adapters into the model that it writes. Beside those weights it keeps one PEFT adapter that stands
+for all the LoRA training since the base model.
+"""
 
 import logging
 from collections import Counter
@@ -19,12 +23,11 @@ from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.source import ADAPTER_CONFIG, ADAPTER_FOLDER
 from nudgeflow.system.files import read_json
 
-EXPERTS = "experts"
-
 log = logging.getLogger(__name__)
 
+EXPERTS = "experts"  # in `model.lora.modules`, the name for the fused experts of a mixture
 WEIGHTS = "adapter_model.safetensors"
-PREFIX, DOWN, UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
+PREFIX, DOWN, UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"  # in PEFT's names for weights
 
 
 def targets_of(model: Any, lora: LoraSettings, vision: bool = False) -> tuple[list[str], list[str]]:
@@ -55,7 +58,7 @@ def count_parameters(model: Any, lora: LoraSettings) -> int:
 
 
 def add_adapters(model: Any, lora: LoraSettings, seed: int, vision: bool = False) -> dict[str, Any]:
-    """Freezes all else. Returns PEFT's layers by name. Their weights are float32, whatever the model's are."""
+    """Freezes all other weights. Returns PEFT's layers by name. Their weights are float32, whatever the model's are."""
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners.lora import LoraLayer
 
@@ -127,11 +130,8 @@ def save_adapter(
         if set(config.get("target_parameters") or ()) != set(experts):
             log.warning("Only some stages adapted the experts, so there is no joined adapter. The model is whole.")
             return
-        stacked, base, revision = (
-            [load_file(earlier / WEIGHTS), weights],
-            config["base_model_name_or_path"],
-            config["revision"],
-        )
+        stacked = [load_file(earlier / WEIGHTS), weights]
+        base, revision = config["base_model_name_or_path"], config["revision"]
     rank = sum(_rank(each, experts) for each in stacked)
     joined = {
         name: _joined([each[name] for each in stacked if name in each], name, rank, _experts_in(name, experts))
@@ -165,7 +165,7 @@ def _layer(name: str) -> str:
 
 
 def _experts_in(name: str, experts: Mapping[str, int]) -> int:
-    """0 for a plain layer."""
+    """The number of experts that this weight stacks; 0 for a plain layer."""
     return next((count for each, count in experts.items() if each.rpartition(".")[0] == _layer(name)), 0)
 
 

@@ -51,12 +51,12 @@ class DistillationLoss(PolicyLoss):
         return {"teacher": Divergence(self.teacher, [each.teacher_view or each for each in samples], measure)}
 
 
-class UsersLoss(PolicyLoss):
+class CustomLoss(PolicyLoss):
     def acts_without_advantage(self, sample: Sample, first_update: bool) -> bool:
         return not self.settings.scales_with_advantage
 
 
-POLICY_LOSSES = {"regression": RegressionLoss, "distill": DistillationLoss, "custom": UsersLoss}
+POLICY_LOSSES = {"regression": RegressionLoss, "distill": DistillationLoss, "custom": CustomLoss}
 
 
 class Objective:

@@ -33,23 +33,13 @@ from nudgeflow.training.lora import (
 VALUE_WIDTH = 128
 
 
-def value_head(feature_size: int, seed: int) -> nn.Sequential:
-    """It starts at zero."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        hidden, output = nn.Linear(feature_size, VALUE_WIDTH), nn.Linear(VALUE_WIDTH, 1)
-    nn.init.zeros_(output.weight)
-    nn.init.zeros_(output.bias)
-    return nn.Sequential(nn.LayerNorm(feature_size), hidden, nn.GELU(), output)
-
-
 class Policy(Scorer):
     """The scorer whose weights are trained. Engines and exports get them from here, as a plain model's."""
 
     def __init__(self, start: ModelSettings, job: Job, hardware: Hardware, world: World, values: bool = False) -> None:
         """With `values`, an action policy has a value head, whose output is what `forward` gives as features."""
-        lora, sees = job.model.lora, isinstance(start, ActionModel)
-        # Under adapters the model is frozen, and needs no more digits than its files have.
+        lora, is_action_policy = job.model.lora, isinstance(start, ActionModel)
+        # Under adapters the model is frozen, and needs no more precision than its files have.
         dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
         with returning_memory(hardware):
             if world.sharded:
@@ -63,10 +53,12 @@ class Policy(Scorer):
         super().__init__(network, hardware)
         model = network.model
         self.start, self.chat, self.world = start, getattr(network, "chat", None) or Chat(start), world
-        for parameter in () if sees else slots_of(set(model.modules()) - language_modules(model)).values():
-            parameter.requires_grad_(False)  # text gives a vision tower no gradient
-        self.adapted = add_adapters(model, lora, job.seed, vision=sees) if lora else {}
-        self.value_head = value_head(network.feature_size, job.seed).to(hardware.device) if values and sees else None
+        if not is_action_policy:  # text gives a vision tower no gradient
+            for parameter in slots_of(set(model.modules()) - language_modules(model)).values():
+                parameter.requires_grad_(False)
+        self.adapted = add_adapters(model, lora, job.seed, vision=is_action_policy) if lora else {}
+        has_values = values and is_action_policy
+        self.value_head = value_head(network.feature_size, job.seed).to(hardware.device) if has_values else None
         blocks = blocks_of(model)
         if job.compute.compile:
             _compile(blocks)
@@ -96,7 +88,7 @@ class Policy(Scorer):
                 yield name, whole + delta(adapters[name]) if name in adapters else whole
 
     def stored_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The same in the arithmetic's precision, under the names and in the layout of the model's files."""
+        """`weights` in the compute precision, with the names and the layout that the model's files have."""
         return as_stored(self.network.model, self._weights_in(self.hardware.dtype))
 
     def save(self, folder: Path, for_sampling: bool = False) -> None:
@@ -139,8 +131,18 @@ class Policy(Scorer):
             self.reshard()  # type: ignore[operator]
 
 
+def value_head(feature_size: int, seed: int) -> nn.Sequential:
+    """A small MLP, whose output starts at zero."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        hidden, output = nn.Linear(feature_size, VALUE_WIDTH), nn.Linear(VALUE_WIDTH, 1)
+    nn.init.zeros_(output.weight)
+    nn.init.zeros_(output.bias)
+    return nn.Sequential(nn.LayerNorm(feature_size), hidden, nn.GELU(), output)
+
+
 def _compile(blocks: list[nn.Module]) -> None:
-    """Not attention, whose plan is a new Python object at each pass."""
+    """Attention is left out, as its plan is a new Python object at each pass."""
     for block in blocks:
         for name, part in block.named_children():
             if name == "mlp" or "norm" in name:

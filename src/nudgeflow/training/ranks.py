@@ -1,6 +1,7 @@
 """Runs a training function on the ranks of all hosts, through torchrun. Run as a module, it is one rank.
 
-The first host leaves an invitation there. Each of the others claims a node rank, and starts its ranks on the same task.
+Several hosts find each other through a folder on a shared disk. The first host writes its address there, as an
+invitation. Each of the others claims a node rank, and starts its ranks on the same task.
 """
 
 import errno
@@ -13,8 +14,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +31,6 @@ from nudgeflow.errors import FatalError, InputError, disk_was_full
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.training.job import Job
-from nudgeflow.training.loop import noting_sigterm
 
 INVITATION = "invitation.json"
 LOOPBACK = "127.0.0.1"
@@ -49,7 +50,7 @@ class Rendezvous:
     grace_seconds: float = GRACE_SECONDS
 
     @classmethod
-    def here(cls, compute: ComputeSettings, grace_seconds: float = GRACE_SECONDS) -> "Rendezvous":
+    def here(cls, compute: ComputeSettings, grace_seconds: float) -> "Rendezvous":
         named = compute.address or os.environ.get("NUDGEFLOW_POD_IP") or socket.gethostname()
         address = LOOPBACK if compute.hosts == 1 else named
         try:
@@ -62,7 +63,7 @@ class Rendezvous:
         write_json(folder / INVITATION, asdict(self))
 
     def is_open(self) -> bool:
-        """Not if its host was killed and left the invitation behind."""
+        """False if the first host was killed, and left its invitation behind."""
         try:
             socket.create_connection((self.address, self.port), timeout=5).close()
         except OSError as error:
@@ -83,25 +84,12 @@ class Rendezvous:
         return subprocess.Popen(command, env=defaults | dict(os.environ), preexec_fn=die_with_parent)
 
     def _interface(self) -> str | None:
-        """The one that leads to the first host. By itself gloo goes by the host's name, which often means loopback."""
+        """The network interface to the first host. gloo would go by this host's name, which often means loopback."""
         with socket.socket(type=socket.SOCK_DGRAM) as route:
             route.connect((self.address, self.port))  # sends nothing
             own = route.getsockname()[0]
         found = psutil.net_if_addrs().items()
         return next((name for name, addresses in found if any(each.address == own for each in addresses)), None)
-
-
-def claim_node_ranks(rendezvous_folder: Path) -> Iterator[tuple[Rendezvous, int, Path]]:
-    """For each open invitation that has room: the rendezvous, this host's place in it, and the task's folder."""
-    for path in rendezvous_folder.glob(f"*/{INVITATION}"):
-        with suppress(FileNotFoundError):  # its stage has just ended
-            rendezvous = Rendezvous(**read_json(path))
-            for node_rank in range(1, rendezvous.hosts):
-                with suppress(FileExistsError):
-                    if not (path.parent / f"node-{node_rank}").exists() and rendezvous.is_open():
-                        (path.parent / f"node-{node_rank}").mkdir()
-                        yield rendezvous, node_rank, path.parent
-                        break
 
 
 def on_ranks(train: Train, job: Job) -> dict[str, Any]:
@@ -111,16 +99,15 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
         return train(job)
     if compute.hosts > 1 and not job.rendezvous_folder:
         raise InputError("Training on several hosts needs `Job.rendezvous_folder`: a folder on a disk that they share.")
-    place, rendezvous = (
-        job.rendezvous_folder if compute.hosts > 1 else None,
-        Rendezvous.here(compute, job.grace_seconds),
-    )
-    with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as name, noting_sigterm() as terminated:
+    shared = job.rendezvous_folder if compute.hosts > 1 else None
+    rendezvous = Rendezvous.here(compute, job.grace_seconds)
+    with tempfile.TemporaryDirectory(dir=shared, ignore_cleanup_errors=True) as name, _sigterm_as_event() as terminated:
         folder = Path(name)  # only this user can write there, which makes the pickle safe
         events = folder / "events.jsonl"
         events.touch()
-        (folder / "task").write_bytes(pickle.dumps((train, replace(job, report=partial(_tell, events, "report")))))
-        if place:
+        reporting = replace(job, report=partial(_write_event, events, "report"))
+        (folder / "task").write_bytes(pickle.dumps((train, reporting)))
+        if shared:
             rendezvous.invite(folder)
             print(f"Waiting for {compute.hosts - 1} more hosts to run `nudgeflow join`.", file=sys.stderr, flush=True)
         outcome: dict[str, list[Any]] = {}
@@ -136,7 +123,7 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
                         break
                     if terminated.wait(0.2):
                         terminated.clear()
-                        process.terminate()  # the ranks checkpoint, then leave
+                        process.terminate()  # the ranks checkpoint, then exit
             finally:
                 process.terminate()
     if "error" in outcome:
@@ -149,41 +136,68 @@ def on_ranks(train: Train, job: Job) -> dict[str, Any]:
 
 def join_hosts(rendezvous_folder: Path, once: bool = False) -> int:
     """Lend this host's processes to each stage that asks for hosts there. With `once`, returns the first's status."""
-    with noting_sigterm() as terminated:
+    with _sigterm_as_event() as terminated:
         while not terminated.wait(0.5):
             for rendezvous, node_rank, folder in claim_node_ranks(rendezvous_folder):
                 with rendezvous.start(node_rank, __name__, folder) as process:
                     while process.poll() is None and not terminated.wait(0.2):
                         pass
-                    process.terminate()  # every host's ranks checkpoint, then leave
+                    process.terminate()  # every host's ranks checkpoint, then exit
                 if once or terminated.is_set():
                     return process.returncode
     return 128 + signal.SIGTERM
 
 
-def _tell(events: Path, *event: Any) -> None:
+def claim_node_ranks(rendezvous_folder: Path) -> Iterator[tuple[Rendezvous, int, Path]]:
+    """For each open invitation that has room: the rendezvous, this host's node rank, and the task's folder."""
+    for path in rendezvous_folder.glob(f"*/{INVITATION}"):
+        with suppress(FileNotFoundError):  # its stage has just ended
+            rendezvous = Rendezvous(**read_json(path))
+            for node_rank in range(1, rendezvous.hosts):
+                with suppress(FileExistsError):
+                    if not (path.parent / f"node-{node_rank}").exists() and rendezvous.is_open():
+                        (path.parent / f"node-{node_rank}").mkdir()
+                        yield rendezvous, node_rank, path.parent
+                        break
+
+
+@contextmanager
+def _sigterm_as_event() -> Iterator[threading.Event]:
+    """So that the caller chooses when to stop. Only the main thread can handle signals."""
+    terminated = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield terminated
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _write_event(events: Path, *event: Any) -> None:
     with events.open("ab", buffering=0) as file:  # one write, so that a line is never read in part
         file.write(json.dumps(event).encode() + b"\n")
 
 
-def _be_a_rank(folder: Path) -> None:
+def _run_rank(folder: Path) -> None:
     die_with_parent()  # torchrun gives each rank a session of its own, so killing the stage's group would miss it
     train, job = pickle.loads((folder / "task").read_bytes())
     try:
         result = train(job)
     except Exception as error:
         if disk_was_full(error):
-            _tell(folder / "events.jsonl", "error", "OSError", os.strerror(errno.ENOSPC))
+            _write_event(folder / "events.jsonl", "error", "OSError", os.strerror(errno.ENOSPC))
         elif isinstance(error, InputError | FatalError):
-            _tell(folder / "events.jsonl", "error", type(error).__name__, str(error))
+            _write_event(folder / "events.jsonl", "error", type(error).__name__, str(error))
         else:
             raise
         sys.exit(1)
     if os.environ["RANK"] == "0":
-        _tell(folder / "events.jsonl", "result", result)
+        _write_event(folder / "events.jsonl", "result", result)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    _be_a_rank(Path(sys.argv[1]))
+    _run_rank(Path(sys.argv[1]))

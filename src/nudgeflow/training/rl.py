@@ -161,7 +161,7 @@ class RlTrainer:
         return self.algorithm.samples(batch), {}
 
     def _split(self, groups: Sequence[list[Sample]]) -> list[MiniBatch]:
-        """Always `updates_per_step` of them, so that the ranks keep in step. Those with nothing to do come last."""
+        """Always `updates_per_step` minibatches, so that all ranks loop equally often. Empty ones come last."""
         minibatches: list[MiniBatch] = []
         for indices in np.array_split(range(len(groups)), self.phase.updates_per_step):
             samples = [sample for index in indices for sample in groups[index]]
@@ -171,10 +171,10 @@ class RlTrainer:
         return minibatches + [MiniBatch([], [])] * (self.phase.updates_per_step - len(minibatches))
 
     def _with_old_logprobs(self, minibatches: list[MiniBatch]) -> list[MiniBatch]:
-        """Every update's ratios are against the weights before the first.
+        """Sets the denominators of the importance ratios: the log-probabilities before the step's first update.
 
-        A forward pass is spent only where neither the sampler nor the first update's own pass can tell those. Stale
-        rollouts are also anchored at these weights, and `mismatch` weighs the rest.
+        They cost a forward pass only where neither the sampler nor the first update's own pass gives them. That holds
+        for stale rollouts too, whose distance from the sampler's older weights is corrected by `mismatch`.
         """
         phase, is_fresh = self.phase, not self.phase.max_staleness
         use_sampler = is_fresh and phase.old_logprobs == "sampler" and phase.mismatch != "icepop"
@@ -193,6 +193,7 @@ class RlTrainer:
         ]
 
     def _gap(self, samples: list[Sample]) -> float:
+        """The mean difference between the trainer's and the sampler's log-probabilities."""
         scored = zip(samples, self.learner.logprobs(self.policy, samples, self.phase.temperature), strict=True)
         gap = sum((logprobs_T - sample.sampled_T).abs().nanmean().item() for sample, logprobs_T in scored)
         return 0.0 if math.isnan(gap) else gap
@@ -215,7 +216,7 @@ class RlTrainer:
     def validator(self, problems: Sequence[Problem]) -> Validation | None:
         if not self.phase.validate_every:
             return None
-        # The value head goes back with the policy whose features it reads.
+        # `keep: best` restores the value head too, as it is fitted to that policy's features.
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
         collector = replace(self.rollouts.collector, env=scoring_env(self.inputs) or self.rollouts.collector.env)

@@ -31,10 +31,10 @@ from nudgeflow.training.validation import Schedule, Validation, open_collector, 
 
 log = logging.getLogger(__name__)
 
-NOTABLE_SHARE = 0.1  # of the solutions, too long to be scored
-
-LEAST_RATE_SHARE = 0.1
-WARMUP_SHARE = 0.2  # at most, since a week may bring only a few steps
+NOTABLE_SHARE = 0.1  # a warning is logged if more of the solutions than this are too long to be scored
+# When training continues a version on new rows:
+MIN_RATE_SHARE = 0.1  # the learning rate is at least this share of the usual one
+MAX_WARMUP_SHARE = 0.2  # the warm-up takes at most this share of the steps, which may be few
 
 
 def train_sft(
@@ -59,41 +59,6 @@ def train_sft(
         validation = _validation(job, settings, trainer, inputs, resources) if settings.validate_every else None
         identity = run_identity(job, settings, solved, replace(inputs, weights=weights))
         return run_loop(job, trainer, steps, identity, validation)
-
-
-def _validation(
-    job: Job, settings: SftSettings, trainer: "SftTrainer", inputs: PhaseInputs, resources: ExitStack
-) -> Validation:
-    policy, learner, problems, collector = trainer.policy, trainer.learner, inputs.validation, None
-    if settings.select_by == "loss":
-        if not (problems := [problem for problem in problems if problem.has_target]):
-            raise InputError("sft.select_by is loss, but no row of validation has a solution. Set it to score.")
-    elif (env := scoring_env(inputs)) is None:
-        raise InputError("SFT is to be scored on validation. Give it `inputs.validation_grader`, or select by loss.")
-    else:
-        collector = open_collector(job, policy, env, resources)
-    schedule = Schedule(
-        "sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep, settings.patience
-    )
-    loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
-    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss)
-    if scored.collector and policy.world.is_main:
-        _warn_of_long_solutions(scored.problems, policy.chat, scored.collector.max_new_tokens)
-    return scored
-
-
-def _warn_of_long_solutions(problems: Sequence[Problem], chat: Chat, limit: int) -> None:
-    """Before training, since a model that learns them well would be cut off, hours later."""
-    if isinstance(chat, ActionChat):
-        return
-    one_turn = [each for each in problems if all(message["role"] != "assistant" for message in each.messages)]
-    lengths = [len(sample) for sample in demonstrations(one_turn, chat)]
-    if (too_long := sum(length > limit for length in lengths)) > NOTABLE_SHARE * len(lengths):
-        log.warning(
-            f"{too_long} of the {len(lengths)} solutions on validation are longer than evaluation.max_new_tokens "
-            f"({limit}), so answers like them will be truncated. The longest has {max(lengths)} tokens. "
-            "Raise evaluation.max_new_tokens, and rl.max_new_tokens if RL follows."
-        )
 
 
 class SftTrainer:
@@ -130,7 +95,9 @@ class SftTrainer:
 def mix_with_old_rows(
     problems: Sequence[Problem], new_ids: Set[str], settings: SftSettings, seed: int
 ) -> tuple[list[Problem], SftSettings]:
-    """Every row to train on, as often as it is to be seen, and the settings for one pass over them.
+    """For continuing a model on new rows: mixes them with old ones, so that it does not forget those.
+
+    Returns each row as often as it is to be trained on, and the settings for one pass over them.
 
     The new rows get their full epochs. An old row is drawn again only when all have been drawn. The rate is scaled
     by the new rows' share: at the full rate, a short run undoes more than it has the steps to learn again.
@@ -146,7 +113,42 @@ def mix_with_old_rows(
     new_draws = math.ceil(len(new) * settings.epochs)
     old_draws = math.ceil(min(len(new) * settings.old_rows, len(old)) * settings.epochs)
     mixed = [*islice(cycle(new), new_draws), *islice(cycle(old), old_draws)]
-    warmup = min(settings.warmup_steps, int(WARMUP_SHARE * len(mixed) / settings.batch_size))
-    rate = settings.learning_rate * max(1 - len(old) / len(problems), LEAST_RATE_SHARE)
+    warmup = min(settings.warmup_steps, int(MAX_WARMUP_SHARE * len(mixed) / settings.batch_size))
+    rate = settings.learning_rate * max(1 - len(old) / len(problems), MIN_RATE_SHARE)
     one_pass = {"epochs": 1, "max_rows": None, "warmup_steps": warmup, "learning_rate": rate}
     return mixed, settings.model_copy(update=one_pass | {"keep": "last", "patience": None})
+
+
+def _validation(
+    job: Job, settings: SftSettings, trainer: SftTrainer, inputs: PhaseInputs, resources: ExitStack
+) -> Validation:
+    policy, learner, problems, collector = trainer.policy, trainer.learner, inputs.validation, None
+    if settings.select_by == "loss":
+        if not (problems := [problem for problem in problems if problem.has_target]):
+            raise InputError("sft.select_by is loss, but no row of validation has a solution. Set it to score.")
+    elif (env := scoring_env(inputs)) is None:
+        raise InputError("SFT is to be scored on validation. Give it `inputs.validation_grader`, or select by loss.")
+    else:
+        collector = open_collector(job, policy, env, resources)
+    schedule = Schedule(
+        "sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep, settings.patience
+    )
+    loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
+    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss)
+    if scored.collector and policy.world.is_main:
+        _warn_of_long_solutions(scored.problems, policy.chat, scored.collector.max_new_tokens)
+    return scored
+
+
+def _warn_of_long_solutions(problems: Sequence[Problem], chat: Chat, limit: int) -> None:
+    """Warns before training, or the answers would turn out to be truncated only hours later."""
+    if isinstance(chat, ActionChat):
+        return
+    one_turn = [each for each in problems if all(message["role"] != "assistant" for message in each.messages)]
+    lengths = [len(sample) for sample in demonstrations(one_turn, chat)]
+    if (too_long := sum(length > limit for length in lengths)) > NOTABLE_SHARE * len(lengths):
+        log.warning(
+            f"{too_long} of the {len(lengths)} solutions on validation are longer than evaluation.max_new_tokens "
+            f"({limit}), so answers like them will be truncated. The longest has {max(lengths)} tokens. "
+            "Raise evaluation.max_new_tokens, and rl.max_new_tokens if RL follows."
+        )

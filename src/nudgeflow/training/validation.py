@@ -24,7 +24,7 @@ from nudgeflow.training.policy import Policy
 
 @dataclass(frozen=True)
 class Schedule:
-    """What validation needs to know of SFT. A phase has the same fields."""
+    """SFT's settings for validation, under the names that a `Phase` has for them."""
 
     name: str
     steps: int
@@ -33,24 +33,6 @@ class Schedule:
     keep: str
     patience: int | None = None
     max_new_tokens: int = 256
-
-
-def mean_score(scores: Sequence[float | None]) -> float:
-    if not (known := [score for score in scores if score is not None]):
-        raise InputError("None of the answers could be graded. Check the problems with `nudgeflow grade`.")
-    return fmean(known)
-
-
-def scoring_env(inputs: PhaseInputs) -> EnvFactory | None:
-    grader = inputs.validation_grader
-    return inputs.validation_env or (graded_answers(grader) if grader else None)
-
-
-def open_collector(job: Job, policy: Policy, env: EnvFactory, resources: ExitStack) -> Collector:
-    """For a trainer that samples only to validate."""
-    engine = open_engine(policy.start, job.compute, policy.chat.stop_ids, adapter_rank=policy.adapter_rank)
-    sampler, split = sampler_for(resources.enter_context(closing(engine))), job.compute.engine.tensor_parallel
-    return Collector(sampler, env, policy.chat, 1, 0.0, "zero", policy.world, split)
 
 
 class Validation:
@@ -84,14 +66,14 @@ class Validation:
         self.measures = [name for name, is_taken in (("score", collector), ("loss", loss)) if is_taken]
         self.curve: dict[str, list[float]] = {name: [] for name in ("step", *self.spent, *self.measures)}
         self.metric = metric
-        # Each problem's reward at the `start` and at the `best` step, and that `step`.
-        self.leader: dict[str, Any] = {}
+        # The best validation so far: its `step`, and each problem's reward then (`best`) and at the `start`.
+        self.best_result: dict[str, Any] = {}
 
     @property
     def has_stalled(self) -> bool:
-        merits = self._merits()
-        first_best = next(index for index, merit in enumerate(merits) if merit >= max(merits) - ROUNDING)
-        return self.phase.patience is not None and len(merits) - 1 - first_best >= self.phase.patience
+        scores = self._scores()
+        first_best = next(index for index, score in enumerate(scores) if score >= max(scores) - ROUNDING)
+        return self.phase.patience is not None and len(scores) - 1 - first_best >= self.phase.patience
 
     def observe(self, step: int, metrics: Metrics) -> Metrics:
         """Count what a step cost, and validate if that is due."""
@@ -108,17 +90,17 @@ class Validation:
         measured |= {"loss": self.loss(self.problems)} if self.loss else {}
         for name, value in {"step": step, **self.spent, **measured}.items():
             self.curve[name].append(value)
-        if self.best and self._takes_the_lead(rewards):
-            self.leader.update(start=self.leader.get("start", rewards), best=rewards, step=step)
+        if self.best and self._is_best_so_far(rewards):
+            self.best_result.update(start=self.best_result.get("start", rewards), best=rewards, step=step)
             for name, best in self.best.items():
                 best.copy_(self.weights[name])
         return {f"validation_{name}": value for name, value in measured.items()}
 
     def conclude(self) -> dict[str, Any]:
-        """Leave the policy with the weights that the phase hands on, and say which those are."""
+        """Restores the best weights, if they are kept. Returns their step, their scores and the learning curve."""
         for name, best in self.best.items():
             self.weights[name].copy_(best)
-        kept = self._kept()
+        kept = self._kept_index()
         measured = {name: self.curve[name][kept] for name in self.measures}
         return {"kept_step": self.curve["step"][kept], **measured, "curve": self.curve}
 
@@ -126,7 +108,7 @@ class Validation:
         return {f"{name}:best": tensor for name, tensor in self.best.items()}
 
     def state(self) -> dict[str, dict[str, Any]]:
-        return {"spent": self.spent, "curve": self.curve, "leader": self.leader}
+        return {"spent": self.spent, "curve": self.curve, "leader": self.best_result}
 
     def _rewards(self, step: int) -> list[float | None]:
         if self.collector is None:
@@ -136,19 +118,38 @@ class Validation:
         self.collector.sampler.sleep()
         return self.policy.world.from_main([episode.earned for [episode] in groups])
 
-    def _merits(self) -> list[float]:
+    def _scores(self) -> list[float]:
+        """The curve that chooses the best weights, signed so that higher is better."""
         return self.curve["score"] if self.collector else [-loss for loss in self.curve["loss"]]
 
-    def _takes_the_lead(self, rewards: list[float | None]) -> bool:
+    def _is_best_so_far(self, rewards: list[float | None]) -> bool:
         """By the gate's metric, on the problems that both steps have a score for. Of equal scores the later wins."""
-        if not self.leader or not self.collector:
-            return self._merits()[-1] == max(self._merits())
-        both = {"best": self.leader["best"], "new": rewards}
-        return best_of(same_rows(self.metric.scores(self.problems, both, self.leader["start"]))) == "new"
+        if not self.best_result or not self.collector:
+            return self._scores()[-1] == max(self._scores())
+        both = {"best": self.best_result["best"], "new": rewards}
+        return best_of(same_rows(self.metric.scores(self.problems, both, self.best_result["start"]))) == "new"
 
-    def _kept(self) -> int:
-        """A position in the curve."""
-        if self.leader:
-            return self.curve["step"].index(self.leader["step"])
-        merits = self._merits()
-        return max(reversed(range(len(merits))), key=merits.__getitem__) if self.best else len(merits) - 1
+    def _kept_index(self) -> int:
+        """The index in the curve of the weights that are kept."""
+        if self.best_result:
+            return self.curve["step"].index(self.best_result["step"])
+        scores = self._scores()
+        return max(reversed(range(len(scores))), key=scores.__getitem__) if self.best else len(scores) - 1
+
+
+def mean_score(scores: Sequence[float | None]) -> float:
+    if not (known := [score for score in scores if score is not None]):
+        raise InputError("None of the answers could be graded. Check the problems with `nudgeflow grade`.")
+    return fmean(known)
+
+
+def scoring_env(inputs: PhaseInputs) -> EnvFactory | None:
+    grader = inputs.validation_grader
+    return inputs.validation_env or (graded_answers(grader) if grader else None)
+
+
+def open_collector(job: Job, policy: Policy, env: EnvFactory, resources: ExitStack) -> Collector:
+    """A collector for SFT and DPO, which sample only to validate."""
+    engine = open_engine(policy.start, job.compute, policy.chat.stop_ids, adapter_rank=policy.adapter_rank)
+    sampler, split = sampler_for(resources.enter_context(closing(engine))), job.compute.engine.tensor_parallel
+    return Collector(sampler, env, policy.chat, 1, 0.0, "zero", policy.world, split)

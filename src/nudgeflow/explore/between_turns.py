@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nudgeflow.envs.tools.episode import opening_of
 from nudgeflow.explore.collector import Continue, PlannedEpisode, act_alone
-from nudgeflow.explore.episode import Episode, Group, Review, Turn, graded
+from nudgeflow.explore.episode import Episode, Group, Review, Turn
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.judges import Case
 from nudgeflow.explore.replay import Replay
@@ -29,11 +29,10 @@ class TurnReplay(Replay):
     """A prefix is the first actions of an episode. Repeating them from the same start leads to the same state."""
 
     def load_previous(self, previous_output: Path) -> None:
-        """A judge's accepted prefixes are parts of one turn."""
+        """Loads nothing: the prefixes that a judge accepted are parts of one turn, not whole turns."""
 
     def candidates(self, groups: Sequence[Group], step: int) -> list[Group]:
-        fresh = [group for group in graded(groups) if not group[0].replayed and step >= self.warmup_steps]
-        return [failed for group in fresh if (failed := [episode for episode in group if not episode.correct])]
+        return self._failures(groups, step)
 
     async def _act_after(self, prefix: Sequence[int], turn: Turn, write: Continue) -> Turn:
         actions = [tuple(run) for is_end, run in groupby(prefix, END_OF_TURN.__eq__) if not is_end]
@@ -57,13 +56,13 @@ class TurnReplay(Replay):
 class TurnIntervention(Intervention):
     """The judge sees each finished turn before the environment does, and may write another in its place."""
 
-    _act_unwatched = staticmethod(act_alone)
+    _act_unreviewed = staticmethod(act_alone)
 
     def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
         """A new episode, as the judge must see each turn before the environment does."""
-        return PlannedEpisode(problem, partial(self._act_watched, problem), assisted=True)
+        return PlannedEpisode(problem, partial(self._act_reviewed, problem), assisted=True)
 
-    async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
+    async def _act_reviewed(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         turn, index = await write(turn, None), len(turn.history)
         if index >= self.settings.reviews:
             return turn
@@ -83,7 +82,7 @@ class TurnIntervention(Intervention):
         return await write(corrected, None)
 
     def _demonstrated_call(self, problem: Problem, turn: Turn) -> Tokens | None:
-        """Where the row's own transcript calls a tool at this turn, and the policy does otherwise."""
+        """The tool call that the row's transcript makes at this turn. None if it makes none, or the policy made it."""
         opening = opening_of(problem)
         shown = [each for each in problem.messages[len(opening) :] if each["role"] == "assistant"]
         if len(turn.history) >= len(shown) or "tool_calls" not in (wanted := shown[len(turn.history)]):

@@ -15,7 +15,7 @@ from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Truncation, forfeit, settle
-from nudgeflow.sampling.engines import Sampler
+from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.sampling.responses import Response, problem_seed
 from nudgeflow.system.batching import run_together
 
@@ -36,7 +36,7 @@ class PlannedEpisode:
     problem: Problem
     act: Actor = act_alone
     assisted: bool = False
-    seed: int = 0  # of its sampling
+    seed: int = 0  # for sampling
     env_seed: int = 0
 
     @classmethod
@@ -53,14 +53,14 @@ Planner = Callable[[int], Sequence[Sequence[PlannedEpisode]]]
 class Collector:
     """Runs each episode as a coroutine between a sampler and an environment."""
 
-    sampler: Sampler
+    sampler: BatchSampler
     env: EnvFactory
     chat: Chat
     max_new_tokens: int  # of one action
     temperature: float
     truncated: Truncation
     world: World = field(default_factory=World)
-    ranks_per_engine: int = 1  # of which the first runs episodes
+    ranks_per_engine: int = 1  # only the first rank of each engine runs episodes
     streaming: bool = False  # no episode waits for another: the grader and the judge work while sampling goes on
 
     def collect(self, groups: Sequence[Sequence[PlannedEpisode]]) -> list[Group]:
@@ -76,7 +76,7 @@ class Collector:
         return [[_episode(each, next(episodes)) for each in group] for group in groups] if self.world.is_main else []
 
     def collect_until(self, plan: Planner, rounds: int, wanted: int, counts: Callable[[Group], bool]) -> list[Group]:
-        """The groups of as many rounds as it takes until `wanted` of them count."""
+        """Samples up to `rounds` rounds of groups, and stops once `counts` accepts `wanted` of them."""
         if self.streaming and self.world.size == 1 and not hasattr(self.env, "concurrency"):
             return run_together([self._refill_early(plan, rounds, wanted, counts)], eager=True)[0]
         groups, planned = list[Group](), 0

@@ -22,9 +22,9 @@ from nudgeflow.sampling import Completion, Request, Response
 class Review(NamedTuple):
     """What came of showing an action in progress to a judge."""
 
-    chunk: int  # how many the policy had written
+    chunk: int  # how many chunks the policy had written
     unparsable: bool = False
-    accepted: Tokens | None = None  # if the judge intervened, what it let stand
+    accepted: Tokens | None = None  # if the judge intervened, the tokens that it kept
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Episode:
 
     problem: Problem
     turns: tuple[Turn, ...]
-    assisted: bool = False  # it could get help, so it is no control
+    assisted: bool = False  # it could get help, so it does not count towards a baseline
 
     @cached_property
     def grade(self) -> Grade | None:
@@ -184,7 +184,7 @@ Group = list[Episode]  # the episodes of one problem in one step
 
 
 def graded(groups: Sequence[Group]) -> list[Group]:
-    """Without the episodes that are masked or excused, and the groups that this leaves with no control."""
+    """Without the episodes that are masked or excused, and the groups that then have no unassisted one."""
     kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
     return [group for group in kept if any(not episode.assisted for episode in group)]
 

@@ -1,4 +1,4 @@
-"""How a group of episodes is made: by the policy alone, which the other kinds build on, or mixed with a teacher."""
+"""How a group of episodes is made. `Exploration` samples the policy alone, and is the base of the other kinds."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ Mixer = Callable[[Sequence[Request], float, float], tuple[list[Completion], list
 class Exploration:
     """Plans a step's episodes, and learns from them afterwards. Its state never changes while they run."""
 
-    needs_values = False  # whether `store` reads the critic's
+    needs_values = False  # whether `store` reads the critic's values
     repeats_starts = False  # whether each episode of a problem must start from the same state
 
     def __init__(self, phase: Phase) -> None:
@@ -50,7 +50,7 @@ class Exploration:
         return [[PlannedEpisode(problem)] * self.phase.group_size for problem in problems]
 
     def follow_up(self, groups: Sequence[Group], rng: np.random.Generator) -> dict[int, list[Turn]]:
-        """By a group's place, the first turns of the episodes that get another try through `retry`."""
+        """The failed turns that get another try through `retry`, by the index of their group."""
         return {}
 
     def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
@@ -80,7 +80,7 @@ class Mentor(Exploration):
         """`mix` is `MixtureEngine.generate_mixed`."""
         super().__init__(phase)
         self.settings, self.mix = settings, mix
-        self.state = {"threshold": 999.0}  # no entropy has been seen, so the teacher is all but silent
+        self.state = {"threshold": 999.0}  # no entropy has been seen, so the teacher has almost no weight
         self._sample_mixed = Batched(self._sample_all, order=2)
 
     @staticmethod

@@ -35,7 +35,7 @@ from nudgeflow.system.plugins import load_plugin
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
 
 
-def users_judge(settings: Plugin, context: PhaseContext) -> Judge:
+def custom_judge(settings: Plugin, context: PhaseContext) -> Judge:
     try:
         judge: Judge = load_plugin(settings.path)(**settings.options)
     except TypeError as error:
@@ -50,7 +50,7 @@ JUDGES: dict[str, Callable[[Any, PhaseContext], Judge]] = {
     "teacher": TeacherJudge.build,
     "llm": LanguageModelJudge.build,
     "self": LanguageModelJudge.build,
-    "custom": users_judge,
+    "custom": custom_judge,
 }
 
 
@@ -69,10 +69,9 @@ class Intervention(Exploration):
 
     def plan(self, problems: Sequence[Problem], step: int, rng: np.random.Generator) -> list[list[PlannedEpisode]]:
         def planned(problem: Problem, assisted: bool) -> PlannedEpisode:
-            watched = assisted and rng.random() < self.state["review_rate"]
-            return PlannedEpisode(
-                problem, partial(self._act_watched, problem) if watched else self._act_unwatched, assisted
-            )
+            reviewed = assisted and rng.random() < self.state["review_rate"]
+            act = partial(self._act_reviewed, problem) if reviewed else self._act_unreviewed
+            return PlannedEpisode(problem, act, assisted)
 
         if self.settings.only_failed:
             return super().plan(problems, step, rng)
@@ -94,11 +93,11 @@ class Intervention(Exploration):
 
         async def act(blank: Turn, write: Continue) -> Turn:
             draft = blank.extend(Completion(list(failed.tokens), list(failed.logprobs), failed.finished))
-            return await self._act_watched(problem, draft, write)
+            return await self._act_reviewed(problem, draft, write)
 
         return PlannedEpisode(problem, act, assisted=True)
 
-    async def _act_watched(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
+    async def _act_reviewed(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         settled, reviews = 0, list[Review]()  # `settled` tokens were accepted, or written by the judge
         for chunk in itertools.count(1):
             if (not turn.room and chunk > 1) or len(reviews) == self.settings.reviews:  # a draft arrives whole
@@ -118,8 +117,8 @@ class Intervention(Exploration):
                 turn, settled = self._correct(turn, bounds[verdict.bad_step], verdict.correction)
         return replace(await write(turn, None), reviews=tuple(reviews))
 
-    async def _act_unwatched(self, turn: Turn, write: Continue) -> Turn:
-        """In chunks at first, so that it shares its batches with the watched episodes and does not hold them up."""
+    async def _act_unreviewed(self, turn: Turn, write: Continue) -> Turn:
+        """Also writes in chunks, so that it shares batches with the reviewed episodes and does not hold them up."""
         for _ in range(self.settings.reviews):
             turn = await write(turn, self.settings.chunk_tokens)
         return await write(turn, None)
@@ -149,7 +148,7 @@ class Intervention(Exploration):
             for turn in each.turns
             for review in turn.reviews
         ]
-        for problem, review in sorted(reviews, key=lambda pair: pair[1].chunk):  # the latest of a problem stays
+        for problem, review in sorted(reviews, key=lambda pair: pair[1].chunk):  # so a problem keeps its latest
             if review.accepted:
                 self.state["accepted"][problem.id] = list(review.accepted)
         usable = graded(groups)
@@ -159,7 +158,7 @@ class Intervention(Exploration):
         share, rate = authors[Author.CORRECTOR] / authors.total(), self.state["review_rate"]
         low, high = self.settings.share_band
         if self.settings.control_share and not low <= share <= high:
-            # The share is about proportional to the rate. The root damps the noise of one batch.
+            # The share is about proportional to the rate. The square root damps the noise of one batch.
             change = np.clip(((low + high) / 2 / max(share, 1e-9)) ** 0.5, 0.5, 1.5)
             self.state["review_rate"] = float(np.clip(rate * change, 0.01, 1))
         return rescue_metrics(usable) | {

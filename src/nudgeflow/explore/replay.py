@@ -32,6 +32,8 @@ class StoredPrefix(TypedDict):
 
 
 class ReplayBuffer:
+    """A few prefixes for each problem, each with a count of its replays."""
+
     def __init__(self, entries: dict[str, list[StoredPrefix]], size: int) -> None:
         self.entries = entries  # by problem id, oldest first
         self.size = size
@@ -55,7 +57,7 @@ class ReplayBuffer:
         return entry["tokens"]
 
     def retire(self, problem: str, tokens: Sequence[int]) -> None:
-        """The exit rule: a prefix that has been solved leaves."""
+        """Removes a prefix from which the problem has been solved: RRL's exit rule."""
         remaining = [entry for entry in self.entries.pop(problem, []) if entry["tokens"] != list(tokens)]
         if remaining:
             self.entries[problem] = remaining
@@ -126,8 +128,7 @@ class Replay(Exploration):
 
     def candidates(self, groups: Sequence[Group], step: int) -> list[Group]:
         """For each problem that failed from scratch: its failed episodes, and its worked solution."""
-        fresh = [group for group in graded(groups) if not group[0].replayed and step >= self.warmup_steps]
-        failures = [failed for group in fresh if (failed := [episode for episode in group if not episode.correct])]
+        failures = self._failures(groups, step)
         solutions = [[self._canonical(failed[0])] for failed in failures if failed[0].problem.solution]
         return {"generated": failures, "canonical": solutions, "both": failures + solutions}[self.settings.states]
 
@@ -140,6 +141,10 @@ class Replay(Exploration):
             if prefix:
                 self.buffer.add(group[0].problem.id, prefix)
         return {"stored_prefixes": len(self.buffer)}
+
+    def _failures(self, groups: Sequence[Group], step: int) -> list[Group]:
+        fresh = [group for group in graded(groups) if not group[0].replayed and step >= self.warmup_steps]
+        return [failed for group in fresh if (failed := [episode for episode in group if not episode.correct])]
 
     async def _act_after(self, prefix: Sequence[int], turn: Turn, write: Continue) -> Turn:
         return await write(turn.insert(prefix[: turn.limit - 1], Author.REPLAY), None)

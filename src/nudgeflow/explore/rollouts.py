@@ -1,4 +1,4 @@
-"""Collects each step's episodes, and keeps what outlives a step: the place in the data, and what exploring learnt."""
+"""Collects each step's episodes, and keeps what outlives a step, such as the position in the data."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -45,15 +45,18 @@ class Rollouts:
         context.resources.callback(engine.close)
         self.exploration, self.sampler = kind.build(context, engine), sampler_for(engine)
         self.collector = Collector(
-            *(self.sampler, env, context.chat, self.phase.max_new_tokens, self.phase.temperature, self.phase.truncated),
+            sampler=self.sampler,
+            env=env,
+            chat=context.chat,
+            max_new_tokens=self.phase.max_new_tokens,
+            temperature=self.phase.temperature,
+            truncated=self.phase.truncated,
             world=self.world.for_another_thread(),
             ranks_per_engine=context.compute.engine.tensor_parallel,
             streaming=isinstance(self.sampler, StreamingSampler),
         )
-        self.stream, self.curriculum = (
-            Stream(context.problems, self.seed, weights),
-            Curriculum(self.phase.skip_unvaried),
-        )
+        self.stream = Stream(context.problems, self.seed, weights)
+        self.curriculum = Curriculum(self.phase.skip_unvaried)
         self.queue = RolloutQueue(context.problems, self.world)
         self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
@@ -80,7 +83,7 @@ class Rollouts:
         return groups
 
     def to_train_on(self, groups: Sequence[Group]) -> list[Group]:
-        """With several rounds, only groups whose rewards differ."""
+        """The graded groups, up to a step's worth. With several sampling rounds, only those whose rewards differ."""
         kept = [group for group in graded(groups) if self.phase.sampling_rounds == 1 or rewards_differ(group)]
         return kept[: self.phase.prompts_per_step]
 
@@ -119,7 +122,7 @@ class Rollouts:
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
 
     def _seeded(self, group: list[PlannedEpisode], step: int, place: int, first: int = 0) -> list[PlannedEpisode]:
-        """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn.
+        """Seeds a group by its index in the step, not by its problem, which may be drawn twice.
 
         `first` is the number of members that the group has already.
         """

@@ -1,4 +1,4 @@
-"""The seeded order in which problems are met, and the curriculum that skips those always or never solved."""
+"""The seeded order in which problems are drawn, and a curriculum that skips some."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,9 +34,11 @@ class Stream:
 
 
 class Curriculum:
+    """Spends fewer rollouts on problems that the policy always solves, or never does."""
+
     def __init__(self, skip_chance: float) -> None:
         self.skip_chance = skip_chance
-        self.is_varied: dict[str, bool] = {}  # of each problem's last group; checkpoints save it
+        self.is_varied: dict[str, bool] = {}  # by problem, whether the rewards of its last group differed
 
     def take(self, stream: Stream, count: int) -> list[Problem]:
         chosen: list[Problem] = []

@@ -3,7 +3,6 @@
 import subprocess
 from collections.abc import Callable
 from functools import cache
-from typing import Protocol
 
 from nudgeflow.config.actions import ActionModel
 from nudgeflow.config.model import ComputeSettings, ModelSettings
@@ -60,24 +59,12 @@ def uses_vllm(compute: ComputeSettings) -> bool:
     return bool(settings.url) or (pick_hardware(compute).device.type == "cuda" and vllm_is_installed(settings))
 
 
-class Sampler(Protocol):
-    """Serves one request at a time, so that each episode can advance at its own pace."""
-
-    version: int  # the number of training steps behind its weights
-
-    async def sample(self, request: Request, temperature: float) -> Completion: ...
-
-    def update(self, weights: Weights, version: int) -> None: ...
-
-    def sleep(self) -> None:
-        """It may give its memory back, and needs an `update` before it is next used."""
-
-
 class BatchSampler:
-    """A `Sampler` on an `Engine`, which gets the requests of all waiting episodes as one batch."""
+    """Takes each episode's request by itself, and gives those of all waiting episodes to the engine as one batch."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.version = engine, 0
+        self.engine = engine
+        self.version = 0  # the number of training steps behind its weights
         self._batched: Callable[[float], Batched[Request, Completion]] = cache(
             lambda temperature: Batched(lambda batch: engine.generate(batch, temperature), order=1)
         )
@@ -90,6 +77,7 @@ class BatchSampler:
         self.version = version
 
     def sleep(self) -> None:
+        """The engine may give its memory back, and needs an `update` before it is next used."""
         self.engine.release_memory()
 
 

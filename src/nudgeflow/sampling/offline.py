@@ -21,9 +21,53 @@ from nudgeflow.system.files import digest_value, read_json_lines, write_json_lin
 
 log = logging.getLogger(__name__)
 
-WHOLE_CARD = 0.85
-# Where a saved model and a server's may differ, though they are one architecture.
+WHOLE_CARD = 0.85  # vLLM's share of a GPU that nothing else needs
+# The keys of config.json in which two models of the same architecture may differ.
 INCIDENTAL = {"transformers_version", "dtype", "torch_dtype", "_name_or_path", "architectures", "use_cache"}
+
+
+@dataclass
+class OfflineEngine:
+    """Loads the model only if it has something to generate. With a `store`, it keeps what it generated."""
+
+    model: ModelSettings
+    compute: ComputeSettings
+    stop_ids: frozenset[int]
+    progress: Callable[[int, int], None] | None = None
+    store: Path | None = None
+    identity: str = ""  # a hash of everything but the requests that affects a completion
+    exact: bool = False
+    keeper: "EngineKeeper | None" = None  # without one, the model is loaded for each call
+
+    def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
+        if self.store is None:
+            return self._in_batches(requests, temperature)
+        asked = [[each.context, each.max_tokens, each.seed if temperature else 0] for each in requests]
+        path = self.store / f"{digest_value([self.identity, temperature, asked])}.jsonl"
+        if not path.exists():
+            write_json_lines(path, map(astuple, self._in_batches(requests, temperature)))
+        return [Completion(*fields) for fields in read_json_lines(path)]
+
+    def load_weights(self, policy: Weights) -> None:
+        raise NotImplementedError("A saved model keeps its weights.")
+
+    def release_memory(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def _in_batches(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
+        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        size = 4096 if pick_hardware(self.compute).device.type == "cuda" else 512
+        done: dict[int, Completion] = {}
+        with nullcontext(self.keeper) if self.keeper else closing(EngineKeeper()) as keeper:
+            engine = keeper.engine(self.model, self.compute, self.stop_ids)
+            for start in range(0, len(order), size):
+                rows = order[start : start + size]
+                done.update(zip(rows, engine.generate([requests[row] for row in rows], temperature), strict=True))
+                if self.progress:
+                    self.progress(len(done), len(order))
+            keeper.pause()
+        return [done[index] for index in range(len(requests))]
 
 
 class EngineKeeper:
@@ -67,6 +111,8 @@ class EngineKeeper:
 
 @dataclass(frozen=True)
 class _Saved:
+    """A saved model as `Weights`, to be sent to a running server."""
+
     model: ModelSettings
     dtype: torch.dtype
 
@@ -88,7 +134,7 @@ def _at_url(
     with ExitStack() as resources:
         engine = resources.enter_context(closing(VllmEngine(model, compute, stop_ids)))
         theirs = [client.model_config() for client in engine.clients]
-        alike = _agree(*(skeleton(each).config.to_dict() for each in (served, model)))
+        alike = _same_architecture(*(skeleton(each).config.to_dict() for each in (served, model)))
         if alike and all(each.get("dtype") == str(dtype) and not each.get("quantization") for each in theirs):
             saved: Any = _Saved(model, dtype)
             engine.load_weights(saved)
@@ -98,51 +144,7 @@ def _at_url(
     return None
 
 
-def _agree(theirs: Any, ours: Any) -> bool:
+def _same_architecture(theirs: Any, ours: Any) -> bool:
     if not (isinstance(theirs, dict) and isinstance(ours, dict)):
         return bool(theirs == ours)
-    return all(_agree(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - INCIDENTAL)
-
-
-@dataclass
-class OfflineEngine:
-    """Loads the model only if it has something to generate. With a `store`, it keeps what it generated."""
-
-    model: ModelSettings
-    compute: ComputeSettings
-    stop_ids: frozenset[int]
-    progress: Callable[[int, int], None] | None = None
-    store: Path | None = None
-    identity: str = ""  # of all besides the requests that shapes a completion
-    exact: bool = False
-    keeper: EngineKeeper | None = None  # without one, the model is loaded for each call
-
-    def generate(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        if self.store is None:
-            return self._in_strides(requests, temperature)
-        asked = [[each.context, each.max_tokens, each.seed if temperature else 0] for each in requests]
-        path = self.store / f"{digest_value([self.identity, temperature, asked])}.jsonl"
-        if not path.exists():
-            write_json_lines(path, map(astuple, self._in_strides(requests, temperature)))
-        return [Completion(*fields) for fields in read_json_lines(path)]
-
-    def load_weights(self, policy: Weights) -> None:
-        raise NotImplementedError("A saved model keeps its weights.")
-
-    def release_memory(self) -> None: ...
-
-    def close(self) -> None: ...
-
-    def _in_strides(self, requests: Sequence[Request], temperature: float) -> list[Completion]:
-        order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
-        stride = 4096 if pick_hardware(self.compute).device.type == "cuda" else 512
-        done: dict[int, Completion] = {}
-        with nullcontext(self.keeper) if self.keeper else closing(EngineKeeper()) as keeper:
-            engine = keeper.engine(self.model, self.compute, self.stop_ids)
-            for start in range(0, len(order), stride):
-                rows = order[start : start + stride]
-                done.update(zip(rows, engine.generate([requests[row] for row in rows], temperature), strict=True))
-                if self.progress:
-                    self.progress(len(done), len(order))
-            keeper.pause()
-        return [done[index] for index in range(len(requests))]
+    return all(_same_architecture(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - INCIDENTAL)

@@ -21,7 +21,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The default is Keep."""
+    """By default, the response is kept as it is."""
 
     bad_step: int | None = None  # the index of the first bad step; it and all after it are removed
     correction: str = ""  # what the response continues with, line break included

@@ -133,6 +133,8 @@ def read_correction(reply: str, problem: Problem) -> str:
 
 
 class LocalChat:
+    """A judge's model that runs in an engine of ours."""
+
     def __init__(self, engine: Engine, chat: Chat) -> None:
         self.engine, self.chat = engine, chat
 
@@ -144,15 +146,15 @@ class LocalChat:
     def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]:
         """Greedy replies; an empty one where the question does not fit the model's context."""
         prompts = self.chat.prompts([[{"role": "user", "content": question.text}] for question in questions])
-        families: dict[str, list[tuple[int, ...]]] = {}
+        by_topic: dict[str, list[tuple[int, ...]]] = {}
         for question, prompt in zip(questions, prompts, strict=True):
             if len(prompt) + max_tokens <= (self.chat.context_length or math.inf):
-                families.setdefault(question.topic, []).append(prompt)
-        # Calling the opening that they share their prompt has it computed once.
+                by_topic.setdefault(question.topic, []).append(prompt)
+        # The prefix that they share is sent as the prompt, so that it is computed once.
         requests: dict[tuple[int, ...], Request] = {}
-        for family in families.values():
-            shared = shared_length(min(family), max(family))
-            requests |= {prompt: Request(prompt[:shared], max_tokens, 0, prompt[shared:]) for prompt in family}
+        for alike in by_topic.values():
+            shared = shared_length(min(alike), max(alike))
+            requests |= {prompt: Request(prompt[:shared], max_tokens, 0, prompt[shared:]) for prompt in alike}
         if not requests:
             return [""] * len(questions)
         replies = dict(zip(requests, self.engine.generate(list(requests.values()), temperature=0), strict=True))
@@ -164,10 +166,12 @@ class LocalChat:
 
 
 class JudgeUnavailableError(Exception):
-    """The endpoint stayed away. The stage fails, and may be retried, rather than train without its judge."""
+    """The endpoint kept failing. The stage fails, and may be retried, rather than train without its judge."""
 
 
 class EndpointChat:
+    """A judge's model behind an OpenAI-compatible endpoint."""
+
     def __init__(self, settings: LlmJudgeSettings) -> None:
         self.settings = settings
         self._endpoint = ChatEndpoint(settings, settings.url or "", settings.model or "", "explore.judge")

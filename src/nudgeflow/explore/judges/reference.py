@@ -1,4 +1,7 @@
-"""The judge that needs no model: it checks the calculations in each step against the row's worked solution."""
+"""The judge that needs no model: it checks each step against the row's worked solution.
+
+The second half of this file reads the numbers and the calculations in a line of prose. Nothing is passed to `eval`.
+"""
 
 import itertools
 import logging
@@ -60,72 +63,6 @@ class Calculation:
     operands: frozenset[Fraction]
     result: Fraction
     true: bool
-
-
-@lru_cache(maxsize=4096)  # a problem and its settled steps come back with every review
-def _normalise(text: str) -> str:
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return text
-
-
-@lru_cache(maxsize=4096)
-def numbers(text: str) -> frozenset[Fraction]:
-    return frozenset(map(Fraction, _NUMBER.findall(_normalise(text))))
-
-
-def implied_numbers(text: str) -> set[Fraction]:
-    """Those that a text spells in words, and the factors that its percentages stand for."""
-    found = {Fraction(str(value)) for word in re.findall(r"[a-z]+", text.lower()) for value in _WORDS.get(word, ())}
-    for percentage in numbers(" ; ".join(_PERCENTAGE.findall(text))):
-        found |= {Fraction(100), percentage / 100, 1 + percentage / 100, 1 - percentage / 100}
-    return found
-
-
-def stated_results(text: str) -> frozenset[Fraction]:
-    """The numbers that follow an equals sign, whether or not the sum before it can be read."""
-    return numbers(" ; ".join(re.findall(r"= ?-?([\d.]+)", _normalise(text))))
-
-
-def calculations(text: str) -> list[Calculation]:
-    """Each `arithmetic = arithmetic` in the text. Anything with a variable is passed over."""
-    found = []
-    for line in text.splitlines():
-        sides = _normalise(line).split("=")
-        for index, (before, after) in enumerate(itertools.pairwise(sides), 2):
-            found.append(_calculation(before, after, ends_line=index == len(sides)))
-    return [each for each in found if each]
-
-
-@lru_cache(maxsize=4096)
-def _calculation(before: str, after: str, ends_line: bool) -> Calculation | None:
-    tail, head = re.match(_EXPRESSION, before[::-1]), re.match(_EXPRESSION, after)
-    if not tail or not head or re.match(r"\d[a-zA-Z^]", after[head.end() - 1 :]):
-        return None
-    left, right = tail[0][::-1].rpartition(". ")[2].strip(), head[0].partition(". ")[0].strip().rstrip(". (")
-    if tail.end() < len(before) and left[:1] in "+-*/%":
-        return None  # the end of a longer expression
-    if ends_line and len(_NUMBER.findall(left)) < 2 <= len(_NUMBER.findall(right)):
-        left, right = right, left  # "6 = 2 * 3", but not the start of "2 kg = 2 * 1000 = 2000 g"
-    values, claims = _readings(left), _readings(right)
-    if not values or not claims or len(_NUMBER.findall(left)) < 2:
-        return None
-    places = len(right.rstrip(" %").partition(".")[2]) if len(_NUMBER.findall(right)) == 1 else 0
-    rounding = Fraction(1, 10 ** min(places, 9)) if places else 0
-    true = any(value in claims or abs(value - claims[0]) < rounding for value in values)
-    return Calculation(numbers(left), abs(claims[0]), true)
-
-
-def _readings(expression: str) -> list[Fraction]:
-    """People write 40% for 40 as readily as for 0.4."""
-    spellings = dict.fromkeys([expression.replace("%", ""), _PERCENTAGE.sub(r"(\1/100)", expression)])
-    return [value for spelling in spellings if (value := _evaluate(spelling)) is not None]
-
-
-def _evaluate(expression: str) -> Fraction | None:
-    # The parser would warn of a call, and a plus with nothing before it belongs to a longer sum.
-    unreadable = len(expression) > 200 or re.search(r"[\d)] *\(|(?:^|[-+*/(]) *\+", expression)
-    return None if unreadable else evaluate(expression)
 
 
 class ReferenceJudge:
@@ -230,3 +167,69 @@ def _review_code(case: Case, solved: bool) -> Verdict:
             return Verdict(index, lines[matched] + "\n" if matched < last_statement else "")
         matched += len(own)
     return Verdict()
+
+
+@lru_cache(maxsize=4096)  # a problem and its settled steps come back with every review
+def _normalise(text: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+@lru_cache(maxsize=4096)
+def numbers(text: str) -> frozenset[Fraction]:
+    return frozenset(map(Fraction, _NUMBER.findall(_normalise(text))))
+
+
+def implied_numbers(text: str) -> set[Fraction]:
+    """Those that a text spells in words, and the factors that its percentages stand for."""
+    found = {Fraction(str(value)) for word in re.findall(r"[a-z]+", text.lower()) for value in _WORDS.get(word, ())}
+    for percentage in numbers(" ; ".join(_PERCENTAGE.findall(text))):
+        found |= {Fraction(100), percentage / 100, 1 + percentage / 100, 1 - percentage / 100}
+    return found
+
+
+def stated_results(text: str) -> frozenset[Fraction]:
+    """The numbers that follow an equals sign, whether or not the sum before it can be read."""
+    return numbers(" ; ".join(re.findall(r"= ?-?([\d.]+)", _normalise(text))))
+
+
+def calculations(text: str) -> list[Calculation]:
+    """Each `arithmetic = arithmetic` in the text. Anything with a variable is passed over."""
+    found = []
+    for line in text.splitlines():
+        sides = _normalise(line).split("=")
+        for index, (before, after) in enumerate(itertools.pairwise(sides), 2):
+            found.append(_calculation(before, after, ends_line=index == len(sides)))
+    return [each for each in found if each]
+
+
+@lru_cache(maxsize=4096)
+def _calculation(before: str, after: str, ends_line: bool) -> Calculation | None:
+    tail, head = re.match(_EXPRESSION, before[::-1]), re.match(_EXPRESSION, after)
+    if not tail or not head or re.match(r"\d[a-zA-Z^]", after[head.end() - 1 :]):
+        return None
+    left, right = tail[0][::-1].rpartition(". ")[2].strip(), head[0].partition(". ")[0].strip().rstrip(". (")
+    if tail.end() < len(before) and left[:1] in "+-*/%":
+        return None  # the end of a longer expression
+    if ends_line and len(_NUMBER.findall(left)) < 2 <= len(_NUMBER.findall(right)):
+        left, right = right, left  # "6 = 2 * 3", but not the start of "2 kg = 2 * 1000 = 2000 g"
+    values, claims = _readings(left), _readings(right)
+    if not values or not claims or len(_NUMBER.findall(left)) < 2:
+        return None
+    places = len(right.rstrip(" %").partition(".")[2]) if len(_NUMBER.findall(right)) == 1 else 0
+    rounding = Fraction(1, 10 ** min(places, 9)) if places else 0
+    true = any(value in claims or abs(value - claims[0]) < rounding for value in values)
+    return Calculation(numbers(left), abs(claims[0]), true)
+
+
+def _readings(expression: str) -> list[Fraction]:
+    """People write 40% for 40 as readily as for 0.4."""
+    spellings = dict.fromkeys([expression.replace("%", ""), _PERCENTAGE.sub(r"(\1/100)", expression)])
+    return [value for spelling in spellings if (value := _evaluate(spelling)) is not None]
+
+
+def _evaluate(expression: str) -> Fraction | None:
+    # The parser would warn of a call, and a plus with nothing before it belongs to a longer sum.
+    unreadable = len(expression) > 200 or re.search(r"[\d)] *\(|(?:^|[-+*/(]) *\+", expression)
+    return None if unreadable else evaluate(expression)

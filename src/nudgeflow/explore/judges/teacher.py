@@ -16,7 +16,7 @@ from nudgeflow.models.prefix_tree import split_by_budget
 from nudgeflow.models.sample import Sample
 from nudgeflow.models.scorer import Scorer
 
-TOKENS_A_PASS = 4096
+TOKEN_BUDGET = 4096
 
 
 class TeacherJudge:
@@ -41,7 +41,7 @@ class TeacherJudge:
         network = self.scorer.network
         for batch in split_by_budget(
             [samples[index] for index in readable],
-            TOKENS_A_PASS,
+            TOKEN_BUDGET,
             shared=network.takes_trees,
             alone_above=network.length_threshold,
         ):

@@ -31,9 +31,8 @@ def pick(logprobs_NV: Tensor, nodes: Sequence[int], uniforms: Sequence[float] | 
     grid[nodes, columns] = uniforms
     cumulative = logprobs_NV.exp().cumsum_(-1)
     thresholds = torch.from_numpy(grid).to(cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, thresholds, right=True)[list(nodes), columns].clamp_(
-        max=cumulative.shape[1] - 1
-    )
+    tokens = torch.searchsorted(cumulative, thresholds, right=True)[list(nodes), columns]
+    return tokens.clamp_(max=cumulative.shape[1] - 1)
 
 
 def read_back(logprobs_NV: Tensor, nodes: Sequence[int], tokens: Tensor) -> tuple[list[int], list[float]]:

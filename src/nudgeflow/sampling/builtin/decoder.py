@@ -1,9 +1,10 @@
 """Advances many rows through a model. Its key-value cache holds each distinct prefix once.
 
-Shapes: L lanes, Q queries a lane, P slots in use, N nodes, K key-value heads, G query heads to each, D head width.
+A row is one response in progress. The rows of one prompt share a lane of the cache, and a slot of a lane holds one
+token's keys and values. The slots form a prefix tree: rows that have written the same tokens share their slots, and a
+row that resumes after a review finds its tokens still there.
 
-The rows of one prompt share a lane of the cache, organised as a prefix tree. Rows that have written the same
-tokens sit on the same node, and a row that resumes after a review finds its tokens still there.
+Shapes: L lanes, Q queries a lane, P slots in use, N nodes, K key-value heads, G query heads to each, D head width.
 """
 
 from collections.abc import Collection, Sequence
@@ -21,7 +22,7 @@ from nudgeflow.sampling.base import Request
 from nudgeflow.sampling.builtin.graphs import GraphRunner
 
 ROOT = 0  # the slot above every first token; padding writes there, and nothing reads it
-ELSEWHERE = 2**30  # the depth of a slot that is not on a row's path
+OFF_PATH = 2**30  # the depth of a slot that is not on a row's path
 
 
 def round_up(count: int) -> int:
@@ -180,7 +181,7 @@ class Decoder:
         rows = [row for row in range(len(self.row_lanes)) if row not in live][: len(group)]
         for row in rows:
             self.row_lanes[row], self.row_slots[row], self.row_lengths[row] = lane, ROOT, 0
-        self.depths_RP[rows] = ELSEWHERE
+        self.depths_RP[rows] = OFF_PATH
         return rows
 
     def advance(self, rows: Sequence[int], additions: Sequence[Sequence[int]]) -> tuple[Tensor, list[int]]:
@@ -230,7 +231,7 @@ class Decoder:
 
     def _place_rows(self, lanes: list[Lane]) -> None:
         self.row_lanes, self.row_slots, self.row_lengths = lanes, [ROOT] * len(lanes), [0] * len(lanes)
-        self.depths_RP = np.full((len(lanes), self.cache.capacity), ELSEWHERE, dtype=np.int32)
+        self.depths_RP = np.full((len(lanes), self.cache.capacity), OFF_PATH, dtype=np.int32)
 
     def _walk(self, row: int, tokens: Sequence[int], pending: dict[int, Node]) -> None:
         """Move a row down its tree, and note the nodes to compute: the new ones, and its last."""
@@ -244,7 +245,7 @@ class Decoder:
             path.append(slot)
         self.cache.reserve(max(lane.slots, 16))
         if missing := self.cache.capacity - self.depths_RP.shape[1]:
-            self.depths_RP = np.pad(self.depths_RP, ((0, 0), (0, missing)), constant_values=ELSEWHERE)
+            self.depths_RP = np.pad(self.depths_RP, ((0, 0), (0, missing)), constant_values=OFF_PATH)
         self.depths_RP[row, path] = range(start, end)
         self.row_slots[row], self.row_lengths[row] = slot, end
 

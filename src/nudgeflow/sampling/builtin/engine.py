@@ -1,4 +1,7 @@
-"""The built-in engine: a copy of the model in this process, on any device."""
+"""The built-in engine: a copy of the model in this process, on any device.
+
+It decodes through `Decoder`'s prefix cache. A model that cannot take a prefix tree goes through its own `generate`.
+"""
 
 import logging
 import math
@@ -24,100 +27,8 @@ from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slo
 
 log = logging.getLogger(__name__)
 
-ADMISSION_SHARE = 0.25  # of the lanes, which must be idle before waiting groups take them
-_TYPICAL_ROWS = 32
-
-
-class PackedLinear(nn.Module):
-    """A layer whose weight oneDNN lays out once. Doing so at each call would be half the work of decoding on a CPU."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.bias, self.dtype = linear.bias, linear.weight.dtype
-        self.pack(linear.weight)
-
-    def pack(self, weight: Tensor) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
-
-
-class MklLinear(PackedLinear):
-    """Through MKL, which has only float32, but is about a fifth faster there."""
-
-    def pack(self, weight: Tensor) -> None:
-        self.packed = None  # the buffer is mostly untouched padding, which stays free only if the new one reuses it
-        self.packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
-        self.shape_only = torch.zeros(()).expand(weight.shape)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        # The layout serves any number of rows, but torch uses it only when told that it was made for this many.
-        rows = inputs.numel() // inputs.shape[-1]
-        return torch.ops.mkl._mkl_linear(inputs, self.packed, self.shape_only, self.bias, rows)
-
-
-def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    """Replace the layers that can be packed. Returns the originals, by name."""
-    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
-        return {}
-    originals = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear
-        and module.weight.is_cpu
-        and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    }
-    for name, linear in originals.items():
-        has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")
-        model.set_submodule(name, (MklLinear if has_mkl else PackedLinear)(linear))
-    return originals
-
-
-def padded_batches(requests: list[Request], length_threshold: float) -> list[list[Request]]:
-    """One batch; or, if it could pass the threshold, one for each length, so that no row changes another."""
-    by_length: dict[int, list[Request]] = {}
-    for request in requests:
-        by_length.setdefault(len(request.context), []).append(request)
-    if requests and max(by_length) + max(request.max_tokens for request in requests) <= length_threshold:
-        return [requests]
-    return list(by_length.values())
-
-
-def generate_padded(
-    model: Any, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]
-) -> list[Completion]:
-    """For a model that cannot take a prefix tree: its own `generate`, with our choice of tokens."""
-    completions = [Completion() for _ in requests]
-    uniforms = [choice.draw_uniforms(request) for request in requests]
-    stop = min(stop_ids)
-
-    def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-        live = [
-            row
-            for row, (request, completion) in enumerate(zip(requests, completions, strict=True))
-            if not completion.finished and len(completion.tokens) < request.max_tokens
-        ]
-        chosen = torch.full((len(requests), 1), stop, device=logits.device)
-        if live:
-            logprobs = tempered(logits.float(), temperature)
-            draws = [uniforms[row][len(completions[row].tokens)] for row in live] if temperature else None
-            chosen[live, 0] = choice.pick(logprobs, live, draws)
-            for row, token, logprob in zip(live, *choice.read_back(logprobs, live, chosen[live, 0]), strict=True):
-                completions[row].add(token, logprob, stop_ids)
-        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
-
-    contexts = [torch.tensor(request.context, device=model.device) for request in requests]
-    # A fresh config, so that no penalty or truncation of the model's own changes the distribution.
-    model.generation_config = GenerationConfig(
-        max_new_tokens=max(request.max_tokens for request in requests), eos_token_id=sorted(stop_ids), pad_token_id=stop
-    )
-    model.generate(
-        input_ids=pad_sequence(contexts, batch_first=True, padding_value=stop, padding_side="left"),
-        attention_mask=pad_sequence([torch.ones_like(ids) for ids in contexts], batch_first=True, padding_side="left"),
-        logits_processor=[force_our_choice],
-    )
-    return completions
+ADMISSION_SHARE = 0.25  # the share of the cache's lanes that must be idle before waiting prompts take them
+_TYPICAL_ROWS = 32  # the batch size that packed weights are laid out for
 
 
 class _Row(NamedTuple):
@@ -135,7 +46,7 @@ class BuiltinEngine:
         hardware = pick_hardware(compute)
         self.network = Network(load_model(model, hardware.dtype).to(hardware.device).requires_grad_(False))
         self.stop_ids = stop_ids
-        # Past a length threshold, the trainer's one pass rotates a response's first tokens otherwise than sampling did.
+        # Past a length threshold, the trainer's one pass encodes the first positions differently from sampling.
         self.exact = hardware.dtype == torch.float32 and math.isinf(self.network.length_threshold)
         self.max_rows = 1024 if hardware.device.type == "cuda" else 128  # more would be no faster
         slot_bytes = cache_bytes_per_token(self.network.config, hardware.dtype)
@@ -190,7 +101,7 @@ class BuiltinEngine:
                     done.update(zip(batch, generate_padded(model, batch, temperature, self.stop_ids), strict=True))
 
     def _decode(self, waiting: deque[list[Request]], temperature: float, done: dict[Request, Completion]) -> None:
-        """Samples a wave. Waiting groups take over the lanes of those that finish, for as long as they fit."""
+        """Continuous batching: waiting groups take over the lanes of those that finish, for as long as they fit."""
         wave = self._take_wave(waiting)
         live = {row: _Row.of(request) for row, request in enumerate(wave)}
         logits, nodes = self._start(wave)
@@ -256,7 +167,7 @@ class BuiltinEngine:
             wave, lanes = wave + waiting.popleft(), lanes + 1
         return wave
 
-    def _pack(self) -> dict[str, PackedLinear]:
+    def _pack(self) -> "dict[str, PackedLinear]":
         """The layers that were packed, by the name of their weight."""
         model = self.network.model
         originals = pack_linear_layers(model) if self.network.takes_trees else {}
@@ -265,3 +176,95 @@ class BuiltinEngine:
                 model.set_submodule(name, linear)
             return {}
         return {f"{name}.weight": model.get_submodule(name) for name in originals}
+
+
+def padded_batches(requests: list[Request], length_threshold: float) -> list[list[Request]]:
+    """One batch; or, if it could pass the threshold, one for each length, so that no row changes another."""
+    by_length: dict[int, list[Request]] = {}
+    for request in requests:
+        by_length.setdefault(len(request.context), []).append(request)
+    if requests and max(by_length) + max(request.max_tokens for request in requests) <= length_threshold:
+        return [requests]
+    return list(by_length.values())
+
+
+def generate_padded(
+    model: Any, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]
+) -> list[Completion]:
+    """For a model that cannot take a prefix tree: its own `generate`, with our choice of tokens."""
+    completions = [Completion() for _ in requests]
+    uniforms = [choice.draw_uniforms(request) for request in requests]
+    stop = min(stop_ids)
+
+    def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+        live = [
+            row
+            for row, (request, completion) in enumerate(zip(requests, completions, strict=True))
+            if not completion.finished and len(completion.tokens) < request.max_tokens
+        ]
+        chosen = torch.full((len(requests), 1), stop, device=logits.device)
+        if live:
+            logprobs = tempered(logits.float(), temperature)
+            draws = [uniforms[row][len(completions[row].tokens)] for row in live] if temperature else None
+            chosen[live, 0] = choice.pick(logprobs, live, draws)
+            for row, token, logprob in zip(live, *choice.read_back(logprobs, live, chosen[live, 0]), strict=True):
+                completions[row].add(token, logprob, stop_ids)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+    contexts = [torch.tensor(request.context, device=model.device) for request in requests]
+    # A fresh config, so that no penalty or truncation of the model's own changes the distribution.
+    model.generation_config = GenerationConfig(
+        max_new_tokens=max(request.max_tokens for request in requests), eos_token_id=sorted(stop_ids), pad_token_id=stop
+    )
+    model.generate(
+        input_ids=pad_sequence(contexts, batch_first=True, padding_value=stop, padding_side="left"),
+        attention_mask=pad_sequence([torch.ones_like(ids) for ids in contexts], batch_first=True, padding_side="left"),
+        logits_processor=[force_our_choice],
+    )
+    return completions
+
+
+class PackedLinear(nn.Module):
+    """A layer whose weight oneDNN lays out once. Doing so at each call would be half the work of decoding on a CPU."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.bias, self.dtype = linear.bias, linear.weight.dtype
+        self.pack(linear.weight)
+
+    def pack(self, weight: Tensor) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+class MklLinear(PackedLinear):
+    """Through MKL, which has only float32, but is about a fifth faster there."""
+
+    def pack(self, weight: Tensor) -> None:
+        self.packed = None  # the buffer is mostly untouched padding, which stays free only if the new one reuses it
+        self.packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.detach().to(self.dtype), _TYPICAL_ROWS)
+        self.shape_only = torch.zeros(()).expand(weight.shape)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # The layout serves any number of rows, but torch uses it only when told that it was made for this many.
+        rows = inputs.numel() // inputs.shape[-1]
+        return torch.ops.mkl._mkl_linear(inputs, self.packed, self.shape_only, self.bias, rows)
+
+
+def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    """Replace the layers that can be packed. Returns the originals, by name."""
+    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
+        return {}
+    originals = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear
+        and module.weight.is_cpu
+        and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    }
+    for name, linear in originals.items():
+        has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")
+        model.set_submodule(name, (MklLinear if has_mkl else PackedLinear)(linear))
+    return originals

@@ -53,7 +53,7 @@ class MixtureEngine(BuiltinEngine):
 
     def _start(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
         if self.threshold is not None:
-            self.advice = self.teacher.decoder.start(requests)
+            self.teacher_output = self.teacher.decoder.start(requests)
         return super()._start(requests)
 
     def _can_admit(self, group: list[Request], live: Collection[int]) -> bool:
@@ -66,7 +66,7 @@ class MixtureEngine(BuiltinEngine):
 
     def _advance(self, rows: list[int], additions: list[Sequence[int]]) -> tuple[Tensor, list[int]]:
         if self.threshold is not None:
-            self.advice = self.teacher.decoder.advance(rows, additions)
+            self.teacher_output = self.teacher.decoder.advance(rows, additions)
         return super()._advance(rows, additions)
 
     def _choose(
@@ -74,14 +74,14 @@ class MixtureEngine(BuiltinEngine):
     ) -> tuple[list[int], list[float]]:
         if self.threshold is None:
             return super()._choose(logits, nodes, draws, temperature)
-        teacher_logits, teacher_nodes = self.advice
+        teacher_logits, teacher_nodes = self.teacher_output
         own_RV = tempered(logits, temperature)[nodes]
         # One tokenizer may come with output layers padded to different sizes.
         shared = min(logits.shape[1], teacher_logits.shape[1])
-        advised_RV = tempered(teacher_logits[:, :shared], temperature)[teacher_nodes]
+        teacher_RV = tempered(teacher_logits[:, :shared], temperature)[teacher_nodes]
         entropy_R = torch.special.entr(own_RV.exp()).sum(-1)
         self.entropies += entropy_R.tolist()
         weight = (entropy_R / self.threshold).clamp(max=1)[:, None]
-        mixed_RV = torch.lerp(own_RV[:, :shared].exp(), advised_RV.exp(), weight).log()
+        mixed_RV = torch.lerp(own_RV[:, :shared].exp(), teacher_RV.exp(), weight).log()
         rows = list(range(len(nodes)))
         return choice.read_back(own_RV, rows, choice.pick(mixed_RV, rows, draws))

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 CONCURRENCY = 512  # each request holds a socket, and 1,024 open files is a common limit
-COLDEST, HOTTEST = 0.01, 2  # vLLM silently raises a lower temperature, and refuses a higher one
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2  # vLLM silently raises a lower temperature, and refuses a higher one
 # All spelled out, or the server would fill them in from the model's generation_config.json.
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0}
 PLAIN_SAMPLING |= {"frequency_penalty": 0, "ignore_eos": True}
@@ -40,28 +40,6 @@ REMEDIES = {
 }
 
 
-def check_private(url: str, settings: EngineSettings) -> None:
-    host, networks = urlsplit(url).hostname, settings.private_networks
-    try:
-        addresses = {ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)}
-    except socket.gaierror as error:  # only a proxy may know the name
-        if networks:
-            raise InputError(f"compute.engine.url names {host}, which has no address here. Correct it.") from error
-        return
-    for address in addresses:
-        if networks and not address.is_loopback and not any(address in network for network in networks):
-            raise InputError(
-                f"compute.engine.url leads to {address}, which is in none of compute.engine.private_networks. "
-                "Anyone who reaches that server can replace its weights. Move it, or list its network."
-            )
-        if not networks and address.is_global:
-            log.warning(
-                "vLLM at %s has a public address, and anyone who reaches it can replace its weights. "
-                "If the network is closed, list it in compute.engine.private_networks.",
-                address,
-            )
-
-
 class VllmError(Exception):
     """The server died, or did not answer in time. The attempt fails, and may be retried."""
 
@@ -69,9 +47,9 @@ class VllmError(Exception):
 class VllmClient:
     """Calls to one server. httpx checks its health; aiohttp, which needs far less CPU, sends the work."""
 
-    def __init__(self, url: str, api_key: str, timeout: float, last_words: Callable[[], str] = str) -> None:
-        """`last_words` is added to the message of a failure."""
-        self.url, self.timeout, self.last_words = url.rstrip("/").removesuffix("/v1"), timeout, last_words
+    def __init__(self, url: str, api_key: str, timeout: float, log_tail: Callable[[], str] = str) -> None:
+        """`log_tail` is added to the message of a failure."""
+        self.url, self.timeout, self.log_tail = url.rstrip("/").removesuffix("/v1"), timeout, log_tail
         self.concurrency, self._next_check = CONCURRENCY, 0.0
         self._slots: tuple[object, asyncio.Semaphore] = None, asyncio.Semaphore()  # it belongs to one event loop
         self._adapter: dict[str, str] = {}
@@ -96,7 +74,7 @@ class VllmClient:
         return cls(url, key, timeout)
 
     def is_ready(self) -> bool:
-        """The second route needs the key, so a stranger on the same port is not taken for our server."""
+        """The second route needs the key, so another program on the same port is not taken for our server."""
         try:
             return all(self.http.get(route, timeout=5).is_success for route in ("/health", "/v1/models"))
         except httpx.HTTPError:
@@ -116,8 +94,9 @@ class VllmClient:
         return wait_for_all(self.sample(request, temperature, stop_ids) for request in requests)
 
     async def sample(self, request: Request, temperature: float, stop_ids: frozenset[int]) -> Completion:
-        if temperature and not COLDEST <= temperature <= HOTTEST:
-            raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {COLDEST} to {HOTTEST}.")
+        if temperature and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
+            allowed = f"{MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
+            raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {allowed}.")
         body = {"prompt": request.context, "max_tokens": request.max_tokens, "seed": request.seed}
         choice = await self._choice(body | {"temperature": temperature, "stop_token_ids": sorted(stop_ids)})
         return self._completion(request, choice, stop_ids)
@@ -168,7 +147,7 @@ class VllmClient:
         self.control(f"/wake_up?tags={part}" if part else "/wake_up")
 
     def control(self, route: str, body: dict[str, Any] | None = None) -> str:
-        return wait_for_all([self._watched(route, body)])[0]
+        return wait_for_all([self._post_while_alive(route, body)])[0]
 
     def close(self) -> None:
         self.http.close()
@@ -185,10 +164,10 @@ class VllmClient:
         return completion
 
     async def _choice(self, body: dict[str, Any]) -> Any:
-        reply = await self._watched("/v1/completions", PLAIN_SAMPLING | IDS_AND_LOGPROBS | self._adapter | body)
-        return json.loads(reply)["choices"][0]
+        body = PLAIN_SAMPLING | IDS_AND_LOGPROBS | self._adapter | body
+        return json.loads(await self._post_while_alive("/v1/completions", body))["choices"][0]
 
-    async def _watched(self, route: str, body: Any) -> str:
+    async def _post_while_alive(self, route: str, body: Any) -> str:
         """A post that is given up if the engine dies: vLLM may then leave it unanswered for ever."""
         if (loop := asyncio.get_running_loop()) is not self._slots[0]:
             self._slots = loop, asyncio.Semaphore(self.concurrency)
@@ -196,7 +175,7 @@ class VllmClient:
             reply = asyncio.create_task(self._post(route, body))
             try:
                 while not (await asyncio.wait([reply], timeout=1))[0]:
-                    if time.monotonic() > self._next_check:  # one request asks for all
+                    if time.monotonic() > self._next_check:  # one health check a second serves all requests
                         self._next_check = time.monotonic() + 1
                         if await asyncio.to_thread(self._is_dead):
                             raise self._failure("has died")
@@ -234,7 +213,30 @@ class VllmClient:
         raise self._failure(refusal)
 
     def _failure(self, what: str) -> VllmError:
-        return VllmError(f"vLLM at {self.url} {what}.{self.last_words()}")
+        return VllmError(f"vLLM at {self.url} {what}.{self.log_tail()}")
+
+
+def check_private(url: str, settings: EngineSettings) -> None:
+    """Refuses a server outside `private_networks`. If none is listed, warns of a public address."""
+    host, networks = urlsplit(url).hostname, settings.private_networks
+    try:
+        addresses = {ip_address(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except socket.gaierror as error:  # only a proxy may know the name
+        if networks:
+            raise InputError(f"compute.engine.url names {host}, which has no address here. Correct it.") from error
+        return
+    for address in addresses:
+        if networks and not address.is_loopback and not any(address in network for network in networks):
+            raise InputError(
+                f"compute.engine.url leads to {address}, which is in none of compute.engine.private_networks. "
+                "Anyone who reaches that server can replace its weights. Move it, or list its network."
+            )
+        if not networks and address.is_global:
+            log.warning(
+                "vLLM at %s has a public address, and anyone who reaches it can replace its weights. "
+                "If the network is closed, list it in compute.engine.private_networks.",
+                address,
+            )
 
 
 def wait_for_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:

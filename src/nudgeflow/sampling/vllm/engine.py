@@ -59,7 +59,7 @@ class VllmEngine:
                 client.concurrency = max(1, CONCURRENCY // len(self.clients))
                 client.check_logprobs()
             self.takes_adapters = bool(adapter_rank) and self.owned and all(e.adapter_rank for e in self.servers)
-            self._lanes: dict[tuple[int, ...], VllmClient] = {}
+            self._client_of_prompt: dict[tuple[int, ...], VllmClient] = {}
             self.resources = resources.pop_all()
 
     @property
@@ -76,13 +76,14 @@ class VllmEngine:
         return wait_for_all(self.sample(request, temperature) for request in requests)
 
     async def sample(self, request: Request, temperature: float) -> Completion:
-        """The servers take prompts in turn. Each keeps its own, so that their prefixes stay cached."""
+        """Prompts go to the servers in turn. A prompt stays with its server, so that its prefix stays cached."""
         self._wake()
-        client = self._lanes.setdefault(request.prompt, self.clients[len(self._lanes) % len(self.clients)])
+        next_client = self.clients[len(self._client_of_prompt) % len(self.clients)]
+        client = self._client_of_prompt.setdefault(request.prompt, next_client)
         return await client.sample(request, temperature, self.stop_ids)
 
     def load_weights(self, policy: Weights) -> None:
-        world, self._lanes, self._resends_all = World.current(), {}, False
+        world, self._client_of_prompt, self._resends_all = World.current(), {}, False
         torch.cuda.empty_cache()  # the trainer's allocator keeps what it has freed
         as_adapter = all(world.gather(self.takes_adapters and hasattr(policy, "save_adapter")))
         # The cache wakes last, as the update needs room.
@@ -105,7 +106,7 @@ class VllmEngine:
 
     def release_memory(self, until_new_weights: bool = False) -> None:
         """If new weights come next, the old ones need not be copied out and back."""
-        self._lanes = {}
+        self._client_of_prompt = {}
         if self.shares_gpu and not self.asleep:
             self.asleep, self._has_weights = True, not (until_new_weights and self._resends_all)
             self._on_all(VllmClient.sleep, 1 if self._has_weights else 2)

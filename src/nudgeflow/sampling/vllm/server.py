@@ -148,7 +148,7 @@ class VllmServer:
 def start_server(
     model: ModelSettings, settings: EngineSettings, hardware: Hardware, adapter_rank: int | None, replica: int
 ) -> VllmServer:
-    """One that takes adapters if it can."""
+    """Starts a server that takes adapters if that works, and otherwise a plain one."""
     if adapter_rank and adapter_rank <= max(ADAPTER_RANKS) and settings.transfer == "auto":
         try:
             return VllmServer(model, settings, hardware, adapter_rank, replica)

@@ -47,7 +47,7 @@ class MemorySender:
 
     @classmethod
     def connect(cls, client: VllmClient, descriptor: int, gpu: torch.device | None) -> "MemorySender | None":
-        """By the quickest way on which a trial bucket arrives whole."""
+        """Tries GPU memory and then host memory with a trial bucket. None if neither works."""
         for device in dict.fromkeys([gpu, None]):
             sender = cls(client, descriptor, device)
             try:

@@ -17,6 +17,14 @@ GRACE_SECONDS = 120
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 
 
+def runs_model(stage: str) -> bool:
+    return stage.partition(":")[0] in GPU_KINDS
+
+
+def trains(stage: str) -> bool:
+    return stage.partition(":")[0] in TRAINING_KINDS
+
+
 class PoolSettings(Section):
     type: PoolType = "process"
     """How a worker runs a stage: as its own child process, in a Docker container, or as a Kubernetes job."""
@@ -50,14 +58,6 @@ class ScheduleSettings(Section):
     """The git revision whose datasets a scheduled run fetches, such as `origin/main`. Unset, it reads data/."""
     commit: str | None = Field(default=None, pattern=r"^[0-9a-f]{40,64}$")
     """Read the datasets of this commit, given in full, in place of data/. A scheduled run sets it from `revision`."""
-
-
-def runs_model(stage: str) -> bool:
-    return stage.partition(":")[0] in GPU_KINDS
-
-
-def trains(stage: str) -> bool:
-    return stage.partition(":")[0] in TRAINING_KINDS
 
 
 class Resources(Section):

@@ -42,6 +42,6 @@ def unkeyed(section: Section) -> set[str]:
 
 
 def keyed(section: Section, *unread: str) -> dict[str, Any]:
-    """The section's values that shape a result, less those that this reader has no use for."""
+    """The section's values that shape a result, less those that the caller names as `unread`."""
     values = section.model_dump(mode="json", exclude={*unkeyed(section), *unread})
     return values | {name: keyed(part) for name, part in section if name in values and isinstance(part, Section)}

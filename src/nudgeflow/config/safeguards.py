@@ -30,7 +30,7 @@ def refuse_ineffective(settings: Settings, stored_datasets: Set[str]) -> None:
 
 
 def cautions(settings: Settings) -> Iterator[str]:
-    """What a user may mean, as in a trial run, but must not overlook."""
+    """Warnings about settings that may be intended, as in a trial run, but are easy to overlook."""
     yield from dict.fromkeys(_cautions(settings))  # phases may repeat one
 
 

@@ -78,7 +78,7 @@ class Settings(Section):
 
     @property
     def is_maths(self) -> dict[str, bool]:
-        """For the datasets whose grader tells it, whatever their golds look like."""
+        """Whether each dataset is maths, for those whose grader settles it, whatever their golds look like."""
         graders = self.evaluation.graders | self.rewards.graders
         named = {
             name: {entry.grader for entry in entries_of(graders[name])} for name in self.data.names if name in graders
@@ -86,7 +86,7 @@ class Settings(Section):
         return {name: "math" in each for name, each in named.items() if "math" in each or each <= {*GENERAL_GRADERS}}
 
     def gpus_used(self, stage: str) -> int:
-        """On each host, if there are GPUs."""
+        """The GPUs that a stage uses on each host, if there are any."""
         compute, scorer = self.compute, self.rewards.reward_model
         if not runs_model(stage) or compute.device in ("cpu", "mps"):
             return int(runs_model(stage) and scorer is not None and scorer.device.startswith("cuda"))
@@ -118,7 +118,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_the_gpus(self) -> Self:
-        """Now, and not in the stage that comes after all the training."""
+        """Checked early, since a late stage would otherwise fail after all the training."""
         stages = [*["sft"] * bool(self.sft), *(f"rl:{phase.name}" for phase in self.rl.phases), "export", "evaluate"]
         for stage in stages if self.executor.kind != "process" else ():
             if 0 < (given := self.executor.resources(stage).gpus or 0) < (used := self.gpus_used(stage)):

@@ -218,7 +218,7 @@ class Phase(LoopSettings):
         return any(need in part.needs() for part in (self.explore, self.advantage, self.loss, self.guidance))
 
     def unfit_for(self, acts: bool) -> str | None:
-        """Why it cannot run in an environment. `acts` is for an action policy."""
+        """The reason why this phase cannot run in an environment, if any. `acts` is true for an action policy."""
         if isinstance(self.loss, parts.DistillLoss) and self.loss.show_solution:
             return "shows the teacher a solution, which cannot be done in an environment. Set loss.show_solution: false"
         if getattr(self.explore, "states", None) == "canonical":
@@ -265,7 +265,7 @@ class RlSettings(LoopSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _hand_down(cls, given: Any) -> Any:
+    def _inherit_from_rl(cls, given: Any) -> Any:
         if not isinstance(given, dict) or not isinstance(phases := given.get("phases", DEFAULT_PHASES), list):
             return given
         shared = {key: value for key, value in given.items() if key in LoopSettings.model_fields}

@@ -66,7 +66,7 @@ class ActionChat(Chat):
         return self.codec.decode([self.choice_of[token] for token in tokens])
 
     def demonstration(self, problem: Problem) -> Sample:
-        """Of one step of an episode, as `prepare` wrote it."""
+        """The sample for one step of a recorded episode, as `prepare` wrote it."""
         prompt, frame = self.observe(problem.text, from_file_bytes(base64.b64decode(problem.columns["image"])))
         action = [self.action_ids[choice] for choice in self.codec.encode(json.loads(problem.solution or ""))]
         return Sample((*prompt, *action), range(len(prompt), len(prompt) + len(action)), frame=frame)
@@ -130,16 +130,11 @@ class ActionChat(Chat):
         )
 
 
-def chat_for(model: ModelSettings, as_served: bool = False) -> Chat:
-    return ActionChat(model) if isinstance(model, ActionModel) else Chat(model, as_served=as_served)
-
-
-def _channels_first(images: Sequence[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float()
-
-
 class VisionNetwork(Network):
-    """It builds no prefix tree, since different images have the same placeholder ids."""
+    """Each sample has a frame, and the head covers the action tokens alone.
+
+    It builds no prefix tree, since different images have the same placeholder ids.
+    """
 
     def __init__(self, model: Any, chat: ActionChat) -> None:
         self._action_ids: Tensor | None = None  # the probe compares whole distributions
@@ -182,5 +177,13 @@ class VisionNetwork(Network):
         return False
 
 
+def chat_for(model: ModelSettings, as_served: bool = False) -> Chat:
+    return ActionChat(model) if isinstance(model, ActionModel) else Chat(model, as_served=as_served)
+
+
 def network_for(settings: ModelSettings, model: Any) -> Network:
     return VisionNetwork(model, ActionChat(settings)) if isinstance(settings, ActionModel) else Network(model)
+
+
+def _channels_first(images: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float()

@@ -42,7 +42,7 @@ class Chat:
     thinks = True  # a response may hold thinking
 
     def __init__(self, model: ModelSettings, *, as_served: bool = False, for_task: bool = True) -> None:
-        """`as_served` accepts a template that drops the message, so that a champion with one can be scored and lose.
+        """`as_served` accepts a template that drops the user's message, so that such a champion can still be scored.
 
         Without `for_task`, as for a judge, the model's prompt template and system prompt are left out.
         """
@@ -203,6 +203,16 @@ class Chat:
         return int(token)
 
 
+def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) -> None:
+    """Raise `InputError` if the template is a path, fails, or drops the user's message. Loads no weights."""
+    Chat(model).check_roles(("system", "user") if with_system_prompt else ("user",))
+
+
+def prompt_token_counter(model: ModelSettings) -> Callable[[Sequence[Problem]], list[int]]:
+    chat = Chat(model)
+    return lambda problems: [len(prompt) for prompt in chat.prompts_of(problems)]
+
+
 def _strings(messages: list[Message]) -> str:
     return "\n".join(str(value) for message in messages for value in message.values())
 
@@ -225,13 +235,3 @@ def _declared_limits(model: ModelSettings) -> tuple[list[int], int | None, float
     tokens: Any = getattr(config, "vocab_size", math.inf)
     tokens = tokens if base == model else tokens_needed(model, tokens)
     return [stops] if isinstance(stops, int) else list(stops or []), length, tokens
-
-
-def check_chat_template(model: ModelSettings, with_system_prompt: bool = False) -> None:
-    """Raise `InputError` if the template is a path, fails, or drops the user's message. Loads no weights."""
-    Chat(model).check_roles(("system", "user") if with_system_prompt else ("user",))
-
-
-def prompt_token_counter(model: ModelSettings) -> Callable[[Sequence[Problem]], list[int]]:
-    chat = Chat(model)
-    return lambda problems: [len(prompt) for prompt in chat.prompts_of(problems)]

@@ -11,7 +11,7 @@ from PIL import Image
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """Equal only to itself, so requests with the same placeholder ids and other images never pass for one."""
+    """Compared by identity, so that requests with the same token ids but different images are never equal."""
 
     pixels: np.ndarray  # height, width and RGB, in bytes
     instruction: str = ""

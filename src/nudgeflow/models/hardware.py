@@ -23,7 +23,7 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def enter_thread(self) -> None:
-        """A new thread starts on the first GPU."""
+        """Selects this rank's GPU, since a new thread starts on the first."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 

@@ -13,7 +13,7 @@ from nudgeflow.models.optimiser import unsharded
 
 Slot = tuple[nn.Module, str]  # where a parameter is registered
 
-TOKENS = 32  # the ids below this can be used
+PROBE_VOCABULARY = 32  # inside `in_float32`, only token ids below this can be used
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
@@ -59,7 +59,10 @@ def replace_parameters(slots: dict[Slot, nn.Parameter], make: Callable[[nn.Param
 
 @contextmanager
 def in_float32(model: Any) -> Iterator[None]:
-    """Each block is converted while it runs. Of the embeddings and the head, only some rows are."""
+    """Runs a model in float32 for a probe, without ever holding all of it in that precision or on one rank.
+
+    Each block is converted while it runs. Of the embeddings and the head, only the first rows are converted.
+    """
     if all(each.dtype == torch.float32 and type(each) is nn.Parameter for each in model.parameters()):
         yield
         return
@@ -76,16 +79,17 @@ def in_float32(model: Any) -> Iterator[None]:
                 undo.callback(setattr, module, "padding_idx", module.padding_idx)
                 module.padding_idx = None
         undo.callback(_restore, own := slots_of(outside))
-        replace_parameters(own, lambda each: _whole(_some_rows(each) if each.shape[:1] == (vocabulary,) else each))
+        replace_parameters(own, lambda each: _whole(_probe_rows(each) if each.shape[:1] == (vocabulary,) else each))
         yield
 
 
-def _some_rows(parameter: Any) -> Tensor:
+def _probe_rows(parameter: Any) -> Tensor:
     if not hasattr(parameter, "to_local"):
-        return parameter[:TOKENS]
-    if len(parameter) < 2 * TOKENS * parameter.device_mesh.size():
+        return parameter[:PROBE_VOCABULARY]
+    if len(parameter) < 2 * PROBE_VOCABULARY * parameter.device_mesh.size():
         return parameter
-    return type(parameter).from_local(parameter.to_local()[:TOKENS], parameter.device_mesh, parameter.placements)
+    rows = parameter.to_local()[:PROBE_VOCABULARY]
+    return type(parameter).from_local(rows, parameter.device_mesh, parameter.placements)
 
 
 def _whole(tensor: Tensor) -> Tensor:

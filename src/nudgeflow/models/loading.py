@@ -23,7 +23,7 @@ from nudgeflow.models.source import BUILTIN, VISION, adapter_base, model_file
 from nudgeflow.models.tiny import tiny_model, tiny_tokenizer
 from nudgeflow.system.files import read_json
 
-LARGE = 10**9  # parameters
+LARGE = 10**9  # from this many parameters on, `export.dtype: auto` is bfloat16
 
 
 def model_at(model: ModelSettings, place: Path | str | None) -> ModelSettings:
@@ -117,25 +117,11 @@ def load_model(model: ModelSettings, dtype: torch.dtype) -> Any:
 
 
 def load_whole(model: ModelSettings, dtype: torch.dtype) -> tuple[Any, list[str]]:
-    """A model that is no adapter, and the weights that its files lack, which transformers has drawn at random."""
+    """Loads a model that is not an adapter. Also names the weights that its files lack, which are then random."""
     if model.name in BUILTIN:
         return load_model(model, dtype), []
     loaded, report = _from_pretrained(auto_class(load_config(model)), model, dtype=dtype, output_loading_info=True)
     return loaded.eval(), sorted(report["missing_keys"])
-
-
-def _from_pretrained(auto: Any, model: ModelSettings, **options: Any) -> Any:
-    try:
-        return auto.from_pretrained(
-            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code, **options
-        )
-    except (ValueError, OSError) as error:
-        if isinstance(error, OSError) and not Path(model.name).is_dir():
-            raise  # an interrupted download is worth a retry
-        raise InputError(
-            f"Cannot load {model.name} as a causal language model: {str(error).splitlines()[0]} "
-            "Check its files; if it brings its own code, set model.trust_remote_code."
-        ) from error
 
 
 def skeleton(model: ModelSettings) -> Any:
@@ -165,7 +151,7 @@ def export_precision(model: ModelSettings, dtype: str) -> Literal["float32", "bf
 
 
 def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    """Of keys and values. The layers of some models, such as Gemma 4, differ in their heads."""
+    """The size of one token's keys and values. The layers of some models, such as Gemma 4, differ in their heads."""
     differ, numbers = getattr(config, "is_heterogeneous", False), 0
     for index in range(config.num_hidden_layers):
         layer = config.per_layer_config[index] if differ else config
@@ -173,3 +159,17 @@ def cache_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
         width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
         numbers += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * width
     return int(numbers * dtype.itemsize)
+
+
+def _from_pretrained(auto: Any, model: ModelSettings, **options: Any) -> Any:
+    try:
+        return auto.from_pretrained(
+            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code, **options
+        )
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and not Path(model.name).is_dir():
+            raise  # an interrupted download is worth a retry
+        raise InputError(
+            f"Cannot load {model.name} as a causal language model: {str(error).splitlines()[0]} "
+            "Check its files; if it brings its own code, set model.trust_remote_code."
+        ) from error

@@ -42,19 +42,19 @@ def merge_adapter(base: Any, adapter: ModelSettings) -> Any:
     adapted = _attach(base, adapter)
     if was_tied and (base.get_input_embeddings(), base.get_output_embeddings()) != (embedding, head):
         head.weight = nn.Parameter(head.weight.detach().clone())  # or what is merged into one would change both
-    with _blaming(adapter), warnings.catch_warnings():
+    with _as_input_error(adapter), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied)")
         merged = adapted.merge_and_unload()
     _refuse_unsaved_rows(merged, adapter)
     if was_tied:
-        _settle_tie(merged)
+        _retie_if_equal(merged)
     return merged.requires_grad_(True).eval()
 
 
 def _attach(base: Any, adapter: ModelSettings) -> Any:
     from peft import PeftModel
 
-    with _blaming(adapter), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with _as_input_error(adapter), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied)")
         warnings.filterwarnings("error", "Found missing adapter keys")  # or it would be merged as zeros
         return PeftModel.from_pretrained(base, adapter.name, revision=adapter.revision, torch_device="cpu").eval()
@@ -66,12 +66,12 @@ def _resize(base: Any, adapter: ModelSettings) -> None:
     if (needed := tokens_needed(adapter, known)) != known:
         with torch.random.fork_rng(devices=[]):
             base.resize_token_embeddings(needed, mean_resizing=False)
-        for layer in _by_token(base):
+        for layer in _vocabulary_layers(base):
             layer.weight.data[known:] = torch.nan
 
 
 def _refuse_unsaved_rows(merged: Any, adapter: ModelSettings) -> None:
-    for layer in _by_token(merged):
+    for layer in _vocabulary_layers(merged):
         if unsaved := layer.weight.isnan().any(dim=1).nonzero().flatten().tolist():
             raise InputError(
                 f"The adapter {adapter.name} has no weights for token {unsaved[0]}, which was added to its base's. "
@@ -79,8 +79,8 @@ def _refuse_unsaved_rows(merged: Any, adapter: ModelSettings) -> None:
             )
 
 
-def _settle_tie(merged: Any) -> None:
-    """A head that has parted from the embedding must be saved, trained and loaded as weights of its own."""
+def _retie_if_equal(merged: Any) -> None:
+    """A head that now differs from the embedding must be saved, trained and loaded as weights of its own."""
     embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     if is_tied := torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
@@ -90,13 +90,13 @@ def _settle_tie(merged: Any) -> None:
     merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
 
 
-def _by_token(model: Any) -> list[Any]:
+def _vocabulary_layers(model: Any) -> list[Any]:
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
 def _saved_vocabulary(adapter: ModelSettings) -> int | None:
     """The number of tokens that the adapter was trained with, if its files tell. It may differ from its base's."""
-    with _blaming(adapter):
+    with _as_input_error(adapter):
         shapes = _shapes(adapter)
     sizes = [shape[0] for name, shape in shapes.items() if ROW_PER_TOKEN.search(name)]
     sizes += [shape[1] for name, shape in shapes.items() if COLUMN_PER_TOKEN.search(name)]
@@ -113,7 +113,7 @@ def _shapes(adapter: ModelSettings) -> dict[str, list[int]]:
 
 
 @contextmanager
-def _blaming(adapter: ModelSettings) -> Iterator[None]:
+def _as_input_error(adapter: ModelSettings) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -18,75 +18,22 @@ from nudgeflow.models.layers import decoder_of, in_float32
 from nudgeflow.models.prefix_tree import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan, build_tree
 from nudgeflow.models.sample import Sample
 
-WINDOW_PROBE = "nudgeflow_windows"
-FAR = 2**20  # a position beyond any window
+log = logging.getLogger(__name__)
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (batch, head, query, key) -> visible
 
-log = logging.getLogger(__name__)
-
+WINDOW_PROBE = "nudgeflow_windows"  # an attention implementation that only records each layer's sliding window
+FAR = 2**20  # a position beyond any window
 _PROBE = [[3, 4, 5, 6, 7, 8, 9, 10], [3, 4, 11, 12, 13, 14, 15, 16], [17, 18, 19, 20, 21, 22, 23, 24]]
 # Settings under which attention changes only at lengths that no probe reaches: scaling by index, and sparse keys.
 _BEYOND_THE_PROBE = ("attn_temperature_tuning", "index_topk", "keep_window_size")
 
 
-def length_threshold(config: Any) -> float:
-    """The most tokens that a sequence may have and still share a forward pass with others of another length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    thresholds = [math.inf]
-    for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:  # by layer type, or one
-        kind = parameters.get("rope_type", "")
-        if kind == "longrope" or "long_mscale" in parameters:
-            thresholds.append(parameters["original_max_position_embeddings"])
-        elif "dynamic" in kind:
-            thresholds.append(config.max_position_embeddings)
-    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales by an index that counts padding
-        thresholds.append(config.floor_scale - 1)
-    return min(thresholds)
-
-
-def reset_dynamic_rope(model: nn.Module) -> None:
-    """Dynamic RoPE keeps the frequencies of the longest sequence so far, which would reach the next one."""
-    rotary: Any
-    for rotary in (module for module in model.modules() if hasattr(module, "original_max_seq_len")):
-        for name, length in list(vars(rotary).items()):
-            if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
-                layer_type = name.removesuffix("max_seq_len_cached")
-                setattr(rotary, f"{layer_type}inv_freq", getattr(rotary, f"{layer_type}original_inv_freq"))
-                setattr(rotary, name, rotary.original_max_seq_len)
-
-
-def _rule_as_mask(*, mask_function: MaskRule, **_: Any) -> MaskRule:
-    return mask_function
-
-
-def _note_window(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: MaskRule | None, **_: Any
-) -> tuple[Tensor, None]:
-    """From the mask, which is what transformers applies. Some models pass a `sliding_window` that it ignores."""
-    module.masked_window = None if attention_mask is None else _window(attention_mask, query.device)
-    return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
-
-
-@lru_cache(maxsize=4)  # layers share their rules
-def _window(rule: MaskRule, device: torch.device) -> int | None:
-    keys, zero = torch.arange(FAR + 2, device=device), torch.tensor(0, device=device)
-    queries = keys[-2:, None]
-    visible, distance = rule(zero, zero, queries, keys), queries - keys
-    if visible.equal(distance >= 0):
-        return None
-    window = int(visible[0].sum())
-    if not visible.equal((distance >= 0) & (distance < window)):
-        raise NotImplementedError("its attention mask is neither causal nor a sliding window")
-    return window
-
-
-AttentionMaskInterface.register(WINDOW_PROBE, _rule_as_mask)
-AttentionInterface.register(WINDOW_PROBE, _note_window)
-
-
 class Network(nn.Module):
-    """Both shortcuts, the separate head and the prefix tree, are taken only if they reproduce the model's logits."""
+    """Runs a model with two shortcuts: the head only where logits are needed, and sequences as a prefix tree.
+
+    Each shortcut is used only if it reproduces the model's own logits on a small probe.
+    """
 
     _find_trunk: Callable[[Any], Any]  # a function, so that the trunk is not registered as a second submodule
 
@@ -203,6 +150,7 @@ class Network(nn.Module):
         return obstacle is None
 
     def _tree_obstacle(self, expected: Tensor) -> str | None:
+        """Why the model cannot take a prefix tree. If it can, it is left with our attention."""
         if set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
             return "not all of its layers are plain attention"
         if getattr(self.config, "num_kv_shared_layers", 0) or not self.model.is_backend_compatible():
@@ -235,3 +183,61 @@ class Network(nn.Module):
 def tempered(logits: Tensor, temperature: float) -> Tensor:
     """Log-probabilities; for greedy decoding, those at temperature 1."""
     return torch.log_softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
+
+
+def length_threshold(config: Any) -> float:
+    """The most tokens that a sequence may have and still share a forward pass with others of another length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    thresholds = [math.inf]
+    for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:  # by layer type, or one
+        kind = parameters.get("rope_type", "")
+        if kind == "longrope" or "long_mscale" in parameters:
+            thresholds.append(parameters["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            thresholds.append(config.max_position_embeddings)
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales by an index that counts padding
+        thresholds.append(config.floor_scale - 1)
+    return min(thresholds)
+
+
+def reset_dynamic_rope(model: nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, which would reach the next one."""
+    rotary: Any
+    for rotary in (module for module in model.modules() if hasattr(module, "original_max_seq_len")):
+        for name, length in list(vars(rotary).items()):
+            if name.endswith("max_seq_len_cached") and length > rotary.original_max_seq_len:
+                layer_type = name.removesuffix("max_seq_len_cached")
+                setattr(rotary, f"{layer_type}inv_freq", getattr(rotary, f"{layer_type}original_inv_freq"))
+                setattr(rotary, name, rotary.original_max_seq_len)
+
+
+def _rule_as_mask(*, mask_function: MaskRule, **_: Any) -> MaskRule:
+    return mask_function
+
+
+def _note_window(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: MaskRule | None, **_: Any
+) -> tuple[Tensor, None]:
+    """Reads a layer's sliding window from its mask, which is what transformers applies.
+
+    The `sliding_window` argument cannot be trusted: some models leave it out, and some pass one that they do not use.
+    """
+    module.masked_window = None if attention_mask is None else _window(attention_mask, query.device)
+    return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+
+@lru_cache(maxsize=4)  # layers share their rules
+def _window(rule: MaskRule, device: torch.device) -> int | None:
+    keys, zero = torch.arange(FAR + 2, device=device), torch.tensor(0, device=device)
+    queries = keys[-2:, None]
+    visible, distance = rule(zero, zero, queries, keys), queries - keys
+    if visible.equal(distance >= 0):
+        return None
+    window = int(visible[0].sum())
+    if not visible.equal((distance >= 0) & (distance < window)):
+        raise NotImplementedError("its attention mask is neither causal nor a sliding window")
+    return window
+
+
+AttentionMaskInterface.register(WINDOW_PROBE, _rule_as_mask)
+AttentionInterface.register(WINDOW_PROBE, _note_window)

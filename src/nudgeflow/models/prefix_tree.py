@@ -10,7 +10,7 @@ The sequences `A B C`, `A B D` and `A E` have eight tokens, and their tree five 
 The model runs on the nodes as one sequence. Each attends to its ancestors only, and keeps its own position. So D sees
 A and B but not C, whose subtree ends before node 3, and gets the features that it would have in `A B D` alone.
 
-A model is handed `plan=`, which its layers pass on to `planned_attention`. windows.py has by then given each
+A model is handed `plan=`, which its layers pass on to `planned_attention`. `Network` has by then given each
 layer its `masked_window`. Shapes: N nodes, H query heads, K key-value heads, D head width.
 """
 

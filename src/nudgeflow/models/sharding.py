@@ -24,7 +24,7 @@ from nudgeflow.models.optimiser import unsharded
 from nudgeflow.models.source import BUILTIN, adapter_base
 from nudgeflow.models.world import World
 
-LARGE = 2**20  # numbers in a parameter
+LARGE = 2**20  # a parameter of this many numbers is loaded in its file's precision
 
 
 class Shards:

@@ -28,53 +28,17 @@ CUT = "\U000f0000"
 _PLACEHOLDER = "Zq7reply"
 
 
-def ends_in_thinking(chat: Chat, prompt: Sequence[int], response: Sequence[int]) -> bool:
-    """`response` is without its stop token. The opening tag may be the template's."""
-    text = chat.tokenizer.decode(list(response))  # with the special tokens, as the tags may be among those
-    if (awaited := awaited_tag(chat, prompt)) and awaited not in text:
-        return True
-    for opening, closing in TAGS:
-        _, closed, after = text.rpartition(closing)
-        # Within a line, a tag that is no token of the model's is only spoken of.
-        place = "" if opening in _added_tokens(chat) else r"^[ \t]*"
-        if re.search(place + re.escape(opening), after, re.MULTILINE) or (closed and not after.strip()):
-            return True
-    return False
-
-
-def awaited_tag(chat: Chat, prompt: Sequence[int]) -> str | None:
-    """The closing tag of the thinking that the template opened at the end of this prompt, if it did."""
-    tail = chat.tokenizer.decode(list(prompt[-PROMPT_TAIL:]))
-    for opening, closing in TAGS:
-        _, opened, since = tail.rpartition(opening)
-        # A user's message may have the tag too, but more follows that than the template's own words.
-        if opened and closing not in since and (not since.strip() or _turn_opening(chat).endswith(opening + since)):
-            return closing
-    return None
-
-
-@lru_cache(maxsize=4)
-def _turn_opening(chat: Chat) -> str:
-    return str(chat.tokenizer.decode(list(chat.prompts([[{"role": "user", "content": "?"}]])[0])))
-
-
-@lru_cache(maxsize=4)
-def _added_tokens(chat: Chat) -> frozenset[str]:
-    return frozenset(chat.tokenizer.get_added_vocab())
-
-
 def target(chat: Chat, history: list[Message], prompt: Tokens, turn: Message, tools: Tools) -> Tokens:
-    """What follows `prompt`, the tokens of `history`, up to and with the token that stops the model."""
-    turn, awaited = _guarded(turn, chat.control), awaited_tag(chat, prompt)
+    """The tokens of `turn`, up to and including the stop token. They follow `prompt`, which encodes `history`."""
+    turn, awaited = _with_cuts(turn, chat.control), awaited_tag(chat, prompt)
     opening = chat.render(history, tools, add_generation_prompt=True)
-    text = _in_one_piece(chat, history, opening, turn, tools, awaited)
+    text = _rendered_turn(chat, history, opening, turn, tools, awaited)
     if text is None:
-        reasoning, answer = _apart(turn, awaited)
+        reasoning, answer = _split_reasoning(turn, awaited)
         written = turn["content"].removesuffix(answer["content"])
         only_closes = awaited and awaited in written and not written.lstrip().startswith(tuple(tag for tag, _ in TAGS))
-        text = (written if only_closes else _thinking(reasoning, awaited, opening)) + _answer(
-            chat, history, answer, tools
-        )
+        thinking = written if only_closes else _thinking(reasoning, awaited, opening)
+        text = thinking + _answer(chat, history, answer, tools)
     if text.rstrip() == turn["content"] + chat.tokenizer.decode([chat.end_of_turn]):
         return chat.response(turn["content"].replace(CUT, ""))
     tokens = _encode(chat, opening, prompt, text)
@@ -83,11 +47,11 @@ def target(chat: Chat, history: list[Message], prompt: Tokens, turn: Message, to
     return (*_encode(chat, opening, prompt, text.rstrip()), chat.end_of_turn)
 
 
-def _in_one_piece(
+def _rendered_turn(
     chat: Chat, history: list[Message], opening: str, turn: Message, tools: Tools, awaited: str | None
 ) -> str | None:
     """The rendered turn, if it continues the prompt and has lost nothing."""
-    reasoning, answer = _apart(turn, awaited)
+    reasoning, answer = _split_reasoning(turn, awaited)
     in_field = bool(reasoning) and _renders_reasoning(chat)
     given = _with_reasoning(answer, reasoning) if in_field else turn
     whole = chat.render([*history, given], tools)
@@ -115,7 +79,7 @@ def _thinking(reasoning: str, awaited: str | None, opening: str) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n" if reasoning and not is_off else ""
 
 
-def _apart(turn: Message, awaited: str | None) -> tuple[str, Message]:
+def _split_reasoning(turn: Message, awaited: str | None) -> tuple[str, Message]:
     """The reasoning, from its own field or from between tags, and the turn without it."""
     answer: Any = {key: value for key, value in turn.items() if key != "reasoning_content"}
     for opening, closing in TAGS:
@@ -140,11 +104,12 @@ def _has_content(text: str, turn: Message) -> bool:
     return "tool_calls" in turn or turn["content"].strip() in text
 
 
-def _guarded(value: Any, control: re.Pattern[str]) -> Any:
+def _with_cuts(value: Any, control: re.Pattern[str]) -> Any:
+    """Puts `CUT` inside every control token in the value's strings, except the tags of thinking."""
     if isinstance(value, dict):
-        return {_guarded(key, control): _guarded(item, control) for key, item in value.items()}
+        return {_with_cuts(key, control): _with_cuts(item, control) for key, item in value.items()}
     if isinstance(value, list):
-        return [_guarded(item, control) for item in value]
+        return [_with_cuts(item, control) for item in value]
     if not isinstance(value, str):
         return value
     tags = {tag for pair in TAGS for tag in pair}
@@ -162,3 +127,41 @@ def _after_line_break(chat: Chat, text: str) -> Tokens:
     """Some tokenizers put a space before the first word of a text, which must not appear mid-response."""
     anchor, joined = chat.encode_rendered("\n"), chat.encode_rendered("\n" + text)
     return joined[len(anchor) :] if joined[: len(anchor)] == anchor else chat.encode_rendered(text)
+
+
+def ends_in_thinking(chat: Chat, prompt: Sequence[int], response: Sequence[int]) -> bool:
+    """Whether a reasoning model stopped before it got to an answer.
+
+    `response` is without its stop token. The opening tag may be in the prompt, written by the template.
+    """
+    text = chat.tokenizer.decode(list(response))  # with the special tokens, as the tags may be among those
+    if (awaited := awaited_tag(chat, prompt)) and awaited not in text:
+        return True
+    for opening, closing in TAGS:
+        _, closed, after = text.rpartition(closing)
+        # A tag that is not one of the model's tokens counts only at the start of a line. Elsewhere it is a mention.
+        place = "" if opening in _added_tokens(chat) else r"^[ \t]*"
+        if re.search(place + re.escape(opening), after, re.MULTILINE) or (closed and not after.strip()):
+            return True
+    return False
+
+
+def awaited_tag(chat: Chat, prompt: Sequence[int]) -> str | None:
+    """The closing tag of the thinking that the template opened at the end of this prompt, if it did."""
+    tail = chat.tokenizer.decode(list(prompt[-PROMPT_TAIL:]))
+    for opening, closing in TAGS:
+        _, opened, since = tail.rpartition(opening)
+        # A user's message may have the tag too, but more follows that than the template's own words.
+        if opened and closing not in since and (not since.strip() or _turn_opening(chat).endswith(opening + since)):
+            return closing
+    return None
+
+
+@lru_cache(maxsize=4)
+def _turn_opening(chat: Chat) -> str:
+    return str(chat.tokenizer.decode(list(chat.prompts([[{"role": "user", "content": "?"}]])[0])))
+
+
+@lru_cache(maxsize=4)
+def _added_tokens(chat: Chat) -> frozenset[str]:
+    return frozenset(chat.tokenizer.get_added_vocab())

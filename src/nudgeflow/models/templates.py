@@ -1,6 +1,5 @@
 """Chat templates: their control tokens, how they take tools, and how our prompts are written into them."""
 
-import contextlib
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -38,6 +37,7 @@ _PART_OF_A_REPLY = re.compile("think|answer", re.IGNORECASE)  # prompts ask for 
 Tools = list[dict[str, Any]]
 Render = Callable[[list[Any], Tools], str]  # raises InputError where the template fails
 
+# A conversation for probing a template. Its odd words can be searched for in what the template writes.
 QUESTION = {"role": "user", "content": "?"}
 _ARGUMENTS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "Zq7tool", "description": "A tool.", "parameters": _ARGUMENTS}}]
@@ -47,7 +47,10 @@ RESULT = {"role": "tool", "content": "Zq7result", "name": "Zq7call", "tool_call_
 
 
 def with_prompt(chat_template: str, model: ModelSettings) -> str:
-    """In place of any that the chat template has. It keeps its own where the settings give none."""
+    """Writes the prompt template and the system prompt into a chat template, so that every server applies them.
+
+    They replace any that were written into it before. If the settings give neither, those stay.
+    """
     if model.prompt is None and model.system_prompt is None:
         return chat_template
     values = {
@@ -73,7 +76,7 @@ def role_markers(tokenizer: Any) -> list[str]:
     """The added tokens that the template writes around turns, but that are not flagged as special."""
     written = ""
     for roles in (["user"], ["user", "assistant", "user"], ["system", "user"]) if tokenizer.chat_template else ():
-        with contextlib.suppress(jinja2.TemplateError):  # not every template takes every role
+        with suppress(jinja2.TemplateError):  # not every template takes every role
             probe = [{"role": role, "content": "0"} for role in roles]
             written += tokenizer.apply_chat_template(probe, tokenize=False, add_generation_prompt=True)
     added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.special]
@@ -83,6 +86,7 @@ def role_markers(tokenizer: Any) -> list[str]:
 
 
 def control_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """The tokens that structure a chat. Only a template may write them, and users' text may not."""
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     return any_of([*special, *role_markers(tokenizer)])
 
@@ -97,6 +101,8 @@ def break_up(text: str, tokens: re.Pattern[str]) -> str:
 
 
 class ToolTurns:
+    """Finds how a chat template wants tools, calls and their results, and refuses one that would drop them."""
+
     def __init__(self, render: Render, model_name: str) -> None:
         self._render, self._model_name = render, model_name
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 Item = TypeVar("Item")
 
-PATIENCE = timedelta(hours=2)  # long enough for another rank's rollouts
+TIMEOUT = timedelta(hours=2)  # long enough for another rank's rollouts
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class World:
     @classmethod
     def join(cls, device: torch.device) -> "World":
         if dist.is_torchelastic_launched() and not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
         return cls.current()
 
     @classmethod
@@ -37,7 +37,7 @@ class World:
 
     def for_another_thread(self) -> "World":
         """The same ranks on a connection of their own, as two threads' collectives must not interleave."""
-        return replace(self, group=dist.new_group(backend="gloo", timeout=PATIENCE)) if self.sharded else self
+        return replace(self, group=dist.new_group(backend="gloo", timeout=TIMEOUT)) if self.sharded else self
 
     def gather(self, value: Item) -> list[Item]:
         """Every rank's value. Also a barrier."""

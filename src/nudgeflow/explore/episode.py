@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import PlainValidator
+from pydantic import GetPydanticSchema
+from pydantic_core.core_schema import any_schema
 
 from nudgeflow.envs import Observation
 from nudgeflow.models.chat import Chat, Tokens
@@ -17,6 +18,9 @@ from nudgeflow.models.sample import Author, Sample
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion, Request, Response
+
+# Checkpoints save queued turns through pydantic, which cannot describe images. Queued turns never have one.
+_OPAQUE = GetPydanticSchema(lambda *_: any_schema())
 
 
 class Review(NamedTuple):
@@ -45,10 +49,10 @@ class Turn:
     response: Response | None = None  # the action as text
     grade: Grade | None = None
     truncated: bool = False  # a limit ended the episode here, and not the task
-    frame: Annotated[Frame | None, PlainValidator(lambda frame: frame)] = None  # the image in the prompt
+    frame: Annotated[Frame | None, _OPAQUE] = None  # the image in the prompt
     history: tuple[str, ...] = ()  # each earlier turn with its feedback, as text
     feedback: str = ""  # what the environment answered
-    last_seen: Annotated[Observation | None, PlainValidator(lambda seen: seen)] = None  # after an episode's last action
+    last_seen: Annotated[Observation | None, _OPAQUE] = None  # after an episode's last action
 
     @property
     def room(self) -> int:

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import PlainValidator
+from pydantic import GetPydanticSchema
+from pydantic_core.core_schema import any_schema
 
 from nudgeflow.envs import Observation
 from nudgeflow.models.chat import Chat, Tokens
@@ -18,13 +19,16 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Completion, Request, Response
 
+# Checkpoints save queued turns through pydantic, which cannot describe images. Queued turns never have one.
+_OPAQUE = GetPydanticSchema(lambda *_: any_schema())
+
 
 class Review(NamedTuple):
     """What came of showing an action in progress to a judge."""
 
-    chunk: int  # how many the policy had written
+    chunk: int  # how many chunks the policy had written
     unparsable: bool = False
-    accepted: Tokens | None = None  # if the judge intervened, what it let stand
+    accepted: Tokens | None = None  # if the judge intervened, the tokens that it kept
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,10 @@ class Turn:
     response: Response | None = None  # the action as text
     grade: Grade | None = None
     truncated: bool = False  # a limit ended the episode here, and not the task
-    frame: Annotated[Frame | None, PlainValidator(lambda frame: frame)] = None  # the image in the prompt
+    frame: Annotated[Frame | None, _OPAQUE] = None  # the image in the prompt
     history: tuple[str, ...] = ()  # each earlier turn with its feedback, as text
     feedback: str = ""  # what the environment answered
-    last_seen: Annotated[Observation | None, PlainValidator(lambda seen: seen)] = None  # after an episode's last action
+    last_seen: Annotated[Observation | None, _OPAQUE] = None  # after an episode's last action
 
     @property
     def room(self) -> int:
@@ -91,7 +95,7 @@ class Episode:
 
     problem: Problem
     turns: tuple[Turn, ...]
-    assisted: bool = False  # it could get help, so it is no control
+    assisted: bool = False  # it could get help, so it does not count towards a baseline
 
     @cached_property
     def grade(self) -> Grade | None:
@@ -184,7 +188,7 @@ Group = list[Episode]  # the episodes of one problem in one step
 
 
 def graded(groups: Sequence[Group]) -> list[Group]:
-    """Without the episodes that are masked or excused, and the groups that this leaves with no control."""
+    """Without the episodes that are masked or excused, and the groups that then have no unassisted one."""
     kept = [[each for each in group if each.grade and each.grade.reward is not None] for group in groups]
     return [group for group in kept if any(not episode.assisted for episode in group)]
 

@@ -1,4 +1,4 @@
-"""Collects each step's episodes, and keeps what outlives a step: the place in the data, and what exploring learnt."""
+"""Collects each step's episodes, and keeps what outlives a step, such as the position in the data."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,7 @@ from nudgeflow.explore.exploration import Exploration, Mentor
 from nudgeflow.explore.intervention import Intervention
 from nudgeflow.explore.replay import Replay
 from nudgeflow.explore.stream import Curriculum, Stream
+from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.engines import StreamingSampler, sampler_for
 from nudgeflow.system.files import write_json_lines
@@ -44,16 +45,19 @@ class Rollouts:
         context.resources.callback(engine.close)
         self.exploration, self.sampler = kind.build(context, engine), sampler_for(engine)
         self.collector = Collector(
-            *(self.sampler, env, context.chat, self.phase.max_new_tokens, self.phase.temperature, self.phase.truncated),
+            sampler=self.sampler,
+            env=env,
+            chat=context.chat,
+            max_new_tokens=self.phase.max_new_tokens,
+            temperature=self.phase.temperature,
+            truncated=self.phase.truncated,
             world=self.world.for_another_thread(),
             ranks_per_engine=context.compute.engine.tensor_parallel,
             streaming=isinstance(self.sampler, StreamingSampler),
         )
-        self.stream, self.curriculum = (
-            Stream(context.problems, self.seed, weights),
-            Curriculum(self.phase.skip_unvaried),
-        )
-        self.queue = RolloutQueue(context.problems)
+        self.stream = Stream(context.problems, self.seed, weights)
+        self.curriculum = Curriculum(self.phase.skip_unvaried)
+        self.queue = RolloutQueue(context.problems, self.world)
         self.shown: dict[str, Any] = {}  # for rollouts.jsonl, by step
 
     def collect(self, step: int, rng: np.random.Generator) -> list[Group]:
@@ -79,7 +83,7 @@ class Rollouts:
         return groups
 
     def to_train_on(self, groups: Sequence[Group]) -> list[Group]:
-        """With several rounds, only groups whose rewards differ."""
+        """The graded groups, up to a step's worth. With several sampling rounds, only those whose rewards differ."""
         kept = [group for group in graded(groups) if self.phase.sampling_rounds == 1 or rewards_differ(group)]
         return kept[: self.phase.prompts_per_step]
 
@@ -118,7 +122,7 @@ class Rollouts:
         write_json_lines(output / "rollouts.jsonl", [episode for group in self.shown.values() for episode in group])
 
     def _seeded(self, group: list[PlannedEpisode], step: int, place: int, first: int = 0) -> list[PlannedEpisode]:
-        """By the problem's place in the step, as one problem may be drawn twice. The collector adds the turn.
+        """Seeds a group by its index in the step, not by its problem, which may be drawn twice.
 
         `first` is the number of members that the group has already.
         """
@@ -132,8 +136,8 @@ class Rollouts:
 class RolloutQueue:
     """Holds the batch that is sampled ahead under `max_staleness`. It is serialised only for a checkpoint."""
 
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        self._problems = problems
+    def __init__(self, problems: Sequence[Problem], world: World) -> None:
+        self._problems, self._world = problems, world
         self._groups: list[Group] | None = None
         self._state: dict[str, Any] = {}
 
@@ -143,7 +147,9 @@ class RolloutQueue:
     def take(self) -> list[Group] | None:
         groups = self._groups
         if groups is None and "groups" in self._state:
-            groups = [[self._episode(*each) for each in group] for group in self._state["groups"]]
+            # Every rank restores the checkpoint's state, but only rank 0 may hold episodes.
+            saved = self._state["groups"] if self._world.is_main else []
+            groups = [[self._episode(*each) for each in group] for group in saved]
         self._groups, self._state = None, {}
         return groups
 

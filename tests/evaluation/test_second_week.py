@@ -235,7 +235,8 @@ def test_a_killed_import_claims_nothing_and_is_finished_by_the_next(shell, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(Registry, "set_alias", lambda *arguments: signal_kill())
-        shell("nudgeflow", "import", "builtin:tiny", status=137)
+        with pytest.raises(SystemExit, match="137"):
+            shell("nudgeflow", "import", "builtin:tiny")
     version = shell.mlflow.get_model_version("nudgeflow", 2)
     assert (version.tags, shell.mlflow.get_run(version.run_id).info.status) == ({"outcome": "not promoted"}, "KILLED")
     assert "is version 2" in shell("nudgeflow", "import", "builtin:tiny").stdout

@@ -10,6 +10,7 @@ from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.models.loading import load_model
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.training import PhaseInputs, export_model, train_rl, train_sft
 from nudgeflow.training.dpo import DpoTrainer
@@ -110,6 +111,15 @@ def test_dpo_learns_the_preference(tmp_path):
     train_rl(sums.job(tmp_path, log), sums.phase("dpo", 8, learning_rate=1e-3), PAIRS, None)
     assert log[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
     assert (log[-1]["preference_accuracy"], log[-1]["loss"] < 0.6) == (1, True)
+
+
+def test_dpo_stops_when_validation_stalls(tmp_path):
+    class AllWrong:
+        def grade(self, problems, responses):
+            return [Grade.of("wrong")] * len(responses)
+
+    phase = sums.phase("dpo", 8, validate_every=1, patience=2, max_new_tokens=4)
+    assert train_rl(sums.job(tmp_path), phase, PAIRS, AllWrong(), PhaseInputs(validation=PAIRS))["steps"] == 2
 
 
 def test_the_adapters_of_two_stages_are_one_adapter_that_loads_as_a_base(tmp_path):

@@ -11,7 +11,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.sample import Sample
-from nudgeflow.models.scorer import Divergence, Scorer
+from nudgeflow.models.scorer import Divergence
 from nudgeflow.objectives.guidance import guidance_coefficient, kl_divergence, sampled_kl
 
 
@@ -20,7 +20,7 @@ class Guidance:
 
     def __init__(self, context: PhaseContext) -> None:
         self.phase, self.coefficient = context.phase, 0.0
-        self.reference: Scorer | None = None
+        self.reference = context.load_reference() if self.phase.needs("reference") else None
 
     def begin(self, step: int) -> None:
         self.coefficient = guidance_coefficient(self.phase.guidance, step, self.phase.steps)
@@ -49,10 +49,6 @@ class Guidance:
 class RefKl(Guidance):
     """The KL divergence from the reference, over the whole vocabulary."""
 
-    def __init__(self, context: PhaseContext) -> None:
-        super().__init__(context)
-        self.reference = context.load_reference()
-
     def divergences(self, samples: Sequence[Sample]) -> dict[str, Divergence]:
         return {"reference": Divergence(self.reference, samples, kl_divergence)} if self.reference else {}
 
@@ -62,10 +58,6 @@ class RefKl(Guidance):
 
 class KlPenalty(Guidance):
     """GRPO's estimate of the divergence, from the sampled tokens alone."""
-
-    def __init__(self, context: PhaseContext) -> None:
-        super().__init__(context)
-        self.reference = context.load_reference()
 
     def penalty(self, samples: Sequence[Sample], logprobs_S: Tensor, measured: dict[str, Tensor]) -> Tensor | None:
         if self.reference is None:

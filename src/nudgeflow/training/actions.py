@@ -12,7 +12,7 @@ from nudgeflow.explore.episode import Episode, Turn
 from nudgeflow.models.sample import Author, Sample
 from nudgeflow.objectives import LossOutput, Totals
 from nudgeflow.objectives.advantages import step_gae, value_loss, whiten
-from nudgeflow.training.critic import ValueEstimator
+from nudgeflow.training.critic import ValueEstimator, explained_variance
 from nudgeflow.training.job import Metrics
 from nudgeflow.training.objective import Objective
 from nudgeflow.training.rl import RlTrainer
@@ -59,8 +59,7 @@ class ActionTrainer(RlTrainer):
         if self.critic and (found := _step_advantages(batch, self.critic)):
             advantages_S, values_S, old = found
             targets_S = advantages_S + values_S
-            if len(targets_S) > 1 and targets_S.var() > 0:
-                metrics["explained_variance"] = (1 - advantages_S.var() / targets_S.var()).item()
+            metrics = explained_variance(advantages_S, targets_S)
             whitened_S = whiten(advantages_S, torch.ones_like(values_S, dtype=torch.bool))
             rows = zip(
                 whitened_S[:, None].expand(-1, len(old[0])), old, values_S.tolist(), targets_S.tolist(), strict=True

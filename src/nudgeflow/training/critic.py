@@ -23,6 +23,13 @@ FILE = "critic.safetensors"
 CHUNK_TOKENS = 32768
 
 
+def explained_variance(errors_S: Tensor, targets_S: Tensor) -> Metrics:
+    """Left out where the targets do not vary."""
+    if len(targets_S) > 1 and (variance := targets_S.var()) > 0:
+        return {"explained_variance": (1 - errors_S.var() / variance).item()}
+    return {}
+
+
 class ValueEstimator:
     """Reads the values from the policy's own value head, as an action policy has, which the policy's loss trains."""
 
@@ -85,8 +92,7 @@ class Critic(ValueEstimator):
             pairs = zip(old_S.split(sizes), targets_S.split(sizes), strict=True)
             parts = [(old.clone(), targets.clone(), len(old_S)) for old, targets in pairs]
             metrics = {"value_loss": value_loss(old_S, old_S, targets_S, self.settings.clip).item()}
-            if len(targets_S) > 1 and (variance := targets_S.var()) > 0:
-                metrics["explained_variance"] = (1 - (targets_S - old_S).var() / variance).item()
+            metrics |= explained_variance(targets_S - old_S, targets_S)
         self._fit(features, *self.world.scatter(parts))
         return batch, metrics
 

@@ -13,7 +13,7 @@ from nudgeflow.system.files import write_json
 
 TASK_FILE = "task.json"
 FORMAT = 1
-ASKING_ROLES = ("prompt", "system", "choices", "starter_code")
+ASKING_ROLES = ("prompt", "title", "context", "system", "history", "tools", "choices", "starter_code")
 IMPORTED_ROOM = 1024  # tokens, for a model that comes with no limit of its own
 
 
@@ -23,7 +23,7 @@ class TaskRecord(BaseModel, frozen=True):
     format: int = FORMAT
     max_new_tokens: int
     prompt_template: str | None = None
-    roles: dict[str, dict[str, str]] = {}  # for each dataset, the columns that the settings gave a part in the prompt
+    roles: dict[str, dict[str, Any]] = {}  # for each dataset, the columns that have a part in the prompt
     environment: ToolsEnvironment | None = None
     # The rest comes from the training rows, so an imported model lacks it.
     columns: list[str] | None = None  # all that those rows had
@@ -66,5 +66,5 @@ class TaskRecord(BaseModel, frozen=True):
         return None if self.prompt_template is None else PromptTemplate.parse(self.prompt_template)
 
 
-def asking_roles(columns: dict[Any, str]) -> dict[str, str]:
+def asking_roles(columns: dict[Any, Any]) -> dict[str, Any]:
     return {role: column for role, column in columns.items() if role in ASKING_ROLES}

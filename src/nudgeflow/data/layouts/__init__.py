@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from nudgeflow.config.data import LayoutName
-from nudgeflow.data.layouts import choices, code, dialogue, general, maths
+from nudgeflow.data.layouts import choices, code, dialogue, general, maths, pairs
 from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, PROMPT_COLUMNS, TEXT_COLUMNS, first_cell, unpack
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
@@ -68,8 +68,8 @@ LAYOUTS = (
     Layout("livecodebench", [["question_content"], ["public_test_cases"]], code.parse_livecodebench),
     Layout("apps", [PROMPT_COLUMNS, ["input_output"]], code.parse_apps),
     Layout("deepcoder", [PROMPT_COLUMNS, ["tests"]], code.parse_deepcoder),
-    Layout("hh-rlhf", [["chosen"], ["rejected"]], dialogue.parse_hh_rlhf, dialogue.is_transcript),
-    Layout("preference", [["chosen"], ["rejected"]], dialogue.parse_preference),
+    Layout("hh-rlhf", [["chosen"], ["rejected"]], pairs.parse_hh_rlhf, pairs.is_transcript),
+    Layout("preference", [["chosen"], ["rejected"]], pairs.parse_preference),
     Layout(
         "multiple-choice",
         [PROMPT_COLUMNS, choices.GOLD_COLUMNS],

@@ -17,7 +17,8 @@ from nudgeflow.data.layouts.cells import (
 )
 from nudgeflow.data.layouts.golds import Task, as_structure, infer_task, label_text, shape_of
 from nudgeflow.data.layouts.maths import SPREADSHEET_ERROR, has_marked_reply, is_bare_answer
-from nudgeflow.data.layouts.problems import TEMPLATED, is_more_than_text, make_problem, prompt_and_turn
+from nudgeflow.data.layouts.messages import is_more_than_text
+from nudgeflow.data.layouts.problems import TEMPLATED, make_problem, prompt_and_turn
 from nudgeflow.data.readers.json_files import parse_json
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem

@@ -5,7 +5,8 @@ from typing import Any
 
 from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell
 from nudgeflow.data.layouts.golds import shape_of
-from nudgeflow.data.layouts.problems import is_more_than_text, make_problem, prompt_and_reply, prompt_and_turn
+from nudgeflow.data.layouts.messages import is_more_than_text
+from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply, prompt_and_turn
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Problem
 

@@ -1,0 +1,75 @@
+"""Preference pairs: one prompt, with a reply that was chosen and one that was rejected."""
+
+import re
+
+from nudgeflow.data.layouts.cells import as_text
+from nudgeflow.data.layouts.messages import as_messages, as_turn
+from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply
+from nudgeflow.data.records import Record, UnusableRowError
+from nudgeflow.problem import Message, Problem
+
+SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
+
+
+def parse_preference(record: Record) -> Problem:
+    chosen, rejected = (as_messages(record.get(column)) for column in ("chosen", "rejected"))
+    if chosen and rejected and len(chosen) > 1:
+        return _pair_of_conversations(record, chosen, rejected)
+    prompt, _ = prompt_and_reply(record)
+    return _pair(record, prompt, *(_preferred(as_turn(record.get(column))) for column in ("chosen", "rejected")))
+
+
+def parse_hh_rlhf(record: Record) -> Problem:
+    chosen, rejected = (_turns(as_text(record.get(column), "reply")) for column in ("chosen", "rejected"))
+    return _pair_of_conversations(record, chosen, rejected)
+
+
+def is_transcript(record: Record) -> bool:
+    return isinstance(chosen := record.get("chosen"), str) and chosen.lstrip().startswith("Human:")
+
+
+def _turns(transcript: str) -> list[Message]:
+    parts = SPEAKER.split(transcript)[1:]
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": text.strip()}
+        for speaker, text in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def _pair_of_conversations(record: Record, chosen: list[Message], rejected: list[Message]) -> Problem:
+    if not all(turns and turns[-1]["role"] == "assistant" for turns in (chosen, rejected)):
+        raise UnusableRowError("empty reply", "end both conversations with the assistant's reply")
+    if chosen[:-1] != rejected[:-1]:
+        raise UnusableRowError("pair differs before the last turn", "give both replies the same conversation")
+    return _pair(record, _alternating(chosen[:-1]), _preferred(chosen[-1]), _preferred(rejected[-1]))
+
+
+def _preferred(turn: Message | None) -> str:
+    """One of a pair's replies, as text."""
+    if turn and "tool_calls" in turn:
+        raise UnusableRowError("tool call in a pair", "write the two replies of a preference pair as text")
+    if turn and (reasoning := turn.get("reasoning_content")):
+        return f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
+    return turn["content"] if turn else ""
+
+
+def _alternating(turns: list[Message]) -> list[Message]:
+    """Many chat templates refuse two turns in a row by one speaker."""
+    merged: list[Message] = []
+    for turn in turns:
+        if merged and merged[-1]["role"] == turn["role"] and len(turn) == len(merged[-1]) == 2:
+            merged[-1] = {"role": turn["role"], "content": f"{merged[-1]['content']}\n\n{turn['content']}".strip()}
+        else:
+            merged.append(turn)
+    return merged
+
+
+def _pair(record: Record, prompt: str | list[Message], chosen: str, rejected: str) -> Problem:
+    if not chosen or not rejected:
+        raise UnusableRowError("empty reply", "fill in both `chosen` and `rejected`")
+    if chosen == rejected:
+        raise UnusableRowError("equal replies", "`chosen` and `rejected` must differ")
+    if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":  # the reply's own first part
+        opening, prompt = prompt[-1]["content"], prompt[:-1]
+        chosen, rejected = f"{opening}\n\n{chosen}".strip(), f"{opening}\n\n{rejected}".strip()
+    return make_problem(record, prompt, "dialogue", solution=chosen, rejected=rejected)

@@ -72,9 +72,8 @@ def test_context_joins_the_prompt(read, row):
     assert "NEEDED" in read([row])[0]["prompt"]
 
 
-def test_an_unused_column_is_named_with_the_setting_that_uses_it(read):
+def test_a_template_adds_a_column_to_the_prompt(read):
     rows = [{"question": "Who?", "transcript_of_call": "and then she said " * 9, "answer": "Ada"}]
-    assert "{transcript_of_call}" in read(rows, command="check")
     assert "she said" in read(rows, "--template", "{prompt} {transcript_of_call}")[0]["prompt"]
     assert "would show the model its answer" in read(rows, "--template", "{prompt} {answer}", status=2)
     assert "has no such column" in read(rows, "--template", "{nope}", status=2)
@@ -110,16 +109,14 @@ def test_an_unsupported_format_is_named(read, name, text, kind):
     assert f"is in {kind} format" in read(text, name=name, status=2)
 
 
-def test_a_summary_row_and_a_stray_quote_are_reported_with_their_lines(read):
+def test_a_summary_row_is_reported_with_its_line(read):
     text = 'question,answer\nOne plus one?,2\n"A 5" nail and a 2" nail?",7\nTotal,9\n'
     printed = read(text, name="a.csv", command="check")
-    assert "line 3: a stray quote" in printed
     assert "line 4" in printed
 
 
 def test_a_quote_that_never_closes_swallows_no_row(read):
     text = 'question,answer\nA,1\n"B,2\nC,3\n'
-    assert "line 3" in read(text, name="a.csv", command="check")
     assert {"A", "C"} <= {row["prompt"] for row in read(text, name="a.csv")}
 
 

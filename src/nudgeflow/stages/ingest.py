@@ -46,9 +46,6 @@ def run(context: Context) -> dict[str, Any]:
     for name, count in counts["datasets"].items():
         if "unread" in count:
             context.notes.append(describe_unread(f"the dataset {name}", count["unread"]))
-        context.notes += [
-            f"Warning: {name}: {each.replace('.NAME.', f'.{name}.')}" for each in count.get("warnings", ())
-        ]
     details = {name: _describe(context, name, locations[name], count) for name, count in counts["datasets"].items()}
     context.run.attach(context.output / PAGES)
     result = {"datasets": datasets, "counts": counts["datasets"], "details": details}

@@ -14,6 +14,7 @@ from nudgeflow.system.files import write_json
 BENCHMARK = ["data.benchmarks=[test]", "data.sources.test.chains={steps: [1, 1], rows: 8}"]
 ROWS = {
     "talk": {"prompt": "Hello?", "chosen": "Hello.", "rejected": "Go away."},
+    "asks": {"prompt": "Hello?"},
     "programs": {"text": "Write f.", "code": "def f(): return 1", "test_list": ["assert f() == 1"]},
 }
 
@@ -61,7 +62,7 @@ def dry_run(shell, *overrides, status=0):
         (["evaluation.graders.sample=absent:grade"], "Cannot find the module"),
         (["rl.phases.3.loss=broken:loss"], "absent_library"),
         (["rewards.graders.sample=code"], "has no code problem"),
-        (["data.benchmarks=[talk]"], "'talk' holds dialogue"),
+        (["data.benchmarks=[asks]"], "'asks' holds prompts with no reply"),
         (["model.chat_template=templates/chat.jinja"], "not a path"),
         (["model.chat_template='{{ bos_token }}Answer:'"], "drops the user's message"),
     ],
@@ -71,8 +72,8 @@ def test_a_dry_run_refuses(shell, overrides, expected):
 
 
 def test_a_benchmark_s_grader_is_missed_before_any_training(shell, tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="'talk' holds dialogue"):
-        shell.run_until("validate", "data.benchmarks=[talk]")
+    with pytest.raises(InputError, match="'asks' holds prompts with no reply"):
+        shell.run_until("validate", "data.benchmarks=[asks]")
     (tmp_path / "git").symlink_to(shutil.which("git"))
     monkeypatch.setitem(shell.environment, "PATH", str(tmp_path))
     assert "no `bwrap`" in dry_run(shell, "data.benchmarks=[programs]", status=2)

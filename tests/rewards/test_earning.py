@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 from sums import TINY
 
@@ -5,6 +7,7 @@ from nudgeflow.algorithms.imitation import demonstrations
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, as_grade, forfeit, settle
+from nudgeflow.rewards.math_grader import extract_answer
 from nudgeflow.sampling import Response
 
 
@@ -71,6 +74,19 @@ def test_sft_closes_the_thinking_that_the_template_opens(opening):
         (solutions[1], False),
     ]
     assert Response.of(chat, spans[0].tokens[: spans[0].trained[0]], chat.response("#### 4"), True).unfinished_thinking
+
+
+@pytest.mark.parametrize("tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_thinking_in_special_tokens_is_taught_as_those_and_is_not_graded(tags, monkeypatch):
+    tokenizer = deepcopy(Chat(TINY).tokenizer)
+    tokenizer.add_tokens(list(tags), special_tokens=True)
+    monkeypatch.setattr("nudgeflow.models.chat.load_tokenizer", lambda _: tokenizer)
+    chat, solution = Chat(TINY), rf"{tags[0]}\boxed{{5}}?{tags[1]}It is 4."
+    [span] = demonstrations([Problem("", "2+2", solution=solution)], chat)
+    prompt, taught = span.tokens[: span.trained[0]], span.tokens[span.trained[0] :]
+    assert set(tokenizer.convert_tokens_to_ids(list(tags))) < set(taught)
+    text = Response.of(chat, prompt, taught, True).text
+    assert (text, extract_answer(text)) == (solution, "4")
 
 
 def test_the_models_own_token_opens_thinking_anywhere():

@@ -34,6 +34,13 @@ def test_every_row_gets_its_line(capsys, tmp_path):
     assert "line 2" in results[1]["detail"]
 
 
+def test_a_reply_is_compared_with_the_row_s_own(capsys, tmp_path):
+    row = {"instruction": "Greet me.", "output": "Good morning to you."}
+    rows = [row | {"response": text} for text in (row["output"], "Good morning.")]
+    same, near = graded(capsys, write(tmp_path / "rows.jsonl", *rows))
+    assert same["reward"] == 1 > near["reward"] > 0.5
+
+
 def test_dialogue_without_a_reward_model_is_unusable(capsys, tmp_path):
     [result] = graded(capsys, write(tmp_path / "rows.jsonl", {"prompt": "Hello", "response": "Hi"}))
     assert result["verdict"] == "unusable"

@@ -198,6 +198,30 @@ def test_different_values(grader, gold, answer):
     assert verdict(grader, gold, f"\\boxed{{{answer}}}") == "wrong"
 
 
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("8 (jars)", "8 jars", "7"),
+        ("2.5 (sq. feet)", "5/2", "25"),
+        ("3/4 [t-shirts]", "0.75", "3"),
+        ("8 (km)", "8", "8 cm"),
+        ("12 (cm2)", "12", "24"),
+        ("3 ($)", "3", "4"),
+        ("20 (%)", "0.2", "2"),
+        ("3 (million)", "3000000", "3"),
+        ("2 (xy)", "2xy", "2"),
+        ("\uff17", "7", "1"),
+        ("(3)", "-3", "3"),
+        ("$(1,200.50)", "(1200.5)", "1200.5"),
+        ("3-", "-3", "3"),
+        ("3", "(3)", "-3"),
+    ],
+)
+def test_a_gold_counts_as_it_was_typed(grader, gold, right, wrong):
+    grades = grader.grade([Problem("", "", answer=gold)] * 2, [rf"\boxed{{{each}}}" for each in (right, wrong)])
+    assert [grade.verdict for grade in grades] == ["correct", "wrong"]
+
+
 def test_several_boxes_answer_a_question_with_several_roots(grader):
     assert verdict(grader, "-2, 5", "So $x = \\boxed{5}$ or $x = \\boxed{-2}$.") == "correct"
 

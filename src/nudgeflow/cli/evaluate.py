@@ -28,9 +28,9 @@ from nudgeflow.pipeline.graders import check_sandbox, ingested_kinds, needed_gra
 from nudgeflow.pipeline.leases import leasing
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.progress import Progress
-from nudgeflow.problem import read_problems
+from nudgeflow.problem import Problem, read_problems
 from nudgeflow.report.formats import score_with_interval
-from nudgeflow.rewards.base import Grade, Grader
+from nudgeflow.rewards.base import Grade, Grader, grader_name
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.files import write_json_lines
@@ -191,8 +191,8 @@ def grade(
 ) -> None:
     """Grade the `response` of each row of a file.
 
-    A grader is exact, choice, json, regex, sql, rubric, math, code, reward-model,
-    package.module:function, or a weighted list in YAML.
+    A grader is exact, choice, labels, chrf, json, regex, sql, rubric, math, code,
+    reward-model, package.module:function, or a weighted list in YAML.
 
     For example:
       nudgeflow grade answers.jsonl
@@ -254,13 +254,20 @@ def _grade_rows(rows: Sequence[Row], grader: Grader, settings: RewardSettings) -
 def _fault(row: Row, settings: RewardSettings) -> str | None:
     if row.fault:
         return f"{row.place}: {row.fault.reason}: {row.fault.detail}"
-    if (
-        row.problem
-        and row.problem.task == "dialogue"
-        and not (settings.reward_model or settings.rubric or settings.graders)
-    ):
+    if row.problem and _lacks_gold(row, replace(row.problem, dataset=NAME), settings):
         return f"{row.place}: no gold: add an answer or tests, or --set rewards.reward_model.name=NAME"
     return None
+
+
+def _lacks_gold(row: Row, problem: Problem, settings: RewardSettings) -> bool:
+    """A row with nothing else has its `response` for a reference, which would earn full marks."""
+    grader = grader_name(settings, problem)
+    if "chrf" not in grader.split("+"):
+        return grader == "reward-model" and not settings.reward_model
+    response = _response(row)
+    others = json.dumps([cell for name, cell in row.record.items() if name != "response"], default=str)
+    stands_elsewhere = any(json.dumps(text) in others for text in (response, response.strip()))
+    return problem.reference == response.strip() and not stands_elsewhere
 
 
 def _response(row: Row) -> str:

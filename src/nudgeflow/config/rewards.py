@@ -18,7 +18,7 @@ from pydantic import (
 from nudgeflow.config.base import Section
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
-GENERAL_GRADERS = ("exact", "choice", "json", "regex", "sql", "rubric")
+GENERAL_GRADERS = ("exact", "choice", "labels", "chrf", "json", "regex", "sql", "rubric")
 BUILT_IN_GRADERS = ("math", "code", "reward-model", *GENERAL_GRADERS)
 
 
@@ -179,7 +179,7 @@ class RewardSettings(GraderOptions):
     code: CodeSettings = CodeSettings()
     """The sandbox for generated programs."""
     reward_model: RewardModelSettings | None = None
-    """The grader of dialogue."""
+    """The grader of dialogue, in place of `chrf`."""
 
     @model_validator(mode="after")
     def _reward_model_is_named(self) -> Self:

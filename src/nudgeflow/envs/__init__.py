@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader
 from nudgeflow.system.batching import Batched
@@ -61,13 +63,26 @@ EnvFactory = Callable[["Chat"], Env]
 class GradedAnswer:
     prompt: Batched[Problem, Tokens]
     grade: Batched[tuple[Problem, str], Grade]
+    chat: Chat
 
     async def reset(self, problem: Problem, seed: int) -> Tokens:
-        self.problem = problem
-        return await self.prompt(problem)
+        self.problem, self.shown = problem, await self.prompt(problem)
+        return self.shown
 
     async def step(self, action: Action) -> Step:
-        return Step(await self.grade((self.problem, action.text)))
+        may_call = self.problem.tools and self.problem.kind == "dialogue"
+        return Step(await self.grade((self.problem, self._with_json_calls(action) if may_call else action.text)))
+
+    def _with_json_calls(self, action: Action) -> str:
+        """Graders read calls as JSON. A model that writes them in another form has them added as that."""
+        from nudgeflow.models.tool_calls import tool_calls_of
+        from nudgeflow.rewards.calls import find_calls, with_calls
+
+        if not find_calls(action.text):
+            with suppress(ValueError, InputError):  # the call is malformed, or the model's form is not known
+                turn = tool_calls_of(self.chat).read(self.shown, action.tokens)
+                return with_calls(action.text, turn.get("tool_calls", ()))
+        return action.text
 
 
 def in_batches(grader: Grader) -> Batched[tuple[Problem, str], Grade]:
@@ -85,4 +100,4 @@ def graded_answers(grader: Grader) -> EnvFactory:
         return Batched(chat.prompts_of, key=id)
 
     grade = in_batches(grader)
-    return lambda chat: GradedAnswer(prompt(chat), grade)
+    return lambda chat: GradedAnswer(prompt(chat), grade, chat)

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from nudgeflow.models.loading import load_config, load_tokenizer, under_adapters
 from nudgeflow.models.merging import tokens_needed
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.models.templates import (
+    THINKING_TAGS,
     Tools,
     ToolTurns,
     any_of,
@@ -102,16 +103,19 @@ class Chat:
         return self._known(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def continuation(self, text: str) -> Tokens:
-        """Text that follows a line break. It stays text: nothing in it becomes a special token."""
-        # Some tokenizers put a space before the first word of a text, which must not appear mid-response.
-        anchor, joined = self._encode("\n"), self._encode("\n" + text)
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self._encode(text)
+        """Text that follows a line break. Nothing in it becomes a special token but the tags of thinking."""
+        tags = {tag: self._special[tag] for pair in THINKING_TAGS for tag in pair if tag in self._special}
+        pieces = re.split(f"({any_of(tags).pattern})", text)
+        encoded = (self._known([tags[piece]]) if piece in tags else self._as_text(piece) for piece in pieces)
+        return tuple(token for tokens in encoded for token in tokens)
 
     def response(self, text: str) -> Tokens:
         return (*self.continuation(text), self.end_of_turn)
 
     def text(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Without special tokens, but for those that mark thinking: a grader must tell that from the answer."""
+        shown = [token for token in tokens if token not in self._hidden]
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     def room(self, used: int, wanted: int) -> int:
         """How many of the wanted tokens fit after `used`, in the model's context."""
@@ -141,6 +145,16 @@ class Chat:
             )
         self._checked_roles.add(roles)
 
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    @cached_property
+    def _hidden(self) -> frozenset[int]:
+        tags = [tag for pair in THINKING_TAGS for tag in pair]  # some are a special token and then a word
+        marks = {id_ for text, id_ in self._special.items() if any(tag.startswith(text) for tag in tags)}
+        return frozenset({*self._special.values(), *self.tokenizer.all_special_ids} - marks)
+
     def _check_system_prompt(self, text: str) -> None:
         if text.strip() not in self._render([{"role": "user", "content": "?"}], add_generation_prompt=True):
             raise InputError(
@@ -168,6 +182,11 @@ class Chat:
             return self._known(self.tokenizer.apply_chat_template(messages, **options))
         except ValueError as error:
             raise InputError(f"{problem}. {error}. Remove it from the row.") from error
+
+    def _as_text(self, text: str) -> Tokens:
+        # Some tokenizers put a space before the first word of a text, which must not appear mid-response.
+        anchor, joined = self._encode("\n"), self._encode("\n" + text)
+        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else self._encode(text)
 
     def _encode(self, text: str) -> Tokens:
         if self._markers.search(text):

@@ -7,20 +7,9 @@ from typing import Any
 
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.prefix_tree import shared_length
-from nudgeflow.models.templates import Tools
+from nudgeflow.models.templates import THINKING_TAGS, Tools
 from nudgeflow.problem import Message
 
-# What opens and closes the thinking, in the chat templates in wide use.
-TAGS = (
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("<seed:think>", "</seed:think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("◁think▷", "◁/think▷"),
-    ("<|channel>thought", "<channel|>"),
-    ("<|channel|>analysis", "<|channel|>final"),
-)
 PROMPT_TAIL = 128  # tokens; enough for a tag and some first words, even in bytes
 
 # Put inside each control token that a user's text spells. The text is cut there, so the token cannot form.
@@ -36,7 +25,9 @@ def target(chat: Chat, history: list[Message], prompt: Tokens, turn: Message, to
     if text is None:
         reasoning, answer = _split_reasoning(turn, awaited)
         written = turn["content"].removesuffix(answer["content"])
-        only_closes = awaited and awaited in written and not written.lstrip().startswith(tuple(tag for tag, _ in TAGS))
+        only_closes = (
+            awaited and awaited in written and not written.lstrip().startswith(tuple(tag for tag, _ in THINKING_TAGS))
+        )
         thinking = written if only_closes else _thinking(reasoning, awaited, opening)
         text = thinking + _answer(chat, history, answer, tools)
     if text.rstrip() == turn["content"] + chat.tokenizer.decode([chat.end_of_turn]):
@@ -58,7 +49,7 @@ def _rendered_turn(
     text = whole.removeprefix(opening)
     if not whole.startswith(opening) or not _has_content(text, answer):
         return None
-    if awaited and (awaited not in text or text.lstrip().startswith(tuple(tag for tag, _ in TAGS))):
+    if awaited and (awaited not in text or text.lstrip().startswith(tuple(tag for tag, _ in THINKING_TAGS))):
         return None
     kept = in_field or not reasoning or ("reasoning_content" not in turn and _has_content(text, turn))
     return text if kept and reasoning in text else None
@@ -75,14 +66,14 @@ def _answer(chat: Chat, history: list[Message], answer: Message, tools: Tools) -
 def _thinking(reasoning: str, awaited: str | None, opening: str) -> str:
     if awaited:  # without its closing tag, the answer would earn nothing
         return f"{reasoning}\n{awaited}\n\n" if reasoning else f"{awaited}\n\n"
-    is_off = opening.rstrip().endswith(tuple(closing for _, closing in TAGS))
+    is_off = opening.rstrip().endswith(tuple(closing for _, closing in THINKING_TAGS))
     return f"<think>\n{reasoning}\n</think>\n\n" if reasoning and not is_off else ""
 
 
 def _split_reasoning(turn: Message, awaited: str | None) -> tuple[str, Message]:
     """The reasoning, from its own field or from between tags, and the turn without it."""
     answer: Any = {key: value for key, value in turn.items() if key != "reasoning_content"}
-    for opening, closing in TAGS:
+    for opening, closing in THINKING_TAGS:
         thought, closed, rest = turn["content"].partition(closing)
         if closed and (thought.lstrip().startswith(opening) or closing == awaited):
             return thought.lstrip().removeprefix(opening).strip(), answer | {"content": rest.lstrip()}
@@ -112,7 +103,7 @@ def _with_cuts(value: Any, control: re.Pattern[str]) -> Any:
         return [_with_cuts(item, control) for item in value]
     if not isinstance(value, str):
         return value
-    tags = {tag for pair in TAGS for tag in pair}
+    tags = {tag for pair in THINKING_TAGS for tag in pair}
     return control.sub(lambda token: token[0] if token[0] in tags else token[0][0] + CUT + token[0][1:], value)
 
 
@@ -137,7 +128,7 @@ def ends_in_thinking(chat: Chat, prompt: Sequence[int], response: Sequence[int])
     text = chat.tokenizer.decode(list(response))  # with the special tokens, as the tags may be among those
     if (awaited := awaited_tag(chat, prompt)) and awaited not in text:
         return True
-    for opening, closing in TAGS:
+    for opening, closing in THINKING_TAGS:
         _, closed, after = text.rpartition(closing)
         # A tag that is not one of the model's tokens counts only at the start of a line. Elsewhere it is a mention.
         place = "" if opening in _added_tokens(chat) else r"^[ \t]*"
@@ -149,7 +140,7 @@ def ends_in_thinking(chat: Chat, prompt: Sequence[int], response: Sequence[int])
 def awaited_tag(chat: Chat, prompt: Sequence[int]) -> str | None:
     """The closing tag of the thinking that the template opened at the end of this prompt, if it did."""
     tail = chat.tokenizer.decode(list(prompt[-PROMPT_TAIL:]))
-    for opening, closing in TAGS:
+    for opening, closing in THINKING_TAGS:
         _, opened, since = tail.rpartition(opening)
         # A user's message may have the tag too, but more follows that than the template's own words.
         if opened and closing not in since and (not since.strip() or _turn_opening(chat).endswith(opening + since)):

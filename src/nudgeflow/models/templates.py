@@ -31,6 +31,17 @@ REWRITE_MESSAGES = """\
 {%- endfor -%}
 {%- set messages = nudgeflow.messages -%}"""
 
+# What opens and closes the thinking, in the chat templates in wide use.
+THINKING_TAGS = (
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<seed:think>", "</seed:think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("◁think▷", "◁/think▷"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis", "<|channel|>final"),
+)
 _MARKER_SHAPE = re.compile(r"\s*[^\w\s].*\w.*[^\w\s]\s*")  # `<User>` or `[INST]`, but no word or run of spaces
 _PART_OF_A_REPLY = re.compile("think|answer", re.IGNORECASE)  # prompts ask for these tags, and solutions hold them
 

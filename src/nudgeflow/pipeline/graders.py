@@ -1,6 +1,7 @@
 """Which graders a run needs for its data, and whether they can work."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from nudgeflow.config.rewards import entries_of
 from nudgeflow.config.settings import Settings
@@ -12,7 +13,13 @@ from nudgeflow.rewards.base import usual_grader
 def ingested_kinds(finished: Finished) -> dict[str, list[str]]:
     """Each dataset's kinds of problem, once they are ingested. `general:json` is one whose golds call for `json`."""
     counts = finished["ingest"].result.get("counts", {}) if "ingest" in finished else {}
-    return {name: count.get("tasks") or list(count["kinds"]) for name, count in counts.items()}
+    return {name: _tasks(count) for name, count in counts.items()}
+
+
+def _tasks(count: Mapping[str, Any]) -> list[str]:
+    all_have_replies = count.get("solutions") == count["kept"]
+    tasks = count.get("tasks") or count["kinds"]
+    return ["dialogue:chrf" if task == "dialogue" and all_have_replies else task for task in tasks]
 
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:
@@ -40,7 +47,7 @@ def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> li
         graders = chosen or {usual_grader(rewards, *task) for task in tasks}
         if "reward-model" in graders and rewards.reward_model is None and not may_reward:
             raise InputError(
-                f"The dataset {dataset!r} holds dialogue, which is graded by a reward model or by a chat model. Set "
+                f"The dataset {dataset!r} holds prompts with no reply, which only a judge can grade. Set "
                 f"rewards.reward_model.name or rewards.rubric, or name another grader in rewards.graders.{dataset}."
             )
         needed |= graders

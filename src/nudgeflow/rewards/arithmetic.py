@@ -55,6 +55,10 @@ NOT_A_UNIT = re.compile(
     r"\b(?:pi|or|and|not|more|less|fewer|least|most|squared|cubed|factorial|hundred|dozen|thousand|\w+illion)\b"
     r"|以[上下]|[多或万萬亿億百]|千(?![克米瓦])|이[상하]|\b(?:или|более|менее|тыс|млн|млрд|миллион|миллиард)"
 )
+WITH_BRACKETS = re.compile(
+    r"(?<![^\s;=])(?P<number>-?[\d.,/:]{0,30}\d|-?\\[dt]?frac\{\d+\}\{\d+\})"
+    r" ?[(\[](?P<unit>(?:[^\W\d_]|[ /.'°%]|(?<=\w)-(?=[^\W\d]{2}))*(?:(?<=[a-z])\^?[23])?)[)\]]"
+)
 POWER_OF_TEN = re.compile(r"(?<![\d.^])10 ?(?:\^|\*\*) ?(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?![\d.]))")
 SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 NEEDS_ALGEBRA = re.compile(rf"\\[A-Za-z]|[\^!|√π²³{{]|\*\*|{MATHS_NAMES}|[\d)] ?\(")
@@ -139,8 +143,20 @@ def undecorate(text: str) -> str:
     """Drop what does not bear on a value: math delimiters, currency signs, spacing, a full stop."""
     text = re.sub(r",\\! ?|\{,\}", ",", without_bold(in_ascii(text)))
     text = re.sub(r"(?<!\\)\\[,;: ]|~", " ", text)
-    text = DECORATION.sub("", text)
+    text = WITH_BRACKETS.sub(_without_brackets, DECORATION.sub("", text))
     return " ".join(text.split()).removesuffix(".").strip()
+
+
+def _without_brackets(found: re.Match[str]) -> str:
+    """`8 (jars)` is 8, and `8 (km)` is 8 km. In `2 (xy)` the brackets hold a factor, and stay."""
+    number, unit = found["number"], found["unit"].strip()
+    if re.fullmatch(rf"(?:{UNIT_SYMBOL}|{UNIT_LETTER})(?:/\w+)?(?:\^?[23²³])?|°[CF]?|%|percent", unit):
+        return f"{number} {re.sub('(?<=[a-z])(?=[23])', '^', unit)}"
+    if NOT_A_UNIT.search(unit):
+        return f"{number} {unit}"
+    words = re.findall(r"[^\W\d_]+", unit)
+    is_unit = any(_is_word(word) or re.fullmatch(UNIT_SYMBOL, word) for word in words)
+    return number if not unit or (is_unit and not re.search(rf"\b(?:{MATHS_NAMES}) ", unit)) else found[0]
 
 
 def unstyle(text: str) -> str:

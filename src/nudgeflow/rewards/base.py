@@ -96,7 +96,8 @@ _entries_of = cache(entries_of)
 def graders_of(settings: RewardSettings, problem: Problem) -> list[WeightedGrader]:
     if chosen := settings.graders.get(problem.dataset):
         return _entries_of(chosen) if isinstance(chosen, str) else chosen
-    return _entries_of(usual_grader(settings, problem.kind, problem.grader))
+    has_reply = problem.kind == "dialogue" and (problem.solution or problem.reply)
+    return _entries_of(usual_grader(settings, problem.kind, problem.grader or ("chrf" if has_reply else "")))
 
 
 def grader_name(settings: RewardSettings, problem: Problem) -> str:
@@ -107,7 +108,7 @@ def usual_grader(settings: RewardSettings, kind: str, fitting: str = "") -> str:
     """The grader of a dataset for which the settings name none. `fitting` is the one that suits its golds."""
     if kind == "dialogue" and settings.reward_model:
         return "reward-model"
-    if kind == "dialogue" and settings.rubric and not fitting:
+    if kind == "dialogue" and settings.rubric and fitting in ("", "chrf"):
         return "rubric"
     return "exact" if fitting == "sql" and not settings.database else fitting or GRADER_OF_KIND[kind]
 

@@ -16,6 +16,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.problem import CodeTests, Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.guest.checker import TOLERANCE
+from nudgeflow.rewards.matching import past_thinking
 from nudgeflow.rewards.pool import worker_count
 from nudgeflow.rewards.sandbox import Sandbox, SandboxError
 
@@ -47,7 +48,7 @@ def tested_name(tests: CodeTests) -> str | None:
 
 def extract_code(response: str, tested: str | None, style: str) -> str:
     """The last code block that looks like the solution, as against an example of its use or output."""
-    reply = response.rpartition("</think>")[2].replace("\r\n", "\n")
+    reply = past_thinking(response).replace("\r\n", "\n")
     blocks = [code for tag, code in FENCE.findall(reply) if tag.lower() in PYTHON_TAGS and code.strip()]
     if not blocks:
         return reply.partition("\n```")[0]

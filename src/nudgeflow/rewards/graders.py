@@ -13,7 +13,8 @@ from nudgeflow.config.rewards import RewardSettings, WeightedGrader
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, Grader, GraderOutageError, GradeVerdict, graders_of
-from nudgeflow.rewards.labels import grade_choice
+from nudgeflow.rewards.choice import grade_choice
+from nudgeflow.rewards.labels import grade_labels
 from nudgeflow.rewards.matching import grade_exact
 from nudgeflow.rewards.math_grader import MathGrader
 from nudgeflow.rewards.pool import Pool
@@ -100,8 +101,17 @@ class Router:
 
     def _start(self, name: str, settings: RewardSettings) -> Grader:
         """Graders with slow imports are imported only here."""
-        if name in ("exact", "choice"):
-            return InProcessGrader(grade_choice if name == "choice" else partial(grade_exact, options=settings))
+        quick: dict[str, Any] = {
+            "exact": partial(grade_exact, options=settings),
+            "choice": grade_choice,
+            "labels": grade_labels,
+        }
+        if name in quick:
+            return InProcessGrader(quick[name])
+        if name == "chrf":
+            from nudgeflow.rewards.chrf import grade_chrf
+
+            return InProcessGrader(grade_chrf)
         if name == "json":
             from nudgeflow.rewards.json_grader import JsonGrader
 
@@ -117,7 +127,9 @@ class Router:
             return self._cleanup.enter_context(closing(RubricGrader(settings.rubric)))
         if name == "reward-model":
             if settings.reward_model is None:
-                raise InputError("Dialogue needs a judge. Set rewards.reward_model.name, or rewards.rubric.")
+                raise InputError(
+                    "A prompt with no reply needs a judge. Set rewards.reward_model.name, or rewards.rubric."
+                )
             from nudgeflow.rewards.reward_model import RewardModelGrader
 
             return RewardModelGrader(settings.reward_model, self._reward_model)

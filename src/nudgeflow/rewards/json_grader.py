@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import jsonschema
@@ -42,19 +44,20 @@ class JsonGrader:
     def _grade(self, gold: Any, reply: str) -> Grade:
         if gold is None and not self._options.json_schema:
             return Grade.excuse("unusable", "no gold answer")
-        if isinstance(gold, str) and gold in (reply, _parsed(reply)):
+        if isinstance(gold, str) and gold in (reply, parsed(reply)):
             return Grade.of("correct")
-        gold = spelt if isinstance(gold, str) and (spelt := _parsed(gold)) is not MISSING else gold
+        gold = spelt if isinstance(gold, str) and (spelt := parsed(gold)) is not MISSING else gold
         nothing = dict.fromkeys([*gold, NO_EXTRA_FIELDS], 0.0) if isinstance(gold, dict) else {}
         if (given := find_json(reply, type(gold))) is MISSING:
             return Grade("wrong", 0.0, "no valid JSON", parts=nothing)
         if fault := self._schema_fault(given):
             return Grade("wrong", 0.0, fault, parts=nothing)
-        reward = 1.0 if gold is None else self._share(gold, given)
+        reward = 1.0 if gold is None else share_right(gold, given, self._options)
         if not isinstance(gold, dict) or not isinstance(given, dict):
             return Grade("correct" if reward == 1 else "wrong", reward, parts=nothing)
-        parts = {field: self._share(value, given.get(field, MISSING)) for field, value in gold.items()}
-        extra = [field for field in given if field not in gold]
+        shares = _field_shares(gold, given, self._options)
+        parts = {field: shares.get(field, 1.0) for field in gold}
+        extra = [field for field in shares if field not in gold]
         faults = {"wrong": [field for field, share in parts.items() if share < 1], "extra": extra}
         detail = "; ".join(f"{fault}: {', '.join(fields)}" for fault, fields in faults.items() if fields)[:200]
         return Grade(
@@ -70,32 +73,68 @@ class JsonGrader:
             return "nested too deeply"
         return f"it breaks the schema at {fault.json_path}: {fault.message}"[:200] if fault else None
 
-    def _share(self, gold: Any, given: Any) -> float:
-        """Each field or item counts equally, and one that the gold lacks counts as wrong."""
-        if isinstance(gold, dict) and isinstance(given, dict):
-            right = sum(self._share(value, given.get(field, MISSING)) for field, value in gold.items())
-            return right / len(gold.keys() | given.keys()) if gold or given else 1.0
-        if isinstance(gold, list) and isinstance(given, list):
-            right = sum(map(self._share, gold, given)) if self._options.ordered_lists else self._matched(gold, given)
-            return right / max(len(gold), len(given)) if gold or given else 1.0
-        if isinstance(gold, str) and isinstance(given, str):
-            return float(text_key(gold, self._options.ignore_case) == text_key(given, self._options.ignore_case))
-        return float(gold == given and isinstance(gold, bool) == isinstance(given, bool))
 
-    def _matched(self, gold: list[Any], given: list[Any]) -> float:
-        """The sum of shares when the items are paired in the best way."""
-        from scipy.optimize import linear_sum_assignment
+def share_right(gold: Any, given: Any, options: GraderOptions) -> float:
+    """Each field or item counts equally, and one that the gold lacks counts as wrong.
 
-        shares = [[self._share(wanted, item) for item in given] for wanted in gold]
-        pairs = zip(*linear_sum_assignment(shares, maximize=True), strict=True) if gold and given else ()
-        return sum(shares[row][column] for row, column in pairs)
+    One that both leave empty does not count, or a sparse record would be mostly right with nothing in it.
+    """
+    if isinstance(gold, dict) and isinstance(given, dict):
+        shares = list(_field_shares(gold, given, options).values())
+        return sum(shares) / len(shares) if shares else 1.0
+    if isinstance(gold, list) and isinstance(given, list):
+        return _share_of_items(gold, given, options)
+    if isinstance(gold, str) and isinstance(given, str):
+        return float(text_key(gold, options.ignore_case) == text_key(given, options.ignore_case))
+    return float(gold == given and isinstance(gold, bool) == isinstance(given, bool))
+
+
+def _field_shares(gold: dict[str, Any], given: dict[str, Any], options: GraderOptions) -> dict[str, float]:
+    pairs = {field: (gold.get(field), given.get(field)) for field in gold | given}
+    return {field: share_right(*pair, options) for field, pair in pairs.items() if not _is_empty(pair)}
+
+
+def _share_of_items(gold: list[Any], given: list[Any], options: GraderOptions) -> float:
+    if options.ordered_lists:
+        pairs = [pair for pair in zip_longest(gold, given, fillvalue=MISSING) if not _is_empty(pair)]
+        return sum(share_right(*pair, options) for pair in pairs) / len(pairs) if pairs else 1.0
+    gold, given = ([item for item in items if not _is_empty(item)] for items in (gold, given))
+    right = best_pairing(gold, given, partial(share_right, options=options))
+    return right / max(len(gold), len(given)) if gold or given else 1.0
+
+
+def _is_empty(value: Any) -> bool:
+    """Whether it holds nothing but nulls and blank text. 0 and false are values."""
+    waiting = [value]  # not by recursion, as a response may nest without end
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list | tuple):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif value is not None and not (isinstance(value, str) and not value.strip()):
+            return False
+    return True
+
+
+def best_pairing(gold: list[Any], given: list[Any], share: Callable[[Any, Any], float]) -> float:
+    """The sum of shares when the items are paired in the best way."""
+    from scipy.optimize import linear_sum_assignment
+
+    shares = [[share(wanted, item) for item in given] for wanted in gold]
+    pairs = zip(*linear_sum_assignment(shares, maximize=True), strict=True) if gold and given else ()
+    return sum(shares[row][column] for row, column in pairs)
 
 
 def find_json(reply: str, wanted: type) -> Any:
-    """The whole reply, its last code block, or its last value of the wanted type. Nothing counts inside broken JSON."""
-    text = reply if _parsed(reply) is not MISSING else last_fenced(reply, "json") or reply
-    if (whole := _parsed(text)) is not MISSING:
+    """The whole reply, its last code block, or its last value of the wanted type."""
+    text = reply if parsed(reply) is not MISSING else last_fenced(reply, "json") or reply
+    if (whole := parsed(text)) is not MISSING:
         return whole
+    values = json_values(text)
+    return ([value for value in values if isinstance(value, wanted)] or values or [MISSING])[-1]
+
+
+def json_values(text: str) -> list[Any]:
+    """The objects and lists that stand in a text. Nothing counts in a text with broken JSON."""
     values, at = [], 0
     while opening := OPENING.search(text, at):
         try:
@@ -103,12 +142,12 @@ def find_json(reply: str, wanted: type) -> Any:
             values.append(value)
         except (ValueError, RecursionError):
             if not opening[0][-1].isalnum():  # unlike `[1st]` or `[note]`, it was meant as JSON
-                return MISSING
+                return []
             at = opening.end()
-    return ([value for value in values if isinstance(value, wanted)] or values or [MISSING])[-1]
+    return values
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         return DECODER.decode(text)
     return MISSING

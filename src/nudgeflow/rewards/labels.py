@@ -1,36 +1,38 @@
-"""The `choice` grader: which one label, or which option, does a response commit to?"""
+"""A dataset's labels, and the `labels` grader: several labels are a set, however they are written."""
 
+import ast
+import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from string import ascii_uppercase
-from typing import NamedTuple
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from nudgeflow.config.model import cell_text
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.matching import after_thinking, announced, unwrappings
+from nudgeflow.rewards.matching import SHOWN, after_thinking, announced, last_fenced, unwrappings
 
 SEPARATOR = re.compile(r"[\s_]+|(?<=\w)-(?=\w)")
 # A label ends where a word does. Scripts without spaces have no such ends.
 JOINED = r"[^\W\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]"
-DENIED_BEFORE = re.compile(
-    r"(?:\b(?:not|never|neither|nor|no|rather than|instead of|rule out|except)|n['\u2019]t|不是|不)"
-    r"(?: (?:an?|the|be|about|really|very|option|choice|choose|say))*[ *\"'`(]*$",
+WORD = re.compile(rf"(?:(?!_){JOINED})+|(?!{SEPARATOR.pattern}).")
+STARTS_A_LABEL = re.compile(rf"(?<!{JOINED})(?<![-+])(?<!\d\.)")
+ENDS_A_LABEL = re.compile(rf"(?!{JOINED}|-\w|[+#]|\.\d)")
+DELIMITER = re.compile(r"([,;|\n\uff0c\uff1b\u3001])")
+BULLET = re.compile(r"\s*(?:[-*\u2022]|\d+[.)])\s+")
+CONJUNCTION = re.compile(r"(?:^|\s)(?:and|&)\s", re.IGNORECASE)
+HEADING = re.compile(r"\b(?:labels|tags|categories|classes|intents|topics)\b[* ]*(?::|are\b:?)[*\s]*", re.IGNORECASE)
+REFUSAL = re.compile(
+    r"(?:\bcannot|\b(?:I|we)(?:['\u2019]m| \w+)? ?(?:not|n['\u2019]t)|\bunable to|\bimpossible to|\bnot able to)"
+    r"(?: \w+)? (?:help|assist|answer|classify|categori[sz]e|label|say|tell|determine|decide|choose|know|sure)\b",
     re.IGNORECASE,
 )
-DENIED_AFTER = re.compile(
-    r"[*\"'`) ]*(?:is|are|would be) (?:wrong|incorrect|false|not\b)|[*\"'`) ]*isn['\u2019]t", re.I
-)
-HEDGE = re.compile(r"\b(?:or|and|maybe|perhaps|possibly|either|also|actually|wait|could be|might be)\b|[/?]|或", re.I)
-REASON = re.compile(r"(?:[.!]\s|\n|,? ?\(?\b(?:because|since|as|which)\b| [-\u2013\u2014] |: )")
-# `A` and `I` are words too: before another word they count only where that could not follow an article or a pronoun.
-LETTER = re.compile(
-    rf"(?<!{JOINED})(?<!['\u2019°-])(?:(?!I['\u2019]|[AI] (?!(?:is|or|and|because|since|as|seems)\b)[a-z\d])([A-Z])"
-    rf"|(?<=\()([a-z])(?=\)))(?!{JOINED}|-\w)"
-)
+NO_LABELS = ("none", "no labels", "null", "n/a")
 MAX_CHARACTERS = 20_000  # of a response's end
+MAX_INDEXES = 16
 
 
 class Mention(NamedTuple):
@@ -45,91 +47,121 @@ def label_key(text: str) -> str:
     return SEPARATOR.sub(" ", unicodedata.normalize("NFKC", text).casefold()).strip().removesuffix(".") or text
 
 
-def grade_choice(problem: Problem, response: str) -> Grade:
-    if not (gold := cell_text(problem.reference)):
-        return Grade.excuse("unusable", "no gold answer")
-    given = _choices(tuple(problem.choices), problem.lettered, gold).chosen(after_thinking(response)[-MAX_CHARACTERS:])
-    if given is None:
-        return Grade.of("wrong", "it names no label, or several")
-    is_right = label_key(given) == label_key(gold)
-    return Grade("correct" if is_right else "wrong", float(is_right), given, label=given)
+class LabelIndex:
+    """Finds labels in a text, in a time that does not depend on how many there are."""
 
+    def __init__(self, labels: Iterable[str]) -> None:
+        self.by_key = {label_key(label): label for label in labels if label.strip()}
+        self.most_delimiters = max((len(DELIMITER.findall(key)) for key in self.by_key), default=0)
 
-@lru_cache(maxsize=256)
-def _choices(names: tuple[str, ...], lettered: bool, gold: str) -> "Choices":
-    if lettered:
-        return Choices(list(ascii_uppercase[: len(names)]), names)
-    if all(re.fullmatch("[A-Ja-j]", name) for name in (*names, gold)):  # the options stand in the question
-        return Choices(list("ABCDEFGHIJ"[: max(5, *(ord(name.upper()) - ord("@") for name in (*names, gold)))]), [])
-    return _labels(names if label_key(gold) in map(label_key, names) else (*names, gold))
-
-
-@lru_cache(maxsize=16)
-def _labels(names: tuple[str, ...]) -> "Choices":
-    return Choices([], names)
-
-
-class Choices:
-    """Labels, or options under `letters`. An option may be named by its letter or by its text."""
-
-    def __init__(self, letters: Sequence[str], texts: Sequence[str]) -> None:
-        self._letters = letters
-        spelt = {label_key(text): label for text, label in zip(texts, letters or texts, strict=False) if text.strip()}
-        self._by_key = spelt | {letter.lower(): letter for letter in letters}
-        # The longest first, so that `not spam` is not read as `spam`.
-        self._keys = sorted(
-            (key for key in spelt if not letters or len(key) > 1 or key.isdigit()), key=len, reverse=True
-        )
-        words = [r"[\s_-]+".join(map(re.escape, (key.rstrip("?.!") or key).split(" "))) for key in self._keys]
-        either = "|".join(f"({pattern})" for pattern in words) or "(?!)"
-        self._texts = re.compile(
-            rf"(?<!{JOINED})(?<![-+])(?<!\d\.)(?:{either})(?!{JOINED}|-\w|[+#]|\.\d)", re.IGNORECASE
-        )
-
-    def chosen(self, reply: str) -> str | None:
-        reply = unicodedata.normalize("NFKC", reply)
-        said = announced(reply)
-        if label := self._whole(reply) or (said and self._whole(said)):
-            return label
-        if said and any(self._mentions(said)):
-            return self._only(said)
-        return self._whole(reply.rpartition("\n")[2], last_of=reply) or self._only(reply)
-
-    def _whole(self, text: str, last_of: str = "") -> str | None:
-        """If the text is nothing but a label. One that ends a list of labels commits to nothing."""
-        if last_of and any(map(self._whole, last_of.splitlines()[:-1])):
-            return None
+    def find(self, text: str) -> str | None:
+        """The label, if the text is nothing else."""
         keys = [label_key(layer) for layer in unwrappings(text)]
         keys += [keys[-1].strip("()[]:! ")]
-        return next((self._by_key[key] for key in keys if key in self._by_key), None)
+        return next((self.by_key[key] for key in keys if key in self.by_key), None)
 
-    def _only(self, text: str) -> str | None:
-        """The one label that the text names, or that it opens with before it gives its reasons."""
-        mentions = list(self._mentions(text))
-        if not mentions:
-            return None
-        first, rest = mentions[0], text[mentions[0].end :]
-        if len({mention.label for mention in mentions}) == 1:
-            return None if re.match(r"[*\"'`) ]*,? ?(?:or\b|/)", rest) else first.label
-        other = next(mention for mention in mentions if mention.label != first.label)
-        between = text[first.end : other.start]
-        reason = REASON.search(between)
-        explains = reason and re.search(r"\w", between[reason.start() :]) and not HEDGE.search(between)
-        opens = not re.search(r"\w", text[: first.start]) and not re.search(r"(?m)^\W*[A-Z][.)] ", rest)
-        return first.label if explains and opens and not re.search(r"(?i)\b(?:actually|wait|instead)\b", rest) else None
+    def mentions(self, text: str) -> Iterator[Mention]:
+        """The longest label at each place, so that `not spam` is not read as `spam`."""
+        words, covered = list(WORD.finditer(text)), 0
+        for at, first in enumerate(words):
+            if first.start() < covered or not STARTS_A_LABEL.match(text, first.start()):
+                continue
+            node, longest = self._trie, None
+            while at < len(words) and (node := node.get(words[at][0].casefold(), {})):
+                if None in node and ENDS_A_LABEL.match(text, words[at].end()):
+                    longest = Mention(first.start(), words[at].end(), node[None])
+                at += 1
+            if longest:
+                covered = longest.end
+                yield longest
 
-    def _mentions(self, text: str) -> Iterator[Mention]:
-        """In order, without those that the text denies."""
-        found = [
-            Mention(*each.span(), self._by_key[self._keys[(each.lastindex or 1) - 1]])
-            for each in self._texts.finditer(text)
-        ]
-        found += [
-            Mention(*each.span(), each[0].upper())
-            for each in LETTER.finditer(text)
-            if each[0].upper() in self._letters and not any(start <= each.start() < end for start, end, _ in found)
-        ]
-        for mention in sorted(found):
-            before = text[max(0, mention.start - 40) : mention.start]
-            if not DENIED_BEFORE.search(before) and not DENIED_AFTER.match(text, mention.end):
-                yield mention
+    @cached_property
+    def _trie(self) -> dict[str | None, Any]:
+        """Word by word. A label stands under None, where its words end."""
+        root: dict[str | None, Any] = {}
+        for key, label in self.by_key.items():
+            node = root
+            for word in WORD.findall(key.rstrip("?.!") or key):
+                node = node.setdefault(word, {})
+            node[None] = label
+        return root
+
+
+_index_by_content = lru_cache(maxsize=MAX_INDEXES)(LabelIndex)
+_index_by_identity: dict[tuple[int, int], tuple[Collection[str], LabelIndex]] = {}
+
+
+def index_of(labels: Collection[str]) -> LabelIndex:
+    """The rows of a dataset share one list. It is known by its identity, since hashing would read all of it."""
+    key = id(labels), len(labels)
+    if not (kept := _index_by_identity.get(key)):
+        if len(_index_by_identity) >= MAX_INDEXES:
+            _index_by_identity.clear()
+        # Holding the list keeps its id from passing to another.
+        kept = _index_by_identity[key] = labels, _index_by_content(tuple(labels))
+    return kept[1]
+
+
+def split_labels(text: str, known: Collection[str] = ()) -> list[str]:
+    """The labels in a JSON or Python list, or between commas, semicolons, bars or line ends. Each is given once.
+
+    One of `known` gets its spelling there, and stays whole even if it holds a comma.
+    """
+    index = index_of(known)
+    if label := index.find(text):
+        return [label]
+    text = unwrappings(text)[-1]
+    items = _list_items(text)
+    if items is None:
+        is_none = known and label_key(text) in NO_LABELS
+        items = [] if is_none else list(_pieces(text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text, index))
+    labels: dict[str, str] = {}
+    for item in filter(None, items):
+        labels.setdefault(label_key(item), index.by_key.get(label_key(item), item))
+    return list(labels.values())
+
+
+def _list_items(text: str) -> list[str] | None:
+    for parse in (json.loads, ast.literal_eval) if text.startswith(("[", "{", "(")) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", SyntaxWarning)
+            value = parse(text)
+            if isinstance(value, dict) and len(value) == 1:  # such as {"labels": [...]}
+                [value] = value.values()
+            if isinstance(value, list | tuple | set):
+                return [cell_text(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    return None
+
+
+def _pieces(text: str, index: LabelIndex) -> Iterator[str]:
+    parts, at = DELIMITER.split(text), 0  # pieces and delimiters, in turn
+    while at < len(parts):
+        for end in range(min(at + 2 * index.most_delimiters + 1, len(parts)), at, -2):
+            piece = "".join(parts[at:end])
+            piece = piece[bullet.end() :] if (bullet := BULLET.match(piece)) and not index.find(piece) else piece
+            if label := index.find(piece):
+                yield label
+                break
+        else:
+            joined = [index.find(each) for each in CONJUNCTION.split(piece) if each.strip()]
+            yield from filter(None, joined) if all(joined) else [unwrappings(piece)[-1]]
+        at = end + 1
+
+
+def grade_labels(problem: Problem, response: str) -> Grade:
+    """The F1 of the two sets. Whatever else the response lists counts as a wrong label."""
+    if (gold := problem.reference) is None:
+        return Grade.excuse("unusable", "no gold answer")
+    # Where golds are text, `choices` may hold whole cells, such as `billing, urgent`.
+    golds = [cell_text(label) for label in gold] if isinstance(gold, list) else split_labels(cell_text(gold))
+    known = problem.choices if isinstance(gold, list) and problem.choices else golds
+    reply = after_thinking(response)[-MAX_CHARACTERS:]
+    given, by_key = split_labels(reply, known), index_of(known).by_key
+    if others := [label for label in given if label_key(label) not in by_key]:
+        if any(map(REFUSAL.search, others)):
+            return Grade.of("wrong", "it declines to answer")
+        if set(map(label_key, given)) != set(map(label_key, golds)):
+            given = split_labels(last_fenced(reply) or announced(reply) or HEADING.split(reply)[-1], known)
+    wanted, found = (set(map(label_key, filter(None, labels))) for labels in (golds, given))
+    reward = 2 * len(wanted & found) / (len(wanted) + len(found)) if wanted or found else 1.0
+    return Grade("correct" if wanted == found else "wrong", reward, ", ".join(given)[:SHOWN])

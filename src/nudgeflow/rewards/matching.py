@@ -6,6 +6,7 @@ from itertools import combinations, islice, pairwise
 
 from nudgeflow.config.model import cell_text
 from nudgeflow.config.rewards import GraderOptions
+from nudgeflow.models.templates import THINKING_TAGS
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 
@@ -28,11 +29,27 @@ SQL_QUOTED = r"'(?:[^']|'')*'|\"[^\"]*\"|`[^`]*`"
 SQL_COMMENT = r"--[^\n]*|/\*.*?\*/"
 SQL_TOKEN = re.compile(rf"{SQL_QUOTED}|{SQL_COMMENT}|\w+|\S", re.DOTALL)
 SQL_BRACES = re.compile(rf"{SQL_QUOTED}|\{{([^{{}}]*)\}}")
+QUERY_START = re.compile(r"(?im)^\s*\(?(?:select|with)\b|\b(?-i:SELECT|WITH)\b")
+QUERY_IN_TAGS = re.compile(
+    r"<(?P<tag>answer|sql|query|sql_query|solution|code)>(?P<angled>(?:(?!<(?:answer|sql|query)>).)+?)</(?P=tag)>"
+    r"|\[SQL\](?P<squared>.+?)\[/SQL\]",
+    re.DOTALL | re.IGNORECASE,
+)
 MAX_ALTERNATIVES = 64
 
 
+def past_thinking(response: str) -> str:
+    """With its indentation, and any opening tag: a program may spell one."""
+    for _, closing in THINKING_TAGS:
+        response = response.rpartition(closing)[2]
+    return response
+
+
 def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2].partition("<think>")[0].strip()
+    response = past_thinking(response)
+    for opening, _ in THINKING_TAGS:
+        response = response.partition(opening)[0]
+    return response.strip()
 
 
 def last_fenced(reply: str, language: str = "") -> str | None:
@@ -72,7 +89,9 @@ def grade_exact(problem: Problem, response: str, options: GraderOptions) -> Grad
         return Grade.excuse("unusable", "no gold answer")
     reply = after_thinking(response)
     if problem.grader == "sql":
-        is_right = query_key(last_fenced(reply, "sql") or reply) in map(query_key, gold_queries(gold))
+        is_right = any(
+            query_key(each) in (query_key(reply), query_key(find_query(reply))) for each in gold_queries(gold)
+        )
     else:
         offers = [*unwrappings(reply), *unwrappings(announced(reply) or reply)]
         is_right = text_key(gold, options.ignore_case) in {text_key(offer, options.ignore_case) for offer in offers}
@@ -124,13 +143,19 @@ def query_key(query: str) -> tuple[str, ...]:
     return tuple(token if token[0] in "'\"" else token.casefold() for token in tokens)
 
 
-def orders_its_rows(query: str) -> bool:
-    depth, tokens = 0, query_key(query)
-    for token, following in pairwise(tokens):
-        depth += (token == "(") - (token == ")")
-        if depth == 0 and (token, following) == ("order", "by"):
-            return True
-    return False
+def find_query(response: str) -> str:
+    reply = after_thinking(response)
+    tagged = [found["angled"] or found["squared"] for found in QUERY_IN_TAGS.finditer(reply)]
+    reply = next((text.strip() for text in reversed(tagged) if re.search(r"(?i)\bselect\b", text)), reply)
+    if fenced := last_fenced(reply, "sql"):
+        return fenced
+    if re.match(
+        r"(?i)\s*(?:\(?select|with|insert|update|delete|drop|create|alter|attach|pragma|replace|--|/\*)", reply
+    ):
+        return re.split(r"(?<=;)\s*\n\s*\n", reply)[0]  # an explanation may follow
+    inline = re.findall(r"(?i)`((?:select|with)\b[^`]+)`", reply)
+    start = QUERY_START.search(reply)
+    return inline[-1] if inline else reply[start.start() :].split("\n\n")[0].removesuffix(".") if start else reply
 
 
 def _with_each_choice(query: str) -> list[str]:

@@ -16,6 +16,7 @@ from nudgeflow.rewards.arithmetic import (
     without_bold,
 )
 from nudgeflow.rewards.base import Grade
+from nudgeflow.rewards.matching import after_thinking
 from nudgeflow.rewards.pool import Pool
 
 MAX_ANSWER_CHARS = 1000
@@ -43,6 +44,7 @@ PROSE_WORD = re.compile(
     rf"\b(?!(?:{MATHS_NAMES})\b)(?:[A-Za-zÀ-ÖØ-öø-ž\u0370-\u03ff]{{3,}}|is|or|of|in|to|so|it)\b|[{OTHER_SCRIPTS}]"
 )
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?|\.\d+"
+ACCOUNTANTS_NEGATIVE = re.compile(rf"\( ?((?:{NUMBER})%?) ?\)|((?:{NUMBER})%?) ?-")
 COUNTED = rf"({NUMBER}) [A-Za-z]+"
 COUNTS = re.compile(rf"(?:{COUNTED}, )*{COUNTED},? and {COUNTED}")  # `12 hens and 8 goats`
 BOLD_TERM = re.compile(r"[+/^] ?\*\*|(?<![\w)])\*\*[^*\n]+\*\*(?:[a-z\\^/]| [-+/] )")  # only a part of a formula
@@ -74,8 +76,7 @@ class AnswerSpan(NamedTuple):
 
 def extract_answer(response: str) -> str | None:
     """The last boxed answer, else the last marked one (`####`, `Answer:`, ...), else the last quantity."""
-    reply = response.rpartition("</think>")[2].partition("<think>")[0]
-    reply = in_ascii(reply)
+    reply = in_ascii(after_thinking(response))
     offers, marked = _boxes(reply), _marked(reply)
     if not offers:
         offers = marked
@@ -214,5 +215,11 @@ def _grade_plainly(problem: Problem, response: str) -> Grade | AnswerPair:
     answer = undecorate(extract_answer(response) or "")
     if not answer:
         return Grade.of("wrong", "no answer found")
+    if ACCOUNTANTS_NEGATIVE.fullmatch(gold):  # beside any other gold, an answer's brackets are only brackets
+        gold, answer = _with_minus(gold), _with_minus(answer)
     equal = compare_plainly(gold, answer)
     return (gold, answer) if equal is None else Grade.of("correct" if equal else "wrong", answer)
+
+
+def _with_minus(text: str) -> str:
+    return f"-{found[1] or found[2]}" if (found := ACCOUNTANTS_NEGATIVE.fullmatch(text)) else text

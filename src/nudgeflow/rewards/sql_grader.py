@@ -5,28 +5,20 @@ import hashlib
 import re
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import chain, islice, product
 from pathlib import Path
-from typing import Any
 
 from nudgeflow.config.model import PLACEHOLDER, cell_text
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
-from nudgeflow.rewards.matching import after_thinking, gold_queries, last_fenced, orders_its_rows, query_key
+from nudgeflow.rewards.matching import find_query, gold_queries, query_key
 from nudgeflow.rewards.pool import Pool
-
-Rows = list[tuple[Any, ...]]
+from nudgeflow.rewards.sql_rows import MAX_ROWS, Rows, fetch_rows, has_rows_of
 
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
-QUERY_START = re.compile(r"(?im)^\s*\(?(?:select|with)\b|\b(?-i:SELECT|WITH)\b")
-MAX_ROWS = 1_000_000
-MAX_COLUMN_ORDERS = 1000
-DIGITS = 9  # significant ones, as a sum depends on the order of its terms
 
 
 def database_of(problem: Problem, setting: str) -> Path:
@@ -88,7 +80,7 @@ def grade_query(gold: str, response: str, database: Path, seconds: float) -> Gra
         limit_time(connection, seconds)
         for each in gold_queries(gold) if gold else ():
             try:
-                expected[each] = _rows(connection, each, MAX_ROWS)
+                expected[each] = fetch_rows(connection, each, MAX_ROWS)
             except (sqlite3.Error, MemoryError) as error:
                 fault = f"the gold fails on {database.name}: {error!r}"
         if not expected:
@@ -96,60 +88,28 @@ def grade_query(gold: str, response: str, database: Path, seconds: float) -> Gra
         query = find_query(response)
         limit_time(connection, seconds)
         try:
-            given = _rows(connection, query, max(map(len, expected.values())))
+            given = fetch_rows(connection, query, max(map(len, expected.values())))
         except (sqlite3.Error, MemoryError, ValueError) as error:
             return (
                 Grade.of("timeout") if str(error) == "interrupted" else Grade.of("wrong", str(error) or "out of memory")
             )
-    for each, rows in expected.items():
-        # No rows are what most wrong queries return too, so there only the gold's own wording passes.
-        if query_key(query) == query_key(each) or (rows and _same_rows(rows, given, orders_its_rows(each))):
+        if query_key(query) in map(query_key, expected):
             return Grade.of("correct")
-    return Grade.of("wrong", "its rows differ" if any(expected.values()) else "the gold has no rows, and other wording")
+        if not (telling := {each: rows for each, rows in expected.items() if not _is_blank(rows)}):
+            return Grade.of("wrong", "the gold finds nothing, so only its own wording passes")
+        if "from" not in query_key(query) and all("from" in query_key(each) for each in telling):
+            return Grade.of("wrong", "it reads no table")
+        limit_time(connection, seconds)
+        if any(has_rows_of(connection, each, rows, given) for each, rows in telling.items()):
+            return Grade.of("correct")
+        return Grade.of("wrong", "its rows differ")
 
 
-def find_query(response: str) -> str:
-    reply = after_thinking(response)
-    if fenced := last_fenced(reply, "sql"):
-        return fenced
-    if re.match(
-        r"(?i)\s*(?:\(?select|with|insert|update|delete|drop|create|alter|attach|pragma|replace|--|/\*)", reply
-    ):
-        return re.split(r"(?<=;)\s*\n\s*\n", reply)[0]  # an explanation may follow
-    inline = re.findall(r"(?i)`((?:select|with)\b[^`]+)`", reply)
-    start = QUERY_START.search(reply)
-    return inline[-1] if inline else reply[start.start() :].split("\n\n")[0].removesuffix(".") if start else reply
+def _is_blank(rows: Rows) -> bool:
+    """No rows, or the 0 or NULL of an aggregate over none. Most wrong queries return the same."""
+    return not rows or (len(rows) == 1 and not any(rows[0]))
 
 
 def limit_time(connection: sqlite3.Connection, seconds: float) -> None:
     deadline = time.process_time() + seconds
     connection.set_progress_handler(lambda: time.process_time() > deadline, 10_000)
-
-
-def _rows(connection: sqlite3.Connection, query: str, most: int) -> Rows:
-    """One more than `most`, if there are more."""
-    rows = connection.execute(query).fetchmany(most + 1)
-    if len(rows) > MAX_ROWS:
-        raise sqlite3.DataError(f"more than {MAX_ROWS:,} rows")
-    return [tuple(map(_rounded, row)) for row in rows]
-
-
-def _rounded(value: Any) -> Any:
-    return float(f"{value:.{DIGITS}g}") if isinstance(value, float) and not value.is_integer() else value
-
-
-def _same_rows(expected: Rows, given: Rows, ordered: bool) -> bool:
-    """The columns may come in any order."""
-    if len(expected) != len(given) or len(expected[0]) != len(given[0]):
-        return False
-    arranged = list if ordered else Counter
-    columns = [arranged(column) for column in zip(*given, strict=True)]
-    alike = [
-        [index for index, column in enumerate(columns) if column == wanted]
-        for wanted in map(arranged, zip(*expected, strict=True))
-    ]
-    orders = (order for order in product(*alike) if len(set(order)) == len(order))
-    return any(
-        arranged(tuple(row[index] for index in order) for row in given) == arranged(expected)
-        for order in islice(chain([range(len(columns))], orders), MAX_COLUMN_ORDERS)
-    )

@@ -1,11 +1,13 @@
 """The record that every dataset layout is normalised to, and that graders and trainers consume."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NotRequired, Required, TypedDict
+
+from nudgeflow.system.lines import read_lines
 
 Kind = Literal["math", "code", "dialogue", "general"]
 
@@ -104,10 +106,49 @@ class Problem:
         }
 
 
+FIELDS = tuple(entry.name for entry in fields(Problem))
+
+
+class LabelsOnce:
+    """Turns a sequence of problems into rows and back, so that the rows hold each dataset's labels only once.
+
+    A row whose `choices` is null has those of the last row of its dataset that listed any.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[str, list[str]] = {}
+
+    def row(self, problem: Problem) -> dict[str, Any]:
+        return {name: getattr(problem, name) for name in FIELDS} | self.repeated(problem)
+
+    def repeated(self, problem: Problem) -> dict[str, None]:
+        """What to overwrite in the problem's row: nothing, unless an earlier row has given its labels."""
+        if problem.lettered or not problem.choices:
+            return {}
+        latest, self._latest[problem.dataset] = self._latest.get(problem.dataset), problem.choices
+        return {"choices": None} if latest is problem.choices or latest == problem.choices else {}
+
+    def restore(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Fills in the row's labels. The rows of a dataset share one list, which may be far larger than each."""
+        dataset, choices = row.get("dataset", ""), row.get("choices", [])
+        if choices is None:
+            row["choices"] = self._latest[dataset]
+        elif choices and not row.get("lettered"):
+            if choices != self._latest.get(dataset):
+                self._latest[dataset] = choices
+            row["choices"] = self._latest[dataset]
+        return row
+
+
+def as_rows(problems: Iterable[Problem]) -> Iterator[dict[str, Any]]:
+    """For storing as JSON. `from_rows` needs all of them, in order."""
+    return map(LabelsOnce().row, problems)
+
+
+def from_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Problem]:
+    return (Problem(**row) for row in map(LabelsOnce().restore, rows))
+
+
 def read_problems(path: Path) -> Iterator[Problem]:
-    labels: list[str] = []
-    with path.open(encoding="utf-8") as lines:
-        for row in map(json.loads, lines):
-            if row.get("choices"):  # the rows of a dataset share one list, which may be far larger than each
-                labels = row["choices"] = labels if row["choices"] == labels else row["choices"]
-            yield Problem(**row)
+    """The rows of a set that `prepare` wrote, such as train.jsonl, even if it is stored as train.jsonl.zst."""
+    return from_rows(map(json.loads, read_lines(path)))

@@ -44,6 +44,18 @@ def test_the_metric_counts_only_where_a_phase_validates(tmp_path):
     assert before not in (after, after.former)
 
 
+def test_labels_are_hashed_once_and_the_second_release_s_identity_is_still_known(tmp_path):
+    def labelled(*labels):
+        rows = [Problem(str(row), "?", answer="a", choices=list(labels)) for row in range(2)]
+        return run_identity(
+            replace(sums.job(tmp_path, None, sums.TINY, tmp_path), seed=0), sums.phase("grpo"), rows, PhaseInputs()
+        )
+
+    released = "8254ed7ed91e02f8203546e7dae1ce652e3f5c51d3fd04ba3818601a6379576c"
+    assert labelled("a", "b").was(released) and not labelled("a", "c").was(released)
+    assert released != labelled("a", "b") != labelled("a", "c")
+
+
 def test_the_first_release_s_identity_is_still_known(tmp_path):
     """As e23e0d5 computed it, with settings that an identity has since left out."""
     phase = sums.phase("tic-grpo", max_sampler_gap=0.5)

@@ -2,8 +2,9 @@
 
 For a dataset NAME the folder holds:
     NAME.jsonl           every readable row, as a Problem
-    index/NAME.jsonl     a line for each of those: its id, its place, and why it is to be dropped, if so
+    index/NAME.jsonl     a line for each of those: its place, and why it is to be dropped, if so
     rejects/NAME.jsonl   the rows that could not be read
+The first two are compressed if they are large.
 """
 
 import json
@@ -20,17 +21,31 @@ from nudgeflow.config.model import PromptTemplate
 from nudgeflow.data.duplicates import REPLACED, DuplicateIndex
 from nudgeflow.data.readers.folders import unread_names
 from nudgeflow.data.rows import Dataset
-from nudgeflow.problem import Problem
+from nudgeflow.problem import LabelsOnce, Problem
+from nudgeflow.system.lines import LineWriter, read_lines
 
 
 class IngestedRow(NamedTuple):
     """A problem read back from ingestion, with where it came from and whether it is dropped."""
 
     problem: Problem
-    line: bytes  # the problem as stored
+    size: int  # in bytes, as a line of JSON
     place: str
     reason: str | None  # why it is dropped
     detail: str | None
+
+
+class ProblemWriter(LineWriter):
+    """Writes what `read_problems` reads."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._labels = LabelsOnce()
+        self.rows = 0
+
+    def add(self, problem: Problem) -> None:
+        self.write(json_line(self._labels.row(problem)))
+        self.rows += 1
 
 
 def ingest(
@@ -75,7 +90,7 @@ def ingest_files(
     duplicates, dropped, layouts = DuplicateIndex(), Counter[str](), Counter[str]()
     traits: list[tuple[str, bool]] = []
     tasks, labels = set[str](), 0
-    with (output / f"{name}.jsonl").open("wb") as problems, _rejects_file(output, name).open("wb") as rejects:
+    with ProblemWriter(output / f"{name}.jsonl") as problems, _rejects_file(output, name).open("wb") as rejects:
         for row in Dataset(paths, source, template, is_maths).rows():
             if row.layout:
                 layouts[row.layout] += 1
@@ -84,20 +99,20 @@ def ingest_files(
                 traits.append((problem.kind, problem.has_target))
                 tasks.add(problem.task)
                 labels = max(labels, 0 if problem.lettered else len(problem.choices))
-                problems.write(json_line(replace(problem, dataset=name)))
+                problems.add(replace(problem, dataset=name))
             elif row.fault:
                 dropped[row.fault.reason] += 1
                 rejects.write(reject_line(name, row.place, row.fault.reason, row.fault.detail, row.quoted))
     rows = len(traits) + dropped.total()
     kept = Counter[tuple[str, bool]]()
-    with (output / "index" / f"{name}.jsonl").open("wb") as index:
+    with LineWriter(_index_file(output, name)) as index:
         for number, place in enumerate(duplicates.places):
             if (fault := duplicates.fault(number)) and (fault.reason == REPLACED or not keep_duplicates):
                 dropped[fault.reason] += 1
-                index.write(json_line([duplicates.problem_id(number), place, fault.reason, fault.detail]))
+                index.write(json_line([place, fault.reason, fault.detail]))
             else:
                 kept[traits[number]] += 1
-                index.write(json_line([duplicates.problem_id(number), place, None, None]))
+                index.write(json_line([place, None, None]))
     found = {
         "tasks": sorted(tasks) if any(":" in task for task in tasks) else [],
         "labels": labels,
@@ -116,11 +131,16 @@ def ingest_files(
 
 def read_entries(ingested: Path, name: str, wanted: Callable[[str], bool] | None = None) -> Iterator[IngestedRow]:
     """The readable rows in order, or only those whose id is wanted."""
-    with (ingested / f"{name}.jsonl").open("rb") as lines, (ingested / "index" / f"{name}.jsonl").open("rb") as index:
-        for line, note in zip(lines, index, strict=True):
-            problem_id, place, reason, detail = orjson.loads(note)
-            if wanted is None or wanted(problem_id):
-                yield IngestedRow(Problem(**orjson.loads(line)), line, place, reason, detail)
+    labels = LabelsOnce()
+    for line, note in zip(read_lines(ingested / f"{name}.jsonl"), read_lines(_index_file(ingested, name)), strict=True):
+        row = labels.restore(orjson.loads(line))
+        if wanted is None or wanted(row["id"]):
+            yield IngestedRow(Problem(**row), len(line), *orjson.loads(note))
+
+
+def read_places(ingested: Path, name: str) -> Iterator[str]:
+    """Where each readable row came from."""
+    return (orjson.loads(note)[0] for note in read_lines(_index_file(ingested, name)))
 
 
 def read_unusable(ingested: Path, name: str) -> Iterator[dict[str, str]]:
@@ -148,6 +168,10 @@ def reject_line(dataset: str, place: str, reason: str, detail: str, row: str) ->
 
 def json_line(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def _index_file(ingested: Path, name: str) -> Path:
+    return ingested / "index" / f"{name}.jsonl"
 
 
 def _rejects_file(ingested: Path, name: str) -> Path:

@@ -10,12 +10,20 @@ from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.duplicates import DUPLICATE, NOT_FAULTS, REPLACED
 from nudgeflow.data.identity import KeptSplits
-from nudgeflow.data.ingest import IngestedRow, entry_reject_line, json_line, read_entries, read_unusable, reject_line
+from nudgeflow.data.ingest import (
+    IngestedRow,
+    ProblemWriter,
+    entry_reject_line,
+    read_entries,
+    read_unusable,
+    reject_line,
+)
 from nudgeflow.data.overlap import EvaluationSet, Prompts
 from nudgeflow.data.twins import Relatives, RelativesOfSet
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import write_json
+from nudgeflow.system.lines import share_if_equal
 
 LABEL = "answer"  # never among a row's short columns
 MAX_VALUES = 200  # a column with more is an id, or free text
@@ -141,20 +149,17 @@ def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path
         return row_filter.without_overlap(row_filter.entries(settings.train_names, split))
 
     sizes = {split: row_filter.evaluation_set(split, rows_of(split), output) for split in ("holdout", "validation")}
-    sizes |= {"train": 0, "sft": 0}
-    with (output / "train.jsonl").open("wb") as train, (output / "sft.jsonl").open("wb") as sft:
+    with ProblemWriter(output / "train.jsonl") as train, ProblemWriter(output / "sft.jsonl") as sft:
         for entry in rows_of("train"):
-            train.write(entry.line)
-            sizes["train"] += 1
+            train.add(entry.problem)
             if entry.problem.has_target and settings.sft in (None, entry.problem.dataset):
-                sft.write(entry.line)
-                sizes["sft"] += 1
+                sft.add(entry.problem)
         if settings.sft and settings.sft not in settings.train_names:
             solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.has_target)
             for entry in row_filter.without_overlap(solved):
-                sft.write(entry.line)
-                sizes["sft"] += 1
-    return sizes
+                sft.add(entry.problem)
+    share_if_equal(output / "train.jsonl", output / "sft.jsonl")
+    return sizes | {"train": train.rows, "sft": sft.rows}
 
 
 class _RowFilter:
@@ -197,7 +202,7 @@ class _RowFilter:
                     self.removals.read(entry.problem)
                 owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
-                    yield self._with_aliases(entry)
+                    yield entry._replace(problem=self._relatives.with_aliases(entry.problem))
                 else:
                     self._drop(entry, entry.reason or DUPLICATE, entry.detail or f"same prompt as in {owner!r}")
 
@@ -233,13 +238,14 @@ class _RowFilter:
 
     def evaluation_set(self, name: str, entries: Iterable[IngestedRow], folder: Path) -> int:
         """Write a set, and keep its rows out of all that follow."""
-        kept = list(entries)
-        (folder / f"{name}.jsonl").write_bytes(b"".join(entry.line for entry in kept))
-        problems = [entry.problem for entry in kept]
+        problems = [entry.problem for entry in entries]
+        with ProblemWriter(folder / f"{name}.jsonl") as file:
+            for problem in problems:
+                file.add(problem)
         self._sets[name] = EvaluationSet(problems, self._settings.near_duplicate_threshold, self._corpora)
         self._relatives_of[name] = RelativesOfSet(problems, self._relatives)
         self.overlap[name] = 0
-        return len(kept)
+        return len(problems)
 
     def rows_matched(self, name: str) -> int:
         return sum(problem.id in self._matched[name] for problem in self._sets[name].problems)
@@ -267,11 +273,6 @@ class _RowFilter:
     def _is_in(self, split: str, name: str, problem_id: str) -> bool:
         return split_of(self._relatives.split_key(name, problem_id), self._settings) == split
 
-    def _with_aliases(self, entry: IngestedRow) -> IngestedRow:
-        if (problem := self._relatives.with_aliases(entry.problem)) is entry.problem:
-            return entry
-        return entry._replace(problem=problem, line=json_line(problem))
-
     def _fits(self, problem: Problem) -> bool:
         prompt = problem.prompt
         return isinstance(prompt, str) and not problem.tools and len(prompt) <= self._surely_fits and prompt.isascii()
@@ -287,7 +288,7 @@ def _batches(entries: Iterable[IngestedRow]) -> Iterator[list[IngestedRow]]:
     batch, size = [], 0
     for entry in entries:
         batch.append(entry)
-        size += len(entry.line)
+        size += entry.size
         if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0

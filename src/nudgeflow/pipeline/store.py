@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file, digest_value, flush, read_json, rename_durably, write_json
+from nudgeflow.system.lines import COMPRESSED
 from nudgeflow.tracking.record import Record
 from nudgeflow.workspace.repository import Workspace
 
@@ -49,9 +50,10 @@ class Manifest(BaseModel, validate_by_name=True, serialize_by_alias=True):
     plugin_modules: dict[str, str] = {}
 
     def digest(self, *parts: str) -> str:
-        """The hash of the named files and folders, or of the whole output."""
+        """The hash of the named files and folders, compressed or not, or of the whole output."""
         folders = tuple(f"{part}/" for part in parts)
-        return digest_value({n: sha for n, sha in self.files.items() if not parts or f"{n}/".startswith(folders)})
+        named = [name for name in self.files if not parts or f"{name.removesuffix(COMPRESSED)}/".startswith(folders)]
+        return digest_value({name: self.files[name] for name in named})
 
 
 Finished = Mapping[str, Manifest]  # by the stage's name

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from nudgeflow.data.ingest import read_entries, read_unusable
+from nudgeflow.data.ingest import read_entries, read_places, read_unusable
 from nudgeflow.data.readers.folders import find_files
 from nudgeflow.problem import Problem
 
@@ -38,7 +38,7 @@ class Contents:
 
 def problem_contents(ingested: Path, name: str, location: Path) -> Contents:
     places = chain(
-        (entry.place for entry in read_entries(ingested, name)),
+        read_places(ingested, name),
         (reject["place"] for reject in read_unusable(ingested, name)),
     )
     first = [_as_row(entry.problem) for entry in islice(read_entries(ingested, name), PREVIEW_ROWS)]

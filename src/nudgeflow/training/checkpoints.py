@@ -23,7 +23,7 @@ from nudgeflow.config.keyed import unkeyed
 from nudgeflow.errors import InputError
 from nudgeflow.models.source import fingerprint
 from nudgeflow.models.world import World
-from nudgeflow.problem import Problem
+from nudgeflow.problem import LabelsOnce, Problem
 from nudgeflow.redaction import without_passwords
 from nudgeflow.system.files import digest_files, digest_value, read_json, rename_durably
 from nudgeflow.system.processes import free_host_bytes
@@ -75,7 +75,8 @@ class Checkpoints:
         index = read_json(found / INDEX)
         if index["format_version"] > FORMAT_VERSION:
             raise InputError(f"{found} was written by a newer nudgeflow. Upgrade, or delete it to start over.")
-        if index["identity"] not in (self.identity, getattr(self.identity, "former", None)):
+        is_earlier = isinstance(self.identity, Identity) and self.identity.was(index["identity"])
+        if index["identity"] != self.identity and not is_earlier:
             raise InputError(f"{found} comes from other data or settings. Restore those, or delete it to start over.")
         if index["format_version"] == 1:
             read_format_1(tensors, found, index["ranks"], self.world)
@@ -128,6 +129,11 @@ class Identity(str):
     """A hash of a run. `former` is the first release's hash of it, which also covered the unkeyed settings."""
 
     former: str | None = None
+    with_labels_on_every_row: Callable[[], str]  # the second release's hash, which is slow where labels are many
+
+    def was(self, stored: str) -> bool:
+        """Whether an earlier release gave the run that hash in place of this one."""
+        return stored != self and stored in (self.former, self.with_labels_on_every_row())
 
 
 def run_identity(job: Job, settings: Section, problems: Sequence[Problem], inputs: PhaseInputs) -> str:
@@ -157,11 +163,20 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
     former = hashlib.sha256(
         digest_value([job.seed, _non_default(job.model), _non_default(settings), *sources]).encode()
     )
-    for problem in [*problems, *inputs.demonstrations, *inputs.validation]:
-        row = json.dumps(problem.to_dict()).encode()
+    rows, labels, without_rows = [*problems, *inputs.demonstrations, *inputs.validation], LabelsOnce(), present.copy()
+    for problem in rows:
+        row = json.dumps(problem.to_dict() | labels.repeated(problem)).encode()
         present.update(row)
         former.update(row)
+
+    def with_labels_on_every_row() -> str:
+        digest = without_rows.copy()
+        for problem in rows:
+            digest.update(json.dumps(problem.to_dict()).encode())
+        return digest.hexdigest()
+
     identity = Identity(present.hexdigest())
+    identity.with_labels_on_every_row = with_labels_on_every_row
     # That release had no environments, and scored by mean reward.
     if not (inputs.env or wins or (inputs.validation and inputs.metric.pass_mark)):
         identity.former = former.hexdigest()

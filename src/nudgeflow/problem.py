@@ -71,8 +71,8 @@ class Problem:
 
     @property
     def label(self) -> str:
-        """Its class, if the task has classes. Option B of one question is not that of another."""
-        return self.gold_text if self.choices and not self.lettered else ""
+        """Its class, if the task has classes. Option B of one question is not that of another, and a list is none."""
+        return self.gold_text if self.choices and not self.lettered and self.grader != "labels" else ""
 
     @property
     def has_target(self) -> bool:

@@ -113,7 +113,8 @@ KEYED = {
     "DataBcGuidance": "coefficient hold_until off_at batch_size",
     "KlPenaltyGuidance": "coefficient",
     "ExportSettings": "dtype ship",
-    "EvaluationSettings": "max_new_tokens truncated pass_mark graders max_problems phases out_of_distribution slice_by",
+    "EvaluationSettings": "max_new_tokens truncated pass_mark graders max_problems phases out_of_distribution slice_by "
+    "constrain abstain_below",
     "SamplingSettings": "k temperature",
     "GateSettings": "confidence min_gain min_problems retired_labels guards require_approval",
     "TrackingSettings": "model_name",

@@ -53,6 +53,10 @@ class EvaluationSettings(Section):
     """An answer is cut at this length, and counted as truncated."""
     truncated: Literal["zero", "grade"] = "zero"
     """A truncated answer earns nothing, or is graded as it stands. It is never left out, as that would hide it."""
+    constrain: bool = True
+    """Where SFT teaches only a label, a letter or JSON, the new model and the base model can answer nothing else."""
+    abstain_below: float | None = Field(default=None, gt=0, lt=1)
+    """The new classifier abstains when its confidence is lower. Its score and the gate still count every answer."""
     pass_mark: float | None = Field(default=None, gt=0, le=1)
     """An answer scores 1 if its reward reaches this, and otherwise 0. By default its score is its reward."""
     graders: GradersByDataset = Field(default_factory=dict)

@@ -77,6 +77,13 @@ class Settings(Section):
         return self.rewards.model_copy(update={"graders": graders, "reward_model": reward_model})
 
     @property
+    def teaches_a_form(self) -> bool:
+        """Whether the last model may be held to what SFT taught. RL from the base model may find a form of its own."""
+        is_taught = bool(self.sft) and (not self.rl.phases or self.rl.start == "sft")
+        is_warmed = bool(self.rl.phases and self.rl.warm_start)
+        return (is_taught or is_warmed) and self.evaluation.constrain and self.environment is None
+
+    @property
     def is_maths(self) -> dict[str, bool]:
         """Whether each dataset is maths, for those whose grader settles it, whatever their golds look like."""
         graders = self.evaluation.graders | self.rewards.graders

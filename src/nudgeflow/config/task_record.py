@@ -1,18 +1,21 @@
 """How a model is asked: the record that is stored beside its weights, and goes wherever they go."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.forms import Calibration, Form
 from nudgeflow.config.model import PromptTemplate
 from nudgeflow.errors import InputError
+from nudgeflow.problem import Message
 from nudgeflow.redaction import without_passwords
 from nudgeflow.system.files import write_json
 
 TASK_FILE = "task.json"
-FORMAT = 1
+FORMAT = 2
 ASKING_ROLES = ("prompt", "title", "context", "system", "history", "tools", "choices", "starter_code")
 IMPORTED_ROOM = 1024  # tokens, for a model that comes with no limit of its own
 
@@ -25,6 +28,8 @@ class TaskRecord(BaseModel, frozen=True):
     prompt_template: str | None = None
     roles: dict[str, dict[str, Any]] = {}  # for each dataset, the columns that have a part in the prompt
     environment: ToolsEnvironment | None = None
+    abstain_below: float | None = None
+    imported: bool = False  # it was trained elsewhere, so it is scored in the form of the task at hand
     # The rest comes from the training rows, so an imported model lacks it.
     columns: list[str] | None = None  # all that those rows had
     prompt_columns: list[str] = []  # whose cells make the prompt, with an empty line between
@@ -32,6 +37,8 @@ class TaskRecord(BaseModel, frozen=True):
     adds_text: bool = False  # reading a row adds more than its cells to the prompt, such as lettered options
     tools: list[dict[str, Any]] = []  # those that every request shows
     labels: dict[str, int] = {}  # with the number of rows of each
+    form: Form | None = None  # with none, as in format 1, answers are free
+    calibration: Calibration = Calibration()
 
     @classmethod
     def of(cls, settings: Any) -> "TaskRecord":
@@ -42,6 +49,7 @@ class TaskRecord(BaseModel, frozen=True):
             prompt_template=settings.model.prompt_template,
             roles={name: asking_roles(data.source(name).columns) for name in data.train_names},
             environment=None if settings.gym else settings.environment,
+            abstain_below=settings.evaluation.abstain_below,
         )
 
     @classmethod
@@ -59,7 +67,13 @@ class TaskRecord(BaseModel, frozen=True):
         return record
 
     def write(self, folder: Path) -> None:
-        write_json(folder / TASK_FILE, without_passwords(self.model_dump(mode="json")))
+        # A label or a field may look like a secret, and must stay as it is.
+        form = self.model_dump(mode="json", include={"form"})
+        write_json(folder / TASK_FILE, without_passwords(self.model_dump(mode="json", exclude={"form"})) | form)
+
+    def grammar(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str | None:
+        """What the answer to this request is held to. A model that may call a tool is not held."""
+        return self.form.grammar(messages) if self.form and not tools else None
 
     @property
     def template(self) -> PromptTemplate | None:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.forms import Form
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
@@ -31,7 +32,10 @@ from nudgeflow.rewards.base import Grade, settle
 from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.sampling import Response
+from nudgeflow.sampling.answers import held_answer
 from nudgeflow.sampling.engines import BatchSampler
+from nudgeflow.sampling.forms import held_datasets
+from nudgeflow.sampling.grammars import for_model
 from nudgeflow.sampling.offline import EngineKeeper, OfflineEngine
 from nudgeflow.system.files import digest_value, read_json
 
@@ -48,6 +52,18 @@ class SavedModel:
 
 
 @dataclass(frozen=True)
+class Exam:
+    """How a model was asked a set of problems, and the episodes of each."""
+
+    task: TaskRecord
+    held: set[str]  # the datasets whose answers are held to the task's form
+    groups: list[Group] = field(default_factory=list)
+
+    def grammar(self, problem: Problem) -> str | None:
+        return self.task.grammar(problem.messages, problem.tools) if problem.dataset in self.held else None
+
+
+@dataclass(frozen=True)
 class Evaluator:
     """Puts problems to a model under the evaluation settings. With a `store`, no model answers them twice."""
 
@@ -60,6 +76,7 @@ class Evaluator:
     keeper: EngineKeeper | None = None
     task: Task = field(default_factory=Task)
     base: ModelSettings | None = None  # in place of the settings' model
+    form: Form | None = None  # of the present task, for the models that have no record of their own training
 
     @property
     def metric(self) -> Metric:
@@ -80,7 +97,11 @@ class Evaluator:
         raise CannotAskError("it was trained with other tools than `environment` has now")
 
     def run(self, model: SavedModel, set_name: str, problems: Sequence[Problem], sampled: bool = False) -> list[Group]:
-        """For each problem, its greedy episode or its sampled ones. A model with a task record is asked by that."""
+        """For each problem, its greedy episode or its sampled ones."""
+        return self.examine(model, set_name, problems, sampled).groups
+
+    def examine(self, model: SavedModel, set_name: str, problems: Sequence[Problem], sampled: bool = False) -> Exam:
+        """A model with a task record is asked by that."""
         settings, folder, label = self.settings, model.folder(), f"{model.name} on {set_name}"
         sampling = settings.evaluation.sampling if sampled else None
         size, temperature = (
@@ -105,19 +126,23 @@ class Evaluator:
             keeper=self.keeper,
         )
         present = TaskRecord.of(settings)
-        task = (TaskRecord.read(folder) if folder and model.exported else None) or present
+        task = TaskRecord.read(folder) if folder and model.exported else None
+        if task is None or task.imported:
+            task = (task or present).model_copy(update={"form": for_model(self.form, chat), "abstain_below": None})
         asked = ask_as(task, problems, present, settings.data)
         problems = [replace(row, prompt=asked.get(row.id, row).prompt) for row in problems]
         env = self.environment_for(task).envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True)
         collector = Collector(BatchSampler(engine), env, chat, task.max_new_tokens, temperature, self.metric.truncated)
+        exam = Exam(task, held_datasets(task.form, problems) if task.form else set())
+        collector = replace(collector, grammar=exam.grammar)
         attempts = [[PlannedEpisode.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]
         if not settings.gym:
-            return collector.collect(attempts)
+            return replace(exam, groups=collector.collect(attempts))
         groups: list[Group] = []
         for start in range(0, len(attempts), wave := settings.gym.concurrency):  # so that few frames are held at once
             groups += collector.collect(attempts[start : start + wave])
             groups[max(start, FILMED) :] = [list(map(_without_frames, group)) for group in groups[max(start, FILMED) :]]
-        return groups
+        return replace(exam, groups=groups)
 
 
 @dataclass
@@ -159,7 +184,7 @@ class SetScoring:
         self.evaluator, self.set_name, self.metric = evaluator, set_name, evaluator.metric
         self.settings = evaluator.settings.evaluation
         self.problems, self.notes = distinct_problems(rows, set_name, self.settings.cap(set_name))
-        self._episodes: dict[tuple[str, bool], list[Group]] = {}
+        self._exams: dict[tuple[str, bool], Exam] = {}
 
     def answer(self, model: SavedModel, sampled: bool = False) -> None:
         """Generate ahead of scoring, so that a model's engine can stay loaded for all of its sets."""
@@ -168,7 +193,8 @@ class SetScoring:
 
     def score(self, models: Sequence[SavedModel], incumbent: str) -> dict[str, list[Result]]:
         """Each model's greedy answers. Win rates are against the `incumbent`."""
-        episodes = {each.name: [greedy for [greedy] in self._run(each)] for each in models}
+        exams = {each.name: self._run(each) for each in models}
+        episodes = {name: [greedy for [greedy] in exam.groups] for name, exam in exams.items()}
         grades = {name: [cast(Grade, each.grade) for each in own] for name, own in episodes.items()}
         scored = score_models(self.metric, self.problems, grades, incumbent)
         if left_out := sum("own_score" in row for row in scored[incumbent]):
@@ -180,7 +206,7 @@ class SetScoring:
         slices = assign_slices(self.problems, self.settings.slice_by)
         return {
             name: [
-                cast(Result, {**row, "slices": slices[row["id"]], **_shown(episode)})
+                cast(Result, {**row, "slices": slices[row["id"]], **_shown(episode, exams[name])})
                 for row, episode in zip(rows, episodes[name], strict=True)
             ]
             for name, rows in scored.items()
@@ -201,7 +227,7 @@ class SetScoring:
 
     def score_samples(self, model: SavedModel, incumbent: Sequence[Result]) -> Iterator[tuple[list[float], float]]:
         """For each problem, the scores of its sampled answers and the share of them that was cut."""
-        groups = self._run(model, sampled=True)
+        groups = self._run(model, sampled=True).groups
         episodes = [episode for group in groups for episode in group]
         rewards = {model.name: [each.earned for each in episodes]}
         to_beat = [result["reward"] for result, group in zip(incumbent, groups, strict=True) for _ in group]
@@ -210,14 +236,14 @@ class SetScoring:
             known = [score for _ in group if (score := next(scores)) is not None]
             yield known, fmean(not episode.turns[-1].finished for episode in group)
 
-    def _run(self, model: SavedModel, sampled: bool = False) -> list[Group]:
+    def _run(self, model: SavedModel, sampled: bool = False) -> Exam:
         """The same weights under two names get the same grades, even from a judge that varies."""
-        if (key := (model.digest, sampled)) not in self._episodes:
-            self._episodes[key] = self.evaluator.run(model, self.set_name, self.problems, sampled)
-        return self._episodes[key]
+        if (key := (model.digest, sampled)) not in self._exams:
+            self._exams[key] = self.evaluator.examine(model, self.set_name, self.problems, sampled)
+        return self._exams[key]
 
 
-def _shown(episode: Episode) -> dict[str, Any]:
+def _shown(episode: Episode, exam: Exam) -> dict[str, Any]:
     """The last response. After several turns, its text and its length are those of the whole episode."""
     last = episode.turns[-1]
     shown = asdict(cast(Response, last.response))
@@ -225,6 +251,11 @@ def _shown(episode: Episode) -> dict[str, Any]:
         shown |= {"text": episode.transcript, "tokens": episode.length, "turns": len(episode.turns)}
     elif math.isfinite(logprob := sum(last.logprobs)):
         shown |= {"confidence": round(math.exp(logprob), 4)}
+    if exam.grammar(episode.problem):
+        answer = held_answer(exam.task, shown["text"], last.logprobs)
+        shown |= {"text": answer.text}
+        if answer.confidence is not None:
+            shown |= {"confidence": round(answer.confidence, 6), "abstained": answer.abstained}
     frames = [*(turn.frame for turn in episode.turns), last.last_seen and last.last_seen.frame]
     if frames[0]:
         shown |= {"film": film([frame.pixels for frame in frames if frame]), "instruction": frames[0].instruction}

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, NotRequired, TypedDict
 
 from nudgeflow.errors import InputError
+from nudgeflow.evaluation.calibration import calibration_error
 from nudgeflow.evaluation.intervals import (
     bootstrap_interval,
     format_difference,
@@ -30,7 +31,8 @@ class Result(TypedDict):
     tokens: int
     truncated: bool
     unfinished_thinking: NotRequired[bool]
-    confidence: NotRequired[float]  # the probability that the model gave to an answer of one turn
+    confidence: NotRequired[float]  # of an answer of one turn: its probability, which a classifier has calibrated
+    abstained: NotRequired[bool]  # only a classifier's answers have this. The score is the label's either way
     detail: NotRequired[str]  # what the grader said
     label: NotRequired[str]  # the one of the problem's choices that the answer gave
     parts: NotRequired[dict[str, float]]  # the grader's named scores: of fields, or of the graders in a list
@@ -113,6 +115,27 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
         "unfinished_thinking": fmean(result.get("unfinished_thinking", False) for result in results),
         "sampled": _summarise_samples([result.get("sample_scores", []) for result in results]),
         "sampled_truncated": fmean(cut_samples) if cut_samples else None,
+        **_summarise_confidence(results),
+    }
+
+
+def confidences_and_scores(results: Sequence[Result]) -> tuple[list[float], list[float]]:
+    """Of the scored answers that a classifier gave."""
+    pairs = [
+        (each["confidence"], score) for each in results if "abstained" in each and (score := each["score"]) is not None
+    ]
+    return [confidence for confidence, _ in pairs], [score for _, score in pairs]
+
+
+def _summarise_confidence(results: Sequence[Result]) -> dict[str, Any]:
+    confidences, scores = confidences_and_scores(results)
+    if not scores:
+        return {}
+    answered = list(scores_by_id([result for result in results if not result.get("abstained")]).values())
+    return {
+        "calibration_error": calibration_error(confidences, scores),
+        "coverage": len(answered) / len(scores_by_id(results)),
+        "answered_score": fmean(answered) if answered else None,
     }
 
 

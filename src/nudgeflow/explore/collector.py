@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from nudgeflow.envs import Action, Env, EnvFactory, Observation, Step
@@ -62,6 +63,7 @@ class Collector:
     world: World = field(default_factory=World)
     ranks_per_engine: int = 1  # only the first rank of each engine runs episodes
     streaming: bool = False  # no episode waits for another: the grader and the judge work while sampling goes on
+    grammar: Callable[[Problem], str | None] = lambda _: None  # what answers are held to. Training's never are
 
     def collect(self, groups: Sequence[Sequence[PlannedEpisode]]) -> list[Group]:
         """Each engine's rank runs a portion of the episodes. Rank 0 gets them all, and the others none."""
@@ -119,7 +121,7 @@ class Collector:
         for index in itertools.count():
             limit, seed = self.chat.room(len(seen.tokens), self.max_new_tokens), planned.seed + (index << 32)
             blank = Turn(seen.tokens, limit, self.sampler.version, seed, frame=seen.frame, history=history)
-            turn = await planned.act(blank, self._write)
+            turn = await planned.act(blank, partial(self._write, self.grammar(planned.problem)))
             response = Response.of(self.chat, seen.tokens, turn.tokens, turn.finished)
             if lost := forfeit(response, self.truncated):
                 step = Step(lost, truncated=response.truncated)
@@ -137,8 +139,10 @@ class Collector:
             history += (turns[-1].as_history(),)
         return tuple(turns)
 
-    async def _write(self, turn: Turn, at_most: int | None) -> Turn:
-        return turn.extend(await self.sampler.sample(turn.request(at_most), self.temperature)) if turn.room else turn
+    async def _write(self, grammar: str | None, turn: Turn, at_most: int | None) -> Turn:
+        if not turn.room:
+            return turn
+        return turn.extend(await self.sampler.sample(turn.request(at_most, grammar), self.temperature))
 
 
 def _observation(given: Tokens | Observation | None) -> Observation:

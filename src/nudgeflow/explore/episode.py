@@ -66,8 +66,8 @@ class Turn:
         text = self.response.text if self.response else ""
         return f"{text}\n→ {self.feedback}\n" if self.feedback else f"{text} " if self.frame else text
 
-    def request(self, at_most: int | None = None) -> Request:
-        return Request(self.prompt, min(self.room, at_most or self.room), self.seed, self.tokens, self.frame)
+    def request(self, at_most: int | None = None, grammar: str | None = None) -> Request:
+        return Request(self.prompt, min(self.room, at_most or self.room), self.seed, self.tokens, self.frame, grammar)
 
     def extend(self, completion: Completion, author: Author = Author.POLICY) -> "Turn":
         return replace(

@@ -33,6 +33,7 @@ VALIDATING = ("great_expectations", "pandas")
 MATCHING = ("numpy", "scipy", "scikit_learn")
 TOKENIZING = ("transformers", "tokenizers", "jinja2")
 MODELLING = ("torch", "numpy", *TOKENIZING)
+MASKING = ("llguidance",)
 ACTING = ("gymnasium", "minigrid", "mujoco", "pillow")
 GRADING = ("math_verify", "latex2sympy2_extended", "sympy")
 

@@ -15,7 +15,7 @@ from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.config.training import Phase, SftSettings
 from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
-from nudgeflow.pipeline.code import ACTING, GRADING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
+from nudgeflow.pipeline.code import ACTING, GRADING, MASKING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 from nudgeflow.pipeline.graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.kept_splits import read_kept_splits
 from nudgeflow.pipeline.stage import Inputs, KeyContext, Model, Stage
@@ -145,7 +145,7 @@ def _sft(settings: Settings, sft: SftSettings, name: str) -> Stage:
     libraries = [*(_generating(settings) if sft.is_scored else MODELLING), *_adapters(settings)]
     stage = Stage(name, inputs, read, _base(settings), libraries=libraries, curve="loss")
     if sft.is_scored:
-        stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")
+        stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens", "constrain")
     return _with_environment(stage, settings, "shifts")
 
 
@@ -168,7 +168,7 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     plugins, curve = [*phase.plugins, *rewards.plugins], "loss" if phase.loss.kind == "dpo" else "reward"
     stage = Stage(f"rl:{phase.name}", inputs, read, models, plugins, rewards.databases, libraries, curve=curve)
     if phase.validate_every:
-        stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")
+        stage = _with_form(_with_scoring(stage, settings, settings.data.train_names, "max_new_tokens"), settings)
     return _with_environment(stage, settings, "shifts")
 
 
@@ -176,14 +176,15 @@ def _export(settings: Settings, training: list[Stage]) -> Stage:
     candidates = training if settings.export.ship == "best" else training[-1:]
     inputs = {"prepare": ("train.jsonl", "sft.jsonl"), **{stage.name: ("model",) for stage in candidates}}
     read: dict[str, Any] = {**_section(settings, "export"), "model": _model(settings, "lora")}
-    read |= {"task": TaskRecord.of(settings).model_dump(mode="json", include={"max_new_tokens", "roles"})}
-    if len(candidates) == 1:
+    recorded = {"max_new_tokens", "roles", "abstain_below"}
+    read |= {"task": TaskRecord.of(settings).model_dump(mode="json", include=recorded)}
+    if len(candidates) == 1 and not settings.teaches_a_form:  # there is nothing to choose, or to calibrate
         return _with_environment(Stage("export", inputs, read, libraries=MODELLING), settings, "shifts")
     read |= {"compute": _rollout_compute(settings, "precision"), "problems": settings.evaluation.cap("validation")}
     inputs["prepare"] += ("validation.jsonl",)
     stage = Stage("export", inputs, read, libraries=_generating(settings), limits=_grader_limits(settings))
     stage = _with_scoring(stage, settings, settings.data.train_names, "max_new_tokens")
-    return _with_environment(stage, settings, "shifts")
+    return _with_environment(_with_form(stage, settings), settings, "shifts")
 
 
 class Evaluate(Stage):
@@ -214,7 +215,7 @@ def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
     stage = Evaluate("evaluate", inputs, read, _base(settings), libraries=_generating(settings), limits=limits)
     keys = set(EvaluationSettings.model_fields) - {"graders"}  # those in use are among `evaluation_rewards`
     datasets = [*settings.data.train_names, *settings.data.benchmarks]
-    return _with_environment(_with_scoring(stage, settings, datasets, *keys), settings)
+    return _with_environment(_with_form(_with_scoring(stage, settings, datasets, *keys), settings), settings)
 
 
 def _gate(settings: Settings) -> Stage:
@@ -248,7 +249,7 @@ def score_stage(settings: Settings) -> Stage:
     limits = _grader_limits(settings)
     stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings), limits=limits)
     stage = _with_scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems")
-    return _with_environment(stage, settings)
+    return _with_environment(_with_form(stage, settings), settings)
 
 
 def _with_scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluation_keys: str) -> Stage:
@@ -267,6 +268,19 @@ def _with_scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *ev
         databases=list(dict.fromkeys([*stage.databases, *rewards.databases])),
         libraries=[*stage.libraries, *_graders_libraries(rewards)],
     )
+
+
+def _with_form(stage: Stage, settings: Settings) -> Stage:
+    """Adds what a stage reads to tell the form of the trained model's answers."""
+    if not settings.teaches_a_form:
+        return stage
+    datasets = [name for name in settings.data.names if name not in settings.data.benchmarks]
+    graders = [settings.evaluation_rewards, *[settings.rewards] * bool(settings.rl.phases)]
+    read = [
+        _for_datasets(each, datasets).model_dump(mode="json", include={"graders", "json_schema"}) for each in graders
+    ]
+    prepared = tuple(dict.fromkeys([*stage.inputs["prepare"], "train.jsonl", "sft.jsonl"]))
+    return replace(stage, settings={**stage.settings, "form": read}, inputs={**stage.inputs, "prepare": prepared})
 
 
 def _with_environment(stage: Stage, settings: Settings, *unread: str) -> Stage:
@@ -354,7 +368,7 @@ def _for_datasets(rewards: RewardSettings, datasets: Sequence[str]) -> RewardSet
 
 
 def _generating(settings: Settings) -> list[str]:
-    return [*MODELLING, *([] if settings.compute.engine.kind == "builtin" else ["vllm"])]
+    return [*MODELLING, *MASKING, *([] if settings.compute.engine.kind == "builtin" else ["vllm"])]
 
 
 def _graders_libraries(rewards: RewardSettings) -> list[str]:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from nudgeflow.config.actions import CODEC_FILE
+from nudgeflow.config.forms import Form
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import IMPORTED_ROOM, TASK_FILE, TaskRecord
@@ -14,7 +15,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.evaluation.evaluator import Evaluator, SavedModel, open_evaluator
 from nudgeflow.models.loading import as_action_policy, stored_codec, task_model
 from nudgeflow.models.source import BUILTIN, fingerprint, model_file
-from nudgeflow.pipeline.code import MODELLING, code_digest
+from nudgeflow.pipeline.code import MASKING, MODELLING, code_digest
 from nudgeflow.pipeline.context import Context
 from nudgeflow.sampling import offline
 from nudgeflow.system.files import digest_value, read_json
@@ -33,7 +34,7 @@ def trained_models(context: Context) -> list[SavedModel]:
 
 
 @contextmanager
-def stage_evaluator(context: Context) -> Iterator[Evaluator]:
+def stage_evaluator(context: Context, form: Form | None) -> Iterator[Evaluator]:
     """Answers are cached in the workspace, so `evaluate` reuses those of `export` and of earlier runs."""
     settings, read, libraries = context.settings, context.key_inputs["settings"], context.key_inputs["libraries"]
     identity = [
@@ -41,10 +42,10 @@ def stage_evaluator(context: Context) -> Iterator[Evaluator]:
         read["compute"],
         context.key_inputs.get("masked"),
         code_digest(offline.__name__),
-        *map(libraries.get, (*MODELLING, "vllm")),
+        *map(libraries.get, (*MODELLING, *MASKING, "vllm")),
     ]
     base, store = task_model(settings, context.inputs["prepare"].folder), context.workspace.state("answers")
-    options = {"progress": context.progress.update, "store": store, "identity": identity}
+    options = {"progress": context.progress.update, "store": store, "identity": identity, "form": form}
     with open_evaluator(settings, base, context.evaluation_reward_model, **options) as evaluator:
         yield evaluator
 
@@ -92,7 +93,8 @@ def imported_task(model: ModelSettings, settings: Settings) -> TaskRecord:
     config = None if model.name in BUILTIN else model_file(model.name, model.revision, "tokenizer_config.json")
     template = model.prompt_template or (read_json(config).get("prompt_template") if config else None)
     room = max(settings.evaluation.max_new_tokens, IMPORTED_ROOM)
-    return TaskRecord.of(settings).model_copy(update={"prompt_template": template, "max_new_tokens": room})
+    own = {"prompt_template": template, "max_new_tokens": room, "imported": True, "abstain_below": None}
+    return TaskRecord.of(settings).model_copy(update=own)
 
 
 def refuse_version(name: str) -> None:

@@ -17,6 +17,7 @@ class Request:
     seed: int
     prefix: tuple[int, ...] = ()  # the response so far
     frame: Frame | None = None  # the image in the prompt, for an action policy
+    grammar: str | None = None  # in llguidance's Lark. Only the tokens that it allows can be sampled
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -31,7 +32,7 @@ class Request:
 @dataclass
 class Completion:
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # at the sampling temperature
+    logprobs: list[float] = field(default_factory=list)  # at the sampling temperature, among the allowed tokens
     finished: bool = False  # the last token is a stop token
 
     def add(self, token: int, logprob: float, stop_ids: frozenset[int]) -> None:

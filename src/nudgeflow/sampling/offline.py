@@ -43,7 +43,9 @@ class OfflineEngine:
         if self.store is None:
             return self._in_batches(requests, temperature)
         asked = [[each.context, each.max_tokens, each.seed if temperature else 0] for each in requests]
-        path = self.store / f"{digest_value([self.identity, temperature, asked])}.jsonl"
+        digests = {grammar: digest_value(grammar) for grammar in {each.grammar for each in requests}}
+        grammars = [digests[each.grammar] for each in requests]
+        path = self.store / f"{digest_value([self.identity, temperature, asked, grammars])}.jsonl"
         if not path.exists():
             write_json_lines(path, map(astuple, self._in_batches(requests, temperature)))
         return [Completion(*fields) for fields in read_json_lines(path)]

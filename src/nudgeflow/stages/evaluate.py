@@ -19,6 +19,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
+from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.system.files import write_json, write_json_lines
 
 NOTABLE_SHARE = 0.2  # of a model's answers that earn nothing for their form
@@ -29,7 +30,7 @@ def run(context: Context) -> dict[str, Any]:
     shifts = context.settings.gym.shifts if context.settings.gym else {}
     context.inputs["export"].verify()
     with ExitStack() as stack:
-        evaluator = stack.enter_context(stage_evaluator(context))
+        evaluator = stack.enter_context(stage_evaluator(context, pipeline_form(context.settings, context.problems)))
         sets = {name: context.evaluation_set(name) for name in (*SPLITS, *context.settings.benchmarks)}
         baselines = Baselines(context, evaluator, sets, stack)
         scorings = {name: SetScoring(evaluator, name, rows) for name, rows in (sets | baselines.sets).items()}

@@ -1,31 +1,52 @@
 """Chooses the training stage whose weights ship, and writes them as a Hugging Face folder with its task record."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from nudgeflow.config.forms import Calibration
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import describe_task
 from nudgeflow.envs.opening import open_task
+from nudgeflow.evaluation.calibration import fit_calibration
 from nudgeflow.evaluation.evaluator import SetScoring
-from nudgeflow.evaluation.scores import choose_stage, describe_choice
+from nudgeflow.evaluation.scores import Result, choose_stage, confidences_and_scores, describe_choice
+from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import export_precision, model_at
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
+from nudgeflow.sampling.forms import pipeline_form
+from nudgeflow.sampling.grammars import for_model
 from nudgeflow.training.export import export_model, weights_sha256
 
 
 def run(context: Context) -> dict[str, Any]:
     candidates, model = trained_models(context), context.settings.model
     choice: dict[str, Any] = {"shipped": candidates[-1].name}
-    if len(candidates) > 1:
-        with stage_evaluator(context) as evaluator:
+    form, results = pipeline_form(context.settings, context.problems), {}
+    if len(candidates) > 1 or (form and form.classifies):
+        with stage_evaluator(context, form) as evaluator:
             scoring = SetScoring(evaluator, "validation", context.evaluation_set("validation"))
-            choice = choose_stage(scoring.score(candidates, incumbent=candidates[0].name))
-        context.notes += [describe_choice(choice), *scoring.notes]
+            results = scoring.score(candidates, incumbent=candidates[0].name)
+        context.notes += scoring.notes
+    if len(candidates) > 1:
+        choice = choose_stage(results)
+        context.notes.append(describe_choice(choice))
     source = context.inputs[choice["shipped"]].folder / "model"
     dtype = export_precision(model_at(model, source), context.settings.export.dtype)
     export_model(model, source, context.output, dtype)
-    _task_record(context).write(context.output)
+    task = _task_record(context)
+    if form:
+        form = for_model(form, Chat(model_at(model, context.output), as_served=True))
+        task = task.model_copy(update={"form": form, "calibration": _calibration(results.get(choice["shipped"], []))})
+    if task.abstain_below and not (form and form.classifies):
+        context.notes.append("The model never abstains: evaluation.abstain_below is for models held to labels.")
+    task.write(context.output)
     return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}
+
+
+def _calibration(results: Sequence[Result]) -> Calibration:
+    """The confidences of a stage's model are still its own probabilities."""
+    return fit_calibration(*confidences_and_scores(results))
 
 
 def _task_record(context: Context) -> TaskRecord:

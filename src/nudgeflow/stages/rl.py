@@ -16,6 +16,7 @@ from nudgeflow.models.world import World
 from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
+from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.stages.sft import training_job
 from nudgeflow.training import Job, PhaseInputs, train_rl
 from nudgeflow.training.ranks import on_ranks
@@ -58,6 +59,7 @@ def _inputs(context: Context, phase: Phase) -> PhaseInputs:
         validation=context.problems("validation") if phase.validate_every else [],
         weights=context.settings.data.weights,
         metric=Metric.of(context.settings.evaluation, context.settings.evaluation_rewards),
+        form=pipeline_form(context.settings, context.problems) if phase.validate_every else None,
     )
 
 

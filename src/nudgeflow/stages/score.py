@@ -7,13 +7,15 @@ from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.models.loading import task_model
 from nudgeflow.pipeline.context import Context
 from nudgeflow.rewards.base import GraderOutageError
+from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.validation import mean_score
 
 
 def run(context: Context) -> dict[str, Any]:
     base = task_model(context.settings, context.inputs["prepare"].folder)
-    options = {"progress": context.progress.update, "as_served": False}
+    form = pipeline_form(context.settings, context.problems)
+    options = {"progress": context.progress.update, "as_served": False, "form": form}
     with open_evaluator(context.settings, base, context.evaluation_reward_model, **options) as evaluator:
         return {name: _score(context, evaluator, name) for name in context.settings.benchmarks}
 

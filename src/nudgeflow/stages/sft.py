@@ -16,6 +16,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
+from nudgeflow.sampling.forms import taught_form
 from nudgeflow.system.files import read_json
 from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.ranks import on_ranks
@@ -28,11 +29,12 @@ def run(context: Context) -> dict[str, Any]:
     assert sft  # otherwise the graph has no such stage
     if not (problems := context.problems("sft")):
         return _skip(context)
+    form = taught_form(settings, problems) if sft.is_scored else None
     if (start := context.trained("start")) and (new := set(read_json(start / "new.json"))):
         problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
     if sft.validate_every:
         metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD
-        inputs = PhaseInputs(validation=context.problems("validation"), metric=metric)
+        inputs = PhaseInputs(validation=context.problems("validation"), metric=metric, form=form)
     train = partial(_train, settings, sft, problems, inputs, context.evaluation_reward_model)
     totals = on_ranks(train, training_job(context))
     context.notes += _notes(totals, sft)

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import math
 import re
+from functools import cache
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 import mlflow
+import numpy as np
 import torch
 from mlflow.pyfunc.model import PythonModel
 from transformers import (
@@ -18,6 +22,7 @@ from transformers import (
 )
 
 BATCH_SIZE = 16
+SUREST = 1e-5  # a probability nearer than this to 0 or 1 is mostly rounding
 PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{(\w[\w .-]*)\}")
 
 
@@ -44,13 +49,30 @@ class ChatModel(PythonModel):
         model = auto.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
         self.batch_size = 1 if _rows_affect_each_other(config.get_text_config()) else BATCH_SIZE
         self.model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self.form = self.task.get("form")
+        if self.form:
+            import llguidance.hf
+
+            width = max(config.get_text_config().vocab_size, len(self.tokenizer))
+            words = llguidance.hf.from_tokenizer(self.tokenizer, width, model.generation_config.eos_token_id)
+            self.blank_matcher = cache(lambda grammar: llguidance.LLMatcher(words, grammar, log_level=0))
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
         chats = [_request(self.task, row) for row in _rows(model_input)]
         batches = (chats[start : start + self.batch_size] for start in range(0, len(chats), self.batch_size))
-        return [answer for batch in batches for answer in self._answer(batch, **params)]
+        answers = []
+        for batch in batches:
+            for text, confidence in self._answer(batch, params["max_new_tokens"], params["temperature"]):
+                abstained = confidence is not None and confidence < params.get("abstain_below", 0)
+                answers.append({"answer": text, "confidence": confidence, "abstained": abstained})
+        if params.get("confidence"):
+            return answers
+        return [None if each["abstained"] else each["answer"] for each in answers]
 
-    def _answer(self, chats: list[Any], max_new_tokens: int, temperature: float) -> list[str]:
+    def _answer(self, chats: list[Any], max_new_tokens: int, temperature: float) -> list[tuple[str, float | None]]:
+        """Each answer, and a classifier's confidence in it."""
+        grammars = [_grammar(self.form, *chat) for chat in chats]
+        mask = FormMask([self.blank_matcher(grammar).deep_copy() if grammar else None for grammar in grammars])
         ids = [self._prompt(*chat) for chat in chats]
         prompts = self.tokenizer.pad({"input_ids": ids}, return_attention_mask=True, return_tensors="pt")
         prompts = prompts.to(self.model.device)
@@ -62,10 +84,22 @@ class ChatModel(PythonModel):
             do_sample=bool(sampling),
             repetition_penalty=1.0,  # as it was evaluated
             pad_token_id=self.tokenizer.pad_token_id,
+            logits_processor=[mask] if any(grammars) else [],
             **sampling,
         )
         answers = tokens[:, prompts["input_ids"].shape[1] :]
-        return list(self.tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        mask.take(answers[:, -1].tolist())
+        texts = self.tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [
+            (text.removeprefix(self.form["opening"]).strip(), self._confidence(logprob)) if grammar else (text, None)
+            for text, grammar, logprob in zip(texts, grammars, mask.logprobs, strict=True)
+        ]
+
+    def _confidence(self, logprob: float) -> float | None:
+        if self.form["json_schema"] is not None:
+            return None
+        probability, line = min(max(math.exp(logprob), SUREST), 1 - SUREST), self.task["calibration"]
+        return 1 / (1 + math.exp(-line["slope"] * math.log(probability / (1 - probability)) - line["intercept"]))
 
     def _prompt(self, chat: list[Any], tools: list[Any]) -> list[int]:
         """The ids that it was scored on: a control token that a message spells stays text."""
@@ -75,6 +109,42 @@ class ChatModel(PythonModel):
             raise ValueError("The prompt spells a control token. Remove it, or install transformers 5.25 or later.")
         options = {"add_generation_prompt": True, "sanitize_control_tokens": spelled, "return_dict": False}
         return list(self.tokenizer.apply_chat_template(chat, tools=tools or None, **options))
+
+
+class FormMask:
+    """A logits processor that holds each row to its matcher, and sums its log-probability among the allowed tokens."""
+
+    def __init__(self, matchers: list[Any]) -> None:
+        self.matchers, self.logprobs = matchers, [0.0] * len(matchers)
+        self.offered: dict[int, torch.Tensor] = {}  # by row, the log-probabilities of its next token
+
+    def __call__(self, tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        self.take(tokens[:, -1].tolist())
+        for row, matcher in enumerate(self.matchers):
+            if matcher and not matcher.is_stopped():
+                bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8), bitorder="little")
+                forbidden = torch.from_numpy(bits[: logits.shape[1]] == 0).to(logits.device)
+                self.offered[row] = logits[row].masked_fill_(forbidden, -torch.inf).log_softmax(-1)
+            if matcher and matcher.is_error():
+                raise ValueError(f"An answer cannot be held to its form: {matcher.get_error()[:200]}")
+        return logits
+
+    def take(self, tokens: list[int]) -> None:
+        for row, logprobs in self.offered.items():
+            self.logprobs[row] += logprobs[tokens[row]].item()
+            self.matchers[row].consume_token(tokens[row])
+        self.offered = {}
+
+
+def _grammar(form: dict[str, Any] | None, messages: list[Any], tools: list[Any]) -> str | None:
+    """Multiple choice has one for each number of options, from 2 on."""
+    if not form or tools:
+        return None
+    if not form["lettered"]:
+        return str(form["grammars"][0])
+    shown = set(re.findall(r"\b([A-Z])[.):]", messages[-1]["content"]))
+    options = next((count for count, letter in enumerate(ascii_uppercase) if letter not in shown), 26)
+    return form["grammars"][options - 2] if options >= 2 else None
 
 
 def _rows_affect_each_other(config: Any) -> bool:

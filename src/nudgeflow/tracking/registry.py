@@ -155,8 +155,11 @@ class Registry:
         task = TaskRecord.read(model)
         assert task
         params = [ParamSpec("max_new_tokens", "long", task.max_new_tokens), ParamSpec("temperature", "double", 0.0)]
+        if task.form and task.form.classifies:
+            params += [ParamSpec("confidence", "boolean", False)]
+            params += [ParamSpec("abstain_below", "double", task.abstain_below or 0.0)]
         acts = (model / CODEC_FILE).exists()
-        packages = ("mlflow", "torch", "transformers", "jinja2", *["pillow"] * acts)
+        packages = ("mlflow", "torch", "transformers", "jinja2", *["pillow"] * acts, *["llguidance"] * bool(task.form))
         mlflow.set_experiment(experiment_id=self.client.get_run(run_id).info.experiment_id)
         logged = mlflow.models.Model.log(
             artifact_path=None,

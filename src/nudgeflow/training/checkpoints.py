@@ -156,6 +156,7 @@ def run_identity(job: Job, settings: Section, problems: Sequence[Problem], input
     )
     wins = any(map(inputs.metric.counts_wins, inputs.validation))
     shaping = [job.seed, model, _non_default(settings, unkeyed), metric, wins]
+    shaping += [inputs.form.model_dump(mode="json")] if inputs.form and inputs.validation else []
     present = hashlib.sha256(digest_value(without_passwords(shaping)).encode())
     present.update(digest_value(sources).encode())
     if inputs.env:

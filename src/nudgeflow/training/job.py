@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nudgeflow.config.executor import GRACE_SECONDS
+from nudgeflow.config.forms import Form
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.envs import EnvFactory
 from nudgeflow.models.loading import model_at
@@ -44,6 +45,7 @@ class PhaseInputs:
     validation: Sequence[Problem] = ()  # what `validate_every` scores
     weights: Mapping[str, float] | None = None  # each dataset's share of the draws
     metric: Metric = MEAN_REWARD  # what `validate_every` measures
+    form: Form | None = None  # what the answers on validation are held to
     validation_grader: Grader | None = None  # by default, the one that rewards the episodes
     env: EnvFactory | None = None  # what the policy acts in, in place of answering once to a grader
     validation_env: EnvFactory | None = None  # the same for `validate_every`; by default `env`

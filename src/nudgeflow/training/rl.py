@@ -220,7 +220,9 @@ class RlTrainer:
         parameters = self.learner.parameters | (self.critic.parameters() if self.critic else {})
         weights = {name: parameter.detach() for name, parameter in parameters.items()}
         collector = replace(self.rollouts.collector, env=scoring_env(self.inputs) or self.rollouts.collector.env)
-        return Validation(self.phase, problems, self.policy, collector, weights, self.inputs.metric)
+        return Validation(
+            self.phase, problems, self.policy, collector, weights, self.inputs.metric, form=self.inputs.form
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | (self.critic.tensors() if self.critic else {})

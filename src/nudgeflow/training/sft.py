@@ -134,7 +134,7 @@ def _validation(
         "sft", learner.steps, settings.validate_every, settings.validation_problems, settings.keep, settings.patience
     )
     loss = trainer.loss_on if any(problem.has_target for problem in problems) else None
-    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss)
+    scored = Validation(schedule, problems, policy, collector, learner.weights, inputs.metric, loss, inputs.form)
     if scored.collector and policy.world.is_main:
         _warn_of_long_solutions(scored.problems, policy.chat, scored.collector.max_new_tokens)
     return scored

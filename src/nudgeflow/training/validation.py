@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from nudgeflow.config.forms import Form
 from nudgeflow.config.training import Phase
 from nudgeflow.envs import EnvFactory, graded_answers
 from nudgeflow.errors import InputError
@@ -18,6 +19,7 @@ from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.engines import sampler_for
+from nudgeflow.sampling.grammars import for_model
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.policy import Policy
 
@@ -50,6 +52,7 @@ class Validation:
         weights: Mapping[str, Tensor],
         metric: Metric = MEAN_REWARD,
         loss: Callable[[Sequence[Problem]], float] | None = None,
+        form: Form | None = None,
     ) -> None:
         """`weights` are the live tensors, detached, that `keep: best` puts back. With no collector, `loss` chooses."""
         if not problems:
@@ -61,6 +64,8 @@ class Validation:
         self.collector = collector and replace(
             collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated, streaming=False
         )
+        if self.collector and (held := for_model(form, policy.chat)):
+            self.collector = replace(self.collector, grammar=lambda problem: held.grammar(problem.messages))
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}
         self.measures = [name for name, is_taken in (("score", collector), ("loss", loss)) if is_taken]

@@ -8,9 +8,9 @@ import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -19,11 +19,13 @@ from transformers import GenerationConfig
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.loading import cache_bytes_per_token, load_model
+from nudgeflow.models.loading import cache_bytes_per_token, load_model, load_tokenizer
 from nudgeflow.models.network import Network, tempered
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slots_needed
+from nudgeflow.sampling.builtin.rows import Row, masked
+from nudgeflow.sampling.grammars import Matchers
 
 log = logging.getLogger(__name__)
 
@@ -31,21 +33,11 @@ ADMISSION_SHARE = 0.25  # the share of the cache's lanes that must be idle befor
 _TYPICAL_ROWS = 32  # the batch size that packed weights are laid out for
 
 
-class _Row(NamedTuple):
-    request: Request
-    completion: Completion
-    uniforms: np.ndarray
-
-    @classmethod
-    def of(cls, request: Request) -> "_Row":
-        return cls(request, Completion(), choice.draw_uniforms(request))
-
-
 class BuiltinEngine:
     def __init__(self, model: ModelSettings, compute: ComputeSettings, stop_ids: frozenset[int]) -> None:
         hardware = pick_hardware(compute)
         self.network = Network(load_model(model, hardware.dtype).to(hardware.device).requires_grad_(False))
-        self.stop_ids = stop_ids
+        self.model, self.stop_ids = model, stop_ids
         # Past a length threshold, the trainer's one pass encodes the first positions differently from sampling.
         self.exact = hardware.dtype == torch.float32 and math.isinf(self.network.length_threshold)
         self.max_rows = 1024 if hardware.device.type == "cuda" else 128  # more would be no faster
@@ -88,6 +80,14 @@ class BuiltinEngine:
     def close(self) -> None:
         del self.decoder, self.network, self.packed
 
+    @cached_property
+    def _matchers(self) -> Matchers:
+        return Matchers(load_tokenizer(self.model), self.network.config.vocab_size, self.stop_ids)
+
+    def _row(self, request: Request) -> Row:
+        matcher = self._matchers.start(request.grammar, request.prefix) if request.grammar else None
+        return Row(request, self.stop_ids, matcher)
+
     def _generate(self, requests: list[Request], temperature: float, done: dict[Request, Completion]) -> None:
         threshold = self.network.length_threshold if self.network.takes_trees else 0
         waiting = self._groups([each for each in requests if each.longest <= threshold])
@@ -97,31 +97,34 @@ class BuiltinEngine:
         waiting = self._groups([each for each in requests if each.longest > threshold])
         while waiting:
             for batch in padded_batches(self._take_wave(waiting), self.network.length_threshold):
+                rows = list(map(self._row, batch))
                 with self.network.plain() as model:
-                    done.update(zip(batch, generate_padded(model, batch, temperature, self.stop_ids), strict=True))
+                    generate_padded(model, rows, temperature)
+                done.update({row.request: row.completion for row in rows})
 
     def _decode(self, waiting: deque[list[Request]], temperature: float, done: dict[Request, Completion]) -> None:
         """Continuous batching: waiting groups take over the lanes of those that finish, for as long as they fit."""
         wave = self._take_wave(waiting)
-        live = {row: _Row.of(request) for row, request in enumerate(wave)}
+        live = {row: self._row(request) for row, request in enumerate(wave)}
         logits, nodes = self._start(wave)
         while True:
-            draws = [row.uniforms[len(row.completion.tokens)] for row in live.values()] if temperature else None
+            draws = [row.draw for row in live.values()] if temperature else None
+            logits, nodes = masked(logits, nodes, list(live.values()))
             additions: dict[int, Sequence[int]] = {}
             for index, token, logprob in zip(list(live), *self._choose(logits, nodes, draws, temperature), strict=True):
-                request, completion, _ = live[index]
-                completion.add(token, logprob, self.stop_ids)
-                if completion.finished or len(completion.tokens) == request.max_tokens:
-                    done[request] = live.pop(index).completion
+                row = live[index]
+                added = [row.add(token, logprob), *row.add_forced()]
+                if row.is_over:
+                    done[row.request] = live.pop(index).completion
                 else:
-                    additions[index] = [token]
+                    additions[index] = added
             if not live:
                 return
             # Several at a time, as a pass that reads prompts costs more than one that only decodes.
             if waiting and ADMISSION_SHARE * len(self.decoder.lanes) <= len(self.decoder.idle_lanes(live)):
                 while waiting and len(live) + len(waiting[0]) <= self.max_rows and self._can_admit(waiting[0], live):
                     for index, request in zip(self._admit(waiting[0], live), waiting.popleft(), strict=True):
-                        live[index], additions[index] = _Row.of(request), request.context
+                        live[index], additions[index] = self._row(request), request.context
             logits, nodes = self._advance(list(additions), list(additions.values()))
 
     def _start(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
@@ -188,27 +191,21 @@ def padded_batches(requests: list[Request], length_threshold: float) -> list[lis
     return list(by_length.values())
 
 
-def generate_padded(
-    model: Any, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]
-) -> list[Completion]:
+def generate_padded(model: Any, rows: Sequence[Row], temperature: float) -> None:
     """For a model that cannot take a prefix tree: its own `generate`, with our choice of tokens."""
-    completions = [Completion() for _ in requests]
-    uniforms = [choice.draw_uniforms(request) for request in requests]
+    requests, stop_ids = [row.request for row in rows], rows[0].stop_ids
     stop = min(stop_ids)
 
     def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-        live = [
-            row
-            for row, (request, completion) in enumerate(zip(requests, completions, strict=True))
-            if not completion.finished and len(completion.tokens) < request.max_tokens
-        ]
+        live = {index: row for index, row in enumerate(rows) if not row.is_over}
         chosen = torch.full((len(requests), 1), stop, device=logits.device)
         if live:
-            logprobs = tempered(logits.float(), temperature)
-            draws = [uniforms[row][len(completions[row].tokens)] for row in live] if temperature else None
-            chosen[live, 0] = choice.pick(logprobs, live, draws)
-            for row, token, logprob in zip(live, *choice.read_back(logprobs, live, chosen[live, 0]), strict=True):
-                completions[row].add(token, logprob, stop_ids)
+            allowed, nodes = masked(logits.float(), list(live), list(live.values()))
+            logprobs = tempered(allowed, temperature)
+            picked = choice.pick(logprobs, nodes, [row.draw for row in live.values()] if temperature else None)
+            chosen[list(live), 0] = picked
+            for row, token, logprob in zip(live.values(), *choice.read_back(logprobs, nodes, picked), strict=True):
+                row.add(token, logprob)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 
     contexts = [torch.tensor(request.context, device=model.device) for request in requests]
@@ -221,7 +218,6 @@ def generate_padded(
         attention_mask=pad_sequence([torch.ones_like(ids) for ids in contexts], batch_first=True, padding_side="left"),
         logits_processor=[force_our_choice],
     )
-    return completions
 
 
 class PackedLinear(nn.Module):

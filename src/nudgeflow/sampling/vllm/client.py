@@ -98,6 +98,9 @@ class VllmClient:
             allowed = f"{MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
             raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {allowed}.")
         body = {"prompt": request.context, "max_tokens": request.max_tokens, "seed": request.seed}
+        if request.grammar:
+            assert not request.prefix  # vLLM would apply the grammar from its start
+            body |= {"structured_outputs": {"grammar": request.grammar}}
         choice = await self._choice(body | {"temperature": temperature, "stop_token_ids": sorted(stop_ids)})
         return self._completion(request, choice, stop_ids)
 

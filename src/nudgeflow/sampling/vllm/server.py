@@ -16,11 +16,12 @@ from pathlib import Path
 
 import torch
 from packaging.specifiers import SpecifierSet
+from transformers import PreTrainedTokenizerFast
 
 from nudgeflow.config.model import EngineSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import Hardware
-from nudgeflow.models.loading import is_multimodal, load_config, load_model, under_adapters
+from nudgeflow.models.loading import is_multimodal, load_config, load_model, load_tokenizer, under_adapters
 from nudgeflow.models.source import BUILTIN
 from nudgeflow.sampling.vllm import buckets, guard
 from nudgeflow.sampling.vllm.client import VllmClient, VllmError
@@ -61,7 +62,11 @@ class VllmServer:
             self.scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="nudgeflow-vllm-")))
             self.client = VllmClient(f"http://{HOST}:{port}", self.api_key, settings.timeout_seconds, self._log_tail)
             resources.callback(self.client.close)
-            arguments = [*self._model_arguments(model), *_engine_arguments(settings, hardware)]
+            arguments = [
+                *self._model_arguments(model),
+                self._tokenizer_argument(model),
+                *_engine_arguments(settings, hardware),
+            ]
             gpus = range(replica * settings.tensor_parallel, (replica + 1) * settings.tensor_parallel)
             environment = server_environment(python, hardware.device, gpus) | {"VLLM_API_KEY": self.api_key}
             self.bucket = _nameless_file()
@@ -84,13 +89,21 @@ class VllmServer:
 
     def _model_arguments(self, model: ModelSettings) -> list[str]:
         base = under_adapters(model)
-        # Without a tokenizer, vLLM starts on a model with a vision tower only if it may leave that out.
+        # Without an image processor, vLLM starts on a model with a vision tower only if it may leave that out.
         text_only = ["--language-model-only"] if base.name not in BUILTIN and is_multimodal(load_config(base)) else []
         if model.name in BUILTIN or base != model:
             load_model(model, torch.float32).save_pretrained(self.scratch / "model")
             return [f"--model={self.scratch / 'model'}", *text_only]
         revision = [f"--revision={model.revision}", f"--code-revision={model.revision}"] if model.revision else []
         return [f"--model={model.name}", *revision, *text_only, *["--trust-remote-code"] * model.trust_remote_code]
+
+    def _tokenizer_argument(self, model: ModelSettings) -> str:
+        """vLLM needs a tokenizer only for grammars, and llguidance reads only a fast one."""
+        if not isinstance(tokenizer := load_tokenizer(model), PreTrainedTokenizerFast):
+            return "--skip-tokenizer-init"
+        plain = PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, eos_token=tokenizer.eos_token)
+        plain.save_pretrained(self.scratch / "tokenizer")
+        return f"--tokenizer={self.scratch / 'tokenizer'}"
 
     def _add_our_modules(self, environment: dict[str, str], hardware: Hardware) -> list[str]:
         """Puts our extensions of vLLM on the server's path, and returns the arguments that select them."""
@@ -182,7 +195,7 @@ def _engine_arguments(settings: EngineSettings, hardware: Hardware) -> list[str]
         "--max-model-len=auto",  # the model's own, or as much of it as fits in that share
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
-        "--skip-tokenizer-init",
+        "--structured-outputs-config.backend=guidance",
         "--disable-uvicorn-access-log",
         # On a CPU, a seeded request with chunked prefill kills the engine.
         "--enable-sleep-mode" if hardware.device.type == "cuda" else "--no-enable-chunked-prefill",

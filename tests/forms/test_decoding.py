@@ -1,0 +1,131 @@
+"""The built-in engine under a grammar."""
+
+import json
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import sums
+import torch
+from seeds import seed
+
+from nudgeflow.config.forms import Form
+from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.task_record import TaskRecord
+from nudgeflow.errors import InputError
+from nudgeflow.models.chat import Chat
+from nudgeflow.models.tiny import tiny_model
+from nudgeflow.sampling import Request, open_engine
+from nudgeflow.sampling.answers import answer_of, request_for
+from nudgeflow.sampling.grammars import Matchers, allowed_tokens, with_grammars
+from nudgeflow.sampling.offline import OfflineEngine
+
+SMALL = ModelSettings(name="builtin:small")  # it has a token for `12`, and for `1` and `2`
+LABELS = ["1", "12", "12+7", "card", "card_arrival", 'é "x" | <[3]>', "<|end|>"]
+THINKING = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}<|assistant|><think></think>{{ m.content }}<|end|>"
+    "{% else %}{{ m.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def chat():
+    return Chat(SMALL)
+
+
+@pytest.fixture(scope="module")
+def engine(chat):
+    with closing(open_engine(SMALL, sums.EXACT, chat.stop_ids)) as opened:
+        yield opened
+
+
+def task_of(chat, **form):
+    return TaskRecord(max_new_tokens=40, form=with_grammars(Form(**form), chat))
+
+
+def requests_of(task, chat, count, text="{}"):
+    return [request_for(task, chat, [{"role": "user", "content": text.format(n)}], seed=seed(n)) for n in range(count)]
+
+
+def answers(task, chat, engine, requests, temperature):
+    pairs = zip(requests, engine.generate(requests, temperature), strict=True)
+    return [answer_of(task, chat, *pair, temperature) for pair in pairs]
+
+
+def test_a_label_is_written_in_the_tokens_that_sft_teaches_with_its_probability_among_labels(chat, engine):
+    task, model, taught = task_of(chat, choices=LABELS), tiny_model(SMALL.name), list(map(chat.response, LABELS))
+    requests = requests_of(task, chat, 40)
+    for request, completion in zip(requests, engine.generate(requests, 1.0), strict=True):
+        tokens, expected = tuple(completion.tokens), 0.0
+        logits = model(torch.tensor([request.prompt + tokens])).logits[0, len(request.prompt) - 1 :]
+        for at, token in enumerate(tokens):
+            options = list({each[at] for each in taught if each[:at] == tokens[:at]})
+            expected += (logits[at, token] - logits[at, options].logsumexp(0)).item()
+        answer = answer_of(task, chat, request, completion, 1.0)
+        assert tokens == chat.response(answer.text)
+        assert answer.text in LABELS
+        assert answer.confidence == pytest.approx(math.exp(expected), abs=1e-4)
+
+
+def test_a_label_needs_no_more_passes_than_it_has_choices(chat, engine, monkeypatch):
+    task = task_of(chat, choices=["a long label", "the other label"])
+    monkeypatch.setattr(engine, "_advance", None)
+    assert {each.text for each in answers(task, chat, engine, requests_of(task, chat, 4), 0)} <= {*task.form.choices}
+
+
+def test_free_and_held_requests_share_a_batch_and_either_path_gives_the_same(chat, engine, monkeypatch):
+    held = requests_of(task_of(chat, choices=LABELS), chat, 6)
+    free = [replace(each, grammar=None, max_tokens=6) for each in held]
+    apart = [each.tokens for batch in (held, free) for each in engine.generate(batch, 1.0)]
+    assert [each.tokens for each in engine.generate(held + free, 1.0)] == apart
+    monkeypatch.setattr(engine.network, "takes_trees", False)
+    assert [each.tokens for each in engine.generate(held + free, 1.0)] == apart
+
+
+def test_only_the_letters_of_the_prompts_options_are_allowed(chat, engine):
+    task = task_of(chat, lettered=True)
+    requests = requests_of(task, chat, 60, "Is {} vitamin E.?\n\nA. yes\nB. no\nC. perhaps")
+    assert {each.text for each in answers(task, chat, engine, requests, 2.0)} == set("ABC")
+    assert requests_of(task, chat, 1, "No options")[0].grammar is None
+
+
+def test_json_keeps_to_its_schema_in_any_tokens_that_spell_it(chat, engine):
+    fields = {"n": {"enum": [12, 7]}, "ok": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": ["n", "ok"], "additionalProperties": False}
+    task = task_of(chat, json_schema=schema | {"x-guidance": {"whitespace_flexible": False}})
+    for answer in answers(task, chat, engine, requests_of(task, chat, 8), 1.0):
+        assert json.loads(answer.text) in [{"n": n, "ok": ok} for n in (12, 7) for ok in (True, False)]
+        assert answer.confidence is None
+    grammar = task_of(chat, json_schema=schema).form.grammars[0]
+    matcher = Matchers(chat.tokenizer, len(chat.tokenizer), chat.stop_ids).start(grammar)
+    for token in chat.response('{\n  "n": 12,\n  "ok": true\n}'):
+        assert allowed_tokens(matcher)[token]
+        matcher.consume_token(token)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused(chat):
+    with pytest.raises(InputError, match="cannot be enforced"):
+        task_of(chat, json_schema={"type": "array", "uniqueItems": True})
+
+
+@pytest.mark.parametrize("form", [{"choices": ["yes", "no"]}, {"json_schema": {"enum": ["yes", "no"]}}])
+def test_what_the_template_puts_before_an_answer_is_written_and_not_shown(engine, form):
+    chat = Chat(SMALL.model_copy(update={"chat_template": THINKING}))
+    task = task_of(chat, **form)
+    [request] = requests_of(task, chat, 1)
+    [completion] = engine.generate([request], 0)
+    assert chat.text(completion.tokens).startswith("<think></think>")
+    assert answer_of(task, chat, request, completion).text.strip('"') in ("yes", "no")
+
+
+def test_thousands_of_labels(chat, engine):
+    task = task_of(chat, choices=[f"{n} x{n * 7}" for n in range(3000)])
+    assert {each.text for each in answers(task, chat, engine, requests_of(task, chat, 8), 0)} <= {*task.form.choices}
+
+
+def test_stored_answers_are_kept_apart_by_their_grammar(chat, tmp_path):
+    engine = OfflineEngine(SMALL, sums.EXACT, chat.stop_ids, store=tmp_path)
+    for label in ("yes", "no"):
+        [completion] = engine.generate([Request((5, 1), 8, 0, grammar=task_of(chat, choices=[label]).grammar([]))], 0)
+        assert chat.text(completion.tokens) == label

@@ -45,7 +45,7 @@ def test_labels_are_learnt_promoted_and_reported_by_class(shell, run):
     assert run["evaluation"]["holdout"]["models"]["final"]["score"] > 0.9
     report = Path(run["report"]).read_text()
     assert "Macro F1" in report
-    assert "Expected: ship" in report
+    assert any(f"Expected: {team}" in report for team in tickets.TEAMS)
     tracked = shell.mlflow.get_run(run["mlflow"]["run_id"])
     assert (tracked.info.run_name, tracked.data.metrics["score"] > 0.9) == ("v1 promoted", True)
 

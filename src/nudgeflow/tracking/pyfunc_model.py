@@ -53,8 +53,9 @@ class ChatModel(PythonModel):
         if self.form:
             import llguidance.hf
 
-            width = max(config.get_text_config().vocab_size, len(self.tokenizer))
-            words = llguidance.hf.from_tokenizer(self.tokenizer, width, model.generation_config.eos_token_id)
+            tokenizer: Any = self.tokenizer
+            width = max(config.get_text_config().vocab_size, len(tokenizer))
+            words = llguidance.hf.from_tokenizer(tokenizer, width, model.generation_config.eos_token_id)
             self.blank_matcher = cache(lambda grammar: llguidance.LLMatcher(words, grammar, log_level=0))
 
     def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:

@@ -14,6 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 from nudgeflow.config.actions import ActionRange
 from nudgeflow.data.demonstrations.files import read_steps, stored_range, write_demonstrations
+from nudgeflow.data.demonstrations.importers import Choices, read_episodes
 from nudgeflow.envs.gridworld import expert_steps
 from nudgeflow.errors import InputError
 from nudgeflow.models.frame import from_file_bytes
@@ -100,6 +101,24 @@ def test_lerobot_frames_are_found_by_their_time(workspace, tmp_path):
     assert stored_range(workspace.root / "data/demos/demonstrations.parquet").high == pytest.approx((8.91, -0.09))
     with pytest.raises(InputError, match="environment takes one of 0 to 3"):
         workspace.run_until("prepare")
+
+
+def test_lerobot_episodes_are_found_in_whichever_file_holds_them(tmp_path):
+    write_lerobot(tmp_path)
+    info = json.loads((tmp_path / "meta/info.json").read_text())
+    info["features"]["actions"] = {"dtype": "float32"}
+    (tmp_path / "meta/info.json").write_text(json.dumps(info))
+    first, second = (tmp_path / f"data/chunk-000/file-00{n}.parquet" for n in (0, 1))
+    frames = pd.read_parquet(first).rename(columns={"action": "actions"})
+    frames[:5].to_parquet(first)
+    with pytest.raises(InputError, match=r"Episode 1 .* only one of"):
+        list(read_episodes([tmp_path], Choices("top")))
+    frames[5:].drop(7).to_parquet(second)
+    with pytest.raises(InputError, match=r"Episode 1 .* frames missing"):
+        list(read_episodes([tmp_path], Choices("top")))
+    frames[5:].to_parquet(second)
+    steps = read_episodes([tmp_path], Choices("top"))
+    assert [(each["episode"], each["action"][0]) for each in steps] == [(n // 5, n) for n in range(10)]
 
 
 def test_splits_go_by_seed_whatever_the_order_and_spelling_of_the_file(workspace, tmp_path):

@@ -1,8 +1,11 @@
 """Reads the episodes of Minari and LeRobot v3 datasets as our steps."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from nudgeflow.system.files import read_json
 from nudgeflow.system.plugins import import_extra
 
 Step = dict[str, Any]
+
+ACTION_COLUMNS = ("action", "actions")  # LeRobot's name, and openpi's
 
 
 @dataclass(frozen=True)
@@ -75,18 +80,40 @@ def _lerobot(folder: Path, choices: Choices) -> Iterator[Iterator[Step]]:
     tasks = pd.read_parquet(folder / "meta/tasks.parquet")
     texts = dict(zip(tasks["task_index"], tasks.get("task", tasks.index), strict=True))
     episodes = pd.concat(map(pd.read_parquet, sorted((folder / "meta/episodes").rglob("*.parquet"))))
-    for (chunk, file), listed in episodes.groupby(["data/chunk_index", "data/file_index"]):
-        table = pd.read_parquet(_inside(folder, info["data_path"], chunk_index=chunk, file_index=file))
-        for episode in listed.sort_values("episode_index").to_dict("records"):
-            rows = table[table["episode_index"] == episode["episode_index"]].sort_values("frame_index")
-            if is_video:
-                images = _video_frames(folder, info, camera, episode, rows["timestamp"].tolist())
-            else:
-                images = (cell["bytes"] for cell in rows[camera])
-            yield (
-                {"image": image, "action": action, "instruction": choices.instruction or texts[task]}
-                for image, action, task in zip(images, rows["action"], rows["task_index"], strict=True)
+    action = next((name for name in ACTION_COLUMNS if name in info["features"]), ACTION_COLUMNS[0])
+    for episode, rows in _lerobot_episodes(folder, info, episodes):
+        if action not in rows:
+            raise InputError(f"{folder} has no column {' or '.join(ACTION_COLUMNS)}. Rename the one with the actions.")
+        if is_video:
+            images = _video_frames(folder, info, camera, episode, rows["timestamp"].tolist())
+        else:
+            images = (cell["bytes"] for cell in rows[camera])
+        yield (
+            {"image": image, "action": taken, "instruction": choices.instruction or texts[task]}
+            for image, taken, task in zip(images, rows[action], rows["task_index"], strict=True)
+        )
+
+
+def _lerobot_episodes(folder: Path, info: Any, listing: pd.DataFrame) -> Iterator[tuple[Any, pd.DataFrame]]:
+    """Each episode's entry and its frames, from whichever files hold them: edits leave the listed file stale."""
+    files = defaultdict(list)
+    for path in sorted(folder.glob(re.sub(r"\{.*?\}", "*", info["data_path"]))):
+        for number in pd.read_parquet(path, columns=["episode_index"])["episode_index"].unique():
+            files[number].append(path)
+    if odd := set(listing["episode_index"]).symmetric_difference(files):
+        raise InputError(
+            f"Episode {min(odd)} of {folder} is in only one of meta/episodes and data/. Download the whole dataset."
+        )
+    read = lru_cache(maxsize=1)(pd.read_parquet)
+    for episode in listing.sort_values("episode_index").to_dict("records"):
+        number = episode["episode_index"]
+        parts = [table[table["episode_index"] == number] for table in map(read, files[number])]
+        rows = pd.concat(parts).sort_values("frame_index")
+        if len(rows) != episode.get("length", len(rows)) or (rows["frame_index"].diff().dropna() != 1).any():
+            raise InputError(
+                f"Episode {number} of {folder} has frames missing or repeated. Download the dataset again."
             )
+        yield episode, rows
 
 
 def _video_frames(folder: Path, info: Any, camera: str, episode: Any, times: list[float]) -> Iterator[Any]:

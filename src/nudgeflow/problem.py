@@ -50,6 +50,7 @@ class Problem:
     lettered: bool = False  # the prompt lists the choices by letter, and the gold is a letter
     tools: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
     reply: Message | None = None  # the turn to imitate, where it has more than the text in `solution`
+    rejected_reply: Message | None = None  # the turn that `rejected` spells out, where it calls tools
     group: str = ""  # once prepared: shared by rows that must stay in one split, and are one piece of evidence
     # The cells that the prompt and the gold were made of. With `columns`, they are the row as its file had it.
     cells: dict[str, Any] = field(default_factory=dict, compare=False)

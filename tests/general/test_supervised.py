@@ -7,13 +7,16 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nudgeflow.config.model import ModelSettings
+from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import SftSettings
+from nudgeflow.data.layouts.pairs import parse_preference
 from nudgeflow.models.loading import load_model
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.training import PhaseInputs, export_model, train_rl, train_sft
 from nudgeflow.training.dpo import DpoTrainer
+from nudgeflow.training.reward_model import RewardTrainer
 
 FAST = {"learning_rate": 5e-3, "batch_size": 16, "warmup_steps": 5}
 PAIRS = [Problem(str(n), f"Say {n}", "dialogue", solution=f"It is {n}", rejected="No" * (n + 1)) for n in range(4)]
@@ -137,3 +140,22 @@ def test_the_adapters_of_two_stages_are_one_adapter_that_loads_as_a_base(tmp_pat
     torch.testing.assert_close(
         load_model(ModelSettings(name=str(adapter)), torch.float32).state_dict(), merged.state_dict()
     )
+
+
+def test_a_pair_of_tool_calls_reaches_dpo_and_the_reward_model(tmp_path):
+    calls = [
+        {"role": "assistant", "tool_calls": [{"name": "stock", "arguments": {"sku": sku}}]} for sku in ("Z9", "Q4")
+    ]
+    pair = parse_preference({"prompt": "Tents?", "chosen": calls[0], "rejected": calls[1]})
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}CALL {{ c.function.arguments.sku }}"
+        "{% endfor %}{{ eos_token }}{% endfor %}"
+    )
+    job = sums.job(tmp_path, model=ModelSettings(name="builtin:tiny", chat_template=template))
+    trainer = DpoTrainer(job, sums.phase("dpo"), [pair], PhaseInputs())
+    texts = [trainer.policy.chat.text(sample.tokens) for sample in trainer.samples_of(pair)]
+    assert "CALL Z9" in texts[0] and "CALL Q4" in texts[1] and "tool_call" not in "".join(texts)
+
+    scorer = RewardTrainer(RewardSettings(reward_model={"name": "builtin:tiny"}), [pair], seed=0)
+    assert scorer.step(0)["tokens"] > len(pair.solution + pair.rejected)
+    assert '"Z9"' in pair.solution and '"Q4"' in pair.rejected

@@ -20,7 +20,7 @@ from nudgeflow.models.scorer import Scorer
 from nudgeflow.models.world import World
 from nudgeflow.objectives import LossOutput
 from nudgeflow.objectives.losses import dpo_loss
-from nudgeflow.problem import Problem
+from nudgeflow.problem import Message, Problem
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
@@ -74,10 +74,11 @@ class DpoTrainer:
         return self.learner.update([term], step) | measured | counts | {"loss": output.loss.item()}
 
     def samples_of(self, problem: Problem) -> list[Sample]:
-        chat, replies = self.policy.chat, (problem.solution or "", problem.rejected or "")
-        return [
-            reply_sample(chat, problem.messages, {"role": "assistant", "content": each}, problem) for each in replies
+        turns: list[Message] = [
+            problem.reply or {"role": "assistant", "content": problem.solution or ""},
+            problem.rejected_reply or {"role": "assistant", "content": problem.rejected or ""},
         ]
+        return [reply_sample(self.policy.chat, problem.messages, turn, problem) for turn in turns]
 
     def term(self, samples: list[Sample]) -> tuple[Term, LossOutput]:
         """A term with the gradient of the loss, and the loss itself. `samples` alternate chosen and rejected.

@@ -7,11 +7,12 @@ from nudgeflow.data.layouts.cells import as_json, as_text, first_cell, unpack
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Message
 
+CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -24,7 +25,27 @@ def as_messages(value: Any) -> list[Message] | None:
         value = unpack(value)
     if isinstance(value, dict) and ("role" in value or "from" in value):
         value = [value]
-    return [_message(entry) for entry in value] if isinstance(value, list) else None
+    if not isinstance(value, list):
+        return None
+    messages: list[Message] = []
+    for entry in value:
+        message = _message(entry)
+        if _speaker(entry) in CALLERS and messages and messages[-1]["role"] == "assistant":  # one turn, in parts
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message.get("tool_calls", [])]
+        else:
+            messages.append(message)
+    return messages
+
+
+def history_of(record: Record) -> list[Message]:
+    """The earlier turns, which LLaMA-Factory gives as pairs of texts."""
+    history = unpack(record.get("history")) or []
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        turns = (turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True))
+        return [{"role": role, "content": as_text(said, "message")} for role, said in turns]
+    if (messages := as_messages(history)) is None:
+        raise UnusableRowError("invalid message", "give `history` as a list of [instruction, reply]")
+    return messages
 
 
 def as_turn(cell: Any) -> Message | None:
@@ -49,8 +70,12 @@ def tools_of(record: Record) -> list[dict[str, Any]]:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
+def _speaker(entry: Any) -> str:
+    return str(entry.get("role") or entry.get("from")).lower() if isinstance(entry, dict) else ""
+
+
 def _message(entry: Any) -> Message:
-    speaker = str(entry.get("role") or entry.get("from")).lower() if isinstance(entry, dict) else ""
+    speaker = _speaker(entry)
     if speaker not in ROLES:
         remedy = "give each message a content and a role: system, user, assistant or tool"
         raise UnusableRowError("invalid message", remedy)
@@ -58,7 +83,7 @@ def _message(entry: Any) -> Message:
         first_cell(entry, ("content", "value", "refusal")),
         first_cell(entry, ("tool_calls", "function_call")),
     )
-    if speaker == "function_call":
+    if speaker in CALLERS:
         content, calls = None, content
     if entry.get("audio"):
         raise _not_text("audio")
@@ -72,7 +97,8 @@ def _message(entry: Any) -> Message:
         message["name"] = name
     if call_id := as_text(entry.get("tool_call_id"), "tool_call_id"):
         message["tool_call_id"] = call_id
-    if (weight := entry.get("weight")) is not None and message["role"] == "assistant":
+    weight = 0 if entry.get("loss") is False else entry.get("weight")  # `loss` is ms-swift's
+    if weight is not None and message["role"] == "assistant":
         if weight not in (0, 1, "0", "1"):
             raise UnusableRowError("invalid weight", f"give a turn the `weight` 0 or 1, not {weight!r}")
         message["weight"] = int(weight)
@@ -88,7 +114,10 @@ def _content(content: Any, is_result: bool) -> tuple[str, str]:
         return as_text(content, "message"), ""
     if other := next((part["type"] for part in content if part["type"] not in TEXT_PARTS + REASONING_KEYS), None):
         raise _not_text(str(other))
-    texts = [(part["type"], as_text(first_cell(part, ("text", part["type"])), "message")) for part in content]
+    texts = [
+        (part["type"], as_text(first_cell(part, ("text", "value", "content", part["type"])), "message"))
+        for part in content
+    ]
     said, thought = ("\n".join(text for kind, text in texts if kind in kinds) for kinds in (TEXT_PARTS, REASONING_KEYS))
     return said, thought
 

@@ -1,10 +1,11 @@
 """Preference pairs: one prompt, with a reply that was chosen and one that was rejected."""
 
+import json
 import re
 
-from nudgeflow.data.layouts.cells import as_text
-from nudgeflow.data.layouts.messages import as_messages, as_turn
-from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply
+from nudgeflow.data.layouts.cells import as_text, without
+from nudgeflow.data.layouts.messages import as_messages, as_turn, history_of
+from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply, with_context
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Message, Problem
 
@@ -13,10 +14,16 @@ SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
 
 def parse_preference(record: Record) -> Problem:
     chosen, rejected = (as_messages(record.get(column)) for column in ("chosen", "rejected"))
-    if chosen and rejected and len(chosen) > 1:
+    if chosen and rejected and max(len(chosen), len(rejected)) > 1:
         return _pair_of_conversations(record, chosen, rejected)
     prompt, _ = prompt_and_reply(record)
-    return _pair(record, prompt, *(_preferred(as_turn(record.get(column))) for column in ("chosen", "rejected")))
+    if prompt and (history := history_of(record)):
+        turns: list[Message] = (
+            [{"role": "user", "content": with_context(record, prompt)}] if isinstance(prompt, str) else prompt
+        )
+        opening = int(turns[0]["role"] == "system")
+        prompt = [*turns[:opening], *history, *turns[opening:]]
+    return _pair(without(record, "history"), prompt, as_turn(record.get("chosen")), as_turn(record.get("rejected")))
 
 
 def parse_hh_rlhf(record: Record) -> Problem:
@@ -41,16 +48,16 @@ def _pair_of_conversations(record: Record, chosen: list[Message], rejected: list
         raise UnusableRowError("empty reply", "end both conversations with the assistant's reply")
     if chosen[:-1] != rejected[:-1]:
         raise UnusableRowError("pair differs before the last turn", "give both replies the same conversation")
-    return _pair(record, _alternating(chosen[:-1]), _preferred(chosen[-1]), _preferred(rejected[-1]))
+    return _pair(record, _alternating(chosen[:-1]), chosen[-1], rejected[-1])
 
 
-def _preferred(turn: Message | None) -> str:
-    """One of a pair's replies, as text."""
-    if turn and "tool_calls" in turn:
-        raise UnusableRowError("tool call in a pair", "write the two replies of a preference pair as text")
-    if turn and (reasoning := turn.get("reasoning_content")):
-        return f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
-    return turn["content"] if turn else ""
+def _spelt(turn: Message) -> str:
+    """A reply as text, with its thinking and its calls in the tags that most chat templates use."""
+    thinking = f"<think>\n{turn['reasoning_content']}\n</think>\n\n" if "reasoning_content" in turn else ""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", [])]
+    return thinking + "\n".join(
+        filter(None, [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)])
+    )
 
 
 def _alternating(turns: list[Message]) -> list[Message]:
@@ -64,12 +71,22 @@ def _alternating(turns: list[Message]) -> list[Message]:
     return merged
 
 
-def _pair(record: Record, prompt: str | list[Message], chosen: str, rejected: str) -> Problem:
-    if not chosen or not rejected:
+def _pair(record: Record, prompt: str | list[Message], chosen: Message | None, rejected: Message | None) -> Problem:
+    if not (chosen and _spelt(chosen) and rejected and _spelt(rejected)):
         raise UnusableRowError("empty reply", "fill in both `chosen` and `rejected`")
-    if chosen == rejected:
+    if _spelt(chosen) == _spelt(rejected):
         raise UnusableRowError("equal replies", "`chosen` and `rejected` must differ")
     if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":  # the reply's own first part
         opening, prompt = prompt[-1]["content"], prompt[:-1]
-        chosen, rejected = f"{opening}\n\n{chosen}".strip(), f"{opening}\n\n{rejected}".strip()
-    return make_problem(record, prompt, "dialogue", solution=chosen, rejected=rejected)
+        chosen, rejected = (
+            turn | {"content": f"{opening}\n\n{turn['content']}".strip()} for turn in (chosen, rejected)
+        )
+    return make_problem(
+        record,
+        prompt,
+        "dialogue",
+        solution=_spelt(chosen),
+        rejected=_spelt(rejected),
+        reply=chosen if "tool_calls" in chosen else None,
+        rejected_reply=rejected if "tool_calls" in rejected else None,
+    )

@@ -165,7 +165,7 @@ def test_a_row_that_lacks_its_gold_is_not_taken_for_dialogue(jsonl):
     worked = {"prompt": "Q?", "answer": "So\n#### 1"}
     rows = read_rows(jsonl([worked, worked, {"prompt": "Q?", "response": ""}, worked | {"answer": "I lost count."}]))
     assert [(row.fault.reason, row.record.get("response")) for row in rows if row.fault] == [
-        ("no answer", ""),
+        ("no answer", None),
         ("no answer", None),
     ]
 

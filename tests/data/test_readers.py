@@ -3,6 +3,7 @@ import datetime
 import gzip
 import io
 import json
+import pickle
 
 import openpyxl
 import pyarrow
@@ -11,6 +12,7 @@ import pytest
 
 from nudgeflow.config.data import Source
 from nudgeflow.data.readers import json_files
+from nudgeflow.data.readers.text import UndecodableError
 from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 
@@ -66,7 +68,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, encoding):
     for newline, pack in (("\n", bytes), ("\r\n", gzip.compress)):
@@ -109,29 +111,31 @@ def test_two_sheets_of_problems_need_a_choice(tmp_path):
     assert pairs(tmp_path / "a.xlsx", sheet="new") == PAIRS[2:]
 
 
-def test_another_script_is_not_guessed(tmp_path):
-    (tmp_path / "a.csv").write_bytes("question,answer\nСколько?,4\n".encode("cp1251"))  # noqa: RUF001
-    with pytest.raises(InputError, match="`encoding`"):
-        pairs(tmp_path / "a.csv")
-    assert pairs(tmp_path / "a.csv", encoding="cp1251") == [("Сколько?", "4")]
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1250", "Zásilka, peníze zpět"), ("cp1254", "Siparişim"), ("mac_roman", "Gerät"), ("gbk", "还剩几个苹果")],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r"])
+def test_an_encoding_is_never_guessed(tmp_path, encoding, text, newline):
+    path = tmp_path / "a.csv"
+    path.write_text("question,answer\n" + f"{'Q' * 1000}?,1\n" * 400 + f'"{text}",4\n', encoding, newline=newline)
+    with pytest.raises(UndecodableError, match=r"a\.csv, line 402: .*--encoding") as error:
+        pairs(path)
+    assert error.value.path == pickle.loads(pickle.dumps(error.value)).path == path
+    assert pairs(path, encoding=encoding)[-1] == (text, "4")
 
 
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-def test_rows_appended_in_windows_1252_leave_the_utf_8_ones_alone(tmp_path, mark):
-    (tmp_path / "a.csv").write_bytes(f"{mark}question,answer\nZoë has 5 €?,5\n".encode() + b"A caf\xe9?,1\n")
-    assert pairs(tmp_path / "a.csv") == [("Zoë has 5 €?", "5"), ("A café?", "1")]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_byte_order_mark_wins_over_the_setting(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("\ufeff" + table(), encoding)
+    assert pairs(tmp_path / "a.csv", encoding="cp1252") == PAIRS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_only_accent_may_come_late_in_a_file(tmp_path, encoding):
-    (tmp_path / "a.csv").write_text("question,answer\n" + f"{'Q' * 1000}?,1\n" * 300 + "£5?,5\n", encoding)
-    assert pairs(tmp_path / "a.csv")[-1] == ("£5?", "5")
-
-
-def test_one_row_of_another_script_among_english_ones_is_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("question,answer\n" + "How many?,1\n" * 100 + "还剩几个苹果,2\n", "gbk")
-    with pytest.raises(InputError, match="`encoding`"):
-        pairs(tmp_path / "a.csv")
+def test_utf_16_without_a_mark_needs_its_name(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(RECORDS[1]), "utf-16-le")
+    with pytest.raises(InputError, match="--encoding utf-16-le"):
+        pairs(tmp_path / "a.jsonl")
+    assert pairs(tmp_path / "a.jsonl", encoding="utf-16-le") == PAIRS[1:2]
 
 
 def test_json_numbers_become_exact_text(jsonl):

@@ -109,15 +109,16 @@ def test_an_unsupported_format_is_named(read, name, text, kind):
     assert f"is in {kind} format" in read(text, name=name, status=2)
 
 
-def test_a_summary_row_is_reported_with_its_line(read):
+def test_a_summary_row_and_undoubled_quotes_are_reported_with_their_lines(read):
     text = 'question,answer\nOne plus one?,2\n"A 5" nail and a 2" nail?",7\nTotal,9\n'
     printed = read(text, name="a.csv", command="check")
+    assert "line 3" in printed and "broken quoting" in printed
     assert "line 4" in printed
 
 
 def test_a_quote_that_never_closes_swallows_no_row(read):
     text = 'question,answer\nA,1\n"B,2\nC,3\n'
-    assert {"A", "C"} <= {row["prompt"] for row in read(text, name="a.csv")}
+    assert "line 3 to line 4" in read(text, name="a.csv", status=2)
 
 
 def test_a_label_is_one_class_however_it_is_typed(read):

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from nudgeflow.data.identity import digest, gold_key
-from nudgeflow.data.records import UnusableRowError
+from nudgeflow.data.records import SKIPPED, UNANSWERED, UnusableRowError
 from nudgeflow.problem import Problem
 
 DUPLICATE = "duplicate"
 REPLACED = "replaced by a later row"
 CONFLICT = "conflicting answers"
-NOT_FAULTS = (DUPLICATE, REPLACED)
+NOT_FAULTS = (DUPLICATE, REPLACED, SKIPPED, UNANSWERED)
 
 
 class _Summary(NamedTuple):

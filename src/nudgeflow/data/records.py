@@ -7,6 +7,10 @@ from typing import Any
 
 Record = dict[str, Any]
 
+# Reasons to drop a row that are no fault of the file.
+SKIPPED = "skipped by its annotator"
+UNANSWERED = "no whole reply in the log"
+
 
 class UnusableRowError(Exception):
     """One row cannot be used. Rows are counted by `reason`; `detail` says what to change."""

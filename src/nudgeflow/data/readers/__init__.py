@@ -2,12 +2,17 @@
 
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.readers import arrow_files
+from nudgeflow.data.readers.empty_cells import with_empty_cells
+from nudgeflow.data.readers.exports import flatten_exports
 from nudgeflow.data.readers.folders import APPS_FILES, suffix
+from nudgeflow.data.readers.headers import HeaderScore
 from nudgeflow.data.readers.json_files import parse_json, read_json, read_json_lines
-from nudgeflow.data.readers.tables import HeaderScore, read_csv, read_xlsx
+from nudgeflow.data.readers.tables import read_csv, read_xlsx
 from nudgeflow.data.readers.text import (
     max_row_size,
     open_bytes,
@@ -21,12 +26,10 @@ from nudgeflow.errors import InputError
 
 
 def read_file(path: Path, source: Source, header_score: HeaderScore) -> Iterator[RawRow]:
+    """A record has the file's columns, with None for an empty cell. A fault of the whole file raises InputError."""
     try:
-        yield from _reader(path, source, header_score)
-    except UnicodeError as error:
-        raise InputError(
-            f"{path}: cannot decode the text ({error}). Save it as UTF-8, or set the source's `encoding`."
-        ) from None
+        read = partial(_reader, path, source, header_score)
+        yield from with_empty_cells(partial(flatten_exports, path, source, read))
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {error}. Check that it is complete and readable.") from None
 
@@ -38,8 +41,8 @@ def _reader(path: Path, source: Source, header_score: HeaderScore) -> Iterator[R
         start = file.read(16)
     refuse_other_bytes(path, start)
     magic = start[:4]
-    if magic == b"PAR1":
-        return _read_parquet(path, source)
+    if start.startswith((arrow_files.PARQUET, arrow_files.ARROW_FILE, arrow_files.ARROW_STREAM)):
+        return arrow_files.read_arrow(path, source, magic)
     if magic == b"PK\x03\x04":
         return read_xlsx(path, source, header_score)
     if magic == b"\xd0\xcf\x11\xe0":
@@ -59,26 +62,6 @@ def _is_json_lines(head: str, ending: str) -> bool:
     if first.startswith("{") and ending == ".json":
         return first.endswith("}")
     return first != "{"
-
-
-def _read_parquet(path: Path, source: Source) -> Iterator[RawRow]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        with open_bytes(path) as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            for batch in table.iter_batches(batch_size=256):
-                large = batch.nbytes > max_row_size(source)
-                for index in range(len(batch)) if large else ():
-                    if batch.slice(index, 1).nbytes > max_row_size(source):
-                        raise row_too_large(path, f"row {number + index + 1}", source)
-                for record in batch.to_pylist():
-                    number += 1
-                    yield to_row(f"row {number}", record)
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is not a readable Parquet file ({error}). Download or write it again.") from None
 
 
 def _read_apps_problem(folder: Path, source: Source) -> Iterator[RawRow]:

@@ -22,6 +22,7 @@ APPS_FILES = {
     "starter_code": "starter_code.py",
     "metadata": "metadata.json",
 }
+SAVED_STATE, SAVED_SPLITS = "state.json", "dataset_dict.json"  # of the `datasets` library's save_to_disk
 NAMES_SHOWN = 10
 
 
@@ -52,6 +53,7 @@ def files_read(folder: Path) -> Iterator[Path]:
             yield from filter(Path.is_file, (entry / name for name in APPS_FILES.values()))
         else:
             yield entry
+    yield from (state for state in folder.rglob(SAVED_STATE) if _saved_shards(state.parent))
     yield from folder.rglob(INCLUDE_LIST)
     yield from folder.rglob(ORDER_LIST)
 
@@ -141,13 +143,38 @@ def _entries(folder: Path, parents: Sequence[Path] = ()) -> Iterator[tuple[Path,
         yield folder, True
         yield from ((entry, False) for entry in entries if entry.name not in APPS_FILES.values())
         return
-    included = _included(folder)
+    _refuse_splits(folder, entries)
+    shards = _saved_shards(folder)
+    included = [*_included(folder), *shards]
     for entry in entries:
         is_read = (entry.name in included or is_read_by_name(entry)) and not leads_back(entry, parents)
         if is_read and entry.is_dir():
             yield from _entries(entry, parents)
-        elif entry.name not in (INCLUDE_LIST, ORDER_LIST):
+        elif entry.name not in (INCLUDE_LIST, ORDER_LIST) and not (shards and entry.name in NOT_DATA):
             yield entry, is_read
+
+
+def _refuse_splits(folder: Path, entries: Sequence[Path]) -> None:
+    splits = [entry.name for entry in entries if _saved_shards(entry)] if folder / SAVED_SPLITS in entries else []
+    if len(splits) > 1:
+        example = Path(folder.name, "train" if "train" in splits else splits[0])
+        raise InputError(
+            f"{folder} holds the splits {listed(splits)}, which must not be mixed. "
+            f"Name one subfolder, such as {example}."
+        )
+
+
+def _saved_shards(folder: Path) -> list[str]:
+    """The Arrow files of a saved dataset. Others beside them are caches of changed copies."""
+    if not (state := folder / SAVED_STATE).is_file():
+        return []
+    try:
+        shards = [shard["filename"] for shard in read_json(state)["_data_files"]]
+    except (ValueError, KeyError, TypeError):  # another program's
+        return []
+    if missing := [name for name in shards if not (folder / name).is_file()]:
+        raise InputError(f"{folder} lacks {listed(missing)}, which its {SAVED_STATE} lists. Copy the whole folder.")
+    return shards
 
 
 def _included(folder: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,14 @@ def parse_json(text: str) -> Any:
         raise UnusableRowError("invalid JSON", f"correct the JSON ({str(error).split(';')[0]})") from None
     _check(value, text)
     return value
+
+
+def parse_cell(cell: Any) -> Any:
+    """The list or object that a table's cell holds as JSON. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.startswith(("{", "[")):
+        with suppress(UnusableRowError):
+            return parse_json(cell)
+    return cell
 
 
 def read_json_lines(path: Path, source: Source) -> Iterator[RawRow]:

@@ -1,28 +1,36 @@
-"""CSV, TSV and xlsx as people save them. Every cell stays text, and a stray quote costs its own row at most."""
+"""CSV, TSV and xlsx as people save them. Every cell of a CSV file stays text."""
 
 import csv
 import re
 import zipfile
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.readers.delimited import QUOTING, Cells, split_leniently, split_rows
+from nudgeflow.data.readers.headers import (
+    HEADER_WITHIN,
+    SAMPLE_ROWS,
+    SURE_SCORE,
+    Candidate,
+    HeaderScore,
+    Table,
+    find_headers,
+    known_names,
+    usual_width,
+)
 from nudgeflow.data.readers.text import max_row_size, open_bytes, read_lines, refuse_other_archive, refuse_other_text
-from nudgeflow.data.records import RawRow, UnusableRowError, column_name
+from nudgeflow.data.records import RawRow, Record, UnusableRowError, column_name
 from nudgeflow.errors import InputError
-
-STRAY = "a stray quote was read as text. Inside a quoted cell, double each quote"
-SWALLOWED = "a quoted cell runs over {} lines that look like rows. If they are, remove the stray quote that opens it"
-
-HeaderScore = Callable[[Sequence[str]], int]  # how many of these column names a layout knows
 
 DELIMITERS = ",;\t|"
 CODE_FENCE = ["```"]  # ends a table that was copied from a chat
-HEADER_WITHIN = 30  # rows
+SAMPLE_CHARACTERS = 1000  # of a cell
+SAMPLE_LINES = 3000
 SUMMARY = re.compile(
     r"(?:(?:grand |sub-? ?)?totals?|sum|average|mean|count)(?: \w+)?:?[\s\d.,]*|[\d,]+ rows", re.IGNORECASE
 )
@@ -30,86 +38,66 @@ FIGURE = re.compile(r"[-+$€£(]*\d[\d\s.,]*[%)]?|=[A-Z]+\(.*\)")
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
 
 
-class Cells(NamedTuple):
-    number: int  # of the line or row where they begin
-    cells: Sequence[Any]
-    warning: str | None = None
-    broken: bool = False  # then the one cell is the text that could not be split
-
-
-def split_rows(lines: Iterable[str], delimiter: str, number: int) -> Iterator[Cells]:
-    """`number` is that of the first line, which is the header."""
-    source, again, taken, width = iter(lines), deque[str](), list[str](), 0
-
-    def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(source, None)) is not None:
-            taken.append(line)
-            yield line
-
-    while True:
-        try:
-            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True):
-                width = width or len(cells)
-                yield Cells(number, cells, _swallowed(taken, delimiter, width))
-                number += len(taken)
-                taken.clear()
-            return
-        except csv.Error:
-            row, used = _repaired(taken, delimiter, width, number)
-        width = width or len(row.cells)
-        yield row
-        number += used
-        again.extendleft(reversed(taken[used:]))
-        taken.clear()
-
-
-def _repaired(lines: list[str], delimiter: str, width: int, number: int) -> tuple[Cells, int]:
-    """The row that these lines begin with, and how many of them it takes."""
-    for used in dict.fromkeys((1, len(lines))):
-        cells = _split_leniently("".join(lines[:used]).rstrip("\n"), delimiter)
-        if len(cells) == width or not width:
-            return Cells(number, cells, STRAY), used
-    return Cells(number, [lines[0].rstrip("\n")], broken=True), 1
-
-
-def _split_leniently(text: str, delimiter: str) -> list[str]:
-    """Only a quote that stands before a delimiter closes a cell."""
-    quoted = re.compile(rf' *"(.*?)" *{re.escape(delimiter)}', re.DOTALL)
-    cells, at, text = [], 0, text + delimiter
-    while at < len(text):
-        if found := quoted.match(text, at):
-            cells.append(found[1].replace('""', '"'))
-            at = found.end()
-        else:
-            end = text.index(delimiter, at)
-            cells.append(text[at:end])
-            at = end + 1
-    return cells
-
-
-def _swallowed(lines: list[str], delimiter: str, width: int) -> str | None:
-    """Two stray quotes make one valid cell of all between them. Prose has a space after its commas, and rows do not."""
-    if len(lines) < 2 or width < 2:
-        return None
-    like_rows = all(len(re.findall(rf"{re.escape(delimiter)}(?! )", line)) == width - 1 for line in lines)
-    return SWALLOWED.format(len(lines)) if like_rows else None
-
-
 def read_csv(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
     csv.field_size_limit(max_row_size(source))
-    head = [line[:10_000] for line in islice(read_lines(path, source), HEADER_WITHIN)]
-    if head and "\0" in head[0]:
-        raise InputError(f"{path} is not a text file. Save it as JSON Lines, JSON, Parquet, CSV or xlsx.")
-    headers = {
-        delimiter: _find_header((_split(line, delimiter) for line in head), score)
-        for delimiter in source.delimiter or DELIMITERS
-    }
-    delimiter = max(headers, key=lambda candidate: headers[candidate][1])
-    skip, (known_names, _) = headers[delimiter]
-    if not known_names:
-        refuse_other_text(path, "".join(head))
-    lines = _trim_after_quotes(islice(read_lines(path, source), skip, None))
-    yield from _rows(path, "line", split_rows(lines, delimiter, skip + 1))
+    samples = {delimiter: _sample_csv(path, source, delimiter) for delimiter in source.delimiter or DELIMITERS}
+    delimiter = _choose_delimiter(path, {delimiter: table for delimiter, (table, _) in samples.items()}, score)
+    table, numbers = samples[delimiter]
+    if not any(map(any, table)):
+        return
+    headers = find_headers(table, score)
+    if not any(header.known for header in headers):
+        refuse_other_text(path, "".join(cell for cells in table[:HEADER_WITHIN] for cell in cells))
+    first = _only_header(path, "line", headers, numbers)
+    lines = islice(read_lines(path, source), first - 1, None)
+    yield from _rows(path, "line", split_rows(path, lines, delimiter, first, table))
+
+
+def _sample_csv(path: Path, source: Source, delimiter: str) -> tuple[Table, list[int]]:
+    """The first rows, and the line on which each begins."""
+    reader = split_leniently(islice(read_lines(path, source), SAMPLE_LINES), delimiter)
+    table, numbers = [], [1]
+    with suppress(csv.Error):  # a cell too large, which the strict reading reports
+        for cells in islice(reader, SAMPLE_ROWS):
+            table.append(_sampled(cells))
+            numbers.append(reader.line_num + 1)
+    return table, numbers
+
+
+def _sampled(cells: Iterable[Any]) -> list[str]:
+    return ["" if cell is None else str(cell)[:SAMPLE_CHARACTERS].strip() for cell in cells]
+
+
+def _choose_delimiter(path: Path, tables: dict[str, Table], score: HeaderScore) -> str:
+    """The one that gives known names, or else rows of one width."""
+    ranks = {}
+    for delimiter, table in tables.items():
+        known = max((known_names(cells, score) for cells in table[:HEADER_WITHIN]), default=0)
+        width, rows = usual_width(table), [cells for cells in table if any(cells)]
+        even = sum(len(cells) == width for cells in rows) / len(rows) if width > 1 else 0
+        ranks[delimiter] = known >= SURE_SCORE, even
+    best = [delimiter for delimiter in ranks if ranks[delimiter] == max(ranks.values())]
+    if len(best) > 1 and any(ranks[best[0]]):
+        raise InputError(
+            f"{path}: the cells may be separated by {best[0]!r} or {best[1]!r}. Set the source's `delimiter`."
+        )
+    return best[0]
+
+
+def _only_header(path: Path, unit: str, headers: list[Candidate], numbers: Sequence[int]) -> int:
+    """The number of its line or row."""
+    if not headers:
+        raise InputError(
+            f"{path} has no header: none of its first {HEADER_WITHIN} rows looks like names for all its columns. "
+            "Add a first row that names them, such as `text,label`."
+        )
+    if len(headers) > 1:
+        places = " or ".join(f"{unit} {numbers[header.row]}" for header in headers[:3])
+        raise InputError(
+            f"{path}: the header may be {places}. Remove the rows above it, or give its columns plain names, "
+            "such as `text,label`."
+        )
+    return numbers[headers[0].row]
 
 
 def read_xlsx(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow]:
@@ -122,47 +110,25 @@ def read_xlsx(path: Path, source: Source, score: HeaderScore) -> Iterator[RawRow
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheet, header = _choose_sheet(path, book, source, score)
             numbered = (Cells(*row) for row in enumerate(_sheet_cells(sheet), 1))
-            yield from _rows(path, "row", islice(numbered, header, None))
+            yield from _rows(path, "row", islice(numbered, header - 1, None))
         except (zipfile.BadZipFile, KeyError, ValueError, TypeError, IndexError, SyntaxError, RuntimeError) as error:
             refuse_other_archive(path)
             raise InputError(f"{path} is not a readable xlsx workbook ({error}). Unzip or save it again.") from error
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
-
-
-def _trim_after_quotes(lines: Iterable[str]) -> Iterator[str]:
-    """Spaces after a row's closing quote, and the Ctrl-Z that ends a DOS file, are not part of any cell."""
-    quotes = 0
-    for line in lines:
-        quotes += line.count('"')
-        trimmed = line.rstrip(" \n\x1a")
-        yield trimmed + "\n" if quotes % 2 == 0 and trimmed[-1:] in ('"', "") else line
-
-
-def _find_header(rows: Iterable[Sequence[Any]], score: HeaderScore) -> tuple[int, tuple[int, int]]:
-    """The index and rank of the row with most known names, or failing that of the first widest row."""
-    best = 0, (0, 0)
-    for index, cells in enumerate(rows):
-        names = [column_name(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
-        rank = score(names), min(len(names), 2)
-        if rank > best[1]:
-            best = index, rank
-        if rank[0] > 1:
-            break
-    return best
-
-
 def _choose_sheet(path: Path, book: Any, source: Source, score: HeaderScore) -> tuple[Any, int]:
+    """The one that holds a table, and the number of its header's row."""
     sheets = [sheet for sheet in book.worksheets if source.sheet in (None, sheet.title)]
-    headers = {sheet: _find_header(islice(_sheet_cells(sheet), HEADER_WITHIN), score) for sheet in sheets}
     visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
-    known = [sheet for sheet in visible if headers[sheet][1][0] > 1]
-    chosen = known or sorted(visible, key=lambda sheet: headers[sheet][1], reverse=True)[:1]
+    tables = {sheet: [_sampled(cells) for cells in islice(_sheet_cells(sheet), SAMPLE_ROWS)] for sheet in visible}
+    headers = {sheet: find_headers(table, score) for sheet, table in tables.items()}
+    filled = [sheet for sheet in visible if any(map(any, tables[sheet]))]
+    wide = [sheet for sheet in filled if usual_width(tables[sheet]) > 1]
+    known = [sheet for sheet in filled if any(header.known >= SURE_SCORE for header in headers[sheet])]
+    chosen = known or wide or filled or visible[:1]
     if len(chosen) != 1:
         raise InputError(f"{path}: set the source's `sheet` to one of {', '.join(map(repr, book.sheetnames))}.")
-    return chosen[0], headers[chosen[0]][0]
+    return chosen[0], _only_header(path, "row", headers[chosen[0]], range(1, SAMPLE_ROWS + 1))
 
 
 def _sheet_cells(sheet: Any) -> Iterator[list[Any]]:
@@ -195,23 +161,29 @@ def _rows(path: Path, unit: str, table: Iterator[Cells]) -> Iterator[RawRow]:
         raise InputError(f"{path}, {unit} {number}: two columns are named {repeated[0]!r}. Rename or remove one.")
     while names and not names[-1]:
         names.pop()
-    for number, cells, warning, broken in table:
+    for number, cells, broken in table:
         place, filled = f"{unit} {number}", [str(cell).strip() for cell in cells if _filled(cell)]
         if not filled or cells in (header, CODE_FENCE):
             continue
         if broken:
-            fault = UnusableRowError("broken quoting", 'put the whole cell in "…", and double the quotes inside')
-            yield RawRow(place, {"source": cells[0]}, fault, "the row is dropped for a stray quote")
+            yield RawRow(place, {"source": cells[0]}, UnusableRowError("broken quoting", QUOTING))
         elif SUMMARY.fullmatch(filled[0]) and all(map(FIGURE.fullmatch, filled[1:])):
-            fault = UnusableRowError("summary row", "remove it from the file")
-            yield RawRow(place, {"source": cells}, fault, f"{filled[0]!r} looks like a summary row, and is dropped")
+            yield RawRow(place, {"source": cells}, UnusableRowError("summary row", "remove it from the file"))
         elif any(map(_filled, cells[len(names) :])):
             remedy = f"the header has {len(names)} columns; quote cells that contain the delimiter, or name the column"
             yield RawRow(place, {"source": cells}, UnusableRowError("too many cells", remedy))
         else:
-            padded = [*cells, *[""] * (len(names) - len(cells))]
-            record = {name: cell for name, cell in zip(names, padded, strict=False) if name}
-            yield RawRow(place, record, warning=warning)
+            yield RawRow(place, _record(names, cells))
+
+
+def _record(names: list[str], cells: Sequence[Any]) -> Record:
+    record: Record = dict.fromkeys(filter(None, names))
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if name:
+            record[name] = cell
+        elif _filled(cell) and not (number == 1 and str(cell).isdigit()):  # that is the index of pandas or R
+            record[f"column_{number}"] = cell
+    return record
 
 
 def _filled(cell: Any) -> bool:

@@ -3,9 +3,10 @@
 import codecs
 import gzip
 import io
-import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, cast
 
@@ -15,13 +16,17 @@ from nudgeflow.errors import InputError
 
 # Blank space, comments, and the fences of text that was copied from a chat.
 FILLER = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:```|//)[^\n]*(?=\n)|```\Z)*")
-WINDOWS_FALLBACK = "nudgeflow.windows-1252"
+BYTE_ORDER_MARKS = {  # UTF-32's begins like UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 SIGNATURES = {
     b"%PDF-": "PDF",
     b"SQLite format 3": "SQLite",
-    b"ARROW1": "Arrow",
-    b"\xff\xff\xff\xff": "Arrow",
     b"Obj\x01": "Avro",
     b"\x89HDF": "HDF5",
     b"\x93NUMPY": "NumPy",
@@ -37,20 +42,55 @@ ZIPPED = {".zip": "ZIP", ".ods": "OpenDocument", ".docx": "Word", ".numbers": "N
 TEXT = {".xml": "XML", ".html": "HTML", ".htm": "HTML", ".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".sql": "SQL"}
 
 
+class UndecodableError(InputError):
+    """A text file is not in the encoding that it was read with."""
+
+    def __init__(self, message: str, path: Path = Path()) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         compressed = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
 
 
-def open_text(path: Path, source: Source) -> IO[str]:
+@contextmanager
+def open_text(path: Path, source: Source) -> Iterator[IO[str]]:
     with open_bytes(path) as file:
-        encoding = source.encoding or json.detect_encoding(file.read(4)).removesuffix("-sig")
-    guessed = encoding == "utf-8" and not source.encoding
-    text = io.TextIOWrapper(open_bytes(path), encoding, WINDOWS_FALLBACK if guessed else "strict")
-    if text.read(1) != "\ufeff":
-        text.seek(0)
-    return text
+        start = file.readline(64)
+    marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+    encoding = marked or source.encoding or "utf-8"
+    if b"\0" in start and len("\0".encode(encoding)) == 1:
+        raise InputError(
+            f"{path} is not a text file, or is UTF-16 without a byte-order mark. Save it as JSON Lines, JSON, Parquet, "
+            "CSV or xlsx, or give --encoding utf-16-le (the source's `encoding`)."
+        )
+    try:
+        with io.TextIOWrapper(open_bytes(path), encoding) as text:
+            yield text
+    except UnicodeError:
+        place, name = f"{path}, line {_undecodable_line(path, encoding)}", encoding.removesuffix("-sig").upper()
+        if marked:
+            cause = f"the text is not {name}, though the file's byte-order mark says so. Save all of it as UTF-8."
+        else:
+            cause = (
+                f"the text is not {name}. Save it as UTF-8, or name its encoding with --encoding (the source's "
+                "`encoding`), such as cp1252 for Excel in Western Europe and the Americas."
+            )
+        raise UndecodableError(f"{place}: {cause}", path) from None
+
+
+def _undecodable_line(path: Path, encoding: str) -> int:
+    """The first that changes with the treatment of bad bytes. The error itself has only a place in a buffer."""
+    with (
+        suppress(UnicodeError),
+        io.TextIOWrapper(open_bytes(path), encoding, "replace") as replaced,
+        io.TextIOWrapper(open_bytes(path), encoding, "ignore") as ignored,
+    ):
+        return next((number for number, (a, b) in enumerate(zip_longest(replaced, ignored), 1) if a != b), 1)
+    return 1
 
 
 def read_lines(path: Path, source: Source) -> Iterator[str]:
@@ -77,19 +117,6 @@ def row_too_large(path: Path, position: str, source: Source) -> InputError:
         f"{path}, {position}: the row is larger than {source.max_row_mb} MB. "
         "Remove it, or raise the source's `max_row_mb`."
     )
-
-
-def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Western text has an accent here and there. A run of high bytes is another script, which we do not guess."""
-    assert isinstance(error, UnicodeDecodeError)
-    run = error.object[error.start : error.start + 4]
-    letter = error.object[error.start : error.start + 1].decode("cp1252", errors="ignore")
-    if not letter or (len(run) == 4 and min(run) > 0xA0):
-        raise error
-    return letter, error.start + 1
-
-
-codecs.register_error(WINDOWS_FALLBACK, _read_as_windows_1252)
 
 
 def refuse_other_bytes(path: Path, start: bytes) -> None:

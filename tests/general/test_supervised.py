@@ -148,7 +148,8 @@ def test_a_pair_of_tool_calls_reaches_dpo_and_the_reward_model(tmp_path):
     ]
     pair = parse_preference({"prompt": "Tents?", "chosen": calls[0], "rejected": calls[1]})
     template = (
-        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}CALL {{ c.function.arguments.sku }}"
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "CALL {{ c.function.arguments.values() | join }}"
         "{% endfor %}{{ eos_token }}{% endfor %}"
     )
     job = sums.job(tmp_path, model=ModelSettings(name="builtin:tiny", chat_template=template))

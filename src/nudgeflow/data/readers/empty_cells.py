@@ -11,7 +11,7 @@ from nudgeflow.data.records import RawRow
 
 # Only programs write these. `None`, `NA`, `N/A` and `null` are left alone, since people type them as classes.
 MARKERS = frozenset({"nan", "NaN", "-nan", "-NaN", "NaT", "<NA>", "#N/A", "#NA", "#N/A N/A", "\\N"})
-COLUMN_ROWS = 100  # a file's columns are the keys of this many rows
+COLUMN_ROWS = 100  # a file's columns are the keys that most of this many rows have
 SAMPLE_ROWS = 5000
 SENTENCE_WORDS = 3
 
@@ -27,7 +27,10 @@ def is_blank(cell: Any) -> bool:
 def with_empty_cells(read: Read) -> Iterator[RawRow]:
     rows, text_columns = read(), cache(lambda: _text_columns(read()))
     head = list(islice(rows, COLUMN_ROWS))
-    columns = dict.fromkeys(column for row in head if not row.fault for column in row.record)
+    records = [row.record for row in head if not row.fault]
+    uses = Counter(column for record in records for column in record)
+    # A file may mix kinds of row, and the keys of a rare kind must not make the others look like it.
+    columns = dict.fromkeys(column for column, count in uses.items() if count > len(records) / 2)
     for row in chain(head, rows):
         if not row.fault:
             row.record = columns | row.record

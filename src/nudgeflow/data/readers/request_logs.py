@@ -1,6 +1,6 @@
 """Logs of a chat API: a request and its response, in one row."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from nudgeflow.data.readers.json_files import parse_cell
 from nudgeflow.data.records import UNANSWERED, Record, UnusableRowError
@@ -54,7 +54,7 @@ def _request(request: Any) -> Record | None:
     return {"messages": messages + _messages(turns)} | ({"tools": tools} if tools else {})
 
 
-def _is_turns(value: Any) -> bool:
+def _is_turns(value: Any) -> TypeGuard[list[Record]]:
     is_objects = isinstance(value, list) and all(isinstance(each, dict) for each in value)
     return is_objects and any("role" in each or each.get("type") == "function_call" for each in value)
 
@@ -84,7 +84,7 @@ def _reply(response: Any) -> list[Record]:
 
 def _messages(items: list[Record]) -> list[Record]:
     """The Responses API lists calls and their results as items without a role. Its reasoning is only a summary."""
-    messages = []
+    messages: list[Record] = []
     for item in items:
         if item.get("type") == "function_call":
             messages.append({"role": "tool_call", "content": item | {"id": item.get("call_id")}})

@@ -16,7 +16,7 @@ from nudgeflow.pipeline.overrides import Override, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.request import ChampionMovedError
 from nudgeflow.pipeline.runs import pipeline_run
-from nudgeflow.pipeline.summary import cached_summary, reopen_verdict, summarise_run
+from nudgeflow.pipeline.summary import cached_summary, outlook, reopen_verdict, summarise_run
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import StageTasks
 from nudgeflow.tracking.notify import notify_verdict
@@ -53,6 +53,8 @@ def run_stages(pipeline: Pipeline, stage: StageTasks) -> None:
     splits = stage("prepare", rows, wait_for=profile)
 
     start = stage("start", splits)
+    for line in outlook(pipeline):  # `start` has found the rows that are new
+        print(line, file=sys.stderr, flush=True)
     reward_model = stage("reward-model", splits)
     warm_start = stage("warm-start", splits, start, reward_model)
     models = [stage("sft", splits, start, reward_model)]

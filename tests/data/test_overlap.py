@@ -9,7 +9,7 @@ import pytest
 
 from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.overlap import EvaluationSet, Prompts
-from nudgeflow.data.prepare import describe_removals
+from nudgeflow.data.removals import describe_removals
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.record import numbers_in
 

@@ -6,9 +6,12 @@ import pytest
 from inprocess import InProcess
 from transformers import AutoConfig
 
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
+from nudgeflow.models.loading import load_tokenizer
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_fit
+from nudgeflow.system.files import write_json_lines
 
 QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16"}
 SHAPES = {
@@ -44,6 +47,30 @@ def test_on_one_gpu_it_does_not_and_the_remedy_works(workspace):
     stage = plan(workspace, *alone)["rl:on-policy"]
     assert not stage["fits"] and stage["gpu_gb"] > 130
     assert plan(workspace, *alone, *stage["remedy"])["rl:on-policy"]["fits"]
+
+
+def test_shorter_limits_come_before_adapters_and_those_before_more_gpus(workspace, request):
+    builtin_tokenizer = load_tokenizer(ModelSettings(name="builtin:tiny"))
+    small = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+    AutoConfig.for_model("qwen3", **QWEN3, **small).save_pretrained(workspace.root / "small")
+    for folder in ("small", "base"):
+        builtin_tokenizer.save_pretrained(workspace.root / folder)
+    rows = [{"text": f"ticket {'x' * row}", "label": "ab"[row % 2]} for row in range(100)]
+    write_json_lines(workspace.root / "rows.jsonl", rows)
+    workspace("nudgeflow", "data", "add", "tickets", "rows.jsonl")
+    alone = ["compute={token_budget: 2048}", "data.train=tickets", "data.max_prompt_tokens=30000"]
+
+    def remedy(*settings):
+        [flags] = {tuple(stage["remedy"]) for stage in plan(workspace, *settings).values() if not stage["fits"]}
+        assert all(stage["fits"] for stage in plan(workspace, *settings, *flags).values())
+        return dict(flag.split("=") for flag in flags)
+
+    found = remedy(*alone, f"model.name={workspace.root / 'small'}")
+    assert found.keys() <= {"data.max_prompt_tokens", "rl.max_new_tokens", "evaluation.max_new_tokens"}
+    assert len(rows[-1]["text"]) < int(found["data.max_prompt_tokens"]) < 300
+    if request.node.callspec.params["workspace"] == "8b":
+        found = remedy(*alone)
+        assert "model.lora" in found and "compute.processes" not in found
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_stage(workspace, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,12 +17,13 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.executors import make_executor
 from nudgeflow.executors.base import require_servers
 from nudgeflow.executors.entry import run_attempt
+from nudgeflow.pipeline.omissions import omissions
 from nudgeflow.pipeline.overrides import conceal, resolve_run
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_fit
 from nudgeflow.pipeline.scaffold import receipt, sync_dvc_file, write_dvc_metrics
 from nudgeflow.pipeline.stage import Stage
-from nudgeflow.pipeline.summary import cached_summary, plan_run
+from nudgeflow.pipeline.summary import cached_summary, outlook, plan_run
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.workspace.datasets import provide_datasets
@@ -37,18 +39,21 @@ def run(*, overrides: Overrides = (), dry_run: bool = False, as_json: Json = Fal
       nudgeflow run --set 'rl.phases=[{method: grpo, steps: 60}]' --json
 
     Args:
-        dry_run: Show which stages would run, and why.
+        dry_run: Show which stages would run, why, and for how long.
     """
     (_dry_run if dry_run else _retrain)(overrides, as_json)
 
 
 def _dry_run(overrides: Sequence[str], as_json: bool) -> None:
     with redirect_stdout(sys.stderr):
-        steps = plan_run(with_inputs(Pipeline.load(overrides)))
+        steps = plan_run(pipeline := with_inputs(Pipeline.load(overrides)))
+        notes = outlook(pipeline)
     if as_json:
-        print(json.dumps({"stages": steps}))
+        print(json.dumps({"stages": steps, "notes": notes}))
     else:
         print_table(["stage", "status", "why"], [[step["name"], step["status"], step["reason"]] for step in steps])
+        for note in notes:
+            print(note)
 
 
 def _retrain(overrides: Sequence[str], as_json: bool) -> None:
@@ -125,6 +130,7 @@ def plan(
         host_gb: The memory of each host.
     """
     from nudgeflow.models.source import fingerprint
+    from nudgeflow.pipeline.row_limits import shorter_limits
     from nudgeflow.pipeline.sizing import machine_for, size_stages
     from nudgeflow.training.footprint import GB
 
@@ -138,7 +144,7 @@ def plan(
             if not Path(name).is_dir():  # a folder's weights would be read
                 fingerprint(name, revision)
         machine = machine_for(settings, gpu_gb, host_gb)
-        stages = size_stages(settings, machine)
+        stages = size_stages(settings, machine, partial(shorter_limits, pipeline))
     if as_json:
         print(json.dumps({"stages": stages}))
         return
@@ -150,9 +156,10 @@ def plan(
     compute = settings.compute
     devices = f"{compute.processes} x {machine.gpu / GB:.0f} GB of GPU" if machine.gpu else "no GPU"
     print(f"For {compute.hosts} x ({devices}, {machine.host / GB:.0f} GB of memory), at the longest sequences allowed.")
-    for each in (each for each in stages if not each["fits"]):
-        remedy = " ".join(f"--set {setting}" for setting in each["remedy"])
-        print(f"{each['name']} would fit with: {remedy}" if remedy else f"{each['name']} needs a larger machine.")
+    remedies = {each["name"]: " ".join(f"--set {one}" for one in each["remedy"]) for each in stages if not each["fits"]}
+    for remedy in dict.fromkeys(remedies.values()):
+        names = ", ".join(name for name, own in remedies.items() if own == remedy)
+        print(f"{names} would fit with: {remedy}" if remedy else f"{names} would need a larger machine.")
 
 
 def run_stage(name: str, /, *, overrides: Overrides = (), dvc: bool = False, request: Path | None = None) -> int:
@@ -207,14 +214,16 @@ def _run_for_dvc(pipeline: Pipeline, name: str) -> None:
 
 
 def run_unless_cached(pipeline: Pipeline, stage: Stage, is_tracked: bool = True) -> None:
-    if pipeline.find(stage):
+    if manifest := pipeline.find(stage):
         print(f"{stage.name}: cached", file=sys.stderr)
-        return
-    print(f"{stage.name}: running", file=sys.stderr, flush=True)
-    from nudgeflow.pipeline.runner import execute_stage
+        lines = list(manifest.notes)
+    else:
+        print(f"{stage.name}: running", file=sys.stderr, flush=True)
+        from nudgeflow.pipeline.runner import execute_stage
 
-    manifest = execute_stage(pipeline, stage, {} if is_tracked else None)
-    for line in [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]:
+        manifest = execute_stage(pipeline, stage, {} if is_tracked else None)
+        lines = [*manifest.notes, *([manifest.result["reason"]] if stage.kind == "gate" else [])]
+    for line in [*lines, *(omissions(pipeline) if stage.kind == "prepare" else [])]:
         print(line, file=sys.stderr)
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, Any
 
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
@@ -19,94 +19,18 @@ from nudgeflow.data.ingest import (
     reject_line,
 )
 from nudgeflow.data.overlap import EvaluationSet, Prompts
+from nudgeflow.data.removals import OVERLAP, REMOVALS, TOO_LONG, Removals
 from nudgeflow.data.twins import Relatives, RelativesOfSet
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import write_json
 from nudgeflow.system.lines import share_if_equal
 
-LABEL = "answer"  # never among a row's short columns
-MAX_VALUES = 200  # a column with more is an id, or free text
-MIN_ROWS_PER_VALUE = 5
-UNEVEN_SHARE, UNEVEN_ROWS = 0.1, 10
-NAMED = 5
-
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
 
 BATCH_ROWS = 5000
 BATCH_BYTES = 1 << 20  # tokens and n-grams take a hundred times the memory of their text
-TOO_LONG = "prompt too long"
-OVERLAP = "occurs in an evaluation set"
-REMOVALS = "removals.json"
 REMOVALS_IN_RESULT = 50
-
-
-class Removal(TypedDict):
-    dataset: str
-    column: str
-    value: str
-    rows: int
-    removed: int
-    reasons: dict[str, int]
-    uneven: bool  # whether it lost far more than the dataset's other rows did
-
-
-class Removals:
-    """Counts the dropped rows by label and by slice, to show when one lost far more than the others."""
-
-    def __init__(self) -> None:
-        self._rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self._removed: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
-        self._all_rows, self._all_removed = Counter[str](), Counter[str]()
-
-    def read(self, problem: Problem) -> None:
-        self._all_rows[problem.dataset] += 1
-        for column, value in self._cells(problem):
-            self._rows[problem.dataset, column][value] += 1
-
-    def remove(self, problem: Problem, reason: str) -> None:
-        self._all_removed[problem.dataset] += 1
-        for column, value in self._cells(problem):
-            self._removed[problem.dataset, column, value][reason] += 1
-
-    def table(self) -> list[Removal]:
-        """Each label and slice that lost a row. The uneven ones come first, then the greatest losses."""
-        found: list[Removal] = []
-        for (dataset, column, value), reasons in sorted(self._removed.items()):
-            values = self._rows[dataset, column]
-            if len(values) <= min(MAX_VALUES, values.total() / MIN_ROWS_PER_VALUE):
-                rows, removed = values[value], reasons.total()
-                others = self._all_rows[dataset] - rows
-                others_share = (self._all_removed[dataset] - removed) / others if others else 1
-                uneven = removed >= UNEVEN_ROWS and removed / rows >= others_share + UNEVEN_SHARE
-                counts = Removal(
-                    dataset=dataset,
-                    column=column,
-                    value=value,
-                    rows=rows,
-                    removed=removed,
-                    reasons=dict(reasons),
-                    uneven=uneven,
-                )
-                found.append(counts)
-        return sorted(found, key=lambda entry: (not entry["uneven"], -entry["removed"]))
-
-    def _cells(self, problem: Problem) -> Iterator[tuple[str, str]]:
-        for column, value in ((LABEL, problem.gold_text), *problem.meta.items()):
-            if value and len(self._rows[problem.dataset, column]) <= MAX_VALUES:
-                yield column, value
-
-
-def describe_removals(table: Sequence[Removal]) -> str:
-    uneven = [entry for entry in table if entry["uneven"]]
-    losses = "; ".join(
-        f"{loss['removed']:,} of {loss['rows']:,} with {loss['column']} {loss['value'][:80]!r} in {loss['dataset']}"
-        for loss in (uneven or table)[:NAMED]
-    )
-    opening = (
-        "Some labels or slices lost far more rows than others" if uneven else "Most rows removed by label or slice"
-    )
-    return f"{opening}: {losses}. The prepare stage's removals.json lists them all."
 
 
 def split_of(problem_id: str, settings: DataSettings) -> str:

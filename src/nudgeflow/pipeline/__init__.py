@@ -21,6 +21,10 @@ Running one stage:
     context     what its `run` function is given
     runner      computes it and stores the output
 Around a run:
+    omissions   the rows that the settings keep from training or scoring
+    speed, duration
+                this device's speed, and how long the stages will take
+    row_limits  the length limits that the rows need
     overrides   loading the settings of a run
     summary     the plan before it, and the summary after it
     scaffold    a new workspace, and dvc.yaml

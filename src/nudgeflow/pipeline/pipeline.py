@@ -11,7 +11,7 @@ from nudgeflow.pipeline.graph import build_graph, score_stage
 from nudgeflow.pipeline.keys import Keys, key_of
 from nudgeflow.pipeline.preflight import check_sources
 from nudgeflow.pipeline.stage import KeyContext, Stage, StageOutput
-from nudgeflow.pipeline.store import CacheEntry, Manifest
+from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.tracking.record import as_datasets
 from nudgeflow.workspace.repository import Workspace
 
@@ -69,6 +69,12 @@ class Pipeline:
         if manifest:
             self.finished[stage.name] = manifest
         return manifest
+
+    def newest(self, stage: Stage) -> Manifest | None:
+        """The stage's latest output, whatever its key."""
+        files = (self.workspace.state("stages") / stage.slug).glob(f"*/{MANIFEST}")
+        newest = max(files, key=lambda path: path.stat().st_mtime, default=None)
+        return CacheEntry(self.workspace, stage.name, newest.parent.name).manifest() if newest else None
 
     def find_all(self) -> bool:
         """Looks the stages up in order, as far as they are cached. Returns whether all are."""

@@ -1,10 +1,12 @@
 """What each stage of a run needs in memory and disk, and which settings would make it fit. It loads no weights."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypedDict
 
-from nudgeflow.config.loading import parse_settings
+from nudgeflow.config.loading import apply_override, parse_settings
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase
@@ -56,10 +58,14 @@ def machine_for(settings: Settings, gpu_gb: float | None = None, host_gb: float 
     return Machine(host, gpu, hardware.dtype.itemsize == 2, vllm_is_installed(compute.engine))
 
 
-def size_stages(settings: Settings, machine: Machine) -> list[StageSize]:
+def size_stages(settings: Settings, machine: Machine, shorter_limits: Callable[[], Change] = dict) -> list[StageSize]:
+    """`shorter_limits` gives the length limits that the rows need. It is called only if a stage does not fit."""
     sizes = [_size(stage, settings, machine) for stage in build_graph(settings)]
-    for size in sizes:
-        size["remedy"] = [] if size["fits"] else _remedy(size["name"], settings, machine)
+    if too_large := [size for size in sizes if not size["fits"]]:
+        limits = shorter_limits()
+        for_all = _remedy([size["name"] for size in sizes], settings, machine, limits)
+        for size in too_large:
+            size["remedy"] = for_all or _remedy([size["name"]], settings, machine, limits)
     return sizes
 
 
@@ -69,12 +75,12 @@ def refuse_what_cannot_fit(settings: Settings, stages: list[Stage]) -> None:
     for stage in stages:
         least = need_of(stage, settings, machine).least * (1 if machine.gpu else settings.compute.processes)
         if least > machine.device:
-            remedy = " ".join(f"--set {each}" for each in _remedy(stage.name, settings, machine))
+            remedy = " ".join(f"--set {each}" for each in _remedy([stage.name], settings, machine, {}))
             raise InputError(
                 f"{stage.name} needs {least / GB:.0f} GB {'on each GPU ' * bool(machine.gpu)}for the weights and the "
                 f"optimiser alone, and there are {machine.device / GB:.0f} GB. "
                 + (f"It would fit with {remedy}." if remedy else "Use a smaller model, or a larger machine.")
-                + " `nudgeflow plan` shows each stage."
+                + " `nudgeflow plan` shows each stage, and tries the shorter limits that your rows allow."
             )
 
 
@@ -145,40 +151,41 @@ def _size(stage: Stage, settings: Settings, machine: Machine) -> StageSize:
     return {"name": stage.name, "gpu_gb": gpu_gb, "host_gb": host_gb, "disk_gb": disk_gb, "fits": fits, "remedy": []}
 
 
-def _remedy(name: str, settings: Settings, machine: Machine) -> list[str]:
-    """Adds changes, the mildest first, until the stage fits; then drops those that it does not need."""
+def _remedy(names: list[str], settings: Settings, machine: Machine, limits: Change) -> list[str]:
+    """Adds changes, the cheapest first, until the stages fit; then drops those that they do not need."""
 
     def fits(change: Change) -> bool:
         try:
             changed = _changed(settings, change)
         except InputError:
             return False
-        return _size(next(each for each in build_graph(changed) if each.name == name), changed, machine)["fits"]
+        return all(_size(stage, changed, machine)["fits"] for stage in build_graph(changed) if stage.name in names)
 
-    for change in _changes(settings, machine):
+    for change in _changes(settings, machine, limits):
         if fits(change):
             return [f"{key}={str(value).lower()}" for key, value in _fewest(change, fits).items()]
     return []
 
 
-def _changes(settings: Settings, machine: Machine) -> Iterator[Change]:
+def _changes(settings: Settings, machine: Machine, limits: Change) -> Iterator[Change]:
+    """Their keys are in order of cost: room that the rows do not need, speed, the full update, and more GPUs."""
     compute = settings.compute
-    mild: Change = {"compute.activation_checkpointing": True}
-    yield mild
-    mild = mild | {"compute.token_budget": compute.budget_on("cuda" if machine.gpu else "cpu") // 4}
-    more_gpus = [(n, compute.hosts) for n in (2, 4, GPUS_PER_HOST) if n > compute.processes]
-    more_gpus += [(GPUS_PER_HOST, n) for n in (2, 4, 8) if n > compute.hosts]
-    adapters: Change = {} if settings.model.lora else {"model.lora": {}}
-    present = (compute.processes, compute.hosts)
-    steps = [(present, {}), (present, adapters), *((each, lora) for lora in ({}, adapters) for each in more_gpus)]
-    for (processes, hosts), lora in steps if machine.gpu else steps[:2]:
+    smaller = limits | {"compute.token_budget": compute.budget_on("cuda" if machine.gpu else "cpu") // 4}
+    slower = smaller | {"compute.activation_checkpointing": True}
+    adapted = slower | ({} if settings.model.lora else {"model.lora": {}})
+    gpus = [(compute.processes, compute.hosts)]
+    if machine.gpu:
+        gpus += [(n, compute.hosts) for n in (2, 4, GPUS_PER_HOST) if n > compute.processes]
+        gpus += [(GPUS_PER_HOST, n) for n in (2, 4, 8) if n > compute.hosts]
+    for (processes, hosts), change in product(gpus, (slower, adapted)):
         for split in (n for n in (1, 2, 4, 8) if n >= compute.engine.tensor_parallel and processes % n == 0):
             for share in (compute.engine.memory_share, 0.5):
                 engine = {"compute.engine.tensor_parallel": split, "compute.engine.memory_share": share}
-                yield mild | lora | {"compute.processes": processes, "compute.hosts": hosts} | engine
+                yield change | engine | {"compute.processes": processes, "compute.hosts": hosts}
 
 
 def _fewest(change: Change, fits: Callable[[Change], bool]) -> Change:
+    """The costliest keys are the first to go."""
     for key in reversed(list(change)):
         if fits(without := {other: value for other, value in change.items() if other != key}):
             change = without
@@ -188,9 +195,8 @@ def _fewest(change: Change, fits: Callable[[Change], bool]) -> Change:
 def _changed(settings: Settings, change: Change) -> Settings:
     params = settings.model_dump(mode="json")
     for key, value in change.items():
-        *sections, leaf = key.split(".")
-        section = params
-        for name in sections:
-            section = section[name]
-        section[leaf] = value
+        apply_override(params, f"{key}={json.dumps(value)}")
+    if shared := change.get("rl.max_new_tokens"):  # the dump has copied the old value into each phase
+        for phase in params["rl"]["phases"]:
+            phase["max_new_tokens"] = shared
     return parse_settings(params)

@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from nudgeflow.config.safeguards import cautions
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
+from nudgeflow.pipeline.duration import describe_duration
+from nudgeflow.pipeline.omissions import omissions
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_graders
 from nudgeflow.pipeline.stage import Stage
-from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
+from nudgeflow.pipeline.store import Manifest
 from nudgeflow.redaction import without_credentials
 from nudgeflow.report.formats import REPORT
 
@@ -116,7 +119,7 @@ def _summary(
         "gate": finished["gate"].result | (_present_decision(registered) if registered else {}),
         "aliases": registered.aliases if registered else None,
         "evaluation": finished["evaluate"].result,
-        "notes": gather_notes(pipeline.settings, finished.values()),
+        "notes": gather_notes(pipeline.settings, finished.values()) + omissions(pipeline),
         "report": str(report) if report.exists() else None,
         "mlflow": {"tracking_uri": without_credentials(pipeline.workspace.tracking_uri), "run_id": mlflow_run_id},
     }
@@ -138,6 +141,20 @@ def gather_notes(settings: Settings, manifests: Iterable[Manifest]) -> list[str]
     notes += cautions(settings)
     notes += [note for manifest in manifests for note in manifest.notes]
     return list(dict.fromkeys(notes))  # export and evaluate may say the same of validation
+
+
+def outlook(pipeline: Pipeline) -> list[str]:
+    """What to say before the long stages: which rows they will not see, and how long they should take."""
+    if "prepare" not in pipeline.finished:
+        return []
+    probe, waiting = copy(pipeline), list[Stage]()
+    probe.finished = dict(pipeline.finished)  # a run in progress must find its stages itself, and in order
+    for stage in pipeline.stages:
+        is_stale = any(each.name in stage.inputs for each in waiting)
+        if is_stale or not (stage.name in probe.finished or probe.find(stage)):
+            waiting.append(stage)
+    duration = describe_duration(pipeline, waiting)
+    return [*pipeline.finished["prepare"].notes, *omissions(pipeline), *([duration] if duration else [])]
 
 
 class Step(TypedDict):
@@ -181,7 +198,7 @@ def _why_unfinished(pipeline: Pipeline, stage: Stage) -> str:
 
 def _changes(pipeline: Pipeline, stage: Stage, key_inputs: Mapping[str, Any]) -> str:
     """How the inputs differ from those of the stage's newest output."""
-    if (last := _newest(pipeline, stage)) is None:
+    if (last := pipeline.newest(stage)) is None:
         return "has never run"
     if passed := last.key_inputs.get("limits"):  # raising one is no cause
         limits = {name: min(limit, stage.limits.get(name, limit)) for name, limit in passed.items()}
@@ -194,12 +211,6 @@ def _changes(pipeline: Pipeline, stage: Stage, key_inputs: Mapping[str, Any]) ->
     causes = list(dict.fromkeys(causes))
     more = f" and {len(causes) - SHOWN} more" if len(causes) > SHOWN else ""
     return f"changed: {', '.join(causes[:SHOWN])}{more}" if causes else ""
-
-
-def _newest(pipeline: Pipeline, stage: Stage) -> Manifest | None:
-    files = (pipeline.workspace.state("stages") / stage.slug).glob(f"*/{MANIFEST}")
-    newest = max(files, key=lambda path: path.stat().st_mtime, default=None)
-    return CacheEntry(pipeline.workspace, stage.name, newest.parent.name).manifest() if newest else None
 
 
 def _differences(old: Any, new: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

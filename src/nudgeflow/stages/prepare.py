@@ -1,16 +1,25 @@
 """Deduplicates and splits the data, and removes from training whatever is evaluated on."""
 
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from nudgeflow.config.environment import GymEnvironment
+from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.data.demonstrations.ingest import prepare_episodes
-from nudgeflow.data.prepare import REMOVALS, describe_removals, prepare
+from nudgeflow.data.lengths import answer_lengths, mean_lengths
+from nudgeflow.data.prepare import prepare
+from nudgeflow.data.removals import REMOVALS, describe_dropped, describe_removals
 from nudgeflow.envs.gym import action_shape, image_of, instruction_of, make_environment
 from nudgeflow.errors import InputError
-from nudgeflow.models.chat import prompt_token_counter
-from nudgeflow.pipeline.context import Context
+from nudgeflow.models.chat import Chat, prompt_token_counter
+from nudgeflow.pipeline.context import LENGTHS, Context, evaluation_file
 from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
+from nudgeflow.problem import Problem, read_problems
+from nudgeflow.system.files import write_json
+
+SAMPLE_ROWS = 300
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -19,8 +28,10 @@ def run(context: Context) -> dict[str, Any]:
     count_tokens = prompt_token_counter(context.settings.model)
     kept = read_kept_splits(context.workspace)
     counts = prepare(context.settings.data, context.inputs["ingest"].folder, context.output, count_tokens, kept)
+    write_json(context.output / LENGTHS, _lengths(context, counts))
     context.run.attach(context.output / "rejects.jsonl")
     context.run.attach(context.output / REMOVALS)
+    context.notes += describe_dropped(counts["dropped"], context.settings.data)
     if kept:
         context.notes.append(f"Rows keep the splits that {KEPT_SPLITS} records. Commit it, so that clones split alike.")
     if overlap := [f"{count} in {name}" for name, count in counts["overlap"].items() if count]:
@@ -28,6 +39,24 @@ def run(context: Context) -> dict[str, Any]:
     if counts["removals"]:
         context.notes.append(describe_removals(counts["removals"]))
     return counts
+
+
+def _lengths(context: Context, sizes: dict[str, Any]) -> dict[str, Any]:
+    """The mean tokens of each kind of set, and the length of every answer that is scored."""
+    chat, benchmarks = Chat(context.settings.model), list(map(evaluation_file, sizes["benchmarks"]))
+
+    def rows(files: list[str]) -> Iterator[Problem]:
+        return (row for file in files for row in read_problems(context.output / file))
+
+    def means(files: list[str], size: int) -> dict[str, float]:
+        return mean_lengths(list(islice(rows(files), 0, None, size // SAMPLE_ROWS + 1)), chat)
+
+    return {
+        "sft": means(["sft.jsonl"], sizes["sft"]),
+        "validation": means(["validation.jsonl"], sizes["validation"]),
+        "benchmarks": means(benchmarks, sum(sizes["benchmarks"].values())),
+        "scored_answers": sorted(answer_lengths(rows([*map(evaluation_file, SPLITS), *benchmarks]), chat).items()),
+    }
 
 
 def _prepare_episodes(context: Context, gym: GymEnvironment) -> dict[str, Any]:

@@ -15,8 +15,6 @@ from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
 from nudgeflow.workspace.repository import Workspace
 
-LENGTHS = "lengths.json"  # in the output of `prepare`: the tokens of its rows
-
 
 def evaluation_file(name: str) -> str:
     """Where validation, holdout or a benchmark is in the output of `prepare`."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase, SftSettings
-from nudgeflow.pipeline.context import LENGTHS
 from nudgeflow.pipeline.omissions import set_sizes
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.speed import Speed, Speeds, measure_speeds
 from nudgeflow.pipeline.stage import Stage
+from nudgeflow.pipeline.store import LENGTHS
 from nudgeflow.system.files import read_json
 
 STAGE_SECONDS = 6  # to start its process and record its run

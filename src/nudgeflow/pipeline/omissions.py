@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
-from nudgeflow.pipeline.context import LENGTHS
 from nudgeflow.pipeline.pipeline import Pipeline
+from nudgeflow.pipeline.store import LENGTHS
 from nudgeflow.system.files import read_json
 
 

@@ -172,7 +172,7 @@ def _changes(settings: Settings, machine: Machine, limits: Change) -> Iterator[C
     compute = settings.compute
     smaller = limits | {"compute.token_budget": compute.budget_on("cuda" if machine.gpu else "cpu") // 4}
     slower = smaller | {"compute.activation_checkpointing": True}
-    adapted = slower | ({} if settings.model.lora else {"model.lora": {}})
+    adapted: Change = slower if settings.model.lora else {**slower, "model.lora": {}}
     gpus = [(compute.processes, compute.hosts)]
     if machine.gpu:
         gpus += [(n, compute.hosts) for n in (2, 4, GPUS_PER_HOST) if n > compute.processes]

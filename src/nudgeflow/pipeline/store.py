@@ -18,6 +18,7 @@ from nudgeflow.workspace.repository import Workspace
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+LENGTHS = "lengths.json"  # in the output of `prepare`: the tokens of its rows
 
 
 def slug(name: str) -> str:

@@ -14,8 +14,9 @@ from nudgeflow.data.removals import REMOVALS, describe_dropped, describe_removal
 from nudgeflow.envs.gym import action_shape, image_of, instruction_of, make_environment
 from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat, prompt_token_counter
-from nudgeflow.pipeline.context import LENGTHS, Context, evaluation_file
+from nudgeflow.pipeline.context import Context, evaluation_file
 from nudgeflow.pipeline.kept_splits import KEPT_SPLITS, read_kept_splits
+from nudgeflow.pipeline.store import LENGTHS
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.system.files import write_json
 

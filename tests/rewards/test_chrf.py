@@ -3,16 +3,21 @@ import json
 import pytest
 
 from nudgeflow.config.loading import parse_settings
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardSettings
+from nudgeflow.envs import Action, graded_answers
 from nudgeflow.errors import InputError
+from nudgeflow.models.chat import Chat
 from nudgeflow.pipeline.graders import needed_graders
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.rewards.graders import open_grader
+from nudgeflow.system.batching import run_together
 
 REPLY = "Your parcel left our depot today, and will arrive on Monday."
 TOOLS = [{"type": "function", "function": {"name": "track"}}]
 TRACK = {"name": "track", "arguments": {"order": 17, "carrier": "post"}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": TRACK}]}
 
 
 def rewards(responses, **row):
@@ -33,12 +38,35 @@ def test_rambling_earns_less_than_a_short_reply():
 
 
 def test_calls_are_compared_as_calls():
-    reply = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": TRACK}]}
     same = {"parameters": {"carrier": "post", "order": 17}, "name": "track"}
     calls = [same, TRACK | {"arguments": {"order": 18, "carrier": "post"}}, TRACK | {"name": "tracks"}, [TRACK, TRACK]]
     responses = [*(f"<tool_call>{json.dumps(each)}</tool_call>" for each in calls), "track order 17 carrier post"]
-    assert rewards(responses, reply=reply, tools=TOOLS) == [1, 0.75, 0, 0.5, 0]
+    assert rewards(responses, reply=CALLING, tools=TOOLS) == [1, 0.75, 0, 0.5, 0]
     assert rewards([REPLY + json.dumps(TRACK)], solution=REPLY, tools=TOOLS) == [0]
+
+
+def test_calls_in_a_model_s_own_form_are_compared_too():
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{% for m in messages %}"
+        "{{ m.role }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "<call={{ call.function.name }}>{{ call.function.arguments | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    chat = Chat(ModelSettings(name="builtin:tiny", chat_template=template))
+    call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    calls = {"open_pattern": r"<call=(?P<name>\w+)>", "close": "</call>", "repeats": True, "content": "json"}
+    fields = {"tool_calls": calls | {"transform": call}}
+    chat.tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
+    problem = Problem("", "Where is it?", "dialogue", reply=CALLING, tools=TOOLS)
+    text = f"<call=track>{json.dumps(TRACK['arguments'])}</call>"
+    with open_grader(RewardSettings()) as grader:
+        env = graded_answers(grader)(chat)
+
+        async def episode():
+            await env.reset(problem, 0)
+            return await env.step(Action(chat.response(text), text))
+
+        assert run_together([episode()])[0].grade.reward == 1
 
 
 @pytest.mark.parametrize("fitting", ["", "chrf"])

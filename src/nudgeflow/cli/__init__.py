@@ -5,7 +5,8 @@ The commands, in the order in which a user meets them:
     workspace    init, methods, schema, completion
     data         data add, import, check, show, diff
     run          run, plan, stage, compare, join
-    evaluate     evaluate, grade
+    evaluate     evaluate
+    grade        grade
     registry     lineage, promote, approve, rollback, import, export
     serve        serve, ui
     deploy       deploy, which uses deployments and schedule_worker
@@ -35,7 +36,7 @@ COMMANDS = {
     "compare": ("run:compare", "Train several methods with several seeds, and show which helps."),
     "join": ("run:join", "Lend this host to a run with several compute.hosts."),
     "evaluate": ("evaluate:evaluate", "Score any models on the workspace's sets, without training."),
-    "grade": ("evaluate:grade", "Grade the `response` of each row of a file."),
+    "grade": ("grade:grade", "Grade the `response` of each row of a file."),
     "lineage": ("registry:show_lineage", "Show where a registered model came from, and how to reproduce it."),
     "promote": ("registry:promote", "Make any version the champion, and record why."),
     "approve": ("registry:approve", "Promote or decline a version that awaits approval."),

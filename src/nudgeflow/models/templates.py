@@ -135,7 +135,7 @@ class ToolTurns:
 
     @cached_property
     def _call_form(self) -> Callable[[Any], Any] | None:
-        forms = (dict, _arguments_as_text, lambda turn: _arguments_as_text(turn, empty=None))
+        forms = (dict, arguments_as_text, lambda turn: arguments_as_text(turn, empty=None))
         return next((form for form in forms if self._shows("Zq7value", [QUESTION, form(CALLING)])), None)
 
     @cached_property
@@ -156,7 +156,7 @@ class ToolTurns:
         )
 
 
-def _arguments_as_text(turn: Any, empty: str | None = "") -> Any:
+def arguments_as_text(turn: Any, empty: str | None = "") -> Any:
     """As OpenAI's API has them. Some templates also look for calls only where the content is None."""
     if "tool_calls" not in turn:
         return turn

@@ -1,14 +1,16 @@
-"""Asks a model behind an OpenAI-compatible chat endpoint. Judges and the rubric grader share it."""
+"""Asks a model behind an OpenAI-compatible chat endpoint. Judges, the rubric grader and `evaluate` share it."""
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from nudgeflow.config.rewards import EndpointSettings
 from nudgeflow.errors import InputError
+from nudgeflow.redaction import MASK, SHORTEST_SECRET
 
 LONGEST_PAUSE = 60.0
 # Error codes, and vLLM's words, for a fault of this one text. The next may pass.
@@ -25,14 +27,25 @@ class RefusedTextError(Exception):
     """The provider's filter or the model's context turned this text away."""
 
 
+class Reply(NamedTuple):
+    text: str
+    calls: list[Any]  # of tools
+    ending: Any  # such as `stop` or `length`
+
+
 class ChatEndpoint:
     def __init__(self, settings: EndpointSettings, url: str, model: str, place: str) -> None:
         """`place` is where the user finds these settings."""
         self._settings, self._url, self._model, self._place, headers = settings, url, model, place, {}
+        self._key = ""
         if variable := settings.api_key_variable:
             if not (key := os.environ.get(variable, "").strip()):
                 raise InputError(f"{place}.api_key_variable is {variable}, which is not set. Export it.")
-            headers["Authorization"] = f"Bearer {key}"
+            if not (key.isascii() and key.isprintable()):  # the client's own error would quote it
+                raise InputError(
+                    f"The key in {variable} has a line break or a character that no key has. Export it again."
+                )
+            headers["Authorization"], self._key = f"Bearer {key}", key
         limits = httpx.Limits(max_connections=settings.concurrency)
         self._client = httpx.Client(base_url=url, headers=headers, timeout=settings.timeout_seconds, limits=limits)
         # Servers differ in what they take. Each difference is learnt from its first refusal.
@@ -40,16 +53,20 @@ class ChatEndpoint:
 
     def complete(self, messages: list[dict[str, str]], max_tokens: int) -> str:
         """The reply's text. A failure that may pass is raised as an httpx.HTTPError."""
+        return self.reply(messages, max_tokens).text
+
+    def reply(self, messages: list[dict[str, Any]], max_tokens: int, tools: Sequence[Any] = ()) -> Reply:
         extra = self._settings.reasoning_tokens if self._reasons else 0
-        text, ending = _read(self._post(messages, max_tokens + extra))
-        if ending == "content_filter":
+        reply = _read(self._post(messages, max_tokens + extra, tools))
+        if reply.ending == "content_filter":
             raise RefusedTextError(f"{self._url} filtered its reply")
-        still_thinking = not text.strip() or text.count("<think>") > text.count("</think>")
-        if ending != "length" or not still_thinking:
-            return text
+        is_blank = not reply.text.strip() and not reply.calls
+        still_thinking = is_blank or reply.text.count("<think>") > reply.text.count("</think>")
+        if reply.ending != "length" or not still_thinking:
+            return reply._replace(text=self._without_key(reply.text))
         if not extra and self._settings.reasoning_tokens:
             self._reasons = True
-            return self.complete(messages, max_tokens)
+            return self.reply(messages, max_tokens, tools)
         raise RefusedTextError(
             f"{self._model} was still thinking after {max_tokens + extra} tokens; raise {self._place}.reasoning_tokens"
         )
@@ -57,16 +74,17 @@ class ChatEndpoint:
     def close(self) -> None:
         self._client.close()
 
-    def _post(self, messages: list[dict[str, str]], length: int) -> httpx.Response:
+    def _post(self, messages: list[dict[str, Any]], length: int, tools: Sequence[Any]) -> httpx.Response:
         deadline, pause = time.monotonic() + self._settings.rate_limit_seconds, 0.5
         while True:
             body = {"model": self._model, "messages": messages, self._length_field: length}
             body |= {"temperature": 0} if self._greedy else {}
+            body |= {"tools": tools} if tools else {}
             response = self._client.post("chat/completions", json=body)
             words, status = response.text.lower(), response.status_code
             if status == 400 and "max_tokens" in body and "unsupported" in words and "max_completion_tokens" in words:
                 self._length_field = "max_completion_tokens"
-            elif status == 400 and "temperature" in body and "temperature" in _explanation(response).lower():
+            elif status == 400 and "temperature" in body and "temperature" in self._explanation(response).lower():
                 self._greedy = False
             elif status == 400 and "limit was reached" in words and not self._reasons:  # while it was thinking
                 self._reasons, length = True, length + self._settings.reasoning_tokens
@@ -76,14 +94,24 @@ class ChatEndpoint:
                 time.sleep(wait)
                 pause = min(2 * pause, LONGEST_PAUSE)
             elif status in (400, 413) and (status == 413 or any(code in words for code in REFUSED_TEXT)):
-                raise RefusedTextError(f"{self._url} refused it: {_explanation(response)}")
+                raise RefusedTextError(f"{self._url} refused it: {self._explanation(response)}")
             elif response.is_client_error and status not in (408, 409):
                 raise InputError(
-                    f"{self._url} refuses the request ({status} {response.reason_phrase}): {_explanation(response)} "
-                    f"Check url, model and api_key_variable in {self._place}."
+                    f"{self._url} refuses the request ({status} {response.reason_phrase}): "
+                    f"{self._explanation(response)} Check url, model and api_key_variable in {self._place}."
                 )
             else:
                 return response.raise_for_status()
+
+    def _explanation(self, response: httpx.Response) -> str:
+        text = " ".join(response.text.split())
+        with suppress(ValueError, LookupError, TypeError):
+            text = str(response.json()["error"]["message"])
+        return self._without_key(text)[:500]
+
+    def _without_key(self, text: str) -> str:
+        """Some servers quote the key that they were sent."""
+        return text.replace(self._key, MASK) if len(self._key) >= SHORTEST_SECRET else text
 
 
 def asked_pause(response: httpx.Response) -> float:
@@ -93,15 +121,12 @@ def asked_pause(response: httpx.Response) -> float:
     return 0.0
 
 
-def _explanation(response: httpx.Response) -> str:
-    with suppress(ValueError, LookupError, TypeError):
-        return str(response.json()["error"]["message"])[:500]
-    return " ".join(response.text.split())[:500]
-
-
-def _read(response: httpx.Response) -> tuple[str, Any]:
+def _read(response: httpx.Response) -> Reply:
     try:
         choice = response.json()["choices"][0]
-        return str(choice["message"].get("content") or ""), choice.get("finish_reason")
+        message = choice["message"]
+        return Reply(
+            str(message.get("content") or ""), list(message.get("tool_calls") or ()), choice.get("finish_reason")
+        )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise httpx.RemoteProtocolError("the reply is no chat completion") from error

@@ -8,7 +8,7 @@ from nudgeflow.rewards.base import Grade, as_grade
 from nudgeflow.rewards.calls import find_calls, grade_calls
 from nudgeflow.rewards.matching import after_thinking, text_key
 
-# Precision counts as much as recall. The usual beta of 2 pays a model for rambling: see benchmarks/free_text.
+# Precision counts as much as recall. With the usual beta of 2, rambling costs little: see benchmarks/free_text.
 METRIC = CHRF(beta=1)
 
 

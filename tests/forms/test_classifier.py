@@ -13,10 +13,13 @@ import tickets
 import weekly
 from inprocess import InProcess
 
-from nudgeflow.config.forms import Calibration
+from nudgeflow.config.forms import Calibration, Form
+from nudgeflow.config.loading import parse_settings
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.task_record import TASK_FILE, TaskRecord
+from nudgeflow.evaluation.evaluator import SavedModel, SetScoring, open_evaluator
 from nudgeflow.models.chat import Chat
+from nudgeflow.problem import Problem
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.answers import answer_of, request_for
 
@@ -70,7 +73,7 @@ def test_the_engine_and_the_mlflow_model_give_the_scored_answers_and_confidences
     chat, prompts, logged = Chat(model), [row["prompt"] for row in scored], load(shell, 1)
     requests = [request_for(task, chat, [{"role": "user", "content": prompt}]) for prompt in prompts]
     with closing(open_engine(model, sums.EXACT, chat.stop_ids)) as engine:
-        served = [answer_of(task, chat, *each) for each in zip(requests, engine.generate(requests, 0), strict=True)]
+        served = [answer_of(task, chat, each, held=True) for each in engine.generate(requests, 0)]
     predicted = logged.predict(prompts, params={"confidence": True})
     texts, confidences = ([row[key] for row in scored] for key in ("text", "confidence"))
     assert [each.text for each in served] == [each["answer"] for each in predicted] == logged.predict(prompts) == texts
@@ -104,3 +107,17 @@ def test_a_version_from_before_forms_answers_freely(shell, exported, tmp_path):
     old = {key: record[key] for key in record.keys() - {"form", "calibration", "abstain_below", "imported"}}
     (folder / TASK_FILE).write_text(json.dumps(old | {"format": 1}))
     assert not {row["text"] for row in tickets.scored_answers(shell, folder)} <= set(tickets.TEAMS)
+
+
+def test_an_imported_model_is_scored_free_or_held_whichever_suits_it(exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "imported")
+    TaskRecord(max_new_tokens=4, imported=True).write(folder)
+    model, form = SavedModel("it", "", lambda: folder, exported=True), Form(choices=["pay"])
+    for pattern, is_held in (("^pay$", True), ("(?s)^(?!pay$).+", False)):
+        rewards = {"graders": {"mine": "regex"}, "pattern": pattern}
+        params = {"model": {"name": "builtin:tiny"}, "data": {"train": "mine"}, "evaluation": {"truncated": "grade"}}
+        settings = parse_settings(params | {"rewards": rewards})
+        with open_evaluator(settings, settings.model, None, progress=lambda *_: None, form=form) as evaluator:
+            row = Problem("1", "?", "general", answer="pay", dataset="mine")
+            [result] = SetScoring(evaluator, "holdout", [row]).score([model], "it")["it"]
+        assert (result["score"], "abstained" in result) == (1, is_held)

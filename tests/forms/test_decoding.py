@@ -17,8 +17,9 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.sampling import Request, open_engine
-from nudgeflow.sampling.answers import answer_of, request_for
-from nudgeflow.sampling.grammars import Matchers, allowed_tokens, with_grammars
+from nudgeflow.sampling.answers import answer_of, in_form, request_for
+from nudgeflow.sampling.builtin.batch import RunningBatch
+from nudgeflow.sampling.grammars import Matchers, allowed_tokens
 from nudgeflow.sampling.offline import OfflineEngine
 
 SMALL = ModelSettings(name="builtin:small")  # it has a token for `12`, and for `1` and `2`
@@ -41,7 +42,7 @@ def engine(chat):
 
 
 def task_of(chat, **form):
-    return TaskRecord(max_new_tokens=40, form=with_grammars(Form(**form), chat))
+    return in_form(TaskRecord(max_new_tokens=40), chat, Form(**form))
 
 
 def requests_of(task, chat, count, text="{}"):
@@ -49,8 +50,7 @@ def requests_of(task, chat, count, text="{}"):
 
 
 def answers(task, chat, engine, requests, temperature):
-    pairs = zip(requests, engine.generate(requests, temperature), strict=True)
-    return [answer_of(task, chat, *pair, temperature) for pair in pairs]
+    return [answer_of(task, chat, each, True, temperature) for each in engine.generate(requests, temperature)]
 
 
 def test_a_label_is_written_in_the_tokens_that_sft_teaches_with_its_probability_among_labels(chat, engine):
@@ -62,7 +62,7 @@ def test_a_label_is_written_in_the_tokens_that_sft_teaches_with_its_probability_
         for at, token in enumerate(tokens):
             options = list({each[at] for each in taught if each[:at] == tokens[:at]})
             expected += (logits[at, token] - logits[at, options].logsumexp(0)).item()
-        answer = answer_of(task, chat, request, completion, 1.0)
+        answer = answer_of(task, chat, completion, True, 1.0)
         assert tokens == chat.response(answer.text)
         assert answer.text in LABELS
         assert answer.confidence == pytest.approx(math.exp(expected), abs=1e-4)
@@ -116,7 +116,7 @@ def test_what_the_template_puts_before_an_answer_is_written_and_not_shown(engine
     [request] = requests_of(task, chat, 1)
     [completion] = engine.generate([request], 0)
     assert chat.text(completion.tokens).startswith("<think></think>")
-    assert answer_of(task, chat, request, completion).text.strip('"') in ("yes", "no")
+    assert answer_of(task, chat, completion, True).text.strip('"') in ("yes", "no")
 
 
 def test_thousands_of_labels(chat, engine):
@@ -129,3 +129,35 @@ def test_stored_answers_are_kept_apart_by_their_grammar(chat, tmp_path):
     for label in ("yes", "no"):
         [completion] = engine.generate([Request((5, 1), 8, 0, grammar=task_of(chat, choices=[label]).grammar([]))], 0)
         assert chat.text(completion.tokens) == label
+
+
+@pytest.mark.parametrize("limit", ["rows", "memory", "no trees"])
+def test_requests_that_join_a_running_batch_get_what_they_would_alone(chat, engine, monkeypatch, limit):
+    held = requests_of(task_of(chat, choices=LABELS), chat, 6, "Route this: {}")
+    free = [
+        replace(each, prompt=each.prompt * (1 + n % 3 * 4), grammar=None, max_tokens=9) for n, each in enumerate(held)
+    ]
+    asked = [(each, (0, 1, 0.7)[n % 3]) for n, each in enumerate([*free, *held, held[0], held[0], *free[::-1]])]
+    alone = [engine.generate([request], temperature)[0] for request, temperature in asked]
+    monkeypatch.setattr(engine, "slot_budget", 256 if limit == "memory" else engine.slot_budget)
+    monkeypatch.setattr(engine.network, "takes_trees", limit != "no trees")
+    batch, streamed = RunningBatch(engine, max_rows=4), {}
+    while asked or batch:
+        if asked:
+            streamed[batch.add(*asked.pop(0))] = []
+        for job, tokens in batch.step().items():
+            streamed[job] += tokens
+        assert batch._decoder.cache.lanes * batch._decoder.cache.capacity <= engine.slot_budget
+    for (job, tokens), expected in zip(streamed.items(), alone, strict=True):
+        assert tokens == job.completion.tokens == expected.tokens
+        assert job.completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_a_cancelled_request_frees_its_place(chat, engine):
+    [request] = requests_of(task_of(chat, json_schema={"type": "string", "minLength": 200}), chat, 1)
+    batch = RunningBatch(engine, max_rows=1)
+    running, waiting, last = (batch.add(request) for _ in range(3))
+    assert list(batch.step()) == [running]
+    batch.cancel(running)
+    batch.cancel(waiting)
+    assert (list(batch.step()), len(batch)) == ([last], 1)

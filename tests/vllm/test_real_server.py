@@ -19,15 +19,18 @@ from safetensors.torch import load_file
 from sums import LetterGrader
 
 from nudgeflow.config.environment import ToolsEnvironment
+from nudgeflow.config.forms import Form
 from nudgeflow.config.loading import read_params, recipe_file
 from nudgeflow.config.model import ComputeSettings, EngineSettings, LoraSettings, ModelSettings
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.training import Phase
 from nudgeflow.envs.opening import open_task
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.models.chat import Chat
 from nudgeflow.models.tiny import tiny_model
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Request, open_engine
+from nudgeflow.sampling.grammars import with_grammars
 from nudgeflow.sampling.offline import EngineKeeper
 from nudgeflow.sampling.vllm.client import VllmError
 from nudgeflow.sampling.vllm.engine import VllmEngine
@@ -57,10 +60,10 @@ sys.stdin.read()
 class Weights:
     """The tiny model, moved by seeded noise."""
 
-    def __init__(self, seed):
-        self.model, noise = tiny_model().requires_grad_(False), torch.Generator().manual_seed(seed)
+    def __init__(self, seed, noise=0.05):
+        self.model, generator = tiny_model().requires_grad_(False), torch.Generator().manual_seed(seed)
         for parameter in self.model.parameters():
-            parameter += 0.05 * torch.randn(parameter.shape, generator=noise)
+            parameter += noise * torch.randn(parameter.shape, generator=generator)
 
     def save(self, folder, for_sampling=False):
         self.model.save_pretrained(folder)
@@ -167,6 +170,21 @@ def test_greedy_decoding_matches_the_builtin_engine(engine):
             each.load_weights(weights)
             results.append([done.tokens for done in each.generate(requests, 0)])
     assert results[0] == results[1]
+
+
+def test_held_answers_and_their_probabilities_match_the_builtin_engines(engine):
+    chat, labels = Chat(TINY), ["card", "card_arrival", "cash", "é", *(f"{n}x" for n in range(1000))]
+    fields = {"a": {"type": "boolean"}, "b": {"type": "string", "maxLength": 3}}
+    schema = {"type": "object", "properties": fields, "required": ["a", "b"], "additionalProperties": False}
+    forms = [Form(choices=labels), Form(choices=labels[:2]), Form(json_schema=schema)]
+    grammars = [with_grammars(form, chat).grammars[0] for form in forms]
+    requests = [Request((40 + n, 60 + 3 * n, 1), 40, n, grammar=each) for each in grammars for n in range(4)]
+    engine.load_weights(Weights(0, noise=0))
+    with closing(open_engine(TINY, sums.EXACT, chat.stop_ids)) as builtin:
+        for theirs, ours in zip(engine.generate(requests, 0), builtin.generate(requests, 0), strict=True):
+            assert (theirs.tokens, theirs.finished) == (ours.tokens, ours.finished)
+            assert theirs.logprobs == pytest.approx(ours.logprobs, abs=SMALL_GAP)
+    assert {chat.text(each.tokens) for each in engine.generate(requests[:8], 1.0)} <= set(labels)
 
 
 def test_only_a_server_that_shares_the_gpu_sleeps_and_it_wakes_when_used(engine):

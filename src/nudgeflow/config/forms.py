@@ -21,7 +21,7 @@ class Form(BaseModel, frozen=True):
     json_schema: dict[str, Any] | None = None
     # The rest is for one model's tokenizer and chat template.
     grammars: list[str] = []  # in llguidance's Lark: just one, or one for each number of options from 2 on
-    opening: str = ""  # what the template puts before an answer, such as empty thinking
+    opening_tokens: int = 0  # how many the template puts before an answer, such as empty thinking
 
     @property
     def classifies(self) -> bool:

@@ -29,7 +29,7 @@ class TaskRecord(BaseModel, frozen=True):
     roles: dict[str, dict[str, Any]] = {}  # for each dataset, the columns that have a part in the prompt
     environment: ToolsEnvironment | None = None
     abstain_below: float | None = None
-    imported: bool = False  # it was trained elsewhere, so it is scored in the form of the task at hand
+    imported: bool = False  # it was trained elsewhere, so it is also scored in the form of the task at hand
     # The rest comes from the training rows, so an imported model lacks it.
     columns: list[str] | None = None  # all that those rows had
     prompt_columns: list[str] = []  # whose cells make the prompt, with an empty line between

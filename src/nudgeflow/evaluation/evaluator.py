@@ -25,17 +25,18 @@ from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.explore.episode import Episode, Group
 from nudgeflow.models.actions import chat_for
+from nudgeflow.models.chat import Chat
 from nudgeflow.models.frame import film
 from nudgeflow.models.loading import export_precision, model_at
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade, settle
 from nudgeflow.rewards.graders import PerBatchGrader, Router, open_grader
 from nudgeflow.rewards.metric import Metric
-from nudgeflow.sampling import Response
-from nudgeflow.sampling.answers import held_answer
+from nudgeflow.sampling import Completion, Response
+from nudgeflow.sampling.answers import answer_of, in_form
 from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.sampling.forms import held_datasets
-from nudgeflow.sampling.grammars import for_model
+from nudgeflow.sampling.grammars import can_hold
 from nudgeflow.sampling.offline import EngineKeeper, OfflineEngine
 from nudgeflow.system.files import digest_value, read_json
 
@@ -56,8 +57,13 @@ class Exam:
     """How a model was asked a set of problems, and the episodes of each."""
 
     task: TaskRecord
+    chat: Chat
     held: set[str]  # the datasets whose answers are held to the task's form
     groups: list[Group] = field(default_factory=list)
+
+    @property
+    def reward(self) -> float:
+        return sum(episode.earned or 0 for group in self.groups for episode in group)
 
     def grammar(self, problem: Problem) -> str | None:
         return self.task.grammar(problem.messages, problem.tools) if problem.dataset in self.held else None
@@ -128,12 +134,12 @@ class Evaluator:
         present = TaskRecord.of(settings)
         task = TaskRecord.read(folder) if folder and model.exported else None
         if task is None or task.imported:
-            task = (task or present).model_copy(update={"form": for_model(self.form, chat), "abstain_below": None})
+            task = in_form(task or present, chat, self.form if self.form and can_hold(chat) else None)
         asked = ask_as(task, problems, present, settings.data)
         problems = [replace(row, prompt=asked.get(row.id, row).prompt) for row in problems]
         env = self.environment_for(task).envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True)
         collector = Collector(BatchSampler(engine), env, chat, task.max_new_tokens, temperature, self.metric.truncated)
-        exam = Exam(task, held_datasets(task.form, problems) if task.form else set())
+        exam = Exam(task, chat, held_datasets(task.form, problems) if task.form else set())
         collector = replace(collector, grammar=exam.grammar)
         attempts = [[PlannedEpisode.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]
         if not settings.gym:
@@ -239,7 +245,11 @@ class SetScoring:
     def _run(self, model: SavedModel, sampled: bool = False) -> Exam:
         """The same weights under two names get the same grades, even from a judge that varies."""
         if (key := (model.digest, sampled)) not in self._exams:
-            self._exams[key] = self.evaluator.examine(model, self.set_name, self.problems, sampled)
+            exam = self.evaluator.examine(model, self.set_name, self.problems, sampled)
+            if exam.held and (exam.task.imported or model.source):  # trained elsewhere, it may do better unheld
+                free = replace(self.evaluator, form=None).examine(model, self.set_name, self.problems, sampled)
+                exam = max(exam, free, key=lambda each: each.reward)
+            self._exams[key] = exam
         return self._exams[key]
 
 
@@ -252,7 +262,7 @@ def _shown(episode: Episode, exam: Exam) -> dict[str, Any]:
     elif math.isfinite(logprob := sum(last.logprobs)):
         shown |= {"confidence": round(math.exp(logprob), 4)}
     if exam.grammar(episode.problem):
-        answer = held_answer(exam.task, shown["text"], last.logprobs)
+        answer = answer_of(exam.task, exam.chat, Completion(list(last.tokens), list(last.logprobs)), held=True)
         shown |= {"text": answer.text}
         if answer.confidence is not None:
             shown |= {"confidence": round(answer.confidence, 6), "abstained": answer.abstained}

@@ -1,14 +1,15 @@
 """From messages to an engine's request, and from its completion to an answer, as a model's task record has it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nudgeflow.config.forms import Calibration, Form
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.templates import Tools
 from nudgeflow.problem import Message
 from nudgeflow.sampling.base import Completion, Request
+from nudgeflow.sampling.grammars import with_grammars
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,19 @@ def request_for(
     return Request(prompt, chat.room(len(prompt), task.max_new_tokens), seed, grammar=task.grammar(messages, tools))
 
 
-def answer_of(task: TaskRecord, chat: Chat, request: Request, completion: Completion, temperature: float = 0) -> Answer:
-    text = chat.text(completion.tokens)
-    if task.form is None or request.grammar not in task.form.grammars:
-        return Answer(text)
+def answer_of(task: TaskRecord, chat: Chat, completion: Completion, held: bool, temperature: float = 0) -> Answer:
+    """`held` says whether the request had a grammar."""
+    if task.form is None or not held:
+        return Answer(chat.text(completion.tokens))
+    text = chat.text(completion.tokens[task.form.opening_tokens :]).strip()
     # At any other temperature, the engines give other probabilities than those that were calibrated.
-    return held_answer(task, text, completion.logprobs if temperature in (0, 1) else None)
-
-
-def held_answer(task: TaskRecord, text: str, logprobs: Sequence[float] | None) -> Answer:
-    """Of a response that was held to the task's form. Its `logprobs` are among the tokens that the form allowed."""
-    assert task.form
-    text = text.removeprefix(task.form.opening).strip()
-    if logprobs is None or not task.form.classifies:
+    if not task.form.classifies or temperature not in (0, 1):
         return Answer(text)
-    confidence = task.calibration.confidence(math.exp(sum(logprobs)))
+    confidence = task.calibration.confidence(math.exp(sum(completion.logprobs)))
     return Answer(text, confidence, confidence < (task.abstain_below or 0))
+
+
+def in_form(task: TaskRecord, chat: Chat, form: Form | None) -> TaskRecord:
+    """The task with another form than its own, such as a caller's schema. Its calibration does not hold for that."""
+    changes = {"form": form and with_grammars(form, chat), "calibration": Calibration(), "abstain_below": None}
+    return task.model_copy(update=changes)

@@ -24,16 +24,14 @@ HEADER = '%llguidance {"no_forcing": true}\n'
 KEPT_GRAMMARS = 64
 
 
-def for_model(form: Form | None, chat: Chat) -> Form | None:
-    """The form with its grammars; None if llguidance cannot read the model's tokenizer."""
-    if form is None:
-        return None
+def can_hold(chat: Chat) -> bool:
+    """Whether llguidance can read the model's tokenizer."""
     try:
         llguidance.hf.from_tokenizer(chat.tokenizer, eos_token=chat.end_of_turn, slices=[])
     except ValueError as error:
         log.warning("The answers of %s are not held to their form, as its tokenizer is unusual: %s", chat.name, error)
-        return None
-    return with_grammars(form, chat)
+        return False
+    return True
 
 
 def with_grammars(form: Form, chat: Chat) -> Form:
@@ -50,7 +48,7 @@ def with_grammars(form: Form, chat: Chat) -> Form:
         grammars = [_one_of(letters[:count]) for count in range(2, len(letters) + 1)]
     else:
         grammars = [_one_of(_as_taught(form.choices, chat))]
-    return form.model_copy(update={"grammars": grammars, "opening": chat.text(opening)})
+    return form.model_copy(update={"grammars": grammars, "opening_tokens": len(opening)})
 
 
 def _as_taught(texts: Iterable[str], chat: Chat) -> list[Tokens]:

@@ -1,21 +1,19 @@
 """Chooses the training stage whose weights ship, and writes them as a Hugging Face folder with its task record."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from nudgeflow.config.forms import Calibration
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import describe_task
 from nudgeflow.envs.opening import open_task
 from nudgeflow.evaluation.calibration import fit_calibration
 from nudgeflow.evaluation.evaluator import SetScoring
-from nudgeflow.evaluation.scores import Result, choose_stage, confidences_and_scores, describe_choice
+from nudgeflow.evaluation.scores import choose_stage, confidences_and_scores, describe_choice
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import export_precision, model_at
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
 from nudgeflow.sampling.forms import pipeline_form
-from nudgeflow.sampling.grammars import for_model
+from nudgeflow.sampling.grammars import can_hold, with_grammars
 from nudgeflow.training.export import export_model, weights_sha256
 
 
@@ -35,18 +33,14 @@ def run(context: Context) -> dict[str, Any]:
     dtype = export_precision(model_at(model, source), context.settings.export.dtype)
     export_model(model, source, context.output, dtype)
     task = _task_record(context)
-    if form:
-        form = for_model(form, Chat(model_at(model, context.output), as_served=True))
-        task = task.model_copy(update={"form": form, "calibration": _calibration(results.get(choice["shipped"], []))})
-    if task.abstain_below and not (form and form.classifies):
+    if form and can_hold(chat := Chat(model_at(model, context.output), as_served=True)):
+        # A stage's model has no calibration, so its confidences are its own probabilities.
+        calibration = fit_calibration(*confidences_and_scores(results.get(choice["shipped"], [])))
+        task = task.model_copy(update={"form": with_grammars(form, chat), "calibration": calibration})
+    if task.abstain_below and not (task.form and task.form.classifies):
         context.notes.append("The model never abstains: evaluation.abstain_below is for models held to labels.")
     task.write(context.output)
     return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}
-
-
-def _calibration(results: Sequence[Result]) -> Calibration:
-    """The confidences of a stage's model are still its own probabilities."""
-    return fit_calibration(*confidences_and_scores(results))
 
 
 def _task_record(context: Context) -> TaskRecord:

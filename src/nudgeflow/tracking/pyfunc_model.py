@@ -90,9 +90,12 @@ class ChatModel(PythonModel):
         )
         answers = tokens[:, prompts["input_ids"].shape[1] :]
         mask.take(answers[:, -1].tolist())
-        texts = self.tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        shown = [
+            row[self.form["opening_tokens"] :] if held else row for row, held in zip(answers, grammars, strict=True)
+        ]
+        texts = self.tokenizer.batch_decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [
-            (text.removeprefix(self.form["opening"]).strip(), self._confidence(logprob)) if grammar else (text, None)
+            (text.strip(), self._confidence(logprob)) if grammar else (text, None)
             for text, grammar, logprob in zip(texts, grammars, mask.logprobs, strict=True)
         ]
 

@@ -19,7 +19,7 @@ from nudgeflow.rewards.base import ROUNDING
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric, best_of, same_rows
 from nudgeflow.sampling import open_engine
 from nudgeflow.sampling.engines import sampler_for
-from nudgeflow.sampling.grammars import for_model
+from nudgeflow.sampling.grammars import can_hold, with_grammars
 from nudgeflow.training.job import Job, Metrics, PhaseInputs
 from nudgeflow.training.policy import Policy
 
@@ -64,7 +64,8 @@ class Validation:
         self.collector = collector and replace(
             collector, max_new_tokens=limit, temperature=0.0, truncated=metric.truncated, streaming=False
         )
-        if self.collector and (held := for_model(form, policy.chat)):
+        if self.collector and form and can_hold(policy.chat):
+            held = with_grammars(form, policy.chat)
             self.collector = replace(self.collector, grammar=lambda problem: held.grammar(problem.messages))
         self.best = {name: each.clone() for name, each in weights.items()} if phase.keep == "best" else {}
         self.spent: dict[str, float] = {"samples": 0, "tokens": 0, "seconds": 0.0, "cpu_seconds": 0.0}

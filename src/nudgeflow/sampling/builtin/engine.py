@@ -20,11 +20,10 @@ from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import cache_bytes_per_token, load_model, load_tokenizer
-from nudgeflow.models.network import Network, tempered
+from nudgeflow.models.network import Network
 from nudgeflow.sampling.base import Completion, Request, Weights
-from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slots_needed
-from nudgeflow.sampling.builtin.rows import Row, masked
+from nudgeflow.sampling.builtin.rows import Row, choose
 from nudgeflow.sampling.grammars import Matchers
 
 log = logging.getLogger(__name__)
@@ -84,20 +83,22 @@ class BuiltinEngine:
     def _matchers(self) -> Matchers:
         return Matchers(load_tokenizer(self.model), self.network.config.vocab_size, self.stop_ids)
 
-    def _row(self, request: Request) -> Row:
+    def row(self, request: Request) -> Row:
         matcher = self._matchers.start(request.grammar, request.prefix) if request.grammar else None
         return Row(request, self.stop_ids, matcher)
 
+    def takes_tree(self, request: Request) -> bool:
+        return self.network.takes_trees and request.longest <= self.network.length_threshold
+
     def _generate(self, requests: list[Request], temperature: float, done: dict[Request, Completion]) -> None:
-        threshold = self.network.length_threshold if self.network.takes_trees else 0
-        waiting = self._groups([each for each in requests if each.longest <= threshold])
+        waiting = self._groups([each for each in requests if self.takes_tree(each)])
         with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
             while waiting:
                 self._decode(waiting, temperature, done)
-        waiting = self._groups([each for each in requests if each.longest > threshold])
+        waiting = self._groups([each for each in requests if not self.takes_tree(each)])
         while waiting:
             for batch in padded_batches(self._take_wave(waiting), self.network.length_threshold):
-                rows = list(map(self._row, batch))
+                rows = list(map(self.row, batch))
                 with self.network.plain() as model:
                     generate_padded(model, rows, temperature)
                 done.update({row.request: row.completion for row in rows})
@@ -105,13 +106,12 @@ class BuiltinEngine:
     def _decode(self, waiting: deque[list[Request]], temperature: float, done: dict[Request, Completion]) -> None:
         """Continuous batching: waiting groups take over the lanes of those that finish, for as long as they fit."""
         wave = self._take_wave(waiting)
-        live = {row: self._row(request) for row, request in enumerate(wave)}
+        live = {row: self.row(request) for row, request in enumerate(wave)}
         logits, nodes = self._start(wave)
         while True:
-            draws = [row.draw for row in live.values()] if temperature else None
-            logits, nodes = masked(logits, nodes, list(live.values()))
+            chosen = self._choose(logits, nodes, list(live.values()), temperature)
             additions: dict[int, Sequence[int]] = {}
-            for index, token, logprob in zip(list(live), *self._choose(logits, nodes, draws, temperature), strict=True):
+            for index, token, logprob in zip(list(live), *chosen, strict=True):
                 row = live[index]
                 added = [row.add(token, logprob), *row.add_forced()]
                 if row.is_over:
@@ -124,7 +124,7 @@ class BuiltinEngine:
             if waiting and ADMISSION_SHARE * len(self.decoder.lanes) <= len(self.decoder.idle_lanes(live)):
                 while waiting and len(live) + len(waiting[0]) <= self.max_rows and self._can_admit(waiting[0], live):
                     for index, request in zip(self._admit(waiting[0], live), waiting.popleft(), strict=True):
-                        live[index], additions[index] = self._row(request), request.context
+                        live[index], additions[index] = self.row(request), request.context
             logits, nodes = self._advance(list(additions), list(additions.values()))
 
     def _start(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
@@ -140,10 +140,9 @@ class BuiltinEngine:
         return self.decoder.advance(rows, additions)
 
     def _choose(
-        self, logits: Tensor, nodes: list[int], draws: list[float] | None, temperature: float
+        self, logits: Tensor, nodes: list[int], rows: list[Row], temperature: float
     ) -> tuple[list[int], list[float]]:
-        logprobs = tempered(logits, temperature)
-        return choice.read_back(logprobs, nodes, choice.pick(logprobs, nodes, draws))
+        return choose(logits, nodes, rows, temperature)
 
     def _groups(self, requests: Sequence[Request]) -> deque[list[Request]]:
         """The requests of each prompt, split where they would outgrow the budget. The shortest prompts come first."""
@@ -200,11 +199,9 @@ def generate_padded(model: Any, rows: Sequence[Row], temperature: float) -> None
         live = {index: row for index, row in enumerate(rows) if not row.is_over}
         chosen = torch.full((len(requests), 1), stop, device=logits.device)
         if live:
-            allowed, nodes = masked(logits.float(), list(live), list(live.values()))
-            logprobs = tempered(allowed, temperature)
-            picked = choice.pick(logprobs, nodes, [row.draw for row in live.values()] if temperature else None)
-            chosen[list(live), 0] = picked
-            for row, token, logprob in zip(live.values(), *choice.read_back(logprobs, nodes, picked), strict=True):
+            tokens, logprobs = choose(logits.float(), list(live), list(live.values()), temperature)
+            chosen[list(live), 0] = chosen.new_tensor(tokens)
+            for row, token, logprob in zip(live.values(), tokens, logprobs, strict=True):
                 row.add(token, logprob)
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
 

@@ -11,6 +11,7 @@ from nudgeflow.models.network import tempered
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin import choice
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
+from nudgeflow.sampling.builtin.rows import Row, draws
 
 
 class MixtureEngine(BuiltinEngine):
@@ -70,10 +71,10 @@ class MixtureEngine(BuiltinEngine):
         return super()._advance(rows, additions)
 
     def _choose(
-        self, logits: Tensor, nodes: list[int], draws: list[float] | None, temperature: float
+        self, logits: Tensor, nodes: list[int], rows: list[Row], temperature: float
     ) -> tuple[list[int], list[float]]:
         if self.threshold is None:
-            return super()._choose(logits, nodes, draws, temperature)
+            return super()._choose(logits, nodes, rows, temperature)
         teacher_logits, teacher_nodes = self.teacher_output
         own_RV = tempered(logits, temperature)[nodes]
         # One tokenizer may come with output layers padded to different sizes.
@@ -83,5 +84,5 @@ class MixtureEngine(BuiltinEngine):
         self.entropies += entropy_R.tolist()
         weight = (entropy_R / self.threshold).clamp(max=1)[:, None]
         mixed_RV = torch.lerp(own_RV[:, :shared].exp(), teacher_RV.exp(), weight).log()
-        rows = list(range(len(nodes)))
-        return choice.read_back(own_RV, rows, choice.pick(mixed_RV, rows, draws))
+        order = list(range(len(nodes)))
+        return choice.read_back(own_RV, order, choice.pick(mixed_RV, order, draws(rows, temperature)))

@@ -7,8 +7,9 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
+from nudgeflow.models.network import tempered
 from nudgeflow.sampling.base import Completion, Request
-from nudgeflow.sampling.builtin.choice import draw_uniforms
+from nudgeflow.sampling.builtin.choice import draw_uniforms, pick, read_back
 from nudgeflow.sampling.grammars import allowed_tokens
 
 
@@ -42,7 +43,20 @@ class Row:
         return forced
 
 
-def masked(logits_NV: Tensor, nodes: list[int], rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
+def choose(
+    logits_NV: Tensor, nodes: list[int], rows: Sequence[Row], temperature: float
+) -> tuple[list[int], list[float]]:
+    """Each row's next token, and its log-probability among those that are allowed."""
+    logits_NV, nodes = _masked(logits_NV, nodes, rows)
+    logprobs_NV = tempered(logits_NV, temperature)
+    return read_back(logprobs_NV, nodes, pick(logprobs_NV, nodes, draws(rows, temperature)))
+
+
+def draws(rows: Sequence[Row], temperature: float) -> list[float] | None:
+    return [row.draw for row in rows] if temperature else None
+
+
+def _masked(logits_NV: Tensor, nodes: list[int], rows: Sequence[Row]) -> tuple[Tensor, list[int]]:
     """The logits without the tokens that are not allowed, and each row's index there."""
     if all(row.allowed is None for row in rows):
         return logits_NV, nodes

@@ -1,0 +1,122 @@
+"""The built-in engine a step at a time, for a server: requests join and leave while others are being answered."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+
+from nudgeflow.errors import InputError
+from nudgeflow.sampling.base import Completion, Request
+from nudgeflow.sampling.builtin.decoder import OFF_PATH, ROOT, Decoder, Lane, round_up, slots_needed
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
+from nudgeflow.sampling.builtin.rows import Row, choose
+
+
+@dataclass(eq=False)
+class Job:
+    """One request. Its completion grows with each step."""
+
+    row: Row
+    temperature: float
+    error: InputError | None = None  # its grammar failed, which ends this job alone
+
+    @property
+    def completion(self) -> Completion:
+        return self.row.completion
+
+    @property
+    def is_over(self) -> bool:
+        return self.row.is_over or self.error is not None
+
+
+class _LanePerRow(Decoder):
+    """Equal prompts need not wait for each other. A lane keeps what its next prompt shares with its last."""
+
+    def open(self, rows: int) -> None:
+        self.forget()
+        self.cache.open(rows, 1)
+        self.lanes = {(index,): Lane(index) for index in range(rows)}
+        self._place_rows(list(self.lanes.values()))
+
+    def restart(self, row: int, context: Sequence[int]) -> None:
+        lane = self.row_lanes[row]
+        lane.children = dict(islice(lane.children.items(), lane.known(context)))  # its slots are one path, in order
+        self.row_slots[row], self.row_lengths[row], self.depths_RP[row] = ROOT, 0, OFF_PATH
+
+
+class RunningBatch:
+    """For one thread. It gives the tokens that `generate` would, and is of no use after `load_weights`."""
+
+    def __init__(self, engine: BuiltinEngine, max_rows: int | None = None) -> None:
+        self._engine, self._max_rows = engine, max_rows or engine.max_rows
+        self._decoder = _LanePerRow(engine.network, engine.slot_budget)
+        self._waiting = deque[Job]()
+        self._live: dict[int, Job] = {}  # by the decoder's row
+        self._unread: dict[int, Sequence[int]] = {}  # the tokens of each that the model has yet to read
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._live)
+
+    def add(self, request: Request, temperature: float = 0.0) -> Job:
+        if request.max_tokens < 1:
+            raise InputError("A request must allow at least one token.")
+        self._waiting.append(job := Job(self._engine.row(request), temperature))
+        return job
+
+    def cancel(self, job: Job) -> None:
+        self._waiting = deque(each for each in self._waiting if each is not job)
+        self._live = {index: each for index, each in self._live.items() if each is not job}
+
+    @torch.no_grad()
+    def step(self) -> dict[Job, list[int]]:
+        """The new tokens of each job that ran. A job that is over has left the batch."""
+        if self._waiting and not self._engine.takes_tree(self._waiting[0].row.request):
+            return self._whole_answers()
+        self._admit()
+        if not self._live:
+            return {}
+        logits, nodes = self._decoder.advance(list(self._live), [self._unread[index] for index in self._live])
+        node_of, new = dict(zip(self._live, nodes, strict=True)), {}
+        for temperature in {job.temperature for job in self._live.values()}:
+            alike = {index: job for index, job in self._live.items() if job.temperature == temperature}
+            chosen = choose(
+                logits, [node_of[index] for index in alike], [job.row for job in alike.values()], temperature
+            )
+            for (index, job), token, logprob in zip(alike.items(), *chosen, strict=True):
+                try:
+                    self._unread[index] = new[job] = [job.row.add(token, logprob), *job.row.add_forced()]
+                except InputError as error:
+                    job.error, new[job] = error, []
+        self._live = {index: job for index, job in self._live.items() if not job.is_over}
+        return new
+
+    def _admit(self) -> None:
+        """In order. Where the cache needs another shape for the next request, the running ones finish first."""
+        while self._waiting and self._engine.takes_tree(request := self._waiting[0].row.request):
+            slots = max(slots_needed([job.row.request]) for job in (self._waiting[0], *self._live.values()))
+            rows = max(1, min(self._max_rows, self._engine.slot_budget // round_up(slots)))
+            if rows != len(self._decoder.lanes) and not self._live:
+                self._decoder.open(rows)
+            if rows != len(self._decoder.lanes) or rows == len(self._live):
+                return
+            index = min(set(range(rows)) - self._live.keys(), key=lambda row: self._decoder.row_lanes[row].index)
+            self._decoder.restart(index, request.context)
+            self._live[index], self._unread[index] = self._waiting.popleft(), request.context
+
+    def _whole_answers(self) -> dict[Job, list[int]]:
+        """A model that takes no prefix tree cannot be stopped between tokens."""
+        temperature = self._waiting[0].temperature
+        jobs = [job for job in self._waiting if not self._engine.takes_tree(job.row.request)]
+        jobs = [job for job in jobs if job.temperature == temperature][: self._max_rows]
+        self._waiting = deque(job for job in self._waiting if job not in jobs)
+        try:
+            completions = self._engine.generate([job.row.request for job in jobs], temperature)
+        except InputError as error:
+            for job in jobs:
+                job.error = error
+        else:
+            for job, completion in zip(jobs, completions, strict=True):
+                job.row.completion = completion
+        return {job: job.completion.tokens for job in jobs}

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from seeds import seed
 
-from nudgeflow.config.forms import Calibration
 from nudgeflow.evaluation.calibration import calibration_error, fit_calibration
 
 
@@ -24,9 +23,9 @@ def test_a_few_hundred_rows_calibrate_an_overconfident_model():
 
 
 def test_a_fit_stays_modest_where_the_rows_say_little():
-    assert fit_calibration([], []) == Calibration()
+    assert 0.75 < fit_calibration([], []).confidence(0.9) < 0.9
     all_right = fit_calibration([0.99] * 75, [1] * 75)
-    assert 0.99 < all_right.confidence(0.99) < 1
+    assert 0.98 < all_right.confidence(0.99) < 1
     assert all_right.confidence(0.3) < 0.5
     all_wrong = fit_calibration([1.0] * 75, [0] * 75)
     assert all_wrong.confidence(0) < all_wrong.confidence(1) < 0.5

@@ -17,6 +17,7 @@ from nudgeflow.config.forms import Calibration, Form
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.task_record import TASK_FILE, TaskRecord
+from nudgeflow.evaluation.calibration import fit_calibration
 from nudgeflow.evaluation.evaluator import SavedModel, SetScoring, open_evaluator
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
@@ -63,7 +64,7 @@ def test_every_model_answers_with_labels_and_the_new_one_is_calibrated(run, scor
     assert {row["text"] for row in scored} <= set(tickets.TEAMS)
     assert validation["base"]["score"] > 0
     assert weekly.result_of(run, "sft")["validation"]["score"] == validation["final"]["score"]
-    assert TaskRecord.read(exported).calibration != Calibration()
+    assert TaskRecord.read(exported).calibration not in (Calibration(), fit_calibration([], []))
     error = run["evaluation"]["holdout"]["models"]["final"]["calibration_error"]
     assert f"calibration error of {error:.3f}" in Path(run["report"]).read_text()
 

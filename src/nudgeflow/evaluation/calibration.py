@@ -7,9 +7,9 @@ import numpy as np
 from nudgeflow.config.forms import Calibration, log_odds
 
 BINS = 10
-# The standard deviations of a normal prior around no change, for the logarithm of the slope and for the intercept.
-# With few rows the fit stays modest, and it stays finite when all are right.
-PRIOR_SPREADS = np.array([0.5, 0.5])
+# A normal prior on the logarithm of the slope and on the intercept: a fine-tuned model is a little too sure.
+# It steadies a fit to few rows, and keeps it finite when all are right.
+PRIOR_MEAN, PRIOR_SPREAD = -0.25, 0.4
 
 
 def fit_calibration(probabilities: Sequence[float], scores: Sequence[float]) -> Calibration:
@@ -20,7 +20,8 @@ def fit_calibration(probabilities: Sequence[float], scores: Sequence[float]) -> 
 
     def loss(parameters: np.ndarray) -> float:
         fitted = np.exp(parameters[0]) * odds + parameters[1]
-        return float(np.sum(np.logaddexp(0, fitted) - right * fitted) + np.sum((parameters / PRIOR_SPREADS) ** 2) / 2)
+        penalty = np.sum(((parameters - PRIOR_MEAN) / PRIOR_SPREAD) ** 2) / 2
+        return float(np.sum(np.logaddexp(0, fitted) - right * fitted) + penalty)
 
     log_slope, intercept = minimize(loss, np.zeros(2), method="L-BFGS-B", bounds=[(-5, 2), (-10, 10)]).x
     return Calibration(slope=round(np.exp(log_slope), 4), intercept=round(intercept, 4))

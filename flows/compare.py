@@ -15,7 +15,6 @@ from nudgeflow.pipeline.stage import Stage
 from nudgeflow.system.files import write_json
 from nudgeflow.tasks.stage import StageTasks, TaskOutput
 from nudgeflow.tracking.record import numbers_in
-from nudgeflow.workspace.datasets import provide_datasets
 
 TAGS = {"mlflow.source.name": "nudgeflow compare"}
 
@@ -25,7 +24,6 @@ def compare(plan: StudyPlan) -> dict[str, Any]:
     """Train each method with each seed from one SFT model, and report how they differ. Nothing is registered."""
     study = Study(plan)
     shared = study.pipeline
-    provide_datasets(shared.workspace, shared.settings)
     name, params = f"compare {flow_run.name}", {"compare": plan.model_dump(exclude={"overrides"})}
     with leasing(shared.workspace), pipeline_run(shared, name, str(flow_run.id), TAGS, params) as run:
         outputs = _run_stages(shared, study.shared, run, [])

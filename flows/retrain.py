@@ -20,7 +20,6 @@ from nudgeflow.pipeline.summary import cached_summary, outlook, reopen_verdict, 
 from nudgeflow.report.markdown import markdown_summary
 from nudgeflow.tasks.stage import StageTasks
 from nudgeflow.tracking.notify import notify_verdict
-from nudgeflow.workspace.datasets import provide_datasets
 
 MAX_EVALUATIONS = 4  # while other runs keep changing the champion
 
@@ -29,7 +28,7 @@ MAX_EVALUATIONS = 4  # while other runs keep changing the champion
 def retrain(overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """Retrain in the current workspace, and promote the model if it is measurably better than the champion."""
     with resolve_run(overrides) as pipeline:
-        provide_datasets(pipeline.workspace, pipeline.settings)
+        pipeline.provide_datasets()
         pipeline.check_sources()
         if summary := cached_summary(pipeline):
             return summary

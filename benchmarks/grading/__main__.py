@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nudgeflow.config.rewards import RewardSettings
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.inference import read_rows
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import open_grader
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.inference import read_rows
 from nudgeflow.explore.judges import Case
 from nudgeflow.explore.steps import working_lines
 from nudgeflow.problem import Problem

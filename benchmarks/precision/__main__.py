@@ -44,7 +44,6 @@ from nudgeflow.sampling.engines import BatchSampler
 from nudgeflow.system.files import read_json, read_json_lines, write_json
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.sft import SftTrainer
-from nudgeflow.workspace.datasets import provide_datasets
 
 PRECISIONS = ("bfloat16", "float32")
 FRESH_ROWS, LOSS_ROWS, FRESH_SEED = 200, 48, 1000
@@ -65,7 +64,7 @@ def prepare_demo(workspace: Path) -> Demo:
         subprocess.run(command, check=True, stdout=sys.stderr)
     with chdir(workspace):
         pipeline = Pipeline.load(["compute.threads=1"])
-        provide_datasets(pipeline.workspace, pipeline.settings)
+        pipeline.provide_datasets()
         for stage in [*pipeline.before(last := pipeline.stage("prepare")), last]:
             execute_stage(pipeline, stage, {})
     names = ("sft", "train", "validation")

@@ -1,8 +1,6 @@
-"""Runs the recipes `classify` and `extract` on public data, and scores them on the published test files.
+"""Gives public files to `init --data` and `run`, touches no setting, and scores the result on the published test file.
 
-python -m benchmarks.tasks DATA [--only classify|extract] [--folder FOLDER] [--trained] [--json]
-
-DATA holds banking77/{train,test}.csv and restaurants8k/{train,test}.jsonl.
+python -m benchmarks.tasks DATA [--only TASK] [--folder FOLDER] [--json]
 """
 
 import argparse
@@ -11,7 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -20,14 +18,23 @@ from sklearn.pipeline import make_pipeline
 
 from nudgeflow.evaluation.intervals import wilson_interval
 
-FILES = {"classify": "banking77/{}.csv", "extract": "restaurants8k/{}.jsonl"}
-WITH_TEST = "--set=data.benchmarks=[test]"
-PROMPTED_PROBLEMS = 200  # its prompts are long, and its score needs no more digits
-EXTRACTION = (
-    "Extract the booking details from the message as one JSON object. The possible fields are people, date, time, "
-    "first_name and last_name. Copy each value from the message, and leave out the fields that it does not give. "
-    'The list after the message names the fields that were asked for. Example: {"people": "4", "time": "7pm"}'
-)
+FIGURES = ("score", "interval", "problems", "macro_f1", "calibration_error", "truncated", "parts")
+
+
+class Task(NamedTuple):
+    train: str
+    test: str | None = None
+    rows: int | None = None  # the first so many
+    rows_a_class: int | None = None  # drawn at random
+
+
+TASKS = {
+    "banking77": Task("banking77/train.csv", "banking77/test.csv"),
+    "banking77-10": Task("banking77/train.csv", "banking77/test.csv", rows_a_class=10),
+    "restaurants8k": Task("restaurants8k/train.jsonl", "restaurants8k/test.jsonl"),
+    "alpaca": Task("instruction/alpaca_en_demo.json", rows=500),
+    "gsm8k": Task("gsm8k/train.jsonl", rows=500),
+}
 
 
 def nudgeflow(folder: Path, *arguments: Any) -> str:
@@ -35,65 +42,64 @@ def nudgeflow(folder: Path, *arguments: Any) -> str:
     return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def train(recipe: str, data: Path, workspace: Path) -> dict[str, Any]:
-    if not (workspace / "params.yaml").exists():
-        workspace.mkdir(parents=True)
-        nudgeflow(workspace, "init", ".", "--recipe", recipe)
+def training_file(task: Task, data: Path, folder: Path) -> Path:
+    whole, part = data / task.train, folder / Path(task.train).name
+    if task.rows_a_class:
+        pd.read_csv(whole).groupby("category").sample(task.rows_a_class, random_state=0).to_csv(part, index=False)
+    elif task.rows and whole.suffix == ".json":
+        part.write_text(json.dumps(json.loads(whole.read_bytes())[: task.rows]))
+    elif task.rows:
+        part.write_bytes(b"".join(whole.read_bytes().splitlines(keepends=True)[: task.rows]))
+    else:
+        return whole
+    return part
+
+
+def train(file: Path, workspace: Path) -> dict[str, Any]:
     started = time.monotonic()
-    for name, split in (("examples", "train"), ("test", "test")):
-        nudgeflow(workspace, "data", "add", name, data / FILES[recipe].format(split))
-    # Naming the test file keeps its rows out of training. It is scored in full afterwards.
-    run = json.loads(nudgeflow(workspace, "run", "--json", WITH_TEST, "--set=evaluation.max_problems={test: 40}"))
-    return {"minutes": (time.monotonic() - started) / 60, "decision": run["gate"]["decision"]}
+    if not (workspace / "params.yaml").exists():
+        nudgeflow(workspace.parent, "init", workspace, "--data", file)
+    run = json.loads(nudgeflow(workspace, "run", "--json"))
+    return {"minutes": (time.monotonic() - started) / 60, "gate": run["gate"]}
 
 
-def on_test(workspace: Path, model: str, *settings: str) -> dict[str, Any]:
-    options = [WITH_TEST, *(f"--set={setting}" for setting in settings)]
-    figures = json.loads(nudgeflow(workspace, "evaluate", model, "--on=test", "--json", *options))["sets"]["test"][
-        model
-    ]
-    return {key: figures[key] for key in ("score", "interval", "problems", "macro_f1", "parts") if key in figures}
+def on_test(workspace: Path, file: Path) -> dict[str, Any]:
+    """An answer counts only if all of it is right."""
+    nudgeflow(workspace, "data", "add", "test", file)
+    options = ["--on=test", "--json", "--set=data.benchmarks=[test]", "--set=evaluation.pass_mark=1"]
+    figures = json.loads(nudgeflow(workspace, "evaluate", "champion", *options))["sets"]["test"]["champion"]
+    return {key: figures[key] for key in FIGURES if key in figures}
 
 
-def prompted_base(recipe: str, data: Path, workspace: Path) -> dict[str, Any]:
-    """With its own chat template, the task in its system prompt, and its truncated answers graded."""
-    instruction = EXTRACTION
-    if recipe == "classify":
-        labels = ", ".join(sorted(set(pd.read_csv(data / FILES[recipe].format("train")).iloc[:, 1])))
-        instruction = f"Classify the customer's message. Reply with one of these labels and nothing else: {labels}"
-    settings = ["model.chat_template=null", f"model.system_prompt={json.dumps(instruction)}"]
-    return on_test(
-        workspace, "base", *settings, "evaluation.truncated=grade", f"evaluation.max_problems={PROMPTED_PROBLEMS}"
-    )
+def tf_idf(train_file: Path, test_file: Path) -> dict[str, Any]:
+    """It learns from every row. Its best setting on the test file counts, which flatters it."""
+    train_rows, test_rows = pd.read_csv(train_file), pd.read_csv(test_file)
+    scores = []
+    for inverse_penalty in (5, 20, 100):
+        characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+        model = make_pipeline(characters, LogisticRegression(C=inverse_penalty, max_iter=1000))
+        scores.append(model.fit(*train_rows.T.values).score(*test_rows.T.values))
+    return {"score": max(scores), "interval": wilson_interval(max(scores), len(test_rows)), "problems": len(test_rows)}
 
 
-def tf_idf(data: Path) -> dict[str, Any]:
-    train_rows, test_rows = (pd.read_csv(data / FILES["classify"].format(split)) for split in ("train", "test"))
-    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-    models = {
-        "tf-idf, defaults": make_pipeline(TfidfVectorizer(), LogisticRegression()),
-        "tf-idf, characters": make_pipeline(characters, LogisticRegression(C=20, max_iter=1000)),
-    }
-    scores = {name: each.fit(*train_rows.T.values).score(*test_rows.T.values) for name, each in models.items()}
-    rows = len(test_rows)
-    return {
-        name: {"score": score, "interval": wilson_interval(score, rows), "problems": rows}
-        for name, score in scores.items()
-    }
+def measure(task: Task, data: Path, folder: Path) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    file, workspace = training_file(task, data, folder), folder / "workspace"
+    result = {"run": train(file, workspace)}
+    if task.test:
+        result["champion"] = on_test(workspace, data / task.test)
+    if task.test and file.suffix == ".csv":
+        result["tf-idf"] = tf_idf(file, data / task.test)
+    return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).resolve())
-    parser.add_argument("--only", choices=list(FILES))
-    parser.add_argument("--folder", type=Path, default=Path("build/tasks"), help="where the workspaces are")
-    parser.add_argument("--trained", action="store_true", help="score the champions that the workspaces have")
+    parser.add_argument("--only", choices=list(TASKS))
+    parser.add_argument("--folder", type=Path, default=Path("build/tasks"), help="where the workspaces are kept")
     parser.add_argument("--json", action="store_true")
-    arguments, results = parser.parse_args(), {}
-    for recipe in [arguments.only] if arguments.only else FILES:
-        workspace = arguments.folder / recipe
-        results[recipe] = {} if arguments.trained else {"run": train(recipe, arguments.data, workspace)}
-        results[recipe]["champion"] = on_test(workspace, "champion")
-        results[recipe]["prompted base"] = prompted_base(recipe, arguments.data, workspace)
-        results[recipe] |= tf_idf(arguments.data) if recipe == "classify" else {}
+    arguments = parser.parse_args()
+    names = [arguments.only] if arguments.only else TASKS
+    results = {name: measure(TASKS[name], arguments.data, arguments.folder.resolve() / name) for name in names}
     print(json.dumps(results, indent=None if arguments.json else 2))

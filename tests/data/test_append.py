@@ -14,7 +14,8 @@ from nudgeflow.data.demonstrations.files import write_demonstrations
 from nudgeflow.envs.gridworld import expert_steps
 from nudgeflow.pipeline.scaffold import sync_dvc_file
 from nudgeflow.system.files import digest_files
-from nudgeflow.workspace.datasets import _with_train, provide_datasets
+from nudgeflow.workspace.datasets import provide_datasets
+from nudgeflow.workspace.params import Params
 from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import fetched_folder
 
@@ -101,15 +102,18 @@ def test_the_same_bytes_change_nothing_unless_others_came_between(team):
 
 
 def test_a_file_that_does_not_fit_is_refused_with_the_cause(team):
-    team.add(team.file([("Help", *row, "high") for row in FIRST], header="subject,body,team,priority"))
+    team.add(
+        team.file([("Help", *row, "high") for row in FIRST], header="subject,body,team,priority"),
+        "--column",
+        "answer=team",
+    )
     before = digest_files(team.root / "data")
     for header, rows, cause in [
         ("subject,body,team", [], "has no rows"),
-        ("when,who", [("now", "me")], "export.csv, line 2: unknown layout"),
+        ("when,who", [(f"2026-01-0{n}", n) for n in range(1, 9)], "looks like the prompt"),
         ("subject,body,team", [("Hi", "x", "a"), ("Hi", "y", "")], "1 of its 2 rows are faulty"),
         ("prompt", [("x",)], "read as prompts with no gold"),
-        ("subject,body,priority", [("Hi", "x", "low")], "its gold would be `priority`, and the dataset's is `team`"),
-        ("subject,body,team,label", [("Hi", "x", "a", "b")], "its gold would be `label`"),
+        ("subject,body,priority", [("Hi", "x", "low")], "--column answer="),
         ("subject,body,sentiment", [("Hi", "x", "sad")], "none of the dataset's labels"),
         ("subject,body,team", [("Hi", "", "a")], "its `body`, which holds the dataset's prompts, is empty"),
         ("body,team", [("x", "a")], "it has no `subject`"),
@@ -129,7 +133,7 @@ def test_a_file_that_does_not_fit_is_refused_with_the_cause(team):
 def test_an_append_is_read_with_the_settings_of_its_dataset(team):
     team.params.write_text("data: {train: d, group_by: who, sources: {d: {columns: {prompt: a, answer: b}}}}")
     assert "12 new" in team.append([(*row, "me") for row in FIRST], "export.csv", "a,b,who")
-    assert "no filled column 'a'" in team.append(FIRST, status=2)
+    assert "12 repeated" in team.append(FIRST)  # its columns have other names
     assert "`data.group_by` names" in team.append([("new", "a")], "export.csv", "a,b", status=2)
     assert "1 corrected" in team.append([("ticket 0", "b")], "export.csv", "a,b")
 
@@ -172,7 +176,7 @@ def test_the_first_dataset_is_trained_on_and_the_second_is_not(team, is_clone):
         shutil.rmtree(team.root / ".nudgeflow")
     before = team.params.read_text()
     assert "Runs now train on d" in team.add(team.file(FIRST))
-    assert team.params.read_text() == before.replace("train: sample", "train: d")
+    assert set(before.replace("train: sample", "train: d").splitlines()) < set(team.params.read_text().splitlines())
     assert not sync_dvc_file(Workspace(team.root))
     team.params.write_text(before)
     assert "Runs still train on sample" in team.add(team.file(FIRST), name="second")
@@ -205,5 +209,4 @@ def test_rows_that_the_user_put_in_the_sample_stay_trained_on(team):
 
 def test_every_recipe_keeps_its_comments_and_its_other_values():
     for recipe in RECIPES.glob("*.yaml"):
-        if isinstance(train := read_params(recipe)["data"]["train"], str):
-            assert _with_train(recipe.read_bytes(), train) == recipe.read_text(), recipe.name
+        assert Params(recipe.read_bytes()).text() == recipe.read_text(), recipe.name

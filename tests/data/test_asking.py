@@ -8,7 +8,7 @@ import pytest
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import CannotAskError, ask_as, describe_task
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.inference import read_rows
 from nudgeflow.system.files import write_json_lines
 from nudgeflow.tracking.pyfunc_model import _request, _rows
 from nudgeflow.tracking.version_rows import gold_hashes

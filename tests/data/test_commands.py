@@ -46,7 +46,7 @@ def test_show_prints_the_kept_rows(data, jsonl):
 
 def test_unknown_columns_are_named_and_can_be_mapped(data, jsonl):
     path = jsonl([{"task": "1+1", "result": "2,5"}])
-    assert "'task', 'result'" in data("check", path, status=2)
+    assert "--column prompt=task" in data("check", path, status=2)
     assert "2,5 is graded as a list" in data("check", path, "--column", "prompt=task", "--column", "answer=result")
     assert "--column promt" in data("check", path, "--column", "promt=task", status=2)
 

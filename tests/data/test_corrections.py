@@ -72,7 +72,7 @@ def test_a_bare_label_does_not_displace_its_reasoning(settled):
 
 
 def test_a_later_row_without_a_gold_replaces_none(settled):
-    assert [row.answer for row in kept(settled(labelled("a"), [{"text": "My card is lost"}]))] == ["a"]
+    assert [row.answer for row in kept(settled(labelled("a"), labelled([None])))] == ["a"]
 
 
 def test_later_tests_replies_and_preferences_replace_earlier_ones(settled):

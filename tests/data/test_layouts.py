@@ -7,8 +7,8 @@ import zlib
 import pytest
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.inference import read_rows
 from nudgeflow.data.ingest import ingest_files
-from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 
 USER = {"role": "user", "content": "Q?"}
@@ -55,6 +55,7 @@ def read(jsonl):
         ({"messages": [USER, reply("Hello")]}, "chat", None, "Hello"),
         ({"prompt": "Q?", "completion": "Go away", "label": False}, "chat", None, None),
         ({"prompt": "Q?"}, "chat", None, None),
+        ({"problem": "Q?", "solution": "Turn it off and on again."}, "alpaca", None, ...),
     ],
 )
 def test_golds_and_solutions(read, record, layout, answer, solution):
@@ -149,12 +150,10 @@ def test_a_pickle_is_never_loaded(read, tmp_path):
         ({"question": " ", "answer": "1"}, "no prompt"),
         ({"question": "Q?", "answer": None}, "no answer"),
         ({"problem": "Q?", "solution": r"So it is \boxed{}."}, "no answer"),
-        ({"problem": "Q?", "solution": "This is left to the reader."}, "no answer"),
         ({"question": "Q?", "input_output": ""}, "no tests"),
         ({"question": "Q?", "tests": {"inputs": ["1"], "outputs": []}}, "invalid tests"),
         ({"question": "Q?", "tests": "def check(f):\n    assert f()"}, "invalid tests"),
         ({"prompt": "Q?", "chosen": "Yes", "rejected": "Yes"}, "equal replies"),
-        ({"task": "Q?", "result": "1"}, "unknown layout"),
     ],
 )
 def test_unusable_rows(read, record, reason):
@@ -170,10 +169,16 @@ def test_a_row_that_lacks_its_gold_is_not_taken_for_dialogue(jsonl):
     ]
 
 
+def test_a_worked_solution_without_an_answer_is_reported_among_those_that_have_one(jsonl):
+    solutions = (r"So it is \boxed{1}.", r"So it is \boxed{2}.", "This is left to the reader.")
+    rows = read_rows(jsonl([{"problem": "Q?", "solution": solution} for solution in solutions]))
+    assert [row.fault and row.fault.reason for row in rows] == [None, None, "no answer"]
+
+
 def test_a_column_mapping_wins_over_detection(read):
     record = {"Task Text": "Q?", "question": "17", "result": {"value": 4}, "level": 2}
     problem = read(record, columns={"prompt": "task text", "answer": "result.value"}).problem
-    assert (problem.prompt, problem.answer, problem.meta) == ("Q?", "4", {"level": "2"})
+    assert (problem.prompt, problem.answer, problem.meta) == ("Q?", "4", {"question": "17", "level": "2"})
     with pytest.raises(InputError, match=r"'gold'.*task_text"):
         read(record, columns={"answer": "gold"})
 

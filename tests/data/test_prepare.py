@@ -6,8 +6,8 @@ from pydantic import ValidationError
 from nudgeflow.config.data import DataSettings
 from nudgeflow.data.corpus import Corpus
 from nudgeflow.data.identity import problem_id
+from nudgeflow.data.inference import read_rows
 from nudgeflow.data.overlap import EvaluationSet, Prompts
-from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem, read_problems
 

@@ -44,8 +44,8 @@ values = st.recursive(
     max_leaves=5,
 )
 OPTIONAL = dict.fromkeys(["solutions", "metadata", "private_test_cases", "extra_info"], values)
-records = st.sampled_from(LAYOUTS).flatmap(
-    lambda layout: st.fixed_dictionaries({group[0]: texts | values for group in layout.columns}, optional=OPTIONAL)
+records = st.sampled_from(list(LAYOUTS.values())).flatmap(
+    lambda layout: st.fixed_dictionaries(dict.fromkeys(sorted(layout.needs), texts | values), optional=OPTIONAL)
 )
 
 

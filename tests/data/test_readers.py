@@ -11,9 +11,9 @@ import pyarrow.parquet
 import pytest
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.inference import read_rows
 from nudgeflow.data.readers import json_files
 from nudgeflow.data.readers.text import UndecodableError
-from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 
 PAIRS = [

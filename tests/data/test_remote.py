@@ -10,8 +10,8 @@ import pytest
 from dvc.repo import Repo
 
 from nudgeflow.config.data import Source
+from nudgeflow.data.inference import read_rows
 from nudgeflow.data.remote import fetch
-from nudgeflow.data.rows import read_rows
 from nudgeflow.errors import InputError
 
 COMMIT = "c0ffee" + "0" * 34

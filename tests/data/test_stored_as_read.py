@@ -10,7 +10,7 @@ import pytest
 from inprocess import InProcess
 
 from nudgeflow.config.loading import parse_settings
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.inference import read_rows
 from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_files, read_json, read_json_lines, write_text
 from nudgeflow.workspace.datasets import open_dvc, provide_datasets, track_dataset

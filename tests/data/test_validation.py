@@ -48,9 +48,9 @@ def test_many_faults_stop_the_run_and_still_leave_data_docs(validated, tmp_path)
     assert (tmp_path / "out/data_docs/index.html").is_file()
 
 
-@pytest.mark.parametrize("rows", [[], [{"task": "1+1", "result": "2"}]])
+@pytest.mark.parametrize("rows", [[], [{"question": "1+1", "answer": ""}]])
 def test_a_dataset_with_nothing_usable_stops_the_run(validated, rows):
-    assert ("no rows", "columns")[len(rows)] in validated(rows)["failures"][0]
+    assert ("no rows", "no answer")[len(rows)] in validated(rows)["failures"][0]
 
 
 def test_drift_is_measured_from_the_champions_profile(validated, tmp_path):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nudgeflow.data.rows import read_rows
+from nudgeflow.data.inference import read_rows
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.judges.reference import ReferenceJudge, calculations
 from nudgeflow.problem import Problem

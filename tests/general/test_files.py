@@ -55,7 +55,7 @@ def test_the_guides_tickets_have_their_subject_and_their_team(read):
     assert row["prompt"].startswith(row["columns"]["subject"] + "\n\n")
 
 
-@pytest.mark.parametrize("answer", ["B", "b", "zinc", 1])
+@pytest.mark.parametrize("answer", ["B", "b", "zinc", 2])
 def test_options_join_the_prompt(read, answer):
     [row] = read([{"question": "A metal?", "choices": ["neon", "zinc"], "answer": answer}])
     assert (row["prompt"], row["answer"]) == ("A metal?\n\nA. neon\nB. zinc", "B")
@@ -75,7 +75,7 @@ def test_context_joins_the_prompt(read, row):
 def test_a_template_adds_a_column_to_the_prompt(read):
     rows = [{"question": "Who?", "transcript_of_call": "and then she said " * 9, "answer": "Ada"}]
     assert "she said" in read(rows, "--template", "{prompt} {transcript_of_call}")[0]["prompt"]
-    assert "would show the model its answer" in read(rows, "--template", "{prompt} {answer}", status=2)
+    assert "would show the model its answer" in read(rows, "--template", "{transcript_of_call} {answer}", status=2)
     assert "has no such column" in read(rows, "--template", "{nope}", status=2)
 
 

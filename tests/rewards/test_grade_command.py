@@ -52,7 +52,7 @@ def test_dialogue_without_a_reward_model_is_unusable(capsys, tmp_path):
     [
         ({"question": "?", "answer": "2"}, [], "no `response`"),
         ({"question": "?", "answer": "2", "response": ["2", "3"]}, [], "must be text"),
-        ({"colour": "red", "response": "2"}, [], "unknown layout"),
+        ({"colour": "red", "response": "2"}, [], "--column prompt=colour"),
         ({}, ["--set", "rewards.secs=1"], "seconds"),
         ({}, ["--set", "seed=1"], "rewards.KEY"),
         ({}, ["--grader", "maths"], "is no grader"),

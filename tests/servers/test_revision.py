@@ -3,7 +3,7 @@
 import pytest
 from servers.stack import isolated_shell
 
-from nudgeflow.config.loading import parse_settings
+from nudgeflow.config.loading import RECIPES, parse_settings
 from nudgeflow.errors import InputError
 from nudgeflow.pipeline.scaffold import create_workspace
 from nudgeflow.system.files import write_text
@@ -14,7 +14,7 @@ from nudgeflow.workspace.revision import DataUnavailableError, fetched_folder, r
 
 class Team:
     def __init__(self, root):
-        create_workspace(root, "smoke")
+        create_workspace(root, (RECIPES / "smoke.yaml").read_text(), "a test")
         self.workspace, self.shell = Workspace(root), isolated_shell(root)
         with open_dvc(self.workspace) as repo, repo.config.edit() as config:
             config["core"]["remote"], config["remote"]["store"] = "store", {"url": str(root.parent / "remote")}

@@ -5,13 +5,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
+from nudgeflow.cli.adding import Addition, as_named
 from nudgeflow.cli.options import AT_LEAST_ONE, DETECT, TEXT, Json, ReadingOptions, load_settings
 from nudgeflow.config.actions import CODEC_FILE, ActionRange
 from nudgeflow.config.data import DataSettings, Source
@@ -23,11 +23,13 @@ from nudgeflow.data.ingest import ingest_files, read_entries, read_rejects
 from nudgeflow.data.profile import describe, diff
 from nudgeflow.data.readers.folders import describe_unread
 from nudgeflow.data.remote import fetch
-from nudgeflow.data.rows import Dataset
 from nudgeflow.errors import InputError
+from nudgeflow.pipeline.limits import raise_limits
 from nudgeflow.pipeline.scaffold import sync_dvc_file
+from nudgeflow.pipeline.sources import source_of
 from nudgeflow.system.files import read_json
 from nudgeflow.workspace.datasets import add_dataset, append_dataset, has_dataset, train_on_if_first
+from nudgeflow.workspace.params import editing_params
 from nudgeflow.workspace.repository import Workspace
 
 NAME = "files"  # of the dataset that the arguments make up
@@ -51,8 +53,12 @@ app = App(
 
 
 @app.command
-def add(name: str, /, *files: Annotated[Path, AT_LEAST_ONE], append: bool = False) -> None:
+def add(
+    name: str, /, *files: Annotated[Path, AT_LEAST_ONE], append: bool = False, reading: ReadingOptions = DETECT
+) -> None:
     """Version files in DVC as a dataset, or append them to one.
+
+    It works out how they are read, shows two rows, and writes the result into params.yaml.
 
     For example:
       nudgeflow data add mine january.csv february.xlsx
@@ -63,58 +69,93 @@ def add(name: str, /, *files: Annotated[Path, AT_LEAST_ONE], append: bool = Fals
         files: Files or folders, the oldest first.
         append: Keep the dataset's rows. A later gold replaces an earlier one.
     """
-    paths = [path.parent.resolve() / path.name if path.is_file() else path.resolve() for path in files]
-    workspace = Workspace.enter()
+    paths, workspace = as_named(files), Workspace.enter()
     settings = load_settings(workspace)
-    if append:
-        dvc_hash, changes = append_dataset(workspace, name, paths, partial(_review, settings, name))
-    else:
-        dvc_hash, changes = _replace(workspace, settings, name, paths)
+    if settings.gym:
+        _add_demonstrations(workspace, settings, name, paths, append)
+        return
+    if settings.data.source(name).is_remote:
+        raise InputError(f"data.sources.{name} names a remote or generated dataset. Remove it, or use another name.")
+    addition = Addition(settings, name, reading.source())
+    dvc_hash, changes = (_append if append else _replace)(workspace, addition, paths)
+    if addition.survey.rows:  # none are read if the files were added before
+        print(addition.describe(settings.model))
+        with editing_params(workspace) as params:
+            params.set_source(name, addition.source)
     if changes:
         print(changes)
-    to_commit = f"data/{name}.dvc data/.gitignore"
+    _use_dataset(workspace, settings, name)
+    if addition.survey.rows and name in load_settings(workspace).data.names:
+        with editing_params(workspace) as params:
+            for change in raise_limits(params, addition.survey):
+                print(change)
+    _print_next_steps(name, dvc_hash)
+
+
+def _add_demonstrations(workspace: Workspace, settings: Settings, name: str, files: list[Path], append: bool) -> None:
+    from nudgeflow.data.appending import review_demonstrations
+
+    if append:
+        dvc_hash, changes = append_dataset(workspace, name, files, review_demonstrations)
+        print(changes)
+    else:
+        dvc_hash = add_dataset(workspace, name, files)
+    _use_dataset(workspace, settings, name)
+    _print_next_steps(name, dvc_hash)
+
+
+def _use_dataset(workspace: Workspace, settings: Settings, name: str) -> None:
     trained_on = ", ".join(settings.data.train_names)
     if train_on_if_first(workspace, name, settings):
         sync_dvc_file(workspace)
-        to_commit += " params.yaml dvc.yaml"
         print(f"Runs now train on {name}: data.train in params.yaml names it, in place of {trained_on}.")
+        print("The other settings are still the recipe's. `nudgeflow init DIR --data FILE` chooses them from the rows.")
     elif name not in settings.data.names:
         print(f"Runs still train on {trained_on}. To use {name}, name it in data.train or data.benchmarks.")
+
+
+def _print_next_steps(name: str, dvc_hash: str) -> None:
     print(f"data/{name} is now DVC version {dvc_hash}. Next:")
-    print(f"  git add {to_commit} && git commit")
+    print(f"  git add data/{name}.dvc data/.gitignore params.yaml dvc.yaml && git commit")
     print("  nudgeflow run")
 
 
-def _replace(workspace: Workspace, settings: Settings, name: str, files: list[Path]) -> tuple[str, str]:
+def _replace(workspace: Workspace, addition: Addition, files: list[Path]) -> tuple[str, str]:
     """Returns the DVC hash, and what was withdrawn."""
+    name, remedy = addition.name, "To keep a dataset's rows and add to them, use --append."
     if not has_dataset(workspace, name):
-        return add_dataset(workspace, name, files), ""
-    before = _prompt_ids(settings, name, workspace.dataset(name))
-    dvc_hash = add_dataset(workspace, name, files)
-    remedy = "To keep a dataset's rows and add to them, use --append."
+        return add_dataset(workspace, name, files, addition.read_whole), ""
+    before = _prompt_ids(workspace, addition)
+    dvc_hash = add_dataset(workspace, name, files, addition.read_whole)
     if not before:
         return dvc_hash, f"This replaces all that data/{name} held. {remedy}"
-    withdrawn = before - _prompt_ids(settings, name, workspace.dataset(name))
+    withdrawn = before - addition.survey.ids
     return dvc_hash, f"This withdraws {len(withdrawn):,} of the {len(before):,} rows that data/{name} held. {remedy}"
 
 
-def _prompt_ids(settings: Settings, name: str, folder: Path) -> set[str]:
+def _prompt_ids(workspace: Workspace, addition: Addition) -> set[str]:
+    folder = workspace.dataset(addition.name)
     try:
-        return {row.problem.id for row in _dataset(settings, name, folder).rows() if row.problem}
+        source = source_of(workspace, addition.settings, addition.name, folder)
+        return {row.problem.id for row in addition.dataset(folder, source).rows() if row.problem}
     except InputError:  # adding anew is the remedy for a dataset that is missing or unreadable
         return set()
 
 
-def _review(settings: Settings, name: str, draft: Path, appended: Path) -> str:
-    from nudgeflow.data.appending import review_append, review_demonstrations
+def _append(workspace: Workspace, addition: Addition, files: list[Path]) -> tuple[str, str]:
+    """Returns the DVC hash, and what changed."""
+    from nudgeflow.data.appending import review_append
 
-    if settings.gym:
-        return review_demonstrations(draft, appended)
-    return review_append(_dataset(settings, name, draft), appended, name, settings.data).describe()
+    name, settings = addition.name, addition.settings
 
+    def review(draft: Path, appended: Path) -> str:
+        if appended != draft and (source := source_of(workspace, settings, name, workspace.dataset(name))).is_complete:
+            addition.read_appended(draft, appended, source)
+        else:
+            addition.read_whole(draft)
+        return review_append(addition.dataset(draft), appended, name, settings.data).describe()
 
-def _dataset(settings: Settings, name: str, folder: Path) -> Dataset:
-    return Dataset([folder], settings.data.source(name), settings.model.prompt, settings.is_maths.get(name))
+    return append_dataset(workspace, name, files, review)
 
 
 @app.command(name="import")
@@ -149,11 +190,12 @@ def import_episodes(
             actions = ActionRange(**{field: fields[field] for field in ActionRange.model_fields})
         except (KeyError, OSError, TypeError, ValueError) as error:
             raise InputError(f"--codec {codec} is not a model's {CODEC_FILE} ({error!r}).") from error
-    with tempfile.TemporaryDirectory(dir=Workspace.enter().state("tmp")) as scratch:
+    workspace = Workspace.enter()
+    with tempfile.TemporaryDirectory(dir=workspace.state("tmp")) as scratch:
         file = Path(scratch, "demonstrations.parquet")
         steps = write_demonstrations(file, read_episodes(roots, Choices(image, instruction)), actions)
         print(f"Read {steps:,} steps.")
-        add(name, file)
+        _add_demonstrations(workspace, load_settings(workspace), name, [file], append=False)
 
 
 @app.command
@@ -260,6 +302,9 @@ def _parse_template(text: str | None) -> PromptTemplate | None:
 def _ingested(
     paths: list[Path], source: Source, template: PromptTemplate | None
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
+    workspace = Workspace.find()
+    if workspace and source == Source() and [path.resolve().parent for path in paths] == [workspace.dataset("")]:
+        source = load_settings(workspace).data.source(paths[0].name)  # one of its datasets is read as it says
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch), ingest_files(NAME, paths, source, Path(scratch), template=template)
 
@@ -293,11 +338,9 @@ def _warnings(folder: Path, counts: dict[str, Any]) -> Iterator[str]:
     faulty = faults / counts["rows"] if counts["kept"] else 0
     if faulty > DataSettings().max_rejected_share:
         yield f"{faulty:.0%} of the rows are faulty, which stops a run unless `data.max_rejected_share` is raised."
-    yield from counts.get("warnings", ())
     tasks = counts.get("tasks", counts["kinds"])
-    if "dialogue" in tasks:
-        remedy = " If there are some: --column answer=COLUMN" if counts["layout"] == "chat" else ""
-        yield f"No answers were found, so a reward model or a chat model must grade these. {JUDGES}{remedy}"
+    if "dialogue" in tasks and not counts["solutions"]:
+        yield f"No answers were found, so a judge must grade these. {JUDGES} If there are some: --column answer=COLUMN"
     if any(task.endswith(":sql") for task in tasks):
         yield "Set rewards.database to a SQLite file to grade queries by result. Until then their text must match."
     for entry in read_entries(folder, NAME):

@@ -10,7 +10,6 @@ from nudgeflow.executors.base import require_servers
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.redaction import holds_secret, without_credentials
 from nudgeflow.system.commands import exit_on_sigterm
-from nudgeflow.workspace.datasets import provide_datasets
 from nudgeflow.workspace.revision import resolve_revision
 
 
@@ -67,7 +66,7 @@ def _check_data(pipeline: Pipeline) -> None:
     """Report a missing dataset now, not at the first scheduled run."""
     pipeline.check_sources()
     if not (revision := pipeline.settings.schedule.revision):
-        provide_datasets(pipeline.workspace, pipeline.settings)
+        pipeline.provide_datasets()
         return
     try:
         resolve_revision(pipeline.workspace, revision)

@@ -31,7 +31,6 @@ from nudgeflow.problem import read_problems
 from nudgeflow.report.formats import score_with_interval
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.files import write_json_lines
-from nudgeflow.workspace.datasets import provide_datasets
 
 if TYPE_CHECKING:
     from nudgeflow.evaluation.evaluator import SetScoring
@@ -145,11 +144,11 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
     from nudgeflow.pipeline.models import named_model
     from nudgeflow.tracking.registry import Registry
 
+    pipeline.provide_datasets()
     settings, workspace = pipeline.settings, pipeline.workspace
     known = [*SPLITS, *settings.benchmarks]
     if unknown := [name for name in chosen if name not in known]:
         raise InputError(f"--on {unknown[0]}: no such set. {suggest(unknown[0], known)} data.benchmarks adds more.")
-    provide_datasets(workspace, settings)
     registry = Registry(workspace, settings.tracking.model_name)
     with ExitStack() as stack:
         models, answerers = {}, {}

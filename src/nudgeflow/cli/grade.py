@@ -15,6 +15,7 @@ from nudgeflow.cli.options import DETECT, Overrides, ReadingOptions
 from nudgeflow.config.loading import apply_override, parse_settings, parse_yaml
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
+from nudgeflow.data.inference import Inference
 from nudgeflow.data.rows import Dataset, Row
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
@@ -49,7 +50,10 @@ def grade(
     """
     counts: Counter[str] = Counter()
     settings = _grading_settings(grader, overrides)
-    rows = Dataset([file], reading.source(), is_maths=settings.is_maths.get(NAME)).rows()
+    given, is_maths = reading.source(), settings.is_maths.get(NAME)
+    given.columns.setdefault("unused", "response")
+    source = Inference(is_maths=is_maths, shows_prompts=False).source([file], given)
+    rows = Dataset([file], source, is_maths=is_maths).rows()
     with open_grader(settings.rewards) as opened:
         while batch := list(islice(rows, BATCH_ROWS)):
             if not counts:

@@ -1,6 +1,7 @@
 """The options that several commands share, and how their values are read."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -43,17 +44,18 @@ Overrides = Annotated[
 ]
 
 
-@Parameter(name="*", group="Reading options, as in data.sources.NAME; detected when left out")
+@Parameter(name="*", group="Reading options, as in data.sources.NAME; inferred when left out")
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
     """How to read a file of rows.
 
     Args:
-        column: Such as prompt=task. May be repeated.
+        column: A column's role, such as prompt=task, answer=team, context=notes or unused=id. May be repeated.
         layout: Such as gsm8k or mbpp.
         encoding: Such as cp1251.
         delimiter: The character between cells.
         sheet: The worksheet of an xlsx file.
+        option_naming: How an answer names its option: letter, text, from-0 or from-1.
         max_row_mb: The size of the largest row.
     """
 
@@ -62,11 +64,15 @@ class ReadingOptions:
     encoding: str | None = None
     delimiter: Annotated[str | None, TEXT] = None
     sheet: Annotated[str | None, TEXT] = None
+    option_naming: str | None = None
     max_row_mb: Annotated[int | None, NUMBER] = None
 
     def source(self) -> Source:
         options = {key: value for key, value in asdict(self).items() if value is not None}
-        options["columns"] = dict(pair.partition("=")[::2] for pair in options.pop("column"))
+        roles = defaultdict(list)
+        for role, _, column in (pair.partition("=") for pair in options.pop("column")):
+            roles[role].append(column)
+        options["columns"] = {role: named if len(named) > 1 else named[0] for role, named in roles.items()}
         try:
             return Source(**options)
         except ValidationError as error:

@@ -26,7 +26,6 @@ from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.summary import cached_summary, outlook, plan_run
 from nudgeflow.system.commands import exit_on_sigterm
 from nudgeflow.system.files import read_json, write_json
-from nudgeflow.workspace.datasets import provide_datasets
 from nudgeflow.workspace.repository import Workspace
 
 
@@ -74,7 +73,7 @@ def _retrain(overrides: Sequence[str], as_json: bool) -> None:
 
 def with_inputs(pipeline: Pipeline) -> Pipeline:
     """The pipeline, once its datasets are on disk and its models and plugins are found."""
-    provide_datasets(pipeline.workspace, pipeline.settings)
+    pipeline.provide_datasets()
     pipeline.check_sources()
     return pipeline
 
@@ -180,7 +179,7 @@ def run_stage(name: str, /, *, overrides: Overrides = (), dvc: bool = False, req
         return run_attempt(name, request)
     exit_on_sigterm()
     pipeline = Pipeline.load(overrides)
-    provide_datasets(pipeline.workspace, pipeline.settings)
+    pipeline.provide_datasets()
     (_run_for_dvc if dvc else _run_alone)(pipeline, name)
     return 0
 
@@ -273,7 +272,6 @@ def compare(
     )
     with redirect_stdout(sys.stderr):
         study = Study(study_plan)
-        provide_datasets(study.pipeline.workspace, study.pipeline.settings)
         study.check_sources()
         if study.is_reported():
             result = read_json(study.folder / RESULT)

@@ -2,39 +2,100 @@
 
 import json
 import shlex
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from nudgeflow.cli import build_app
-from nudgeflow.cli.options import Json
+from nudgeflow.cli.adding import Addition, as_named
+from nudgeflow.cli.options import DETECT, Json, ReadingOptions
 from nudgeflow.cli.tables import print_table
-from nudgeflow.config.loading import RECIPES
+from nudgeflow.config.loading import RECIPES, recipe_file
 from nudgeflow.config.methods import describe_presets
 from nudgeflow.config.reference import params_schema
-from nudgeflow.pipeline.scaffold import create_workspace
+from nudgeflow.data.copying import copy_sources
+from nudgeflow.errors import InputError
+from nudgeflow.pipeline.scaffold import create_workspace, new_workspace
+from nudgeflow.workspace.datasets import check_named_files, naming_files_in
+from nudgeflow.workspace.params import Params
+from nudgeflow.workspace.repository import Workspace
 
+DATASET = "examples"
+FIRST_PARAMS = f"""# Chosen from the rows and from the machine that made this workspace. Change any value as you like.
+seed: 0
+model: {{}}
+
+data:
+  train: {DATASET}
+"""
 RECIPE_NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def init(directory: Path, /, *, recipe: Annotated[str, Parameter(choices=RECIPE_NAMES)] = "demo") -> None:
-    """Make a workspace with a recipe's settings and sample data.
+def init(
+    directory: Path,
+    /,
+    *,
+    data: Annotated[Sequence[Path], Parameter(consume_multiple=True, metavar="FILE")] = (),
+    model: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    recipe: Annotated[str | None, Parameter(choices=RECIPE_NAMES)] = None,
+    reading: ReadingOptions = DETECT,
+) -> None:
+    """Make a workspace for your data, or from a recipe.
 
     For example:
-      nudgeflow init team
+      nudgeflow init my-model --data tickets.csv
+      nudgeflow init my-model --data tickets.csv --column answer=team --model Qwen/Qwen3-1.7B
       nudgeflow init trial --recipe smoke
 
     Args:
         directory: Where to make it.
-        recipe: The settings to start from.
+        data: Files or folders of rows, the oldest first. The settings are chosen to suit them.
+        model: With --data, the base model. By default, one that suits this machine.
+        recipe: Without --data, the settings to start from. By default, demo.
     """
-    missing = create_workspace(directory, recipe)
-    print(f"Made a workspace with the recipe {recipe}. Its settings are in params.yaml. Next:")
+    if data and recipe:
+        raise InputError("--data chooses the settings, and so does --recipe. Give one of them.")
+    if not data and (model or reading != DETECT):
+        raise InputError("--model and the reading options need --data FILE.")
+    new_workspace(directory)
+    missing = _init_for(directory, as_named(data), model, reading) if data else _init_from(directory, recipe or "demo")
     print(f"  cd {shlex.quote(str(directory))}")
     for name in missing:
         print(f"  nudgeflow data add {name} FILE")
     print("  nudgeflow run")
+
+
+def _init_from(directory: Path, recipe: str) -> list[str]:
+    missing = create_workspace(directory, recipe_file(recipe).read_text(encoding="utf-8"), f"the recipe {recipe}")
+    print(f"Made a workspace with the recipe {recipe}. Its settings are in params.yaml. Next:")
+    return missing
+
+
+def _init_for(directory: Path, files: list[Path], model: str | None, reading: ReadingOptions) -> list[str]:
+    """Nothing is made until the files have been read and the settings chosen."""
+    params = Params(FIRST_PARAMS.encode())
+    addition = Addition(params.settings(), DATASET, reading.source())
+    check_named_files(Workspace(directory.resolve()), files)
+    with tempfile.TemporaryDirectory() as draft, naming_files_in(Path(draft)):
+        copy_sources(files, Path(draft))
+        addition.read_whole(Path(draft))
+    addition.refuse_many_faults()
+    from nudgeflow.pipeline.tuning import choose_settings  # imports torch
+
+    # A run looks for a model's folder from the workspace.
+    choose_settings(params, addition.survey, str(Path(model).resolve()) if model and Path(model).is_dir() else model)
+    params.set_source(DATASET, addition.source)
+    missing = create_workspace(directory, params.text(), "its data", {DATASET: files})
+    settings = params.settings()
+    print(addition.describe(settings.model))
+    if addition.survey.rows * settings.data.holdout_share < settings.gate.min_problems:
+        print(f"With so few rows no model can be promoted: the gate needs {settings.gate.min_problems} held out.")
+    print(f"Made a workspace that trains {settings.model.name}. params.yaml has each setting with its reason.")
+    print(f"To add rows later: nudgeflow data add {DATASET} FILE --append. Next:")
+    return missing
 
 
 def methods(*, as_json: Json = False) -> None:

@@ -86,6 +86,7 @@ class Study:
 
     def __init__(self, plan: StudyPlan) -> None:
         self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
+        self.pipeline.provide_datasets()
         settings = self.pipeline.settings
         self.scored = bool(settings.benchmarks) and not plan.validation_only
         steps = plan.steps or sum(phase.steps for phase in settings.rl.phases)

@@ -26,8 +26,25 @@ LayoutName = Literal[
     "chat",
 ]
 ColumnRole = Literal[
-    "prompt", "system", "answer", "solution", "choices", "tests", "starter_code", "fn_name", "chosen", "rejected"
+    "prompt",
+    "title",
+    "context",
+    "system",
+    "history",
+    "tools",
+    "answer",
+    "solution",
+    "choices",
+    "tests",
+    "starter_code",
+    "fn_name",
+    "chosen",
+    "rejected",
+    "unused",
 ]
+GoldGrader = Literal["choice", "labels", "json", "sql", "exact", "chrf"]
+OptionNaming = Literal["letter", "text", "from-0", "from-1"]
+GRADED_BY_GOLDS = ("general", "alpaca", "chat")  # the layouts that leave the kind of task open
 ChainLength = Annotated[int, Field(ge=1, le=14)]
 
 
@@ -48,19 +65,48 @@ class Chains(Section):
         return self
 
 
-class Source(Section):
-    """Where a dataset comes from and how it is read. Everything left out is detected."""
+class Reading(Section):
+    """How a file is read."""
 
-    layout: LayoutName | None = None
-    """The layout of the rows."""
-    columns: dict[ColumnRole, str] = Field(default_factory=dict)
-    """The column that plays each role, such as `{prompt: task, answer: result.value}`."""
+    layout: LayoutName | Annotated[list[LayoutName], Field(min_length=1)] | None = None
+    """The layout of the rows. From a list, each row takes the first whose columns it has."""
+    columns: dict[ColumnRole, str | list[str]] = Field(default_factory=dict)
+    """The columns of each role, such as `{prompt: task, answer: result.value}`. From a list, `context`, `choices` and
+    `unused` take all, and the other roles the first that is filled."""
     encoding: str | None = None
-    """The encoding of text files, for any but UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """The encoding of text that is not UTF-8 and has no byte-order mark, such as cp1252."""
     delimiter: str | None = Field(default=None, min_length=1, max_length=1, pattern=r'^[^"\r\n]$')
     """The character between the cells of a CSV file."""
     sheet: str | None = None
     """The worksheet of an xlsx file."""
+
+    @property
+    def layouts(self) -> list[LayoutName]:
+        return [self.layout] if isinstance(self.layout, str) else self.layout or []
+
+    @property
+    def roles(self) -> dict[ColumnRole, list[str]]:
+        return {role: [named] if isinstance(named, str) else named for role, named in self.columns.items()}
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; use a Python codec name, such as cp1251") from None
+        return encoding
+
+
+class Source(Reading):
+    """Where a dataset comes from and how it is read. `data add` infers how, and writes it here."""
+
+    grader: GoldGrader | None = None
+    """The kind of gold, by the grader that suits it. Maths and code need none. `rewards.graders` can name another."""
+    option_naming: OptionNaming | None = None
+    """How a multiple-choice gold names its option: by letter, by text, or by position from 0 or from 1."""
+    files: dict[str, Reading] = Field(default_factory=dict)
+    """What differs for single files, by their paths in the dataset."""
     max_row_mb: int = Field(default=64, ge=1, le=2000)
     """The size of the largest row that is read. A larger one stops the run."""
     hub: str | None = None
@@ -79,14 +125,19 @@ class Source(Section):
         """Whether the settings alone fix its rows, so that the workspace holds no copy."""
         return bool(self.hub or self.repo or self.chains)
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            "".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f"unknown encoding {encoding!r}; use a Python codec name, such as cp1251") from None
-        return encoding
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing is left to infer. `unused` says that every other column is meant to be left out."""
+        layouts = {layout for reading in (self, *self.files.values()) for layout in reading.layouts}
+        has_grader = self.grader or layouts.isdisjoint(GRADED_BY_GOLDS)
+        has_naming = self.option_naming or "multiple-choice" not in layouts
+        return bool(self.layout and "unused" in self.columns and has_grader and has_naming)
+
+    def of_file(self, name: str) -> Self:
+        """With whatever `files` says of that file."""
+        if (own := self.files.get(name)) is None:
+            return self
+        return self.model_copy(update=own.model_dump(exclude_none=True) | {"columns": self.columns | own.columns})
 
     @model_validator(mode="after")
     def _one_pinned_origin(self) -> Self:

@@ -1,77 +1,21 @@
 """What appended files change in a dataset, and whether they can be read like the rest of it."""
 
 import tempfile
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from nudgeflow.config.data import DataSettings
-from nudgeflow.data.duplicates import CONFLICT, REPLACED, DuplicateIndex
-from nudgeflow.data.layouts.cells import PROMPT_COLUMNS, TEXT_COLUMNS
-from nudgeflow.data.layouts.general import GOLD_COLUMNS
-from nudgeflow.data.layouts.problems import CONTEXT_COLUMNS
-from nudgeflow.data.readers.folders import additions, listed
-from nudgeflow.data.records import Record, column_name
-from nudgeflow.data.rows import HEADINGS, Dataset, Row
+from nudgeflow.data.duplicates import CONFLICT, NOT_FAULTS, REPLACED, DuplicateIndex
+from nudgeflow.data.readers.folders import listed
+from nudgeflow.data.records import column_name
+from nudgeflow.data.roles import Roles, cell_at
+from nudgeflow.data.rows import Dataset, Row, data_files
 from nudgeflow.errors import InputError
-from nudgeflow.problem import Problem
 
 KINDS = {"math": "maths", "code": "programming tasks", "dialogue": "prompts with no gold", "general": "a general task"}
 
 MANY_NEW_LABELS = 20
-
-
-@dataclass
-class FileColumns:
-    """Which columns one file's usable rows fill, and which of them hold the prompt and the gold."""
-
-    has_own_prompt: bool  # false where the settings say which columns make the prompt
-    filled: Counter[str] = field(default_factory=Counter)  # every column, with the rows that fill it
-    kinds: Counter[str] = field(default_factory=Counter)
-    golds: Counter[str] = field(default_factory=Counter)
-
-    def add(self, record: Record, problem: Problem) -> None:
-        for column, cell in record.items():
-            self.filled[column] += cell not in (None, "")
-        self.kinds[problem.kind] += 1
-        if problem.answer is not None:
-            named = (name for name in GOLD_COLUMNS if name in problem.cells and name != self.prompt)
-            self.golds[next(named, "")] += 1
-
-    @property
-    def gold(self) -> str:
-        return self.golds.most_common(1)[0][0] if self.golds else ""
-
-    @property
-    def prompt(self) -> str:
-        return next((name for name in (*PROMPT_COLUMNS, *TEXT_COLUMNS) if name in self.filled), "")
-
-    def difference_from(self, earlier: "FileColumns") -> str | None:
-        """Why this file is not read like an earlier one, and the remedy. A column may have been renamed."""
-        kind, usual = (each.kinds.most_common(1)[0][0] for each in (self, earlier))
-        if kind not in earlier.kinds:
-            return (
-                f"its rows read as {KINDS[kind]}, and the dataset's as {KINDS[usual]}. Give it the dataset's columns "
-                f"({', '.join(earlier.filled)}) or, if it has them, set `data.sources.NAME.layout`"
-            )
-        roles = [("gold", self.gold, earlier.gold)]
-        if self.has_own_prompt:
-            roles.append(("prompt", self.prompt, earlier.prompt))
-        for role, new, old in roles:
-            if new and old and new != old and (old in self.filled or new in earlier.filled):
-                return f"its {role} would be `{new}`, and the dataset's is `{old}`. Rename or remove `{new}`"
-        if earlier.filled[self.prompt] and not self.filled[self.prompt]:
-            return f"its `{self.prompt}`, which holds the dataset's prompts, is empty. Export it again"
-        if missing := earlier._context_columns().difference(self.filled):
-            return f"it has no `{min(missing)}`, which is part of the dataset's prompts. Add that column"
-        if extra := self._context_columns().difference(earlier.filled):
-            return f"its `{min(extra)}` would be part of its prompts, and is not of the dataset's. Remove that column"
-        return None
-
-    def _context_columns(self) -> set[str]:
-        """The columns that most rows add to their prompt."""
-        names = {*CONTEXT_COLUMNS, *(HEADINGS if self.prompt in TEXT_COLUMNS else ())} - {self.prompt}
-        return {name for name in names if self.has_own_prompt and self.filled[name] > self.kinds.total() / 2}
 
 
 @dataclass(frozen=True)
@@ -91,10 +35,16 @@ class Changes:
 
 
 class _File:
-    def __init__(self, has_own_prompt: bool) -> None:
-        self.columns = FileColumns(has_own_prompt)
+    """What one file's rows are like."""
+
+    def __init__(self, roles: Roles) -> None:
+        self.roles = roles
         self.rows: list[int] = []  # the usable ones, by their number in the dataset
+        self.columns: set[str] = set()
+        self.kinds = Counter[str]()
         self.golds = Counter[str]()  # of a general task
+        self.with_prompt = 0  # rows whose prompt is more than its title
+        self.added = Counter[str]()  # the rows that fill each column of the title and the context
         self.has_labels = False
         self.unusable = 0
         self.first_fault = ""
@@ -102,22 +52,57 @@ class _File:
     def add(self, row: Row, number: int) -> None:
         if problem := row.problem:
             self.rows.append(number)
-            self.columns.add(row.record, problem)
+            self.columns.update(row.record)
+            self.kinds[problem.kind] += 1
+            self.with_prompt += any(cell_at(row.record, name) for name in self.roles.get("prompt", ()))
+            self.added.update(name for name in self.additions if cell_at(row.record, name))
             if problem.kind == "general" and not problem.lettered:
-                self.golds[problem.gold_text] += 1
+                self.golds.update(problem.answer if problem.grader == "labels" else [problem.gold_text])
                 self.has_labels |= bool(problem.choices)
-        elif row.fault:
+        elif row.fault and row.fault.reason not in NOT_FAULTS:
             self.unusable += 1
             self.first_fault = self.first_fault or f"{row.place}: {row.fault.reason}; {row.fault.detail}"
+
+    @property
+    def additions(self) -> list[str]:
+        """The columns that join the prompt."""
+        return [*self.roles.get("title", ()), *self.roles.get("context", ())]
+
+    @property
+    def gold(self) -> str:
+        return next(iter(self.roles.get("answer", ())), "")
+
+    def difference_from(self, earlier: "_File") -> str | None:
+        """Why this file is not like an earlier one, and the remedy. A column may have been renamed."""
+        kind, usual = (each.kinds.most_common(1)[0][0] for each in (self, earlier))
+        if kind not in earlier.kinds:
+            return (
+                f"its rows read as {KINDS[kind]}, and the dataset's as {KINDS[usual]}. Give it the dataset's columns "
+                f"({', '.join(sorted(earlier.columns))}) or, if it has them, give --layout"
+            )
+        if earlier.with_prompt and not self.with_prompt and (prompt := self.roles.get("prompt")):
+            return f"its `{prompt[0]}`, which holds the dataset's prompts, is empty. Export it again"
+        if len(self.additions) < len(earlier.additions) and (missing := earlier._usually_added(self)):
+            return f"it has no `{missing}`, which is part of the dataset's prompts. Add that column"
+        if len(self.additions) > len(earlier.additions) and (extra := self._usually_added(earlier)):
+            return (
+                f"its `{extra}` would be part of its prompts, and is not of the dataset's. Add --column unused={extra}"
+            )
+        return None
+
+    def _usually_added(self, other: "_File") -> str | None:
+        """A column that most of these rows add to their prompt, and the other file's do not."""
+        return next(
+            (name for name, rows in self.added.items() if rows > len(self.rows) / 2 and name not in other.additions),
+            None,
+        )
 
 
 def review_append(dataset: Dataset, appended: Path, name: str, settings: DataSettings) -> Changes:
     """`dataset` is one folder, which ends with the files under `appended`. Raises InputError if one does not fit."""
-    has_own_prompt = not (dataset.template and dataset.template.columns != ["prompt"])
-    has_own_prompt &= "prompt" not in dataset.source.columns
-    files: dict[Path, _File] = defaultdict(lambda: _File(has_own_prompt))
+    files = {file.path: _File(dataset.source.of_file(file.name).roles) for file in data_files(dataset.paths)}
     before, after = DuplicateIndex(), DuplicateIndex()
-    new_files = {path: files[path] for addition in additions(appended) for path in addition}
+    new_files = {path: file for path, file in files.items() if path.is_relative_to(appended)}
     for row in dataset.rows():
         files[row.file].add(row, len(after.places))
         if row.problem:
@@ -193,22 +178,22 @@ def _too_many_faults(file: _File, settings: DataSettings) -> str | None:
 
 
 def _mismatch(file: _File, old_files: list[_File]) -> str | None:
-    differences = [file.columns.difference_from(old.columns) for old in old_files]
+    differences = [file.difference_from(old) for old in old_files]
     if differences and all(differences):
         return differences[-1]
     old_labels = sum((old.golds for old in old_files), Counter[str]())
     if not old_labels or old_labels.total() < 3 * len(old_labels):  # they are no classes, or too few to tell
         return None
-    gold, unknown = file.columns.gold, file.golds.keys() - old_labels.keys()
+    gold, unknown = file.gold, file.golds.keys() - old_labels.keys()
     if len(unknown) >= max(MANY_NEW_LABELS, len(file.rows) / 2):
         return "most of its golds occur once, where the dataset has labels. Check that its columns match its header"
-    if unknown and unknown == file.golds.keys() and all(gold != old.columns.gold for old in old_files):
-        usual = old_files[-1].columns.gold
+    if unknown and unknown == file.golds.keys() and all(gold != old.gold for old in old_files):
+        usual = old_files[-1].gold
         return f"its gold would be `{gold}`, which has none of the dataset's labels. Put the labels in `{usual}`"
     return None
 
 
 def _missing_group(file: _File, group_by: str | None) -> str | None:
-    if group_by and column_name(group_by) not in file.columns.filled:
+    if group_by and column_name(group_by) not in file.columns:
         return f"it has no `{group_by}`, which `data.group_by` names. Add that column, empty where it is not known"
     return None

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from nudgeflow.config.data import Source
+from nudgeflow.data.inference import HEAD_ROWS, Inference
 from nudgeflow.data.readers.folders import (
     additions,
     files_read,
@@ -20,7 +22,7 @@ from nudgeflow.data.readers.folders import (
     unread_names,
     write_order,
 )
-from nudgeflow.data.rows import DETECTION_ROWS, read_rows
+from nudgeflow.data.rows import Dataset
 from nudgeflow.errors import InputError
 from nudgeflow.system.files import digest_file
 
@@ -94,6 +96,7 @@ def _copy(path: Path, target: Path) -> None:
 def _holds_rows(path: Path) -> bool:
     """A shell's `*` names the README too, so being named is not enough to be read."""
     try:
-        return any(row.problem for row in islice(read_rows(path), DETECTION_ROWS))
+        dataset = Dataset([path], Inference(by_headers_alone=True).source([path], Source()))
+        return any(row.problem for row in islice(dataset.rows(), HEAD_ROWS))
     except InputError:
         return False

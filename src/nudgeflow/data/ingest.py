@@ -19,8 +19,8 @@ import orjson
 from nudgeflow.config.data import DataSettings, Source
 from nudgeflow.config.model import PromptTemplate
 from nudgeflow.data.duplicates import REPLACED, DuplicateIndex
+from nudgeflow.data.inference import open_dataset
 from nudgeflow.data.readers.folders import unread_names
-from nudgeflow.data.rows import Dataset
 from nudgeflow.problem import LabelsOnce, Problem
 from nudgeflow.system.lines import LineWriter, read_lines
 
@@ -91,7 +91,7 @@ def ingest_files(
     traits: list[tuple[str, bool]] = []
     tasks, labels = set[str](), 0
     with ProblemWriter(output / f"{name}.jsonl") as problems, _rejects_file(output, name).open("wb") as rejects:
-        for row in Dataset(paths, source, template, is_maths).rows():
+        for row in open_dataset(paths, source, template, is_maths).rows():
             if row.layout:
                 layouts[row.layout] += 1
             if problem := row.problem:

@@ -25,7 +25,6 @@ class RawRow:
     position: str  # "line 3" or "row 3"
     record: Record  # keyed by `column_name`; of a row that did not parse, its text under "source"
     fault: UnusableRowError | None = None
-    warning: str | None = None
 
 
 @lru_cache(maxsize=4096)

@@ -8,10 +8,10 @@ from typing import Any
 from nudgeflow.config.data import Source
 from nudgeflow.config.model import cell_text
 from nudgeflow.config.settings import Settings
+from nudgeflow.data.asking import read_record
 from nudgeflow.data.layouts.cells import as_json
 from nudgeflow.data.readers import read_file
 from nudgeflow.data.records import Record, UnusableRowError, column_name
-from nudgeflow.data.rows import read_record
 from nudgeflow.errors import InputError
 from nudgeflow.evaluation.outside import Answer
 from nudgeflow.problem import Problem

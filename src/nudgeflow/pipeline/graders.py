@@ -1,7 +1,6 @@
 """Which graders a run needs for its data, and whether they can work."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from nudgeflow.config.rewards import entries_of
 from nudgeflow.config.settings import Settings
@@ -13,13 +12,7 @@ from nudgeflow.rewards.base import usual_grader
 def ingested_kinds(finished: Finished) -> dict[str, list[str]]:
     """Each dataset's kinds of problem, once they are ingested. `general:json` is one whose golds call for `json`."""
     counts = finished["ingest"].result.get("counts", {}) if "ingest" in finished else {}
-    return {name: _tasks(count) for name, count in counts.items()}
-
-
-def _tasks(count: Mapping[str, Any]) -> list[str]:
-    all_have_replies = count.get("solutions") == count["kept"]
-    tasks = count.get("tasks") or count["kinds"]
-    return ["dialogue:chrf" if task == "dialogue" and all_have_replies else task for task in tasks]
+    return {name: count.get("tasks") or list(count["kinds"]) for name, count in counts.items()}
 
 
 def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> list[str]:

@@ -10,9 +10,11 @@ from nudgeflow.errors import FatalError, InputError
 from nudgeflow.pipeline.graph import build_graph, score_stage
 from nudgeflow.pipeline.keys import Keys, key_of
 from nudgeflow.pipeline.preflight import check_sources
+from nudgeflow.pipeline.sources import write_down_sources
 from nudgeflow.pipeline.stage import KeyContext, Stage, StageOutput
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry, Manifest
 from nudgeflow.tracking.record import as_datasets
+from nudgeflow.workspace.datasets import provide_datasets
 from nudgeflow.workspace.repository import Workspace
 
 
@@ -21,11 +23,14 @@ class Pipeline:
 
     def __init__(self, workspace: Workspace, params: dict[str, Any]) -> None:
         self.workspace = workspace
+        self.finished: dict[str, Manifest] = {}  # filled in order, as stages run or are found in the cache
+        self._configure(params)
+
+    def _configure(self, params: dict[str, Any]) -> None:
         self.params = params
         self.settings = parse_settings(params)
         self.stages = build_graph(self.settings)
-        self.finished: dict[str, Manifest] = {}  # filled in order, as stages run or are found in the cache
-        self.keys = Keys(workspace, self.settings, self.stages)
+        self.keys = Keys(self.workspace, self.settings, self.stages)
 
     @classmethod
     def load(cls, overrides: Iterable[str] = ()) -> "Pipeline":
@@ -56,6 +61,14 @@ class Pipeline:
     def outputs_before(self, stage: Stage) -> dict[str, StageOutput]:
         done = [each for each in self.before(stage) if each.name in self.finished]
         return {each.name: StageOutput(each, self.folder(each.name), self.finished[each.name]) for each in done}
+
+    def provide_datasets(self) -> None:
+        """See that the datasets are on disk, and that the settings say how each is read."""
+        provide_datasets(self.workspace, self.settings)
+        if found := write_down_sources(self.workspace, self.settings):
+            written = {name: source.model_dump(mode="json", exclude_defaults=True) for name, source in found.items()}
+            data = self.params["data"]
+            self._configure(self.params | {"data": data | {"sources": (data.get("sources") or {}) | written}})
 
     def check_sources(self) -> None:
         """Fail now, not hours into the run, on a missing model or plugin, or on settings that could not work."""

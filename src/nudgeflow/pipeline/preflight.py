@@ -114,7 +114,7 @@ def _check_scorer(scorer: RewardModelSettings) -> None:
 
 
 def _peek_at_kinds(workspace: Workspace, settings: Settings) -> dict[str, list[str]]:
-    from nudgeflow.data.rows import read_rows
+    from nudgeflow.data.inference import read_rows
 
     kinds = {}
     for name in [] if settings.schedule.commit or settings.gym else local_names(settings):

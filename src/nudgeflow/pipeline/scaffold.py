@@ -6,14 +6,13 @@ The scores and training curves are copied to small files for git, so that DVC ca
 
 import io
 import logging
-import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 
-from nudgeflow.config.loading import parse_settings, parse_yaml, read_params, recipe_file
+from nudgeflow.config.loading import parse_settings, parse_yaml, read_params
 from nudgeflow.config.pipeline import SAMPLE_DATASET
 from nudgeflow.errors import InputError
 from nudgeflow.evaluation.scores import final_scores
@@ -21,7 +20,7 @@ from nudgeflow.pipeline.graph import build_graph
 from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.store import Manifest, slug
 from nudgeflow.system.files import write_json, write_text
-from nudgeflow.workspace.datasets import generate_sample, local_names, open_dvc, track_dataset
+from nudgeflow.workspace.datasets import add_dataset, generate_sample, local_names, open_dvc, track_dataset
 from nudgeflow.workspace.repository import STATE, Workspace
 
 COMMAND = "nudgeflow stage "
@@ -95,27 +94,34 @@ def _users_own(entries: list[Any] | None) -> list[Any]:
     return [entry for entry, path in paths if not str(path).startswith(f"{METRICS}/")]
 
 
-def create_workspace(directory: Path, recipe: str) -> list[str]:
-    """Returns the datasets that the recipe needs and the user has yet to add."""
-    source = recipe_file(recipe)
-    settings = parse_settings(read_params(source))
-    workspace = Workspace(directory.resolve())
-    if workspace.params.exists():
-        raise InputError(f"{directory} already has a params.yaml. Choose another folder, or run nudgeflow there.")
+def create_workspace(
+    directory: Path, params: str, origin: str, datasets: Mapping[str, Sequence[Path]] | None = None
+) -> list[str]:
+    """`params` is the text of params.yaml. Returns the datasets that it needs and the user has yet to add."""
+    settings, workspace = parse_settings(parse_yaml(params, "params.yaml")), new_workspace(directory)
     try:
         workspace.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {directory}: {error.strerror}. Choose another.") from error
     _init_repositories(workspace)
-    shutil.copyfile(source, workspace.params)
+    for name, files in (datasets or {}).items():  # first, so that a failure leaves no params.yaml to stop another try
+        add_dataset(workspace, name, files)
+    write_text(workspace.params, params)
     sync_dvc_file(workspace)
     (workspace.root / "data" / ".gitignore").touch()  # so that a clone has the folder, which dvc.yaml depends on
     new_ignores = _ignore_bytecode(workspace)
     if settings.sample_data:
         generate_sample(workspace, settings.sample_data)
         track_dataset(workspace, SAMPLE_DATASET)
-    _commit(workspace, f"Start a nudgeflow workspace from the recipe {recipe}", [*OURS, *new_ignores])
+    pointers = [f"data/{name}.dvc" for name in datasets or ()]
+    _commit(workspace, f"Start a nudgeflow workspace from {origin}", [*OURS, *pointers, *new_ignores])
     return [name for name in local_names(settings) if not workspace.dataset(name).is_dir()]
+
+
+def new_workspace(directory: Path) -> Workspace:
+    if (workspace := Workspace(directory.resolve())).params.exists():
+        raise InputError(f"{directory} already has a params.yaml. Choose another folder, or run nudgeflow there.")
+    return workspace
 
 
 def _init_repositories(workspace: Workspace) -> None:

@@ -1,6 +1,5 @@
 """A workspace's datasets: each is the folder data/NAME, versioned by DVC through data/NAME.dvc."""
 
-import io
 import logging
 import re
 import shutil
@@ -12,16 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from nudgeflow.config.actions import ActionRange
-from nudgeflow.config.loading import parse_settings, parse_yaml, read_params, suggest
+from nudgeflow.config.loading import read_params, suggest
 from nudgeflow.config.pipeline import SAMPLE_DATASET, SampleDataSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.readers.folders import describe_unread, files_read
 from nudgeflow.errors import InputError
-from nudgeflow.system.files import digest_files, digest_value, read_json, write_json, write_text
+from nudgeflow.system.files import digest_files, digest_value, read_json, write_json
 from nudgeflow.workspace.dvc_cache import check_restored, check_storable, store_folder, unstored_files
+from nudgeflow.workspace.params import editing_params
 from nudgeflow.workspace.repository import Workspace
 from nudgeflow.workspace.revision import dvc_hash, fetch_dataset, fetched_pointer
 
@@ -37,10 +35,13 @@ def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
     return {name: digest_value(digest_files(workspace.dataset(name))) for name in local_names(settings)}
 
 
-def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str:
+def add_dataset(
+    workspace: Workspace, name: str, sources: Sequence[Path], review: Callable[[Path], None] = lambda draft: None
+) -> str:
     """Make the files the dataset's whole content, and return its DVC hash. If that fails, the dataset is as it was.
 
     What it held stays in DVC's cache. If it had changes that no version recorded, its folder is kept as well.
+    `review` is given a draft of the dataset, and may raise InputError.
     """
     from nudgeflow.data.copying import copy_sources
 
@@ -50,6 +51,8 @@ def add_dataset(workspace: Workspace, name: str, sources: Sequence[Path]) -> str
         fresh = Path(scratch, "fresh")
         fresh.mkdir()
         unread = copy_sources(sources, fresh)
+        with naming_files_in(fresh):
+            review(fresh)
         unrecorded = folder.exists() and not _store_replaced(workspace, name)
         old = workspace.state("replaced") / f"{name}-{uuid.uuid4().hex[:8]}"
         with _replacing(folder, fresh, old):
@@ -96,12 +99,22 @@ def append_dataset(
             changes = review(draft, appended)
         except InputError as error:  # the draft is gone by the time that this is read
             cause = str(error).replace(f"{appended}/", "").replace(f"{appended.name}/", "")
-            raise InputError(f"{cause.replace(str(draft), f'data/{name}')} data/{name} is as it was.") from error
+            cause = cause.replace(str(draft), f"data/{name}")
+            raise InputError(f"{cause}\ndata/{name} is as it was.") from error
         with _replacing(folder, draft, Path(scratch, "old")):
             version = _track(workspace, name)
     if unread:
         print(f"warning: {describe_unread('what was appended', unread)}", file=sys.stderr)
     return version, changes + (f" They are in data/{name}/{appended.name}." if has_files else "")
+
+
+@contextmanager
+def naming_files_in(draft: Path) -> Iterator[None]:
+    """The draft is gone by the time that an error is read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace(f"{draft}/", "")) from error
 
 
 def has_dataset(workspace: Workspace, name: str) -> bool:
@@ -115,12 +128,11 @@ def train_on_if_first(workspace: Workspace, name: str, settings: Settings) -> bo
     others = added - {name, SAMPLE_DATASET, *settings.data.names}
     if name in settings.data.names or others or not _trains_on_placeholder(workspace, settings):
         return False
-    text = _with_train(workspace.params.read_bytes(), name)
     try:
-        parse_settings(parse_yaml(text, workspace.params.name))
+        with editing_params(workspace) as params:
+            params.set("data.train", name)
     except InputError:  # other settings need the dataset that is named now
         return False
-    write_text(workspace.params.resolve(), text)
     return True
 
 
@@ -204,13 +216,13 @@ def _trains_on_placeholder(workspace: Workspace, settings: Settings) -> bool:
     """A placeholder is the generated sample, or a recipe's name for the only dataset that has yet to be added."""
     names = settings.data.train_names
     if names == [SAMPLE_DATASET] and settings.sample_data:
-        return _is_generated_sample(workspace, settings.sample_data)
+        return is_generated_sample(workspace, settings.sample_data)
     missing = [name for name in local_names(settings) if not has_dataset(workspace, name)]
     # A grader or reading options under the old name would silently stop applying.
     return len(names) == 1 and missing == names and not _has_own_settings(read_params(workspace.params), names[0])
 
 
-def _is_generated_sample(workspace: Workspace, sample: SampleDataSettings) -> bool:
+def is_generated_sample(workspace: Workspace, sample: SampleDataSettings) -> bool:
     """Whether data/sample holds nothing of the user's own."""
     folder = workspace.dataset(SAMPLE_DATASET)
     if not folder.exists() or _sample_settings(workspace):
@@ -229,16 +241,6 @@ def _has_own_settings(params: Any, name: str) -> bool:
     by_dataset = (params.get(key) for key in ("sources", "graders", "datasets"))
     is_named = any(isinstance(each, dict | list) and name in each for each in by_dataset)
     return is_named or _has_own_settings(list(params.values()), name)
-
-
-def _with_train(params: bytes, name: str) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.preserve_quotes, yaml.width = True, 10_000
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    document = yaml.load(params.replace(b"\r\n", b"\n"))
-    document["data"]["train"] = name
-    yaml.dump(document, text)
-    return text.getvalue()
 
 
 def _pointer(workspace: Workspace, name: str) -> Path:
@@ -329,6 +331,10 @@ def _check_addition(workspace: Workspace, name: str, sources: Sequence[Path]) ->
         raise InputError(f"{name!r} cannot name a dataset. Use letters, digits, '-' and '_', and give the name first.")
     if (folder := workspace.dataset(name)).is_symlink() or folder.is_file():
         raise InputError(f"data/{name} is a file or a link, not a dataset's folder. Move it, or choose another name.")
+    check_named_files(workspace, sources)
+
+
+def check_named_files(workspace: Workspace, sources: Sequence[Path]) -> None:
     names = [source.name for source in sources]
     for source in sources:
         if not source.exists():

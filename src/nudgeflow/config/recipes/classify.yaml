@@ -26,4 +26,4 @@ sft:
 rl: off
 
 evaluation:
-  max_new_tokens: 20
+  max_new_tokens: 20  # for short answers. `data add` raises it for longer ones

@@ -1,6 +1,6 @@
 # SmolLM2-135M learns generated word problems, in minutes on a laptop's CPU. SFT learns from the rows that have a worked
 # solution. The other rows are worded differently and have only an answer, which RL can check.
-# To train on your own data: `nudgeflow data add NAME FILE`.
+# To train on your own data: `nudgeflow init DIR --data FILE`.
 seed: 0
 
 model:
@@ -24,9 +24,9 @@ rl:
   learning_rate: 1.0e-5
   warmup_steps: 1
   updates_per_step: 1
-  max_new_tokens: 48
+  max_new_tokens: 48  # for short answers. `data add` raises it for longer ones
   phases:
     - {name: on-policy, method: nfpo, steps: 20}
 
 evaluation:
-  max_new_tokens: 48
+  max_new_tokens: 48  # for short answers. `data add` raises it for longer ones

@@ -27,5 +27,5 @@ sft:
 rl: off
 
 evaluation:
-  max_new_tokens: 64
+  max_new_tokens: 64  # for short answers. `data add` raises it for longer ones
   pass_mark: 1  # a record counts only if all of it is right. The report still gives each field

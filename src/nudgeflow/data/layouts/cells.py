@@ -1,4 +1,4 @@
-"""Which column plays which role, and how a cell becomes text or a value, whatever type the file gave it."""
+"""How a cell becomes text or a value, whatever type the file gave it."""
 
 import ast
 import datetime
@@ -11,23 +11,7 @@ from typing import Any
 from nudgeflow.data.readers.json_files import parse_json
 from nudgeflow.data.records import Record, UnusableRowError
 
-PROMPT_COLUMNS = ("prompt", "problem", "question", "messages", "conversations", "instruction", "query", "text")
-# The first of these is the prompt of a row that has none of those.
-TEXT_COLUMNS = (
-    *("input", "sentence", "utterance", "premise", "message", "body", "content", "description", "ticket", "review"),
-    *("comment", "tweet", "email", "document", "article", "conversation"),
-)
-ANSWER_COLUMNS = ("answer", "final_answer", "expected_answer", "ground_truth", "gold")
-REPLY_COLUMNS = ("solution", "completion")
-CONTENT_COLUMNS = frozenset(
-    (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, "system", "chosen", "rejected", "response", "reward_model")
-) | {"tests", "test", "test_list", "code", "solutions", "canonical_solution", "starter_code", "input_output"}
 MAX_PROMPT_CHARACTERS = 1_000_000
-
-
-def first_column(record: Record, columns: Sequence[str]) -> str | None:
-    """The first that is filled."""
-    return next((column for column in columns if record.get(column) not in (None, "")), None)
 
 
 def without(record: Record, *columns: str | None) -> Record:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from nudgeflow.data.layouts.cells import ANSWER_COLUMNS, as_text, first_cell
+from nudgeflow.data.layouts.cells import as_text
 from nudgeflow.data.layouts.golds import shape_of
 from nudgeflow.data.layouts.messages import is_more_than_text
 from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply, prompt_and_turn
@@ -48,15 +48,15 @@ def parse_math(record: Record) -> Problem:
 
 def has_maths_gold(record: Record) -> bool:
     """A row with no gold, or with one that a spreadsheet spoilt, counts as well: it is reported alike."""
-    cell = first_cell(record, ANSWER_COLUMNS)
-    if not isinstance(cell, str | bool | dict | list) or shape_of(cell) == "math":
+    cell = record.get("answer")
+    if cell == "" or not isinstance(cell, str | bool | dict | list) or shape_of(cell) == "math":
         return True
     is_marked = isinstance(cell, str) and (SPREADSHEET_DAMAGE.fullmatch(cell) or "\\boxed" in cell)
     return shape_of(cell) == "text" and bool(is_marked or has_marked_reply(record))
 
 
 def has_final_line(record: Record) -> bool:
-    cell = first_cell(record, ANSWER_COLUMNS)
+    cell = record.get("answer")
     return isinstance(cell, str) and _final_line(cell.rstrip()) is not None
 
 
@@ -103,7 +103,7 @@ def is_bare_answer(text: str) -> bool:
 
 
 def _answer_cell(record: Record) -> str:
-    cell = first_cell(record, ANSWER_COLUMNS)
+    cell = record.get("answer")
     return as_text(cell[0] if isinstance(cell, list) and len(cell) == 1 else cell, "answer")
 
 

@@ -3,9 +3,9 @@
 import json
 import re
 
-from nudgeflow.data.layouts.cells import as_text, without
+from nudgeflow.data.layouts.cells import as_text
 from nudgeflow.data.layouts.messages import as_messages, as_turn, history_of
-from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply, with_context
+from nudgeflow.data.layouts.problems import make_problem, prompt_and_reply
 from nudgeflow.data.records import Record, UnusableRowError
 from nudgeflow.problem import Message, Problem
 
@@ -18,12 +18,10 @@ def parse_preference(record: Record) -> Problem:
         return _pair_of_conversations(record, chosen, rejected)
     prompt, _ = prompt_and_reply(record)
     if prompt and (history := history_of(record)):
-        turns: list[Message] = (
-            [{"role": "user", "content": with_context(record, prompt)}] if isinstance(prompt, str) else prompt
-        )
+        turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         opening = int(turns[0]["role"] == "system")
         prompt = [*turns[:opening], *history, *turns[opening:]]
-    return _pair(without(record, "history"), prompt, as_turn(record.get("chosen")), as_turn(record.get("rejected")))
+    return _pair(record, prompt, as_turn(record.get("chosen")), as_turn(record.get("rejected")))
 
 
 def parse_hh_rlhf(record: Record) -> Problem:
@@ -85,6 +83,7 @@ def _pair(record: Record, prompt: str | list[Message], chosen: Message | None, r
         record,
         prompt,
         "dialogue",
+        grader="chrf",
         solution=_spelt(chosen),
         rejected=_spelt(rejected),
         reply=chosen if "tool_calls" in chosen else None,

@@ -27,7 +27,8 @@ SPIDER_KEYS = ("query", "sql", "evidence", "query_toks", "query_toks_no_value", 
 
 def flatten_exports(path: Path, source: Source, read: Read) -> Iterator[RawRow]:
     controls = cache(lambda: label_studio.control_columns(row.record for row in read() if not row.fault))
-    mapped = {column_name(column).split(".")[0] for column in source.columns.values()}
+    named = (column for role, columns in source.roles.items() if role != "unused" for column in columns)
+    mapped, wants_raw = {column_name(column).split(".")[0] for column in named}, None
     for row in read():
         if request_logs.is_batch_output(row.record):
             raise InputError(
@@ -38,8 +39,9 @@ def flatten_exports(path: Path, source: Source, read: Read) -> Iterator[RawRow]:
             records = None if row.fault else _flat_records(row.record, controls)
         except UnusableRowError as fault:
             records, row.fault = None, fault.with_traceback(None)
-        # Whoever maps the tool's own columns gets them.
-        if records is None or mapped & (row.record.keys() - records[0].keys()):
+        if records and wants_raw is None:  # whoever maps the tool's own columns gets them, in every row
+            wants_raw = bool(mapped & (row.record.keys() - records[0].keys()))
+        if records is None or wants_raw:
             yield row
         else:
             yield from (RawRow(row.position, record) for record in records)

@@ -1,0 +1,76 @@
+"""Sets the limits on the lengths of prompts and answers from the rows, so that none is cut or dropped."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nudgeflow.data.survey import Survey
+from nudgeflow.workspace.params import Params
+
+if TYPE_CHECKING:
+    from nudgeflow.models.chat import Chat
+
+PROMPT, ANSWER, ROLLOUT = "data.max_prompt_tokens", "evaluation.max_new_tokens", "rl.max_new_tokens"
+RAISED = "`data add` raises it for longer ones"  # a limit without this comment is the user's own
+HEADROOM = 1.25
+MIN_PROMPT_TOKENS = 1024
+TEMPLATE_BYTES = 200  # what a chat template may add to a prompt
+UNKNOWN_ANSWER_TOKENS = 512  # where few rows show how long an answer is
+
+
+def choose_limits(params: Params, survey: Survey, chat: "Chat") -> None:
+    limit, reason = _answer_limit(survey, chat)
+    if survey.gradable > survey.with_target and limit < UNKNOWN_ANSWER_TOKENS:
+        limit, reason = min(UNKNOWN_ANSWER_TOKENS, _context(chat) // 2), f"few rows show an answer's length. {RAISED}"
+    params.set(ANSWER, limit, reason)
+    if any(phase.method != "dpo" for phase in params.settings().rl.phases):
+        params.set(ROLLOUT, limit, reason)
+    params.set(PROMPT, *_prompt_limit(survey, chat, limit))
+
+
+def raise_limits(params: Params, survey: Survey) -> Iterator[str]:
+    """Makes room for longer rows, in the limits that the user has not chosen. Says what it changes."""
+    settings = params.settings()
+    # No text has more tokens than bytes, so short rows need no tokenizer.
+    prompt, answer = max(survey.longest_prompts)[0] + TEMPLATE_BYTES, max(survey.longest_targets)[0] + 1
+    limits = {
+        ANSWER: (settings.evaluation.max_new_tokens, answer),
+        ROLLOUT: (settings.rl.max_new_tokens, answer),
+        PROMPT: (settings.data.max_prompt_tokens, prompt),
+    }
+    unset = set() if "max_prompt_tokens" in settings.data.model_fields_set else {PROMPT}
+    doubtful = [key for key, (limit, most) in limits.items() if limit < most]
+    if not (ours := [key for key in doubtful if key in unset or RAISED in params.reason(key)]):
+        return
+    from nudgeflow.models.chat import Chat
+
+    chat = Chat(settings.model)
+    for key in ours:
+        if key == PROMPT:
+            longest = survey.prompt_tokens(chat)
+            limit, reason = _prompt_limit(survey, chat, params.settings().evaluation.max_new_tokens)
+        else:
+            longest, (limit, reason) = survey.answer_tokens(chat), _answer_limit(survey, chat)
+        if limits[key][0] < min(longest, limit):
+            params.set(key, limit, reason)
+            yield f"{key} is now {limit:,}, as the longest has {longest:,} tokens."
+
+
+def _answer_limit(survey: Survey, chat: "Chat") -> tuple[int, str]:
+    longest = survey.answer_tokens(chat)
+    return _limit("answer", longest, 16 * math.ceil(HEADROOM * longest / 16 + 0.5), _context(chat) // 2)
+
+
+def _prompt_limit(survey: Survey, chat: "Chat", answer_limit: int) -> tuple[int, str]:
+    longest = survey.prompt_tokens(chat)
+    wanted = max(256 * math.ceil(HEADROOM * longest / 256), MIN_PROMPT_TOKENS)
+    return _limit("prompt", longest, wanted, _context(chat) - answer_limit)
+
+
+def _limit(what: str, longest: int, wanted: int, room: int) -> tuple[int, str]:
+    fate = RAISED if longest <= room else "The model's context has room for no more"
+    return min(wanted, room), f"the longest {what} has {longest:,} tokens. {fate}"
+
+
+def _context(chat: "Chat") -> int:
+    return chat.context_length or 2**30

@@ -107,10 +107,10 @@ def test_a_researcher_works_from_the_clone(shell):
     assert shell(sys.executable, "-c", alone).stdout.endswith("[]\n")
 
 
-def test_a_csv_of_tickets_becomes_a_served_model_in_six_commands(shell):
+def test_a_csv_of_tickets_becomes_a_served_model_in_five_commands(shell):
     text = (ROOT / "docs/guides/tickets.md").read_text(encoding="utf-8").partition("## The second week")[0]
     script = "".join(body for kind, body in BLOCK.findall(text) if kind == "sh")
-    assert len(re.findall(r"^[a-z]", script, re.M)) <= 6
+    assert len(re.findall(r"^[a-z]", script, re.M)) <= 5
     del shell.environment["HF_HUB_OFFLINE"]  # the guide trains a pretrained model
     shell.timeout_seconds *= 2
     follow("tickets.md", shell)

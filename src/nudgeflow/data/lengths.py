@@ -1,22 +1,20 @@
 """How many tokens the rows' prompts and answers have. An answer is a row's solution, or else its gold."""
 
 import heapq
-import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from nudgeflow.data.survey import LONGEST_ROWS, answer_text, prompt_bytes
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.problem import Problem
-
-LONGEST_ROWS = 1000  # by their bytes. The row with the most tokens is taken to be among them
 
 
 def answer_lengths(problems: Iterable[Problem], chat: Chat) -> Counter[int]:
     """How many rows have an answer of each length, with its stop token."""
     lengths = Counter[int]()
-    for text, rows in Counter(filter(None, map(_answer, problems))).items():
+    for text, rows in Counter(filter(None, map(answer_text, problems))).items():
         lengths[len(chat.response(text))] += rows
     return lengths
 
@@ -31,17 +29,10 @@ def mean_lengths(problems: Sequence[Problem], chat: Chat) -> dict[str, float]:
 
 
 def longest_prompt(problems: Iterable[Problem], chat: Chat) -> int:
-    longest = heapq.nlargest(LONGEST_ROWS, problems, key=lambda row: len(f"{row.prompt}{row.tools}".encode()))
+    longest = heapq.nlargest(LONGEST_ROWS, problems, key=prompt_bytes)
     return max(map(len, chat.prompts_of(longest)), default=0)
 
 
 def longest_answer(problems: Iterable[Problem], chat: Chat) -> int:
-    longest = heapq.nlargest(LONGEST_ROWS, problems, key=lambda row: len(_answer(row).encode()))
+    longest = heapq.nlargest(LONGEST_ROWS, problems, key=lambda row: len(answer_text(row).encode()))
     return max(answer_lengths(longest, chat), default=0)
-
-
-def _answer(problem: Problem) -> str:
-    if reply := problem.reply:
-        calls = json.dumps([call["function"] for call in reply["tool_calls"]]) if "tool_calls" in reply else ""
-        return reply.get("reasoning_content", "") + reply["content"] + calls
-    return problem.solution or problem.gold_text

@@ -5,16 +5,13 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from nudgeflow.problem import Problem
 
-if TYPE_CHECKING:
-    from nudgeflow.models.chat import Chat
-
 Family = Literal["labels", "records", "reasoning", "text"]
 
-LONGEST_KEPT = 500  # rows, by their bytes, among which the longest in tokens is looked for
+LONGEST_ROWS = 1000  # by their bytes. The row with the most tokens is taken to be among them
 
 
 @dataclass
@@ -25,10 +22,10 @@ class Survey:
     gradable: int = 0  # with a gold or tests, and no target
     conversations: int = 0
     thinking: int = 0
-    examples: dict[str, Problem] = field(default_factory=dict)  # two, by their targets
+    examples: dict[str, Problem] = field(default_factory=dict)  # two, with different answers
     families: Counter[Family] = field(default_factory=Counter)
     longest_prompts: list[tuple[int, int, Problem]] = field(default_factory=list)  # heaps, by bytes
-    longest_targets: list[tuple[int, int, str]] = field(default_factory=list)
+    longest_answers: list[tuple[int, int, Problem]] = field(default_factory=list)
 
     @classmethod
     def of(cls, problems: Iterable[Problem]) -> "Survey":
@@ -55,26 +52,26 @@ class Survey:
         self.conversations += not isinstance(problem.prompt, str) or bool(problem.tools)
         self.thinking += "reasoning_content" in (problem.reply or {}) or "<think>" in (problem.solution or "")
         self.families[_family(problem)] += 1
-        prompt, target = problem.text + (json.dumps(problem.tools) if problem.tools else ""), _target(problem)
+        answer = answer_text(problem)
         if len(self.examples) < 2:
-            self.examples.setdefault(target or problem.gold_text or problem.id, problem)
-        _keep_longest(self.longest_prompts, (len(prompt.encode(errors="replace")), self.rows, problem))
-        _keep_longest(self.longest_targets, (len(target.encode(errors="replace")), self.rows, target))
-
-    def prompt_tokens(self, chat: "Chat") -> int:
-        return max(map(len, chat.prompts_of([problem for *_, problem in self.longest_prompts])))
-
-    def answer_tokens(self, chat: "Chat") -> int:
-        return max((len(chat.response(target)) for *_, target in self.longest_targets if target), default=0)
+            self.examples.setdefault(answer or problem.id, problem)
+        _keep_longest(self.longest_prompts, (prompt_bytes(problem), self.rows, problem))
+        _keep_longest(self.longest_answers, (len(answer.encode()), self.rows, problem))
 
 
-def _keep_longest(heap: list[Any], entry: tuple[int, int, Any]) -> None:
-    (heapq.heappush if len(heap) < LONGEST_KEPT else heapq.heappushpop)(heap, entry)
+def prompt_bytes(problem: Problem) -> int:
+    return len(f"{problem.prompt}{problem.tools}".encode())
 
 
-def _target(problem: Problem) -> str:
-    """A tool call's JSON stands in for however the template writes it."""
-    return json.dumps(problem.reply, ensure_ascii=False) if problem.reply else problem.solution or ""
+def answer_text(problem: Problem) -> str:
+    if reply := problem.reply:
+        calls = json.dumps([call["function"] for call in reply["tool_calls"]]) if "tool_calls" in reply else ""
+        return reply.get("reasoning_content", "") + reply["content"] + calls
+    return problem.solution or problem.gold_text
+
+
+def _keep_longest(heap: list[tuple[int, int, Problem]], entry: tuple[int, int, Problem]) -> None:
+    (heapq.heappush if len(heap) < LONGEST_ROWS else heapq.heappushpop)(heap, entry)
 
 
 def _family(problem: Problem) -> Family:

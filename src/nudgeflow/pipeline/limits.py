@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from nudgeflow.data.survey import Survey
 from nudgeflow.workspace.params import Params
@@ -18,21 +18,28 @@ TEMPLATE_BYTES = 200  # what a chat template may add to a prompt
 UNKNOWN_ANSWER_TOKENS = 512  # where few rows show how long an answer is
 
 
+class Limit(NamedTuple):
+    tokens: int
+    reason: str
+    longest: int  # among the rows
+
+
 def choose_limits(params: Params, survey: Survey, chat: "Chat") -> None:
-    limit, reason = _answer_limit(survey, chat)
+    limit, reason, _ = _answer_limit(survey, chat)
     if survey.gradable > survey.with_target and limit < UNKNOWN_ANSWER_TOKENS:
         limit, reason = min(UNKNOWN_ANSWER_TOKENS, _context(chat) // 2), f"few rows show an answer's length. {RAISED}"
     params.set(ANSWER, limit, reason)
     if any(phase.method != "dpo" for phase in params.settings().rl.phases):
         params.set(ROLLOUT, limit, reason)
-    params.set(PROMPT, *_prompt_limit(survey, chat, limit))
+    prompts = _prompt_limit(survey, chat, limit)
+    params.set(PROMPT, prompts.tokens, prompts.reason)
 
 
 def raise_limits(params: Params, survey: Survey) -> Iterator[str]:
     """Makes room for longer rows, in the limits that the user has not chosen. Says what it changes."""
     settings = params.settings()
     # No text has more tokens than bytes, so short rows need no tokenizer.
-    prompt, answer = max(survey.longest_prompts)[0] + TEMPLATE_BYTES, max(survey.longest_targets)[0] + 1
+    prompt, answer = max(survey.longest_prompts)[0] + TEMPLATE_BYTES, max(survey.longest_answers)[0] + 1
     limits = {
         ANSWER: (settings.evaluation.max_new_tokens, answer),
         ROLLOUT: (settings.rl.max_new_tokens, answer),
@@ -47,29 +54,32 @@ def raise_limits(params: Params, survey: Survey) -> Iterator[str]:
     chat = Chat(settings.model)
     for key in ours:
         if key == PROMPT:
-            longest = survey.prompt_tokens(chat)
-            limit, reason = _prompt_limit(survey, chat, params.settings().evaluation.max_new_tokens)
+            limit = _prompt_limit(survey, chat, params.settings().evaluation.max_new_tokens)
         else:
-            longest, (limit, reason) = survey.answer_tokens(chat), _answer_limit(survey, chat)
-        if limits[key][0] < min(longest, limit):
-            params.set(key, limit, reason)
-            yield f"{key} is now {limit:,}, as the longest has {longest:,} tokens."
+            limit = _answer_limit(survey, chat)
+        if limits[key][0] < min(limit.longest, limit.tokens):
+            params.set(key, limit.tokens, limit.reason)
+            yield f"{key} is now {limit.tokens:,}, as the longest has {limit.longest:,} tokens."
 
 
-def _answer_limit(survey: Survey, chat: "Chat") -> tuple[int, str]:
-    longest = survey.answer_tokens(chat)
+def _answer_limit(survey: Survey, chat: "Chat") -> Limit:
+    from nudgeflow.data.lengths import longest_answer
+
+    longest = longest_answer((row for *_, row in survey.longest_answers), chat)
     return _limit("answer", longest, 16 * math.ceil(HEADROOM * longest / 16 + 0.5), _context(chat) // 2)
 
 
-def _prompt_limit(survey: Survey, chat: "Chat", answer_limit: int) -> tuple[int, str]:
-    longest = survey.prompt_tokens(chat)
+def _prompt_limit(survey: Survey, chat: "Chat", answer_limit: int) -> Limit:
+    from nudgeflow.data.lengths import longest_prompt
+
+    longest = longest_prompt((row for *_, row in survey.longest_prompts), chat)
     wanted = max(256 * math.ceil(HEADROOM * longest / 256), MIN_PROMPT_TOKENS)
     return _limit("prompt", longest, wanted, _context(chat) - answer_limit)
 
 
-def _limit(what: str, longest: int, wanted: int, room: int) -> tuple[int, str]:
+def _limit(what: str, longest: int, wanted: int, room: int) -> Limit:
     fate = RAISED if longest <= room else "The model's context has room for no more"
-    return min(wanted, room), f"the longest {what} has {longest:,} tokens. {fate}"
+    return Limit(min(wanted, room), f"the longest {what} has {longest:,} tokens. {fate}", longest)
 
 
 def _context(chat: "Chat") -> int:

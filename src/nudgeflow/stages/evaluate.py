@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -17,7 +17,7 @@ from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS, commonest_an
 from nudgeflow.pipeline.baselines import EXAM, Baselines
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
-from nudgeflow.problem import Problem
+from nudgeflow.problem import Problem, as_rows
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.system.files import write_json, write_json_lines
@@ -67,7 +67,7 @@ def run(context: Context) -> dict[str, Any]:
             if set_name == HOLDOUT:
                 context.notes += _holdout_notes(context, summary[set_name], scoring.problems)
         for name in baselines.sets:
-            write_json_lines(context.output / f"{name}.jsonl", map(asdict, scorings[name].problems))
+            write_json_lines(context.output / f"{name}.jsonl", as_rows(scorings[name].problems))
         write_json(context.output / EXAM, baselines.record({name: each.problems for name, each in scorings.items()}))
     for column in settings.slice_by or ():
         if not any(column_name(column) in columns for columns in slices.values()):

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from nudgeflow.problem import Problem, read_problems
+from nudgeflow.problem import Problem, as_rows, from_rows, read_problems
 from nudgeflow.rewards.labels import label_key
 from nudgeflow.system.files import digest_value, write_json
 from nudgeflow.tracking.registry import LINEAGE, Registry
@@ -25,14 +25,14 @@ class VersionRows:
     def fetch(cls, registry: Registry, run_id: str) -> "VersionRows":
         trained_on = set(registry.read(run_id, TRAINED_ON))
         if stored := registry.read_if_stored(run_id, ROWS):
-            return cls(trained_on, stored["golds"], [Problem(**row) for row in stored["judged"]])
+            return cls(trained_on, stored["golds"], list(from_rows(stored["judged"])))
         if folder := _prepared_folder(registry, run_id):
             return cls(trained_on, gold_hashes(prepared_rows(folder)), list(read_problems(folder / "holdout.jsonl")))
         return cls(trained_on, None, [])
 
     def write(self, folder: Path) -> None:
         write_json(folder / TRAINED_ON, sorted(self.trained_on))
-        write_json(folder / ROWS, {"golds": self.golds, "judged": list(map(asdict, self.judged))})
+        write_json(folder / ROWS, {"golds": self.golds, "judged": list(as_rows(self.judged))})
 
     def corrected(self, golds: Mapping[str, str]) -> set[str]:
         """The ids that have another gold now."""

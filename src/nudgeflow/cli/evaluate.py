@@ -142,6 +142,7 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
     from nudgeflow.models.loading import task_model
     from nudgeflow.pipeline.context import evaluation_file
     from nudgeflow.pipeline.models import named_model
+    from nudgeflow.sampling.forms import pipeline_form
     from nudgeflow.tracking.registry import Registry
 
     pipeline.provide_datasets()
@@ -164,8 +165,9 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
         check_sandbox(settings, graders)
         base = task_model(settings, pipeline.folder("prepare"))
         progress = stack.enter_context(closing(Progress("evaluate")))
+        form = pipeline_form(settings, lambda split: list(read_problems(pipeline.folder("prepare") / f"{split}.jsonl")))
         evaluator = stack.enter_context(
-            open_evaluator(settings, base, _reward_model(pipeline, graders), progress=progress.update)
+            open_evaluator(settings, base, _reward_model(pipeline, graders), progress=progress.update, form=form)
         )
         folder = Path(mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=workspace.state("evaluations")))
         result: dict[str, Any] = {"sets": {}, "notes": [], "answers": str(folder)}

@@ -40,7 +40,9 @@ def train_dpo(job: Job, phase: Phase, problems: Sequence[Problem], inputs: Phase
                 raise InputError(f"Phase {phase.name!r} sets validate_every. Give it a grader.")
             policy, weights = trainer.policy, trainer.learner.weights
             collector = open_collector(job, policy, env, resources)
-            validation = Validation(phase, inputs.validation, policy, collector, weights, inputs.metric)
+            validation = Validation(
+                phase, inputs.validation, policy, collector, weights, inputs.metric, form=inputs.form
+            )
         totals = run_loop(job, trainer, phase.steps, run_identity(job, phase, pairs, inputs), validation)
     if trainer.policy.world.is_main:
         write_json_lines(job.output / "rollouts.jsonl", [])

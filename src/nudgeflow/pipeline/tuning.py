@@ -28,6 +28,7 @@ BARE_TEMPLATE = (
 
 HOLDOUT_ROWS, VALIDATION_ROWS = 300, 300  # enough to tell models apart by a few points
 MIN_SHARE, MAX_SHARE = 0.005, 0.4
+MOST_FOR_VALIDATION = 0.12  # a confidence is calibrated on these rows
 
 
 class Regime(NamedTuple):
@@ -41,7 +42,7 @@ class Regime(NamedTuple):
 
 
 REGIMES: dict[Family, Regime] = {
-    "labels": Regime(5e-4, 16, 24_000, 5, 0.08),
+    "labels": Regime(5e-4, 16, 24_000, 5, 0.06),
     "records": Regime(3e-4, 16, 12_000, 4, 0.15),
     "reasoning": Regime(2e-4, 8, 8_000, 2, 0.15),
     "text": Regime(1e-4, 8, 8_000, 2, 0.25),
@@ -92,7 +93,9 @@ def _choose_splits(params: Params, survey: Survey) -> float:
     least = (needed + 3 * math.sqrt(needed)) / survey.rows  # a split is a hash, so its size varies
     most = REGIMES[survey.family].most_held_out
     holdout = _within(HOLDOUT_ROWS / survey.rows, min(max(least, MIN_SHARE), MAX_SHARE), most)
-    validation = _within(VALIDATION_ROWS / survey.rows, min(max(least / 4, MIN_SHARE), MAX_SHARE / 2), 0.08)
+    validation = _within(
+        VALIDATION_ROWS / survey.rows, min(max(least / 4, MIN_SHARE), MAX_SHARE / 2), MOST_FOR_VALIDATION
+    )
     for key, share, use in (
         ("holdout", holdout, f"to decide on promotion. The gate needs {needed}"),
         ("validation", validation, "to choose a checkpoint"),

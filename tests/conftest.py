@@ -90,3 +90,11 @@ def finished_smoke(tmp_path_factory):
 def smoke(finished_smoke, tmp_path):
     """The test's own copy of that workspace. Every stage is cached, and version 1 is the champion."""
     return InProcess(shutil.copytree(finished_smoke, tmp_path / "a smoke workspace", symlinks=True))
+
+
+@pytest.fixture(scope="session")
+def three_versions(tmp_path_factory):
+    """A workspace whose three versions answer in three ways. Only read it."""
+    import served
+
+    return served.register_models(tmp_path_factory.mktemp("served"))

@@ -1,5 +1,6 @@
 """From a CSV of tickets to a model that is scored, exported, imported and served."""
 
+import json
 import shutil
 import stat
 from pathlib import Path
@@ -104,6 +105,13 @@ def test_the_openai_client_gets_the_answers_that_were_scored(shell, answers):
     with tickets.served(shell, "--set", "compute.engine.kind=builtin") as client:
         tickets.check_served_answers(client, answers)
     assert list(shell.root.glob(".nudgeflow/tmp/*")) == []
+
+
+def test_a_file_of_new_rows_gets_the_answers_that_were_scored(shell, answers, tmp_path):
+    rows = [dict(zip(("Subject", "Body"), row["prompt"].split("/"), strict=True)) for row in answers]
+    pd.DataFrame(rows).to_csv(tmp_path / "new.csv")
+    lines = shell("nudgeflow", "predict", tmp_path / "new.csv").stdout.splitlines()
+    assert [json.loads(line)["answer"] for line in lines] == [row["text"] for row in answers]
 
 
 def test_an_imported_model_is_the_one_to_beat_and_can_be_rolled_back(copy, exported):

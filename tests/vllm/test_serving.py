@@ -2,16 +2,20 @@ import json
 
 import httpx
 import pytest
+import served
 import tickets
 
 pytestmark = [pytest.mark.slow, pytest.mark.service]
 
 
-def test_vllm_serves_the_answers_that_were_scored_and_no_control_route(owned, tmp_path):
-    shell = tickets.workspace(tmp_path / "router")
-    shell.run()
-    rows = tickets.scored_answers(shell)
-    with tickets.served(shell, "--set", f"compute.engine={json.dumps(owned.engine.model_dump())}") as client:
-        assert client.models.list().data[0].owned_by == "vllm"
-        tickets.check_served_answers(client, rows)
-        assert httpx.get(str(client.base_url.join("/is_sleeping")), trust_env=False).status_code == 404
+def test_vllm_serves_the_answers_that_were_scored_and_no_control_route(owned, three_versions):
+    shell, engine = three_versions.shell, f"compute.engine={json.dumps(owned.engine.model_dump())}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shell, "environment", type(shell)(shell.root).environment)  # with the variables of `owned`
+        with tickets.served(shell, "--version", str(served.LABELS), "--set", engine) as client:
+            log = shell.root / ".nudgeflow" / "logs" / f"serve-{client.base_url.port}.log"
+            assert "Starting vLLM" in log.read_text()
+            served.check_scored_answers(client, three_versions)
+            stopped = served.ask_streamed(client, "Trip", tools=served.TOOLS, stop='"arg')
+            assert (stopped.message.content, stopped.finish_reason) == ('<c>{"name": "go", ', "stop")
+            assert httpx.get(str(client.base_url.join("/is_sleeping")), trust_env=False).status_code == 404

@@ -8,7 +8,8 @@ The commands, in the order in which a user meets them:
     evaluate     evaluate
     grade        grade
     registry     lineage, promote, approve, rollback, import, export
-    serve        serve, ui
+    serve        serve, predict
+    ui           ui
     deploy       deploy, which uses deployments and schedule_worker
     maintenance  doctor, gc
 
@@ -44,7 +45,8 @@ COMMANDS = {
     "import": ("registry:import_model", "Register a model that was trained elsewhere as the champion."),
     "export": ("registry:export", "Write the champion to a folder."),
     "serve": ("serve:serve", "Answer OpenAI's chat routes with the champion."),
-    "ui": ("serve:ui", "Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."),
+    "predict": ("serve:predict", "Answer each row of a file with the champion."),
+    "ui": ("ui:ui", "Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."),
     "deploy": ("deploy:deploy", "Create the work pools, and retrain on a schedule."),
     "doctor": ("maintenance:doctor", "Check the GPU, engine, sandbox, servers, remotes and disk."),
     "gc": ("maintenance:gc", "Remove the stage outputs that nothing needs."),

@@ -33,6 +33,7 @@ NUMBER = Parameter(converter=_number, metavar="N")
 TEXT = Parameter(allow_leading_hyphen=True, validator=_refuse_option, metavar="TEXT")  # it may begin with a dash
 AT_LEAST_ONE = Parameter(required=True)
 
+Port = Annotated[int | None, NUMBER]
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON value.")]
 Overrides = Annotated[
     Sequence[str],

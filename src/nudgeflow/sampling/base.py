@@ -40,6 +40,11 @@ class Completion:
         self.logprobs.append(logprob)
         self.finished = token in stop_ids
 
+    def beginning(self, length: int | None = None) -> "Completion":
+        """A copy of its first tokens; by default, of all that it has so far."""
+        tokens = self.tokens[:length]
+        return Completion(tokens, self.logprobs[:length], self.finished and len(tokens) == len(self.tokens))
+
 
 class Weights(Protocol):
     """A policy, as an engine sees it. With several ranks, all of them must make each call."""

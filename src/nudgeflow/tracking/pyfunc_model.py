@@ -24,6 +24,11 @@ from transformers import (
 BATCH_SIZE = 16
 SUREST = 1e-5  # a probability nearer than this to 0 or 1 is mostly rounding
 PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{(\w[\w .-]*)\}")
+THINKING_TAGS = (
+    *("<think>", "</think>", "<thinking>", "</thinking>", "<seed:think>", "</seed:think>", "[THINK]", "[/THINK]"),
+    *("<|START_THINKING|>", "<|END_THINKING|>", "◁think▷", "◁/think▷", "<|channel>thought", "<channel|>"),
+    *("<|channel|>analysis", "<|channel|>final"),
+)
 
 
 class ChatModel(PythonModel):
@@ -42,6 +47,7 @@ class ChatModel(PythonModel):
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self.control_tokens = [*special, *(getattr(self.tokenizer, "chat_control_tokens", None) or ())]
+        self.hidden = _hidden_tokens(self.tokenizer)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         dtype = config.dtype or torch.float32  # the precision that it was scored in
         sees = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -90,10 +96,10 @@ class ChatModel(PythonModel):
         )
         answers = tokens[:, prompts["input_ids"].shape[1] :]
         mask.take(answers[:, -1].tolist())
-        shown = [
-            row[self.form["opening_tokens"] :] if held else row for row, held in zip(answers, grammars, strict=True)
-        ]
-        texts = self.tokenizer.batch_decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        rows = zip(answers.tolist(), grammars, strict=True)
+        written = (row[self.form["opening_tokens"] :] if held else row for row, held in rows)
+        shown = ([token for token in row if token not in self.hidden] for row in written)
+        texts = [self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in shown]
         return [
             (text.strip(), self._confidence(logprob)) if grammar else (text, None)
             for text, grammar, logprob in zip(texts, grammars, mask.logprobs, strict=True)
@@ -138,6 +144,13 @@ class FormMask:
             self.logprobs[row] += logprobs[tokens[row]].item()
             self.matchers[row].consume_token(tokens[row])
         self.offered = {}
+
+
+def _hidden_tokens(tokenizer: Any) -> set[int]:
+    """The special ones, but for those that mark thinking."""
+    special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+    marks = {id_ for text, id_ in special.items() if any(tag.startswith(text) for tag in THINKING_TAGS)}
+    return {*special.values(), *tokenizer.all_special_ids} - marks
 
 
 def _grammar(form: dict[str, Any] | None, messages: list[Any], tools: list[Any]) -> str | None:

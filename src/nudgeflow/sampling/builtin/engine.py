@@ -80,11 +80,11 @@ class BuiltinEngine:
         del self.decoder, self.network, self.packed
 
     @cached_property
-    def _matchers(self) -> Matchers:
+    def matchers(self) -> Matchers:
         return Matchers(load_tokenizer(self.model), self.network.config.vocab_size, self.stop_ids)
 
     def row(self, request: Request) -> Row:
-        matcher = self._matchers.start(request.grammar, request.prefix) if request.grammar else None
+        matcher = self.matchers.start(request.grammar, request.prefix) if request.grammar else None
         return Row(request, self.stop_ids, matcher)
 
     def takes_tree(self, request: Request) -> bool:

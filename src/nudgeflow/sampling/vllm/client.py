@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 CONCURRENCY = 512  # each request holds a socket, and 1,024 open files is a common limit
+LONGEST_LINE = 2**23  # the first event of a stream repeats the prompt
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2  # vLLM silently raises a lower temperature, and refuses a higher one
 # All spelled out, or the server would fill them in from the model's generation_config.json.
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0}
@@ -93,7 +94,14 @@ class VllmClient:
     def generate(self, requests: Sequence[Request], temperature: float, stop_ids: frozenset[int]) -> list[Completion]:
         return wait_for_all(self.sample(request, temperature, stop_ids) for request in requests)
 
-    async def sample(self, request: Request, temperature: float, stop_ids: frozenset[int]) -> Completion:
+    async def sample(
+        self,
+        request: Request,
+        temperature: float,
+        stop_ids: frozenset[int],
+        on_progress: Callable[[Completion], None] | None = None,
+    ) -> Completion:
+        """With `on_progress`, vLLM streams, and that is given the completion so far as it grows."""
         if temperature and not MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE:
             allowed = f"{MIN_TEMPERATURE} to {MAX_TEMPERATURE}"
             raise InputError(f"vLLM cannot sample at temperature {temperature}. Use {allowed}.")
@@ -101,8 +109,28 @@ class VllmClient:
         if request.grammar:
             assert not request.prefix  # vLLM would apply the grammar from its start
             body |= {"structured_outputs": {"grammar": request.grammar}}
-        choice = await self._choice(body | {"temperature": temperature, "stop_token_ids": sorted(stop_ids)})
-        return self._completion(request, choice, stop_ids)
+        body |= {"temperature": temperature, "stop_token_ids": sorted(stop_ids)}
+        completion, reason = Completion(), None
+
+        def take(choice: Any) -> None:
+            nonlocal reason
+            reason = choice.get("finish_reason")
+            tokens = choice["token_ids"] or []  # the last event of a stream may have none
+            for token, logprob in zip(tokens, choice["logprobs"]["token_logprobs"] if tokens else [], strict=True):
+                completion.add(token, logprob, stop_ids)
+            if on_progress:
+                on_progress(completion.beginning())
+
+        if on_progress:
+            await self._stream(body, take)
+        else:
+            take(await self._choice(body))
+        if not completion.finished and len(completion.tokens) < request.max_tokens:
+            raise self._failure(
+                f"ended a response after {len(completion.tokens)} of {request.max_tokens} tokens "
+                f"({reason}). If it was not interrupted, start it with --generation-config vllm"
+            )
+        return completion
 
     def model_config(self) -> dict[str, Any]:
         """What vLLM knows of the model that it serves; nothing if it will not tell."""
@@ -155,44 +183,43 @@ class VllmClient:
     def close(self) -> None:
         self.http.close()
 
-    def _completion(self, request: Request, choice: dict[str, Any], stop_ids: frozenset[int]) -> Completion:
-        completion = Completion()
-        for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
-            completion.add(token, logprob, stop_ids)
-        if not completion.finished and len(completion.tokens) < request.max_tokens:
-            raise self._failure(
-                f"ended a response after {len(completion.tokens)} of {request.max_tokens} tokens "
-                f"({choice['finish_reason']}). If it was not interrupted, start it with --generation-config vllm"
-            )
-        return completion
-
     async def _choice(self, body: dict[str, Any]) -> Any:
         body = PLAIN_SAMPLING | IDS_AND_LOGPROBS | self._adapter | body
         return json.loads(await self._post_while_alive("/v1/completions", body))["choices"][0]
 
-    async def _post_while_alive(self, route: str, body: Any) -> str:
+    async def _stream(self, body: dict[str, Any], on_choice: Callable[[Any], None]) -> None:
+        def on_line(line: bytes) -> None:
+            if line.startswith(b"data: {"):
+                if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                    raise self._failure(f"broke off a response: {str(event['error'])[:500]}")
+                on_choice(event["choices"][0])
+
+        body = PLAIN_SAMPLING | IDS_AND_LOGPROBS | self._adapter | body | {"stream": True}
+        await self._post_while_alive("/v1/completions", body, on_line)
+
+    async def _post_while_alive(self, route: str, body: Any, on_line: Callable[[bytes], None] | None = None) -> str:
         """A post that is given up if the engine dies: vLLM may then leave it unanswered for ever."""
         if (loop := asyncio.get_running_loop()) is not self._slots[0]:
             self._slots = loop, asyncio.Semaphore(self.concurrency)
         async with self._slots[1]:  # not the connector's limit, whose queue counts towards the timeout
-            reply = asyncio.create_task(self._post(route, body))
+            reply = asyncio.create_task(self._post(route, body, on_line))
             try:
                 while not (await asyncio.wait([reply], timeout=1))[0]:
                     if time.monotonic() > self._next_check:  # one health check a second serves all requests
                         self._next_check = time.monotonic() + 1
-                        if await asyncio.to_thread(self._is_dead):
+                        if await asyncio.to_thread(self.is_dead):
                             raise self._failure("has died")
                 return reply.result()
             finally:
                 reply.cancel()
 
-    def _is_dead(self) -> bool:
+    def is_dead(self) -> bool:
         try:
             return self.http.get("/health", timeout=5).is_server_error
         except httpx.HTTPError as error:
             return isinstance(error, httpx.ConnectError)  # a slow answer means only that it is busy
 
-    async def _post(self, route: str, body: Any) -> str:
+    async def _post(self, route: str, body: Any, on_line: Callable[[bytes], None] | None) -> str:
         try:
             async with (
                 aiohttp.ClientSession(
@@ -200,9 +227,13 @@ class VllmClient:
                     headers=self._headers,
                     proxy=self._proxy,
                     timeout=aiohttp.ClientTimeout(self.timeout),
+                    read_bufsize=LONGEST_LINE,
                 ) as session,
                 session.post(self.url + route, json=body, allow_redirects=False) as response,
             ):
+                if on_line and response.status < 300:
+                    async for line in response.content:
+                        on_line(line)
                 text = await response.text(errors="replace")
         except TimeoutError as error:
             raise self._failure(f"did not answer {route} within {self.timeout:g} seconds") from error

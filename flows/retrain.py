@@ -50,8 +50,9 @@ def run_stages(pipeline: Pipeline, stage: StageTasks) -> None:
     rows = stage("ingest")
     profile = stage("validate", rows)
     splits = stage("prepare", rows, wait_for=profile)
+    ratings = stage("ratings", splits)
 
-    start = stage("start", splits)
+    start = stage("start", splits, ratings)
     for line in outlook(pipeline):  # `start` has found the rows that are new
         print(line, file=sys.stderr, flush=True)
     reward_model = stage("reward-model", splits)
@@ -59,13 +60,14 @@ def run_stages(pipeline: Pipeline, stage: StageTasks) -> None:
     models = [stage("sft", splits, start, reward_model)]
     for phase in pipeline.settings.rl.phases:
         models.append(stage(f"rl:{phase.name}", splits, start, reward_model, warm_start, *models))
-    export = stage("export", splits, reward_model, *models)
+    models.append(stage("feedback", splits, ratings, start, *models))
+    export = stage("export", splits, start, reward_model, *models)
 
     for attempt in range(1, MAX_EVALUATIONS + 1):
         try:
-            scores = stage("evaluate", splits, start, reward_model, export, *models)
-            verdict = stage("gate", splits, start, export, scores)
-            stage("register", profile, splits, export, scores, verdict, *models)
+            scores = stage("evaluate", splits, ratings, start, reward_model, export, *models)
+            verdict = stage("gate", splits, ratings, start, export, scores, *models)
+            stage("register", profile, splits, ratings, export, scores, verdict, *models)
             return
         except ChampionMovedError:
             reopen_verdict(pipeline)  # register has done this too, but perhaps on another disk

@@ -1,7 +1,7 @@
-"""fetch the datasets' revision → retrain"""
+"""fetch the datasets' revision → collect the recorded traffic → retrain"""
 
 import sys
-from contextlib import chdir
+from contextlib import chdir, closing
 from typing import Any
 
 from filelock import Timeout
@@ -10,8 +10,11 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import FlowRun
 from prefect.states import Cancelled, Completed
 
+from nudgeflow.config.feedback import DEFAULT_DATASET
 from nudgeflow.errors import InputError
 from nudgeflow.executors.pool.storage import prune_storage
+from nudgeflow.feedback.dataset import TrafficDataset
+from nudgeflow.feedback.log import TrafficLog, log_path
 from nudgeflow.flows.retrain import retrain
 from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
 from nudgeflow.pipeline.overrides import params_if_readable, resolve_run
@@ -66,6 +69,8 @@ def scheduled_retrain(workspace: str, overrides: list[str], wait: bool = False) 
         with held:
             commit = _fetch_revision(pipeline)
             overrides = [*overrides, f"schedule.commit='{commit}'"] if commit else overrides
+            if log_path(pipeline.workspace, pipeline.settings.tracking.model_name).exists():
+                collect_task(pipeline)
             summary = retrain(overrides)
             if pipeline.settings.retention:
                 _apply_retention(overrides)
@@ -95,3 +100,12 @@ def fetch_task(pipeline: Pipeline, revision: str) -> str:
     for name in local_names(pipeline.settings):
         fetch_dataset(pipeline.workspace, commit, name)
     return commit
+
+
+@task(name="collect", cache_policy=NO_CACHE)
+def collect_task(pipeline: Pipeline) -> None:
+    workspace, settings = pipeline.workspace, pipeline.settings
+    with closing(TrafficLog(workspace, settings.tracking.model_name)) as log:
+        if settings.feedback.dataset or log.days():
+            dataset = TrafficDataset(workspace, settings, log, settings.feedback.dataset or DEFAULT_DATASET)
+            get_run_logger().info(dataset.collect().describe())

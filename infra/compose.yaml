@@ -201,6 +201,26 @@ services:
     command: *train
     shm_size: 2g
 
+  # Start it once there is a champion. It refuses to run without a key.
+  server:
+    <<: [*in-workspace, *nudgeflow]
+    profiles: [serve]
+    command:
+      - sh
+      - -c
+      - exec nudgeflow serve --host=0.0.0.0 --port=8000 $$SERVE_OPTIONS
+    environment:
+      <<: *client-access
+      NUDGEFLOW_API_KEY:
+      SERVE_OPTIONS: ${SERVE_OPTIONS:-} ${MODEL_NAME:+--set=tracking.model_name=$MODEL_NAME}
+    ports: ["127.0.0.1:${SERVE_PORT:-8000}:8000"]
+    stop_grace_period: 30s
+    depends_on:
+      mlflow: {condition: service_healthy}
+    healthcheck:
+      <<: *check
+      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:8000/ready')"]
+
   # What infra/backup and infra/restore reach the volumes through.
   archive:
     <<: *nudgeflow

@@ -5,7 +5,7 @@ import shutil
 import socket
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -13,7 +13,6 @@ from statistics import median
 import httpx
 import pytest
 import sums
-import weekly
 from inprocess import InProcess
 from loopback import HOST
 from openai import OpenAI
@@ -30,9 +29,9 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.calls import find_calls
 from nudgeflow.sampling.answers import in_form
 from nudgeflow.serving.app import VERSION_HEADER, http_server
-from nudgeflow.serving.service import Service
-from nudgeflow.serving.versions import Versions
+from nudgeflow.serving.service import Service, open_service
 from nudgeflow.training import Job, train_sft
+from nudgeflow.workspace.repository import Workspace
 
 FREE, LABELS, JSON = 1, 2, 3  # the versions
 TEMPLATE = (
@@ -108,13 +107,15 @@ class Server:
 
 
 @contextmanager
-def serving(shell, version=None, key=None):
+def serving(shell, version=None, key=None, record=False, canary=None):
     """What `serve` runs, in a thread of this process."""
-    with shell.inside():
-        registry = weekly.registry_of(shell)
-        versions = Versions(registry, load_settings(registry.workspace), version and str(version))
-    with closing(versions), socket.create_server((HOST, 0)) as listener:
-        service, address = Service(versions), f"http://{HOST}:{listener.getsockname()[1]}"
+    with ExitStack() as resources:
+        with shell.inside():
+            workspace = Workspace(shell.root)
+            opened = open_service(workspace, load_settings(workspace), version and str(version), record, canary)
+            service = resources.enter_context(opened)
+        listener = resources.enter_context(socket.create_server((HOST, 0)))
+        address = f"http://{HOST}:{listener.getsockname()[1]}"
         server = http_server(service, key)
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:

@@ -52,7 +52,7 @@ def test_the_seed_reaches_rl_alone():
 
 
 def test_benchmarks_are_scored_unless_tuning_and_holdout_never():
-    overrides = ["data.benchmarks=[test]"]
+    overrides = ["data.benchmarks=[test]", "data.sources.test={chains: {steps: [1, 2], rows: 9}}"]
     comparison = plan("grpo", overrides=overrides)
     stages = [stage for trial in comparison.all_trials for stage in trial.stages]
     assert [stage.name for stage in stages] == ["score", "rl:1", "score"]

@@ -60,7 +60,7 @@ def test_every_lasting_service_is_checked_and_restarted(services):
 
 def test_ports_are_on_loopback_and_the_database_has_none(services):
     published = {name: port["host_ip"] for name, service in services.items() for port in service.get("ports", [])}
-    assert published == dict.fromkeys(["mlflow", "prefect", "store"], "127.0.0.1")
+    assert published == dict.fromkeys(["mlflow", "prefect", "server", "store"], "127.0.0.1")
     assert {name for name in services if "database" in services[name].get("networks", ())} == {
         "postgres",
         "mlflow",

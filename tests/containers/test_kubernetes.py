@@ -101,3 +101,11 @@ def test_launchers_may_run_jobs_in_their_namespace_and_little_else(pods, kubectl
 
     assert [may("create", "jobs"), may("watch", "pods"), may("get", "pods", "--subresource=log")] == ["yes"] * 3
     assert [may("get", "secrets"), may("create", "jobs", "--namespace=default")] == ["no"] * 2
+
+
+def test_the_server_is_accepted_and_shares_the_schedulers_workspace(pods, kubectl):
+    options = ["--validate=strict", "--dry-run=server", "--output=json", "--kustomize", MANIFESTS / "server"]
+    made = {each["kind"]: each["spec"] for each in json.loads(kubectl("apply", *options))["items"]}
+    template = made["Deployment"]["template"]
+    assert made["Service"]["selector"] == template["metadata"]["labels"]
+    assert template["spec"]["volumes"] == pods["scheduler"]["volumes"]

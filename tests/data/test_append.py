@@ -135,7 +135,7 @@ def test_an_append_is_read_with_the_settings_of_its_dataset(team):
     assert "12 new" in team.append([(*row, "me") for row in FIRST], "export.csv", "a,b,who")
     assert "12 repeated" in team.append(FIRST)  # its columns have other names
     assert "`data.group_by` names" in team.append([("new", "a")], "export.csv", "a,b", status=2)
-    assert "1 corrected" in team.append([("ticket 0", "b")], "export.csv", "a,b")
+    assert "1 corrected" in team.append([("ticket 1", "a")], "export.csv", "a,b")
 
 
 def test_a_folder_that_is_behind_its_pointer_is_not_appended_to_and_an_append_can_be_taken_out(team):

@@ -168,7 +168,7 @@ def tickets(seed, count, names, gold):
             body, label = words(rng.random(), 14) + ".", rng.randrange(1, 4)
         name, closing = words(rng.randrange(names) + 0.5, 1), rng.choice(["", " Thanks.", " Best regards."])
         text = f"Hello, this is {name}. {body}{closing}"
-        found[text] = {"prompt": text, "queue": f"q{label}"} | gold(label)
+        found[text] = {"prompt": text, "desk": f"q{label}"} | gold(label)
     return list(found.values())
 
 
@@ -179,7 +179,7 @@ def tickets(seed, count, names, gold):
 def test_a_templated_class_keeps_its_share(prepared, names, gold):
     train = tickets(0, 1000, names, gold)
     _, output = prepared({"a": train, "b": tickets(1, 100, names, gold)}, benchmarks=["b"])
-    before, after = Counter(row["queue"] for row in train), Counter(problem.meta["queue"] for problem in kept(output))
+    before, after = Counter(row["desk"] for row in train), Counter(problem.meta["desk"] for problem in kept(output))
     assert after["q0"] / after.total() > before["q0"] / before.total() - 0.015
 
 

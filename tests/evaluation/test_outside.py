@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -106,7 +107,8 @@ def test_a_file_that_cannot_be_scored_in_full_is_refused(shell, rows, tmp_path, 
 def test_the_golds_are_not_taken_for_answers(shell, tmp_path):
     sums = [{"question": f"What is {n} + {n}?", "answer": 2 * n} for n in range(4)]
     golds = save(tmp_path / "sums.csv", sums)
-    shell("nudgeflow", "data", "add", "sums", golds)
+    (shell.root / "data/sums").mkdir()  # `data add` would want the columns of the workspace's prompt template
+    shutil.copy(golds, shell.root / "data/sums")
     options = ["--on", "sums", "--set", "data.benchmarks=[sums]", "--set", "model.prompt_template=null"]
     assert "seems to hold the golds" in shell("nudgeflow", "evaluate", golds, *options, status=2).stderr
     beside = save(tmp_path / "beside.csv", [row | {"response": "2"} for row in sums])

@@ -39,6 +39,7 @@ OUTSIDE_KEYS = {
     "tensor_parallel private_networks transfer",
     "DataSettings": "max_rejected_share",
     "Source": "max_row_mb",
+    "FeedbackSettings": "keep_days",
     "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
     "Phase": "max_sampler_gap log_update_norm",
     "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds rate_limit_seconds attempts",
@@ -68,7 +69,9 @@ KEYED = {
     "DataSettings": "sft benchmarks validation_share holdout_share max_prompt_tokens near_duplicate_threshold "
     "solutions_checked on_drift group_by",
     "WeightedDataset": "name weight",
-    "Source": "layout columns encoding delimiter sheet hub repo path revision",
+    "Source": "layout columns encoding delimiter sheet hub repo path revision grader option_naming",
+    "Reading": "layout columns encoding delimiter sheet",
+    "FeedbackSettings": "dataset loss learning_rate batch_size epochs old_rows kto_beta",
     "Chains": "steps rows seed",
     "Expectation": "type kwargs datasets severity",
     "RewardSettings": "graders seconds memory_mb ignore_case json_schema ordered_lists pattern database",
@@ -149,6 +152,7 @@ SPECIAL_VALUES = {
     "method": ["grpo"],
     "graders": [{"sample": "mine:grade"}],
     "grader": ["regex"],
+    "dataset": [None],
     "prompt_template": ["Q: {prompt}"],
     "benchmarks": [["test", "hub", "repo", "other"]],
     "out_of_distribution": [["test"]],
@@ -187,7 +191,7 @@ EVERY_SECTION = {
         "sources": {
             "test": {"chains": {"steps": [1, 2], "rows": 9}},
             "hub": {"hub": "a/b", "revision": "v1"},
-            "repo": {"repo": "../a", "path": "b", "revision": "v1"},
+            "repo": {"repo": "../a", "path": "b", "revision": "v1", "files": {"b": {}}},
         },
         "expectations": [{"type": "expect_some"}],
     },
@@ -203,6 +207,7 @@ EVERY_SECTION = {
     },
     "evaluation": {"sampling": {}},
     "retention": {},
+    "feedback": {"dataset": "traffic"},
 }
 
 

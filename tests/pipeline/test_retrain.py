@@ -129,7 +129,9 @@ def test_smoke_runs_every_stage_and_promotes(shell, first):
     assert first["shipped"] == LAST_PHASE
     assert list(first["evaluation"]["holdout"]["final_minus"]) == ["base", "sft"]
     assert shell("git", "status", "--porcelain").stdout == ""
-    assert all(line.startswith(("Starting", *STAGES)) for line in first["stderr"].splitlines()), first["stderr"]
+    assert all(
+        line.startswith(("Starting", "The remaining stages", *STAGES)) for line in first["stderr"].splitlines()
+    ), first["stderr"]
 
 
 def test_a_killed_stage_is_retried_on_one_unbroken_curve(shell, first):

@@ -87,8 +87,8 @@ def test_what_is_no_reward_model_is_refused(tmp_path):
         rewards(bert(tmp_path, 3), ["Fine"])
     with pytest.raises(InputError, match="is no reward model"):
         rewards(TINY, ["Fine"])
-    with pytest.raises(InputError, match=r"reward_model\.name"):
-        rewards(RewardSettings(), ["Fine"])
+    with pytest.raises(InputError, match=r"reward_model\.name"), open_grader(RewardSettings()) as grader:
+        grader.grade([Problem("1", "Help?", "dialogue")], ["Fine"])
 
 
 def test_training_needs_pairs(tmp_path):

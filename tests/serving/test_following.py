@@ -49,7 +49,7 @@ def test_each_answer_is_its_versions_through_promotions_and_rollbacks(shell, ser
 
 
 def test_a_version_stays_loaded_for_its_requests_and_no_longer(shell, server):
-    with server.service.versions.pick() as old:
+    with server.service.versions.pick() as (old, _):
         promote(shell, FREE)
         wait_until(lambda: version_and_choice(server.client, "Hi")[0] == FREE)
         assert old.generator.is_alive()

@@ -4,6 +4,7 @@ The commands, in the order in which a user meets them:
 
     workspace    init, methods, schema, completion
     data         data add, import, check, show, diff
+    feedback     data collect, erase
     run          run, plan, stage, compare, join
     evaluate     evaluate
     grade        grade
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
 
 # Each command's place in this package, and its line in `nudgeflow --help`.
 COMMANDS = {
-    "init": ("workspace:init", "Make a workspace with a recipe's settings and sample data."),
-    "data": ("data:app", "Add, check, show and compare datasets."),
+    "init": ("workspace:init", "Make a workspace for your data, or from a recipe."),
+    "data": ("data:app", "Add, collect, check, show and compare datasets."),
     "run": ("run:run", "Retrain, evaluate, and promote the model if it is better."),
     "plan": ("run:plan", "Show the memory and disk that each stage needs, without loading weights."),
     "stage": ("run:run_stage", "Run one stage unless it is cached, and print its folder."),

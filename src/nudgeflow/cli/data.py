@@ -42,7 +42,7 @@ Template = Annotated[str | None, TEXT, Parameter(help=r"As model.prompt_template
 app = App(
     name="data",
     version_flags=[],
-    help="""Add, check, show and compare datasets.
+    help="""Add, collect, check, show and compare datasets.
 
     For example:
       nudgeflow data check problems.xlsx
@@ -50,6 +50,9 @@ app = App(
       nudgeflow data diff mine newer.csv
     """,
 )
+
+for command in ("collect", "erase"):
+    app.command(f"nudgeflow.cli.feedback:{command}", name=command)
 
 
 @app.command
@@ -74,6 +77,8 @@ def add(
     if settings.gym:
         _add_demonstrations(workspace, settings, name, paths, append)
         return
+    if name == settings.feedback.dataset:
+        raise InputError(f"{name} holds the rated answers. `nudgeflow data collect {name} FILE` adds to those.")
     if settings.data.source(name).is_remote:
         raise InputError(f"data.sources.{name} names a remote or generated dataset. Remove it, or use another name.")
     addition = Addition(settings, name, reading.source())

@@ -8,10 +8,13 @@ import os
 import signal
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Annotated
 
-from nudgeflow.cli.options import DETECT, Json, Overrides, Port, ReadingOptions, load_settings
+from cyclopts import Parameter
+
+from nudgeflow.cli.options import DETECT, NUMBER, Json, Overrides, Port, ReadingOptions, load_settings
 from nudgeflow.cli.servers import LOOPBACK, free_port
 from nudgeflow.errors import InputError
 from nudgeflow.workspace.repository import Workspace
@@ -19,40 +22,60 @@ from nudgeflow.workspace.repository import Workspace
 KEY_VARIABLE = "NUDGEFLOW_API_KEY"
 
 
-def serve(*, port: Port = None, host: str = LOOPBACK, version: str | None = None, overrides: Overrides = ()) -> None:
+def serve(
+    *,
+    port: Port = None,
+    host: str = LOOPBACK,
+    version: str | None = None,
+    record: bool = False,
+    canary: Annotated[float | None, NUMBER, Parameter(metavar="SHARE")] = None,
+    overrides: Overrides = (),
+) -> None:
     """Answer OpenAI's chat routes with the champion.
 
     It follows promotions and rollbacks. If NUDGEFLOW_API_KEY is set, clients must send that key.
 
     For example:
       nudgeflow serve
+      nudgeflow serve --record --canary 0.1
       nudgeflow serve --version 7 --port 8007
 
     Args:
         port: By default 8000, or any free port.
         host: The address to listen on. Any but loopback needs NUDGEFLOW_API_KEY.
         version: This version, whichever is the champion.
+        record: Keep each request and answer, and take feedback on them at /v1/feedback.
+        canary: Let the challenger answer this share of the conversations. Their ratings count in the gate.
     """
     key = api_key(host)
+    if canary is not None:
+        _check_canary(canary, record, version)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     workspace = Workspace.enter()
     settings = load_settings(workspace, overrides)
     port = free_port(port, 8000, host)
     _keep_log(workspace.state("logs") / f"serve-{port}.log")
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), ExitStack() as resources:
         from nudgeflow.serving.app import http_server
-        from nudgeflow.serving.service import Service
-        from nudgeflow.serving.versions import Versions
-        from nudgeflow.tracking.registry import Registry
+        from nudgeflow.serving.service import open_service
 
         gc.freeze()  # or each full collection would stop all answers while it goes through the libraries
-        with closing(Versions(Registry(workspace, settings.tracking.model_name), settings, version)) as versions:
-            server, address = http_server(Service(versions), key), f"http://{host}:{port}/v1"
-            with socket.create_server((host, free_port(port, port, host))) as listener:  # loading took a while
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
-                ready = f"Version {versions.number} answers at {address} as the model {versions.name!r}."
-                print(ready, "Ctrl-C stops it.", flush=True)
-                server.run([listener])
+        service = resources.enter_context(open_service(workspace, settings, version, record, canary))
+        listener = resources.enter_context(socket.create_server((host, free_port(port, port, host))))  # loading is slow
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
+        versions, address = service.versions, f"http://{host}:{port}/v1"
+        ready = f"Version {versions.number} answers at {address} as the model {versions.name!r}."
+        print(ready, "Ctrl-C stops it.", flush=True)
+        http_server(service, key).run([listener])
+
+
+def _check_canary(share: float, record: bool, version: str | None) -> None:
+    if not 0 < share < 1:
+        raise InputError(f"--canary {share:g}: give a share between 0 and 1, such as 0.1.")
+    if not record:
+        raise InputError("A canary is judged by the ratings of its recorded answers. Add --record.")
+    if version:
+        raise InputError("--canary compares the challenger with the champion. Leave out --version.")
 
 
 def api_key(host: str) -> str | None:
@@ -69,7 +92,7 @@ def api_key(host: str) -> str | None:
 
 
 def _keep_log(path: Path) -> None:
-    handlers = [logging.StreamHandler(), logging.FileHandler(path, "w", "utf-8")]
+    handlers: list[logging.Handler] = [logging.StreamHandler(), logging.FileHandler(path, "w", "utf-8")]
     logging.basicConfig(format="%(asctime)s %(message)s", handlers=handlers, force=True)
     logging.getLogger("nudgeflow").setLevel(logging.INFO)
 

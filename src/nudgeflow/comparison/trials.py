@@ -85,7 +85,7 @@ class Study:
     """A plan resolved against the workspace's settings: the shared stages, and the trials that follow them."""
 
     def __init__(self, plan: StudyPlan) -> None:
-        self.plan, self.pipeline = plan, Pipeline.load(plan.overrides)
+        self.plan, self.pipeline = plan, Pipeline.load([*plan.overrides, "feedback.dataset=null"])
         self.pipeline.provide_datasets()
         settings = self.pipeline.settings
         self.scored = bool(settings.benchmarks) and not plan.validation_only

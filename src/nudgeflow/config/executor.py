@@ -10,9 +10,9 @@ from nudgeflow.config.base import Section
 PoolType = Literal["process", "docker", "kubernetes"]
 POOL_NAME = r"^\w[\w.-]*$"
 
-CPU_KINDS = ("ingest", "validate", "prepare", "start", "gate", "register")
-GPU_KINDS = ("reward-model", "sft", "warm-start", "rl", "export", "evaluate", "score")
-TRAINING_KINDS = ("sft", "warm-start", "rl")  # those that use `compute.processes` and `compute.hosts`
+CPU_KINDS = ("ingest", "validate", "prepare", "ratings", "start", "gate", "register")
+GPU_KINDS = ("reward-model", "sft", "warm-start", "rl", "feedback", "export", "evaluate", "score")
+TRAINING_KINDS = ("sft", "warm-start", "rl", "feedback")  # those that use `compute.processes` and `compute.hosts`
 GRACE_SECONDS = 120
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM
 
@@ -102,7 +102,7 @@ class ExecutorSettings(Section):
     cpu: Resources = Resources()
     """The resources of the data stages, start, gate and register."""
     gpu: Resources = Resources()
-    """The resources of the stages that run a model: reward-model, sft, warm-start, rl, export, evaluate and score."""
+    """The resources of the stages that run a model: those that train, export, evaluate and score."""
     stages: dict[str, Resources] = Field(default_factory=dict)
     """Exceptions to those, for a kind of stage (`rl`) or for one stage (`rl:guided`)."""
     environment: list[str] = Field(default_factory=list)

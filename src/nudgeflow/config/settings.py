@@ -8,6 +8,7 @@ from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
 from nudgeflow.config.environment import Environment, GymEnvironment
 from nudgeflow.config.executor import ExecutorSettings, ScheduleSettings, runs_model, trains
+from nudgeflow.config.feedback import FeedbackSettings
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.pipeline import (
     SPLITS,
@@ -42,6 +43,8 @@ class Settings(Section):
     """Supervised fine-tuning on the worked solutions, or `off`."""
     rl: RlSettings = Field(default_factory=RlSettings)
     """The schedule of RL phases, or `off`."""
+    feedback: FeedbackSettings = Field(default_factory=FeedbackSettings)
+    """Learning from the ratings of served answers."""
     export: ExportSettings = Field(default_factory=ExportSettings)
     """The final model's format."""
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
@@ -126,7 +129,8 @@ class Settings(Section):
     @model_validator(mode="after")
     def _check_the_gpus(self) -> Self:
         """Checked early, since a late stage would otherwise fail after all the training."""
-        stages = [*["sft"] * bool(self.sft), *(f"rl:{phase.name}" for phase in self.rl.phases), "export", "evaluate"]
+        stages = [*["sft"] * bool(self.sft), *(f"rl:{phase.name}" for phase in self.rl.phases)]
+        stages += [*["feedback"] * bool(self.feedback.dataset), "export", "evaluate"]
         for stage in stages if self.executor.kind != "process" else ():
             if 0 < (given := self.executor.resources(stage).gpus or 0) < (used := self.gpus_used(stage)):
                 raise ValueError(
@@ -144,6 +148,13 @@ class Settings(Section):
             if unknown := set(names) - set(self.benchmarks):
                 place = "environment.shifts" if self.gym else "data.benchmarks"
                 raise ValueError(f"{key} names {unknown.pop()!r}, which is not a benchmark. Add it to {place}")
+        if self.feedback.dataset in self.data.names:
+            raise ValueError(
+                f"{self.feedback.dataset!r} cannot be feedback.dataset and also in `data`, as disliked answers would "
+                "pass for golds. Give the rated answers a dataset of their own"
+            )
+        if self.feedback.dataset and self.gym:
+            raise ValueError("an action policy is not served, so it has no feedback. Remove feedback.dataset")
         self.evaluation_rewards.check_options()
         self.executor.check_phases([phase.name for phase in self.rl.phases])
         sets = [*SPLITS, *self.benchmarks]

@@ -26,7 +26,7 @@ class TaskRecord(BaseModel, frozen=True):
     format: int = FORMAT
     max_new_tokens: int
     prompt_template: str | None = None
-    roles: dict[str, dict[str, Any]] = {}  # for each dataset, the columns that have a part in the prompt
+    roles: dict[str, dict[Any, Any]] = {}  # for each dataset, the columns that have a part in the prompt
     environment: ToolsEnvironment | None = None
     abstain_below: float | None = None
     imported: bool = False  # it was trained elsewhere, so it is also scored in the form of the task at hand

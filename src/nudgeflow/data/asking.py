@@ -73,7 +73,11 @@ def _is_same_form(task: TaskRecord, read_as: TaskRecord, row: Problem) -> bool:
         each.template.body if each.template and shown_columns(each.template) else None for each in (task, read_as)
     }
     roles = read_as.roles.get(row.dataset)
-    return len(bodies) == 1 and (roles is None or row.kind == "code" or task.roles.get(row.dataset, roles) == roles)
+    if len(bodies) > 1 or roles is None or row.kind == "code":
+        return len(bodies) == 1
+    own = task.roles.get(row.dataset, roles)
+    # Formats 1 and 2 kept no cells, and only the roles that were named.
+    return own == roles or (not row.cells and (own.items() <= roles.items() or roles.items() <= own.items()))
 
 
 def _read_again(task: TaskRecord, row: Problem, data: DataSettings) -> Problem:

@@ -46,6 +46,7 @@ class Review:
         self.columns = columns_of(self._profiled)
 
     def completed(self) -> dict[ColumnRole, list[str]]:
+        self._doubt_ratings()
         self._doubt_system_prompt()
         self._doubt_prompt()
         if not self.roles.get("prompt") and not self.shown:
@@ -74,6 +75,20 @@ class Review:
                     readings.append((_flag("solution", column), "it is the reply to teach"))
                 readings.append((_flag("unused", column), "leave it out"))
                 raise AmbiguousError(self.file, f"the text in {_described(column)} would go unused.", readings)
+
+    def _doubt_ratings(self) -> None:
+        """In KTO's layout, a column says which of the answers are bad ones."""
+        decided = {column_name(name) for named in self.given.values() for name in named}.union(self.shown)
+        has_answers = self._is_conversation() or not self.columns.keys().isdisjoint(headers.RATED_COLUMNS["answer"])
+        for name in headers.RATED_COLUMNS["score"] if has_answers else ():
+            values = {text_of(record.get(name)).casefold() for record in self._profiled} - {""}
+            if name not in decided and len(values) > 1 and values <= {*headers.THUMBS, "0", "1", "0.0", "1.0"}:
+                readings = [
+                    ("nudgeflow data collect NAME FILE", "learn from the liked answers and the disliked ones"),
+                    (_flag("answer", self.columns[name]), "learn to give the rating"),
+                    (_flag("unused", self.columns[name]), "imitate every answer"),
+                ]
+                raise AmbiguousError(self.file, f"`{name}` may say which answers are good.", readings)
 
     def _doubt_system_prompt(self) -> None:
         """A helpdesk's `system` is the one that broke."""
@@ -121,7 +136,8 @@ class Review:
                 raise AmbiguousError(self.file, f"`{named[0].name}` could be the answer.", readings)
             return
         golds = [*self._possible_labels(), *self._free("structure")]
-        golds = golds or self._free("text", "short", "number") or self._playing("title")
+        golds = golds or self._free("text", "short", "number")
+        golds = golds or ([] if "title" in self.given else self._playing("title"))
         if len(golds) != 1:
             raise self._either("answer", golds, "could be the answer" if golds else "")
         self._assign("answer", golds[0])

@@ -196,3 +196,19 @@ def _first_filled(row: Record, names: Sequence[str]) -> str | None:
 def _in_order(columns: Iterable[str | None], names: Sequence[str]) -> list[str]:
     present = set(columns)
     return [name for name in dict.fromkeys(names) if name in present]
+
+
+# By role, the usual columns of a file of feedback or of rated answers.
+RATED_COLUMNS = {
+    "id": ("id", "answer_id"),
+    "user": ("user", "user_id"),
+    "prompt": ("prompt", "messages", "conversations", "instruction", "question"),
+    "context": ("input",),
+    "answer": ("answer", "completion", "response", "output"),
+    "score": ("score", "label", "kto_tag", "rating", "thumb"),
+    "correction": ("correction",),
+}
+THUMBS = {
+    **dict.fromkeys(("true", "up", "thumbs_up", "yes", "good", "👍"), 1.0),
+    **dict.fromkeys(("false", "down", "thumbs_down", "no", "bad", "👎"), 0.0),
+}

@@ -16,6 +16,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.canary import LiveEvidence
 from nudgeflow.evaluation.intervals import Difference, Scores, format_difference, mean_gain
 from nudgeflow.evaluation.scores import Result, scores_by_id
 
@@ -64,11 +65,20 @@ class Evidence(BaseModel, frozen=True):
     error: float  # its share of the error budget
     over_incumbent: Wealth = Wealth()
     over_commonest: Wealth = Wealth()
+    live: LiveEvidence = LiveEvidence()  # of all its time as the canary
+
+    @property
+    def rows(self) -> int:
+        return self.over_incumbent.rows + self.live.rows
+
+    @property
+    def total_gain(self) -> float:
+        return self.over_incumbent.total_gain + self.live.total_gain
 
     @property
     def progress(self) -> float:
-        """The logarithm of how near it is to ruling out chance, which it does at 0."""
-        return self.over_incumbent.log + math.log(self.error)
+        """The logarithm of how near it is to ruling out chance, which it does at 0. Independent wealths multiply."""
+        return self.over_incumbent.log + self.live.log_wealth + math.log(self.error)
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,7 @@ class Trial:
     groups: Mapping[str, str] = field(default_factory=dict)  # for the rows that are not independent of others
     commonest: Scores = field(default_factory=dict)  # of always giving the commonest answer
     veto: str | None = None  # a reason to refuse it whatever it scores
+    live: LiveEvidence = field(default_factory=LiveEvidence)
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,7 @@ def _add_evidence(settings: GateSettings, trial: Trial, pair: Pair, before: Evid
         error=before.error,
         over_incumbent=before.over_incumbent.after(gains, settings.min_gain),
         over_commonest=before.over_commonest.after(over_commonest, min(settings.min_gain, 0)),
+        live=trial.live,
     )
 
 
@@ -146,6 +158,8 @@ def _worst_case(pair: Pair) -> Pair:
 def _object_to_loss(settings: GateSettings, gain: Difference, evidence: Evidence) -> str | None:
     if gain["interval"][1] < min(settings.min_gain, 0):
         return "it is worse"
+    if evidence.live.is_worse:
+        return "its users rate it worse"
     over = evidence.over_commonest
     is_no_better = over.rows >= settings.min_problems and over.total_gain <= over.rows * min(settings.min_gain, 0)
     if is_no_better and _commonest_leads(settings, evidence):
@@ -160,11 +174,10 @@ def _commonest_leads(settings: GateSettings, evidence: Evidence) -> bool:
 
 
 def _why_undecided(settings: GateSettings, evidence: Evidence, guarded: Mapping[str, Difference]) -> str | None:
-    over = evidence.over_incumbent
-    if over.rows < settings.min_problems:
-        return f"{over.rows} independent rows are too few to tell, as gate.min_problems is {settings.min_problems}"
-    if not over.rules_out_chance(evidence.error):
-        if over.total_gain > settings.min_gain * over.rows:
+    if (rows := evidence.rows) < settings.min_problems:
+        return f"{rows} independent rows are too few to tell, as gate.min_problems is {settings.min_problems}"
+    if evidence.progress < 0:
+        if evidence.total_gain > settings.min_gain * rows:
             return "these rows are too few to tell such a gain from chance"
         above = f" above {100 * settings.min_gain:g} points" if settings.min_gain else ""
         return f"that is no gain{above}, though these rows are too few to rule one out"

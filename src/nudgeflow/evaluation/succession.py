@@ -10,6 +10,7 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.canary import LiveEvidence, Ratings
 from nudgeflow.evaluation.forgetting import (
     ClassChanges,
     class_changes,
@@ -20,6 +21,7 @@ from nudgeflow.evaluation.forgetting import (
 from nudgeflow.evaluation.gate import Evidence, Judgement, Pair, Trial, decide, error_share, pair_results
 from nudgeflow.evaluation.scores import Result, scores_by_id
 from nudgeflow.evaluation.sets import COMMONEST, EARLIER_ROWS, HOLDOUT, NEW_ROWS
+from nudgeflow.feedback.records import trial_name
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.labels import label_key
 from nudgeflow.system.files import digest_value
@@ -64,6 +66,7 @@ class ScoredSets:
 
     problems: Mapping[str, Sequence[Problem]]  # by set
     results: Mapping[str, Mapping[str, Sequence[Result]]]  # by set, then by model
+    trials: Mapping[str, Ratings] = field(default_factory=dict)  # the live ratings of each canary
 
     def pair(self, candidate: Contender, incumbent: Contender, *sets: str) -> Pair:
         return pair_results(self._answers(candidate.name, sets), self._answers(incumbent.name, sets))
@@ -130,7 +133,7 @@ def judge_round(
     # Of those that are ahead, the one that is nearest to passing goes on. If none is, the newest does.
     undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
     undecided = [each for each in undecided if each.model != champion.digest]
-    ahead = [each for each in undecided if each.evidence.over_incumbent.total_gain > 0]
+    ahead = [each for each in undecided if each.evidence.total_gain > 0]
     goes_on = max(ahead, key=lambda each: each.evidence.progress, default=next(iter(undecided), None))
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
 
@@ -160,6 +163,7 @@ def _judge(
         groups={problem.id: problem.group for problem in rows if problem.group},
         commonest=scored.scores(COMMONEST, *sets),
         veto=contender.veto or forgetting,
+        live=LiveEvidence.of(scored.trials.get(trial_name(champion.digest, contender.digest), ()), settings.min_gain),
     )
     judgement = decide(settings, trial, challenge.evidence)
     counted.update(key for problem in rows for key in (problem.id, problem.group) if key)

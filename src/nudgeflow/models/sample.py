@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,7 @@ class Sample:
     teacher_view: "Sample | None" = None  # the same actions, if the teacher sees them after another prompt
     frame: Frame | None = None  # the image that the placeholders among the tokens stand for
     value: tuple[float, float] | None = None  # for an action: the value head's estimate before the step, and its target
+    allowed_TV: np.ndarray | None = None  # packed bits. If given, each probability is among the allowed tokens
 
     @classmethod
     def of(cls, prompt: Sequence[int], response: Sequence[int]) -> "Sample":

@@ -74,12 +74,13 @@ class Scorer(nn.Module):
             # Responses that begin alike share nodes, and the head runs once for each.
             nodes, first_use, rank_S = np.unique(node_S, return_index=True, return_inverse=True)
             chunks = features_NH.index_select(0, index(nodes)).split(self.chunk)
-            columns, order = [], []
+            columns, order, masks = [], [], _masks(samples)
             for start, chunk_CH in zip(range(0, len(nodes), self.chunk), chunks, strict=True):
                 wanted = np.flatnonzero((rank_S >= start) & (rank_S < start + self.chunk))
                 uses = first_use[start : start + self.chunk]
                 others = [(each, rows[index(at[uses])]) for each, (rows, at) in zip(divergences, theirs, strict=True)]
-                arguments = chunk_CH, index(rank_S[wanted] - start), index(token_S[wanted]), temperature, others
+                rows, tokens = index(rank_S[wanted] - start), index(token_S[wanted])
+                arguments = chunk_CH, rows, tokens, temperature, others, masks and [masks[use] for use in uses]
                 # The backward pass starts with the last chunk, and recomputes the others: one is alive at a time.
                 keep = chunk_CH is chunks[-1] or not torch.is_grad_enabled()
                 columns.append(
@@ -100,11 +101,24 @@ class Scorer(nn.Module):
         tokens: Tensor,
         temperature: float,
         others: list[tuple[Divergence, Tensor]],
+        masks: list[np.ndarray],
     ) -> Tensor:
-        own_CV = tempered(self.network.head(features_CH), temperature)
+        logits_CV = self.network.head(features_CH)
+        if masks:
+            allowed_CV = torch.from_numpy(np.unpackbits(np.stack(masks), axis=1, count=logits_CV.shape[1]).view(bool))
+            logits_CV = logits_CV.masked_fill(~allowed_CV.to(logits_CV.device), -torch.inf)
+        own_CV = tempered(logits_CV, temperature)
         columns = [own_CV.flatten().index_select(0, rows * own_CV.shape[1] + tokens)]
         for (other, _, measure), their_features_CH in others:
             # One tokenizer may come with output layers padded to different sizes.
             their_CV = tempered(other.network.head(their_features_CH)[:, : own_CV.shape[1]], temperature)
             columns.append(measure(their_CV, own_CV[:, : their_CV.shape[1]]).index_select(0, rows))
         return torch.stack(columns, dim=1)
+
+
+def _masks(samples: Sequence[Sample]) -> list[np.ndarray]:
+    """For each trained token, the bits of those that were allowed in its place. Empty if no sample is held."""
+    if (held := next((each.allowed_TV for each in samples if each.allowed_TV is not None), None)) is None:
+        return []
+    anything = np.full_like(held[0], 255)
+    return [row for each in samples for row in ([anything] * len(each) if each.allowed_TV is None else each.allowed_TV)]

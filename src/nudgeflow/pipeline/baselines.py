@@ -20,7 +20,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import digest_value, read_json
 from nudgeflow.tracking.registry_state import LEDGER, Entry, RegistryState
-from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes
+from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes, learnt_ratings, rated_prompts
 
 EXAM = "exam.json"
 CHAMPION = "champion"
@@ -40,13 +40,13 @@ class _Baseline:
 
     def seen(self, rows: Sequence[Problem], everything: Sequence[Problem]) -> set[str]:
         """The rows that cannot test it: its training rows, their near-duplicates, and those it cannot be asked."""
-        trained_on = self.rows.trained_on
+        trained_on = self.rows.seen
         direct = [row for row in everything if self.own_ids.get(row.id, row.id) in trained_on]
         return seen_in_training(rows, trained_on | known_ids(direct)) | self.unasked
 
     def met(self) -> set[str]:
         """The present ids of the rows that the data had when it was trained."""
-        then = self.rows.trained_on.union(self.rows.golds or ())
+        then = self.rows.seen.union(self.rows.golds or ())
         return then | self.unasked | {row for row, own in self.own_ids.items() if own in then}
 
 
@@ -100,6 +100,7 @@ class Baselines:
         rows, champion = list(chain.from_iterable(scored.values())), self._champion
         start = self._context.trained("start")
         own = known_ids(self._trained).union(read_json(start / TRAINED_ON) if start else ())
+        own |= rated_prompts(learnt_ratings(start, self._context.trained("feedback")))
         own |= known_ids(row for row in self._present if row.id in own)
         models: dict[str, Any] = {"final": {"seen": sorted(seen_in_training(rows, own))}}
         for baseline in self._all:

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 
+from nudgeflow.config.feedback import FeedbackSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.training import Phase, SftSettings
 from nudgeflow.pipeline.omissions import set_sizes
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.speed import Speed, Speeds, measure_speeds
-from nudgeflow.pipeline.stage import Stage
+from nudgeflow.pipeline.stage import NO_SFT, Stage
 from nudgeflow.pipeline.store import LENGTHS
 from nudgeflow.system.files import read_json
 
 STAGE_SECONDS = 6  # to start its process and record its run
-LONG_KINDS = ("reward-model", "warm-start", "sft", "rl", "evaluate")
+LONG_KINDS = ("reward-model", "warm-start", "sft", "rl", "feedback", "evaluate")
 UNITS = (("minute", 60, 90), ("hour", 3600, 48), ("day", 86400, math.inf))  # each with the most that it is used for
 
 
@@ -76,12 +77,24 @@ class _Workload:
             return self._sft(sft) if self._sizes["sft"] else 0
         if stage.kind == "rl":
             return self._rl(next(phase for phase in settings.rl.phases if stage.name == f"rl:{phase.name}"))
+        if stage.kind == "feedback":
+            return self._feedback(settings.feedback)
         if stage.kind == "export" and trained > 1:
             return trained * self._scoring(self._serving, "validation", settings.evaluation.cap("validation"))
         return self._evaluate() if stage.kind == "evaluate" else 0
 
+    def _feedback(self, feedback: FeedbackSettings) -> float:
+        """Rated answers are taken to be as long as the labelled rows."""
+        finished = self._pipeline.finished
+        rated = finished["ratings"].result["rated"] if "ratings" in finished else 0
+        learnt = finished["start"].result.get("learnt_ratings", 0) if "start" in finished else 0
+        draws, row = (rated - learnt) * feedback.epochs * (1 + feedback.old_rows), sum(self._lengths["sft"].values())
+        return self._training.updating(draws * row, math.ceil(draws / feedback.batch_size), self._recomputes)
+
     def _sft(self, sft: SftSettings) -> float:
         rows, start = self._sizes["sft"], self._pipeline.finished.get("start")
+        if start and NO_SFT in start.files:
+            return 0
         if start and (new := start.result.get("new_rows")):
             rows = min(rows, new * (1 + sft.old_rows))
         draws = min(rows, sft.max_rows or rows) * sft.epochs

@@ -14,13 +14,14 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.config.training import Phase, SftSettings
+from nudgeflow.feedback.records import ERASED, LIVE, RATED, TRIALS
 from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.code import ACTING, GRADING, MASKING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 from nudgeflow.pipeline.graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.kept_splits import read_kept_splits
-from nudgeflow.pipeline.stage import Inputs, KeyContext, Model, Stage
+from nudgeflow.pipeline.stage import NO_SFT, Inputs, KeyContext, Model, Stage
 from nudgeflow.system.files import digest_value
-from nudgeflow.workspace.datasets import dataset_digests
+from nudgeflow.workspace.datasets import dataset_digest, dataset_digests
 
 EVERYTHING: tuple[str, ...] = ()
 ALL_SETS: tuple[str, ...] = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl", "benchmarks")
@@ -32,10 +33,12 @@ SPLITTING = ("validation_share", "holdout_share", "near_duplicate_threshold", "g
 def build_graph(settings: Settings) -> list[Stage]:
     """The stages that the settings call for, in the order that they run."""
     warm_start, training = _warm_start(settings), _training(settings)
+    training += [_feedback(settings, training)] if settings.feedback.dataset else []
     stages = [
         _ingest(settings),
         _validate(settings),
         _prepare(settings),
+        _ratings(settings),
         _start(settings, [warm_start, *training] if warm_start else training),
         _reward_model(settings),
         warm_start,
@@ -100,6 +103,17 @@ def _prepare(settings: Settings) -> Stage:
     return _with_environment(stage, settings) if settings.gym else stage
 
 
+class Ratings(Stage):
+    def read_state(self, context: KeyContext) -> dict[str, Any]:
+        name = str(context.settings.feedback.dataset)
+        return {"datasets": {name: dataset_digest(context.workspace, name)}}
+
+
+def _ratings(settings: Settings) -> Stage | None:
+    read = {"data": {"near_duplicate_threshold": settings.data.near_duplicate_threshold}}
+    return Ratings("ratings", {"prepare": ALL_SETS}, read, libraries=MATCHING) if settings.feedback.dataset else None
+
+
 class Start(Stage):
     """Its key has the training that follows, and not the champion, or each promotion would call for another run."""
 
@@ -111,7 +125,7 @@ def _start(settings: Settings, training: list[Stage]) -> Stage | None:
     if settings.model.start_from == "base":
         return None
     read = {"model": {"start_from": settings.model.start_from}, **_section(settings, "tracking")}
-    inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl")}
+    inputs = {"prepare": ("train.jsonl", "sft.jsonl", "validation.jsonl"), **_from_ratings(settings, RATED, ERASED)}
     return Start("start", inputs, read, _base(settings), libraries=TOKENIZING, training=training)
 
 
@@ -141,7 +155,7 @@ def _sft(settings: Settings, sft: SftSettings, name: str) -> Stage:
     compute = _rollout_compute(settings) if sft.is_scored else keyed(settings.compute, "engine")
     read = _trainer(settings) | {"sft": keyed(sft), "compute": compute}
     prepared = ("sft.jsonl", "validation.jsonl") if sft.validate_every else ("sft.jsonl",)
-    inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json")}
+    inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json", NO_SFT)}
     libraries = [*(_generating(settings) if sft.is_scored else MODELLING), *_adapters(settings)]
     stage = Stage(name, inputs, read, _base(settings), libraries=libraries, curve="loss")
     if sft.is_scored:
@@ -172,9 +186,25 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     return _with_environment(stage, settings, "shifts")
 
 
+def _feedback(settings: Settings, before: list[Stage]) -> Stage:
+    read = _trainer(settings) | {
+        "feedback": keyed(settings.feedback.with_rate(settings.sft)),
+        "compute": keyed(settings.compute, "engine"),
+        "data": {"max_prompt_tokens": settings.data.max_prompt_tokens},
+        "evaluation": {"max_new_tokens": settings.evaluation.max_new_tokens},
+    }
+    inputs = {"prepare": ("sft.jsonl",), "ratings": (RATED,), **_from_start(settings, "model", "rows.json")}
+    inputs[before[-1].name] = ("model",)
+    libraries = [*MODELLING, *MASKING, *_adapters(settings)]
+    return _with_form(Stage("feedback", inputs, read, _base(settings), libraries=libraries, curve="loss"), settings)
+
+
 def _export(settings: Settings, training: list[Stage]) -> Stage:
-    candidates = training if settings.export.ship == "best" else training[-1:]
+    # With no new rating, `feedback` is skipped and SFT may be too. Then the model before them ships.
+    has_feedback = bool(settings.feedback.dataset)
+    candidates = training if settings.export.ship == "best" else training[-1 - has_feedback :]
     inputs = {"prepare": ("train.jsonl", "sft.jsonl"), **{stage.name: ("model",) for stage in candidates}}
+    inputs |= _from_start(settings, "model") if has_feedback else {}
     read: dict[str, Any] = {**_section(settings, "export"), "model": _model(settings, "lora")}
     recorded = {"max_new_tokens", "roles", "abstain_below"}
     read |= {"task": TaskRecord.of(settings).model_dump(mode="json", include=recorded)}
@@ -202,11 +232,12 @@ class Evaluate(Stage):
 
 
 def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
-    scored = [stage for stage in training if stage.name == "sft" or settings.evaluation.phases != "none"]
+    scored = [stage for stage in training if stage.kind != "rl" or settings.evaluation.phases != "none"]
     inputs = {
         "prepare": ALL_SETS,
-        **_from_start(settings, "trained_on.json"),
+        **_from_start(settings, "trained_on.json", "rows.json"),
         **{stage.name: ("model",) for stage in scored},
+        **_from_feedback(settings),  # new ratings of a canary call for a new verdict
         "export": EVERYTHING,
     }
     read: dict[str, Any] = {"model": _model(settings, "lora"), "compute": _rollout_compute(settings, "precision")}
@@ -220,7 +251,7 @@ def _evaluate(settings: Settings, training: list[Stage]) -> Stage:
 
 def _gate(settings: Settings) -> Stage:
     inputs = {"prepare": ALL_SETS, **_from_start(settings, "trained_on.json", "rows.json")}
-    inputs |= dict.fromkeys(("export", "evaluate"), EVERYTHING)
+    inputs |= {**_from_feedback(settings), **dict.fromkeys(("export", "evaluate"), EVERYTHING)}
     return Stage("gate", inputs, _section(settings, "gate"), libraries=["numpy"])
 
 
@@ -236,6 +267,7 @@ def _register(settings: Settings, training: list[Stage]) -> Stage:
         "validate": ("profile.json",),
         "prepare": ("validation.jsonl", "holdout.jsonl", "benchmarks"),
         **{stage.name: ("rollouts.jsonl",) for stage in training if stage.kind == "rl"},
+        **_from_ratings(settings, LIVE),
         **dict.fromkeys(("evaluate", "export", "gate"), EVERYTHING),
     }
     return Register("register", inputs, _section(settings, "tracking"))
@@ -318,6 +350,14 @@ def _section(settings: Settings, name: str) -> dict[str, Any]:
 
 def _from_start(settings: Settings, *parts: str) -> Inputs:
     return {} if settings.model.start_from == "base" else {"start": parts}
+
+
+def _from_ratings(settings: Settings, *parts: str) -> Inputs:
+    return {"ratings": parts} if settings.feedback.dataset else {}
+
+
+def _from_feedback(settings: Settings) -> Inputs:
+    return {"ratings": (TRIALS,), "feedback": ("model", "learnt.json")} if settings.feedback.dataset else {}
 
 
 def _from_reward_model(settings: Settings) -> Inputs:

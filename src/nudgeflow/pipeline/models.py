@@ -25,11 +25,11 @@ VERSION = re.compile(rf"(?P<bare>\d+|{ALIAS})|(?:models:/(?P<uri>[^/@]+)[/@]|(?P
 
 
 def trained_models(context: Context) -> list[SavedModel]:
-    """The models of SFT and the RL phases among the stage's inputs, in the order that they were trained."""
+    """The models of SFT, the RL phases and feedback among the stage's inputs, in the order that they were trained."""
     return [
         SavedModel(name, context.inputs[name].manifest.digest("model"), partial(folder.joinpath, "model"))
         for name in context.stage.inputs
-        if name.partition(":")[0] in ("sft", "rl") and (folder := context.trained(name))
+        if name.partition(":")[0] in ("sft", "rl", "feedback") and (folder := context.trained(name))
     ]
 
 

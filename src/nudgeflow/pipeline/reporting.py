@@ -9,6 +9,7 @@ from nudgeflow.data.profile import label_drift
 from nudgeflow.evaluation.breakdown import break_down
 from nudgeflow.evaluation.scores import Result, describe_choice, results_file
 from nudgeflow.evaluation.sets import NEW_ROWS
+from nudgeflow.feedback.records import LIVE
 from nudgeflow.pipeline.baselines import CHAMPION
 from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
@@ -51,6 +52,7 @@ def publish_report(context: Context, version: Version) -> None:
             for name, (problems, before, after) in answers.items()
         },
         history=score_history(context.registry, VERSIONS_SHOWN),
+        live=read_json(inputs["ratings"].folder / LIVE) if "ratings" in inputs else {},
         disputed=_disputed(context),
         label_drift=_label_drift(context),
         films={

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any, TypedDict
 
+from nudgeflow.config.executor import trains
 from nudgeflow.config.loading import apply_override, parse_settings
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.settings import Settings
@@ -85,7 +86,7 @@ def refuse_what_cannot_fit(settings: Settings, stages: list[Stage]) -> None:
 
 
 def need_of(stage: Stage, settings: Settings, machine: Machine) -> Need:
-    if stage.kind not in ("sft", "warm-start", "rl", "export", "evaluate", "register", "start", "reward-model"):
+    if not trains(stage.name) and stage.kind not in ("export", "evaluate", "register", "start", "reward-model"):
         return Need(host=DATA_STAGE)
     shape, compute = shape_of(settings.model), settings.compute
     width = 2 if export_precision(settings.model, settings.export.dtype) == "bfloat16" else 4
@@ -93,6 +94,12 @@ def need_of(stage: Stage, settings: Settings, machine: Machine) -> Need:
     if sft := {"sft": settings.sft, "warm-start": settings.rl.warm_start}.get(stage.kind):
         rows, keeps_best = sft.batch_size, bool(sft.validate_every) and sft.keep == "best"
         work = Work(answer, rows * answer, sampled_tokens=128 * answer * sft.is_scored, keeps_best=keeps_best)
+        return training_need(
+            shape, replace(work, trained_share=settings.evaluation.max_new_tokens / answer), compute, machine
+        )
+    if stage.kind == "feedback":
+        frozen = (shape_of(settings.model.model_copy(update={"lora": None})),) * (settings.feedback.loss == "kto")
+        work = Work(answer, settings.feedback.batch_size * answer, frozen=frozen, first=False)
         return training_need(
             shape, replace(work, trained_share=settings.evaluation.max_new_tokens / answer), compute, machine
         )
@@ -144,7 +151,7 @@ def _local_judge(phase: Phase, model: ModelSettings) -> ModelSettings | None:
 
 def _size(stage: Stage, settings: Settings, machine: Machine) -> StageSize:
     need = need_of(stage, settings, machine)
-    processes = settings.compute.processes if stage.kind in ("sft", "warm-start", "rl") else 1
+    processes = settings.compute.processes if trains(stage.name) else 1
     gpu, host = (need.device, need.host) if machine.gpu else (0, need.device + need.host)
     fits = need.engine_fits and gpu <= (machine.gpu or 0) and processes * host <= machine.host
     gpu_gb, host_gb, disk_gb = (round(each / GB, 2) for each in (gpu, processes * host, need.disk))

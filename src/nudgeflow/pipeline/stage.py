@@ -19,6 +19,7 @@ Model = tuple[str, str | None]  # a hub name or folder, and its revision
 LOCAL_INPUTS = ("libraries", "limits")
 # A kind of stage has the module of its own name in stages/, except these.
 MODULES = {"warm-start": "sft"}
+NO_SFT = "no-sft"  # a file in the output of `start`, if that version has had all that SFT could give it
 
 
 @dataclass(frozen=True)

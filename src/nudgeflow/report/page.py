@@ -25,7 +25,7 @@ TITLES = {
     "approx_kl": "Approximate KL from the policy that sampled",
     "intervention_share": "Share of tokens that the judge wrote",
     "tokens_per_second": "Tokens a second",
-    "loss": "SFT loss",
+    "loss": "Loss of SFT and of feedback",
 }
 
 STAGE_COLOURS = ("#4c6ef5", "#e8890c", "#9c4dcc", "#0c9c8a", "#d6457f", "#7a8b1f")
@@ -77,6 +77,9 @@ class Evidence:
     label_drift: Sequence[tuple[str, float, float]] = ()  # each label's share of the champion's data, and of this
     films: Mapping[str, Sequence[tuple[Result, Result]]] = field(default_factory=dict)  # by set: incumbent and final
     history: Sequence[Mapping[str, Any]] = ()  # the newest versions, each with its `score`, `status` and `gain`
+    live: Mapping[str, Mapping[str, float]] = field(
+        default_factory=dict
+    )  # by version: its users' `score` and `ratings`
     disputed: Sequence[tuple[Problem, Result]] = ()
 
 
@@ -158,10 +161,11 @@ def plotted_metrics(stage: str) -> list[str]:
     # The losses of RL methods are on scales of their own, so they make no curve across phases.
     if stage.startswith("rl:"):
         return [metric for metric in TITLES if metric != "loss"]
-    return ["loss"] if stage == "sft" else []
+    return ["loss"] if stage in ("sft", "feedback") else []
 
 
 def charts(stages: Sequence[StageRecord]) -> list[Chart]:
+    stages = [each for each in stages if "steps" in each.totals]  # not those that were skipped
     found = (_chart(metric, [each for each in stages if metric in plotted_metrics(each.name)]) for metric in TITLES)
     return [chart for chart in found if chart]
 

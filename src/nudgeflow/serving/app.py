@@ -21,6 +21,8 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import HTTPConnection
 
 from nudgeflow.errors import InputError
+from nudgeflow.feedback.log import UnknownAnswerError
+from nudgeflow.feedback.records import Feedback
 from nudgeflow.serving.model import OptionError
 from nudgeflow.serving.protocol import ChatRequest, choice_delta, error_body, whole_choice
 from nudgeflow.serving.service import MAX_ANSWERS, BusyError, Exchange, Service
@@ -82,6 +84,14 @@ def build_app(service: Service, key: str | None) -> FastAPI:
             return JSONResponse(reply, headers=headers) if reply else Response(status_code=CLIENT_LEFT)
         except Exception as error:
             return refuse(request, error)
+
+    @app.post("/v1/feedback")
+    async def feedback(body: Feedback, request: Request) -> Response:
+        try:
+            await service.add_feedback(body)
+        except Exception as error:
+            return refuse(request, error)
+        return JSONResponse({"id": body.id, "object": "feedback"})
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -172,6 +182,8 @@ def _failure(service: Service, error: Exception) -> tuple[int, dict[str, Any]]:
             status, (option, message) = 400, _first_fault(error)
         case OptionError():
             status, option, message = 400, error.option, str(error)
+        case UnknownAnswerError():
+            status, option, message = 404, "id", str(error)
         case InputError():
             status, message = 400, str(error)
         case AuthenticationError():
@@ -182,13 +194,15 @@ def _failure(service: Service, error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = 429, str(error)
         case _:
             log.error("A request failed.", exc_info=error)
-            status, message = 500, "The model failed. The server's log says why."
+            status, message = 500, "The request failed. The server's log says why."
     service.metrics.errors.labels(status).inc()
     return status, error_body(status, message, option, code)
 
 
 def _first_fault(error: RequestValidationError) -> tuple[str | None, str]:
     fault = error.errors()[0]
+    if fault["type"] == "value_error" and len(fault["loc"]) < 2:
+        return None, f"{fault['msg']}."
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
         return None, "The body must be a JSON object, with the content type application/json."
     option = ".".join(map(str, fault["loc"][1:]))

@@ -55,6 +55,9 @@ class Question:
     seed: int = 0
     stop: Sequence[str] = ()
     spells_tokens: bool = False
+    # For the log.
+    user: str = ""
+    conversation: str = ""
 
 
 @dataclass(frozen=True)

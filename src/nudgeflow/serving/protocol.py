@@ -95,7 +95,7 @@ class ChatRequest(_Options, extra="allow"):
     def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @field_validator("messages", "tools", "response_format", mode="before")
+    @field_validator("messages", "tools", "response_format", "user", "safety_identifier", "metadata", mode="before")
     @classmethod
     def _is_unicode(cls, value: Any) -> Any:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # JSON can spell half of a character
@@ -122,6 +122,8 @@ class ChatRequest(_Options, extra="allow"):
             seed=self.seed,
             stop=self.stop,
             spells_tokens=self.logprobs,
+            user=self.user or self.safety_identifier,
+            conversation=str(self.metadata.get("conversation_id") or ""),
         )
 
 
@@ -154,7 +156,7 @@ def whole_choice(index: int, prompt: Prompt, choice: Choice) -> dict[str, Any]:
 
 def choice_delta(index: int, prompt: Prompt, choice: Choice, sent: str) -> dict[str, Any]:
     """What is new since the text that was `sent`."""
-    delta = _turn(choice) | {"content": choice.content and choice.content[len(sent) :]}
+    delta: dict[str, Any] = _turn(choice) | {"content": choice.content and choice.content[len(sent) :]}
     if sent:  # some clients join every string of the deltas
         del delta["role"]
     if choice.calls:

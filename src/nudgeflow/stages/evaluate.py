@@ -103,8 +103,9 @@ def _score_set(
 def _holdout_notes(context: Context, scored: Mapping[str, Any], problems: Sequence[Problem]) -> Iterator[str]:
     """What a reader of the verdict should know of the scores behind it."""
     settings = context.settings
-    if context.inputs["export"].result["shipped"] != "sft" and (gain := scored["final_minus"].get("sft")):
-        yield f"On holdout, which does not choose the stage, RL added {format_difference(gain)} points to SFT."
+    if (shipped := context.inputs["export"].result["shipped"]) != "sft" and (gain := scored["final_minus"].get("sft")):
+        later = "later training" if shipped == "feedback" else "RL"
+        yield f"On holdout, which does not choose the stage, {later} added {format_difference(gain)} points to SFT."
     for name in ("final", "champion" if "champion" in scored["models"] else "base"):
         figures = scored["models"][name]
         if failures := figures["grader_failures"]:

@@ -6,7 +6,7 @@ from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.data.asking import describe_task
 from nudgeflow.envs.opening import open_task
 from nudgeflow.evaluation.calibration import fit_calibration
-from nudgeflow.evaluation.evaluator import SetScoring
+from nudgeflow.evaluation.evaluator import SavedModel, SetScoring
 from nudgeflow.evaluation.scores import choose_stage, confidences_and_scores, describe_choice
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.loading import export_precision, model_at
@@ -18,7 +18,7 @@ from nudgeflow.training.export import export_model, weights_sha256
 
 
 def run(context: Context) -> dict[str, Any]:
-    candidates, model = trained_models(context), context.settings.model
+    candidates, model = _candidates(context), context.settings.model
     choice: dict[str, Any] = {"shipped": candidates[-1].name}
     form, results = pipeline_form(context.settings, context.problems), {}
     if len(candidates) > 1 or (form and form.classifies):
@@ -41,6 +41,14 @@ def run(context: Context) -> dict[str, Any]:
         context.notes.append("The model never abstains: evaluation.abstain_below is for models held to labels.")
     task.write(context.output)
     return {"weights_sha256": weights_sha256(context.output), "precision": dtype, **choice}
+
+
+def _candidates(context: Context) -> list[SavedModel]:
+    """What feedback has taught always ships, since only a canary may be able to show its gain."""
+    if trained := trained_models(context):
+        return trained[-1:] if trained[-1].name == "feedback" else trained
+    start = context.inputs["start"]  # nothing was new to it
+    return [SavedModel("start", start.manifest.digest("model"), lambda: start.folder / "model")]
 
 
 def _task_record(context: Context) -> TaskRecord:

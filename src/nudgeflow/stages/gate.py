@@ -10,13 +10,14 @@ from nudgeflow.evaluation.scores import read_results
 from nudgeflow.evaluation.sets import EARLIER_ROWS, HOLDOUT, NEW_ROWS
 from nudgeflow.evaluation.succession import Contender, Ledger, Round, ScoredSets, Verdict, judge_round
 from nudgeflow.evaluation.verdict import Changes, Decision, Status, describe_verdict, no_verdict
+from nudgeflow.feedback.records import TRIALS
 from nudgeflow.pipeline.baselines import CHAMPION, EXAM
 from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.tracking.registry_state import LEDGER
-from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON, VersionRows, gold_hashes, prepared_rows
+from nudgeflow.tracking.version_rows import ROWS, TRAINED_ON, VersionRows, gold_hashes, learnt_ratings, prepared_rows
 
 ON_HOLD = "After a rollback, only a person promotes: `nudgeflow approve` does, and lets the gate promote again."
 
@@ -76,7 +77,8 @@ def _scored_sets(context: Context) -> ScoredSets:
     for name, by_model in results.items():
         rows = {problem.id: problem for problem in context.scored_set(name)}
         problems[name] = [rows[result["id"]] for result in next(iter(by_model.values()))]
-    return ScoredSets(problems, results)
+    ratings = context.inputs.get("ratings")
+    return ScoredSets(problems, results, read_json(ratings.folder / TRIALS) if ratings else {})
 
 
 def _rival(name: str, model: Mapping[str, Any]) -> Contender:
@@ -134,4 +136,4 @@ def _own_rows(context: Context, scored: ScoredSets, decision: Decision, golds: d
     # If a person promotes a model that has forgotten the earlier rows, later models are not tested on them.
     kept = (HOLDOUT,) if decision["outcome"] == "worse" else (HOLDOUT, EARLIER_ROWS)
     judged: list[Problem] = [] if context.settings.gym else scored.rows(*kept)
-    return VersionRows(trained_on, golds, judged)
+    return VersionRows(trained_on, golds, judged, learnt_ratings(start, context.trained("feedback")))

@@ -152,7 +152,12 @@ def _lineage(context: Context) -> dict[str, Any]:
     }
     register = {"name": "register", "key": context.entry.key, "mlflow_run_id": run.id, "cached": False}
     register |= {"mlflow_experiment_id": run.tracker.experiment_id, "image": run.tags.get("nudgeflow.image")}
-    datasets = finished["ingest"].result["datasets"]
+    datasets = [_dataset(each, settings.data, finished["validate"]) for each in finished["ingest"].result["datasets"]]
+    datasets += (
+        [each | {"role": "feedback"} for each in finished["ratings"].result["datasets"]]
+        if "ratings" in finished
+        else []
+    )
     start = finished["start"].result if "start" in finished else None
     lineage = {
         "base_model": {"name": settings.model.name, "fingerprint": models.pop(settings.model.name)},
@@ -163,7 +168,8 @@ def _lineage(context: Context) -> dict[str, Any]:
         "plugins": {path: sha for manifest in manifests for path, sha in manifest.plugin_files.items()},
         "plugin_modules": {name: sha for manifest in manifests for name, sha in manifest.plugin_modules.items()},
         "libraries": {manifest.stage: manifest.key_inputs["libraries"] for manifest in manifests},
-        "datasets": [_dataset(dataset, settings.data, finished["validate"]) for dataset in datasets],
+        "datasets": datasets,
+        "taught_by": finished["feedback"].result.get("taught_by", []) if "feedback" in finished else [],
         **_git_state(workspace, run.tags),
         "nudgeflow_version": installed_version("nudgeflow"),
         "stages": [*(_stage(manifest, run.tags.get(PARENT_TAG)) for manifest in manifests), register],

@@ -75,6 +75,8 @@ def _main_links(lineage: dict[str, Any], links: dict[str, str]) -> Iterator[str]
 def _dataset(dataset: dict[str, Any], links: dict[str, str]) -> str:
     name, versions = dataset["name"], {"DVC hash": dataset["dvc_hash"], "revision": dataset["revision"]}
     known = ", ".join(f"{label} `{value}`" for label, value in versions.items() if value)
+    if dataset["role"] == "feedback":  # users' requests are not copied to MLflow
+        return f"- Dataset [{escape(name)}]({links['ratings']}) (feedback): {known}"
     checks = f"[validation report]({links['validate']}/artifacts/{quote(dataset['validation_report'])})"
     page = f"{links['ingest']}/artifacts/{quote(dataset_page(name))}"
     return f"- Dataset [{escape(name)}]({page}) ({dataset['role']}): {known}, {checks}"
@@ -91,12 +93,23 @@ def _facts(lineage: dict[str, Any]) -> Iterator[str]:
     if start := lineage["started_from"]:
         name = lineage["settings"]["tracking"]["model_name"]
         yield f"Started from: [version {start['version']}](#/models/{quote(name)}/versions/{start['version']})"
+    if taught := describe_traffic(lineage):
+        yield f"Learnt from: {taught}"
     yield from (f"Other model: {_model(model)}" for model in lineage["other_models"])
     changes = ", with uncommitted changes" if lineage["git_dirty"] else ""
     yield f"Git commit: `{lineage['git_commit'] or 'none'}`{changes}"
     for image in dict.fromkeys(stage["image"] for stage in lineage["stages"] if stage["image"]):
         yield f"Image: {escape(image)}"
     yield f"nudgeflow {escape(lineage['nudgeflow_version'])}"
+
+
+def describe_traffic(lineage: Mapping[str, Any]) -> str:
+    """Whose rated answers were new to a version."""
+    sources = {
+        f"version {each['version']}" if each["version"] else "other servers": each
+        for each in lineage.get("taught_by", ())
+    }
+    return ", ".join(f"{each['ratings']:,} rated answers of {name}" for name, each in sources.items())
 
 
 def _model(model: dict[str, str]) -> str:

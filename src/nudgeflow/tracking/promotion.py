@@ -91,6 +91,14 @@ def roll_back(registry: Registry) -> tuple[int, int]:
     return champion.number, restored.number
 
 
+def withdraw_challenger(registry: Registry, number: int, reason: str) -> None:
+    """Does nothing if that version is no longer the challenger."""
+    with registry.lock():
+        if registry.aliases().get(CHALLENGER) == number:
+            set_reason(registry, registry.resolve(str(number)), f"Withdrawn: {reason}.", outcome="worse")
+            registry.set_alias(CHALLENGER, None)
+
+
 def previous_champion(registry: Registry, champion: Version) -> Version | None:
     """The last champion before this one that has not been rolled back itself."""
     version, met = champion, {str(champion.number)}

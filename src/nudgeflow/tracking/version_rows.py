@@ -2,17 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
 from nudgeflow.problem import Problem, as_rows, from_rows, read_problems
 from nudgeflow.rewards.labels import label_key
-from nudgeflow.system.files import digest_value, write_json
+from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.tracking.registry import LINEAGE, Registry
 
 TRAINED_ON, ROWS = "trained_on.json", "rows.json"
+LEARNT = "learnt.json"  # in the output of `feedback`
 HASH_LENGTH = 8
 PREPARED = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl")
+
+
+class Learnt(TypedDict):
+    """What a version keeps of a rated answer. It has none of its text."""
+
+    feedback: str  # a hash of the score and the correction
+    prompts: list[str]  # the ids of the rows that ask the same
+
+
+def learnt_ratings(start: Path | None, feedback: Path | None = None) -> dict[str, Learnt]:
+    """By answer id, all that a run's model has learnt from. The folders are the outputs of those two stages."""
+    if feedback:
+        return dict(read_json(feedback / LEARNT))
+    return dict(read_json(start / ROWS)["ratings"]) if start else {}
+
+
+def rated_prompts(ratings: Mapping[str, Learnt]) -> set[str]:
+    return {prompt for each in ratings.values() for prompt in each["prompts"]}
 
 
 @dataclass(frozen=True)
@@ -20,19 +40,25 @@ class VersionRows:
     trained_on: set[str]  # every id of the rows that it or its ancestors were trained on
     golds: Mapping[str, str] | None  # a hash of each row's gold, in any split. None if that is not known
     judged: Sequence[Problem]  # the rows that it was judged on
+    ratings: Mapping[str, Learnt] = field(default_factory=dict)  # those that it or its ancestors learnt from
+
+    @property
+    def seen(self) -> set[str]:
+        """The ids of the rows that cannot test it."""
+        return self.trained_on | rated_prompts(self.ratings)
 
     @classmethod
     def fetch(cls, registry: Registry, run_id: str) -> "VersionRows":
         trained_on = set(registry.read(run_id, TRAINED_ON))
         if stored := registry.read_if_stored(run_id, ROWS):
-            return cls(trained_on, stored["golds"], list(from_rows(stored["judged"])))
+            return cls(trained_on, stored["golds"], list(from_rows(stored["judged"])), stored.get("ratings", {}))
         if folder := _prepared_folder(registry, run_id):
             return cls(trained_on, gold_hashes(prepared_rows(folder)), list(read_problems(folder / "holdout.jsonl")))
         return cls(trained_on, None, [])
 
     def write(self, folder: Path) -> None:
         write_json(folder / TRAINED_ON, sorted(self.trained_on))
-        write_json(folder / ROWS, {"golds": self.golds, "judged": list(as_rows(self.judged))})
+        write_json(folder / ROWS, {"golds": self.golds, "judged": list(as_rows(self.judged)), "ratings": self.ratings})
 
     def corrected(self, golds: Mapping[str, str]) -> set[str]:
         """The ids that have another gold now."""

@@ -1,4 +1,4 @@
-"""The one training loop, and the trainers that run on it: SFT, DPO and RL. Needs no Prefect, MLflow or DVC.
+"""The one training loop, and the trainers that run on it: SFT, DPO, RL and feedback. Needs no Prefect, MLflow or DVC.
 
 Start at `RlTrainer.step` in rl.py, which `run_loop` in loop.py repeats.
 """

@@ -97,7 +97,7 @@ class Objective:
         metrics = diagnostics | output.metrics | {"sampler_gap": diagnostics["sampler_gap"]}  # it guards the run
         if (kl_S := self.guidance.penalty(samples, scores.logprobs_S, measured)) is None:
             return LossOutput(output.loss, metrics)
-        loss = output.loss + self.guidance.coefficient * batch.reduce(_grid(kl_S, batch.mask_BT), self.reduction)
+        loss = output.loss + self.guidance.coefficient * batch.reduce(as_grid(kl_S, batch.mask_BT), self.reduction)
         return LossOutput(loss, metrics | {"reference_kl": kl_S})
 
     def _loss_inputs(
@@ -106,7 +106,7 @@ class Objective:
         """What the policy loss receives, and the metrics that every loss shares."""
         lengths, device = list(map(len, samples)), self.policy.hardware.device
         mask_BT = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
-        grid = partial(_grid, mask_BT=mask_BT)
+        grid = partial(as_grid, mask_BT=mask_BT)
         current_S = logprobs_S.detach()
         sampled_S = torch.cat([sample.sampled_T for sample in samples]).to(device)
         current = zip(samples, current_S.split(lengths), strict=True)
@@ -130,6 +130,6 @@ class Objective:
         }
 
 
-def _grid(flat_S: Tensor, mask_BT: Tensor) -> Tensor:
+def as_grid(flat_S: Tensor, mask_BT: Tensor) -> Tensor:
     """One row for each sample, padded with zeros."""
     return flat_S.new_zeros(mask_BT.shape, device=mask_BT.device).masked_scatter(mask_BT, flat_S.to(mask_BT.device))

@@ -32,7 +32,11 @@ def dataset_digests(workspace: Workspace, settings: Settings) -> dict[str, str]:
     """What is on disk now, whatever DVC last recorded. Nobody edits a commit's datasets, so their hashes serve."""
     if commit := settings.schedule.commit:
         return {name: dvc_hash(fetched_pointer(workspace, commit, name)) for name in local_names(settings)}
-    return {name: digest_value(digest_files(workspace.dataset(name))) for name in local_names(settings)}
+    return {name: dataset_digest(workspace, name) for name in local_names(settings)}
+
+
+def dataset_digest(workspace: Workspace, name: str) -> str:
+    return digest_value(digest_files(workspace.dataset(name)))
 
 
 def add_dataset(
@@ -56,7 +60,7 @@ def add_dataset(
         unrecorded = folder.exists() and not _store_replaced(workspace, name)
         old = workspace.state("replaced") / f"{name}-{uuid.uuid4().hex[:8]}"
         with _replacing(folder, fresh, old):
-            version = _track(workspace, name)
+            version = record_dataset(workspace, name)
         if unrecorded:
             kept = old.relative_to(workspace.root)
             print(f"data/{name} had changes that no version records. They are kept in {kept}.", file=sys.stderr)
@@ -94,7 +98,7 @@ def append_dataset(
         try:
             unread = copy_sources(sources, appended)
             if has_files and ends_with(folder, appended):
-                return _track(workspace, name), "Nothing changes: these are the files that were added last."
+                return record_dataset(workspace, name), "Nothing changes: these are the files that were added last."
             _check_named_files_are_read(sources, unread)
             changes = review(draft, appended)
         except InputError as error:  # the draft is gone by the time that this is read
@@ -102,7 +106,7 @@ def append_dataset(
             cause = cause.replace(str(draft), f"data/{name}")
             raise InputError(f"{cause}\ndata/{name} is as it was.") from error
         with _replacing(folder, draft, Path(scratch, "old")):
-            version = _track(workspace, name)
+            version = record_dataset(workspace, name)
     if unread:
         print(f"warning: {describe_unread('what was appended', unread)}", file=sys.stderr)
     return version, changes + (f" They are in data/{name}/{appended.name}." if has_files else "")
@@ -125,7 +129,7 @@ def has_dataset(workspace: Workspace, name: str) -> bool:
 def train_on_if_first(workspace: Workspace, name: str, settings: Settings) -> bool:
     """Make a user's first dataset data.train in params.yaml, if that names a placeholder. Returns whether it did."""
     added = {pointer.stem for pointer in workspace.root.glob("data/*.dvc")}
-    others = added - {name, SAMPLE_DATASET, *settings.data.names}
+    others = added - {name, SAMPLE_DATASET, settings.feedback.dataset, *settings.data.names}
     if name in settings.data.names or others or not _trains_on_placeholder(workspace, settings):
         return False
     try:
@@ -150,7 +154,7 @@ def track_dataset(workspace: Workspace, name: str) -> str:
                 file=sys.stderr,
             )
         return version
-    version = _track(workspace, name)
+    version = record_dataset(workspace, name)
     if recorded not in (None, version):
         print(f"data/{name} has changed. data/{name}.dvc records the new version: commit it.", file=sys.stderr)
     return version
@@ -164,14 +168,20 @@ def provide_datasets(workspace: Workspace, settings: Settings) -> None:
             continue
         if name == SAMPLE_DATASET and settings.sample_data:
             generate_sample(workspace, settings.sample_data)
-        if workspace.dataset(name).is_dir():
-            check_storable(workspace.dataset(name))
-        elif _pointer(workspace, name).exists():
-            _restore(workspace, name)
-        else:
-            known = [pointer.stem for pointer in sorted(workspace.root.glob("data/*.dvc"))]
-            hint = f" {suggest(name, known)}" if known else ""
-            raise InputError(f"There is no dataset {name!r}.{hint} To add it: `nudgeflow data add {name} FILE`.")
+        provide_dataset(workspace, name)
+    if settings.feedback.dataset:  # it is collected here, so no commit has it
+        provide_dataset(workspace, settings.feedback.dataset, "`nudgeflow data collect {}`")
+
+
+def provide_dataset(workspace: Workspace, name: str, command: str = "`nudgeflow data add {} FILE`") -> None:
+    if workspace.dataset(name).is_dir():
+        check_storable(workspace.dataset(name))
+    elif _pointer(workspace, name).exists():
+        _restore(workspace, name)
+    else:
+        known = [pointer.stem for pointer in sorted(workspace.root.glob("data/*.dvc"))]
+        hint = f" {suggest(name, known)}" if known else ""
+        raise InputError(f"There is no dataset {name!r}.{hint} To add it: {command.format(name)}.")
 
 
 def generate_sample(workspace: Workspace, sample: SampleDataSettings) -> None:
@@ -276,7 +286,8 @@ def _recorded(workspace: Workspace, name: str) -> str | None:
     return dvc_hash(pointer) if (pointer := _pointer(workspace, name)).exists() else None
 
 
-def _track(workspace: Workspace, name: str) -> str:
+def record_dataset(workspace: Workspace, name: str) -> str:
+    """Stores the dataset as it is now, and returns its DVC hash."""
     with open_dvc(workspace) as repo:
         version = store_folder(repo, workspace.dataset(name))
         if version != _recorded(workspace, name):

@@ -41,7 +41,7 @@ def store_folder(repo: Any, folder: Path) -> str:
             f"DVC would not store these files of data/{folder.name}: {names}. "
             "Remove the line of .dvcignore that matches them, or the .dvc or .git folder that they lie by."
         )
-    hashes = {path: _md5(path) for path in _stored_files(repo, folder)}
+    hashes = {path: md5_of(path) for path in _stored_files(repo, folder)}
     for path, md5 in hashes.items():
         _store_object(repo.cache.local, md5, partial(shutil.copyfile, path))
     listing = _listing(folder, hashes)
@@ -103,13 +103,13 @@ def _store_object(cache: Any, oid: str, write: Callable[[Path], object]) -> None
     The cache's own `add` trusts any read-only object, and leaves partial files behind on a full disk.
     """
     target, md5 = Path(cache.oid_to_path(oid)), oid.removesuffix(".dir")
-    if target.exists() and _md5(target) == md5:
+    if target.exists() and md5_of(target) == md5:
         return
     cache.makedirs(str(target.parent))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         write(draft)
-        if _md5(draft) != md5:
+        if md5_of(draft) != md5:
             raise RuntimeError("A dataset changed while it was being stored.")
         cache.protect(str(draft))
         rename_durably(draft, target)
@@ -117,6 +117,6 @@ def _store_object(cache: Any, oid: str, write: Callable[[Path], object]) -> None
         draft.unlink(missing_ok=True)
 
 
-def _md5(path: Path) -> str:
+def md5_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest()

@@ -137,8 +137,9 @@ def _plugin_paths(pipeline: Pipeline, stages: list[Stage]) -> Iterator[Path]:
 def _dataset_paths(pipeline: Pipeline, stage: Stage) -> Iterator[Path]:
     """The flow has fetched the datasets, so workers need no access to git or to the DVC remote."""
     workspace, commit = pipeline.workspace, pipeline.settings.schedule.commit
-    for name in local_names(pipeline.settings) if stage.kind == "ingest" else []:
-        if commit:
+    names = {"ingest": local_names(pipeline.settings), "ratings": [str(pipeline.settings.feedback.dataset)]}
+    for name in names.get(stage.kind, []):
+        if commit and stage.kind == "ingest":
             yield from (fetched_pointer(workspace, commit, name), fetched_folder(workspace, commit, name))
         else:
             track_dataset(workspace, name)  # so that the hash which the worker reports can be restored from here

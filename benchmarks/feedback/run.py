@@ -1,0 +1,75 @@
+"""Learns from simulated thumbs for six nights, and scores on the published test files. It takes hours, and resumes.
+
+python -m benchmarks.feedback [DATA] [--tune] [--seeds N …] [--only ARM …] [--json]
+"""
+
+import argparse
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.feedback.nights import Arm, Season, Task
+from nudgeflow.system.files import write_json
+
+NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
+UPS_RATE = 1.5e-4  # its best in tuning.json
+RATES = (7.5e-5, 1.5e-4, 3e-4)
+TUNED = [
+    *(Arm(loss, rate) for loss in ("likelihood", "imitation") for rate in RATES),
+    *(Arm(loss, rate) for rate in (2.5e-5, 7.5e-5) for loss in ("kto", "nfpo", "tic-grpo")),
+]
+ARMS = {
+    "banking77": {
+        "start": None,
+        "ups": Arm("imitation", UPS_RATE),
+        "ours": Arm(),
+        "labels": Arm(sees_labels=True),
+        "ours-noisy": Arm(wrong_share=0.1),
+    },
+    "restaurants8k": {"start": None, "ours": Arm(corrected_share=0.1)},
+}
+EVERY_SEED = {("banking77", name) for name in ("start", "ups", "ours")}  # the others have only the first
+
+Score = tuple[str, str, float]  # with its task and its arm
+
+
+def tune(data: Path, folder: Path) -> Iterator[Score]:
+    season = Season(Task.read("banking77", data), TUNING_SEED, folder / "tuning")
+    yield "banking77", "start", season.score(season.start(), "validation")
+    for arm in TUNED:
+        yield "banking77", f"{arm.loss} {arm.rate:g}", season.score(season.after(arm, TUNING_NIGHTS), "validation")
+
+
+def measure(data: Path, folder: Path, seeds: list[int], only: list[str] | None) -> Iterator[Score]:
+    for name, arms in ARMS.items():
+        task = Task.read(name, data)
+        for seed in seeds:
+            season = Season(task, seed, folder / name / str(seed))
+            for arm_name, arm in arms.items():
+                if (seed == seeds[0] or (name, arm_name) in EVERY_SEED) and arm_name in (only or arms):
+                    yield name, arm_name, season.score(season.after(arm, NIGHTS) if arm else season.start(), "test")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, nargs="?", default=Path("../shared/data"))
+    parser.add_argument("--tune", action="store_true", help="compare losses and rates on rows of the training file")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", choices=list(ARMS["banking77"]))
+    parser.add_argument("--folder", type=Path, default=Path("build/feedback"), help="where the models are kept")
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    scores = (
+        tune(given.data, given.folder) if given.tune else measure(given.data, given.folder, given.seeds, given.only)
+    )
+    results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+    for task, arm, score in scores:
+        results[task][arm].append(score)
+        print(f"{task:<15}{arm:<20}{score:.1%}", file=sys.stderr if given.json else sys.stdout, flush=True)
+    if not given.only:
+        write_json(Path(__file__).with_name("tuning.json" if given.tune else "results.json"), results)
+    if given.json:
+        print(json.dumps(results))

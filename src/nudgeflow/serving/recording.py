@@ -1,0 +1,59 @@
+"""Writes answers and feedback to the log, from a thread of its own."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from nudgeflow.feedback.log import TrafficLog
+from nudgeflow.feedback.records import Answer, Feedback
+from nudgeflow.problem import Message
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+EXPIRY_SECONDS = 3600
+
+
+class Recorder:
+    def __init__(self, traffic: TrafficLog, keep_days: int) -> None:
+        self._traffic, self._keep_days, self._thread = traffic, keep_days, ThreadPoolExecutor(1, "recorder")
+        self._next_expiry, self._is_failing = 0.0, False
+
+    async def conversation_of(self, messages: Sequence[Message]) -> str:
+        """The recorded conversation that the messages continue, or a new one."""
+        is_first = all(message["role"] != "assistant" for message in messages)
+        found = None if is_first else await self._in_thread(self._traffic.conversation_of, messages)
+        return found or uuid.uuid4().hex
+
+    async def record(self, answers: Sequence[Answer]) -> bool:
+        """Returns whether it could. A full disk does not stop the answers."""
+        try:
+            await self._in_thread(self._add, answers)
+        except (sqlite3.Error, OSError) as error:
+            if not self._is_failing:
+                log.error("Answers are not being recorded in %s: %s", self._traffic.path, error)
+            self._is_failing = True
+        else:
+            self._is_failing = False
+        return not self._is_failing
+
+    async def add_feedback(self, feedback: Feedback) -> None:
+        await self._in_thread(self._traffic.add, [], [feedback])
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._traffic.close()
+
+    def _add(self, answers: Sequence[Answer]) -> None:
+        if time.monotonic() >= self._next_expiry:  # first, as it may make the room
+            self._next_expiry = time.monotonic() + EXPIRY_SECONDS
+            self._traffic.expire(self._keep_days)
+        self._traffic.add(answers)
+
+    async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

@@ -1,0 +1,51 @@
+"""The test on a canary's ratings, and its place in the gate."""
+
+import numpy as np
+import pytest
+from seeds import seed
+
+from nudgeflow.config.pipeline import GateSettings
+from nudgeflow.evaluation.canary import WRONG_WITHDRAWALS, LiveEvidence
+from nudgeflow.evaluation.gate import Evidence, Trial, decide
+from nudgeflow.feedback.records import Answer, Assignment, trials_of
+
+TRIALS = 200
+
+
+def ratings(rng, count, gain, share=0.2, level=0.6):
+    sides = rng.random(count) < share
+    return list(zip(sides, [share] * count, rng.random(count) < level + gain * sides, strict=True))
+
+
+def judged(live, error=0.025):
+    even = {str(row): 1.0 for row in range(40)}
+    trial = Trial({"candidate": even, "incumbent": even}, live=LiveEvidence.of(live))
+    return decide(GateSettings(), trial, Evidence(error=error)).outcome
+
+
+def test_equal_versions_are_seldom_told_apart_though_the_traffic_drifts():
+    rng, drift = np.random.default_rng(seed()), np.linspace(0.2, 0.9, 2000)
+    found = [LiveEvidence.of(ratings(rng, 2000, 0, level=drift)) for _ in range(TRIALS)]
+    assert np.mean([each.log_wealth >= -np.log(0.025) for each in found]) <= 0.05
+    assert np.mean([each.is_worse for each in found]) <= 1.5 * WRONG_WITHDRAWALS
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(0.15, "better"), (-0.15, "worse")])
+def test_ratings_decide_where_the_rows_cannot(gain, outcome):
+    assert judged([]) == "undecided"
+    assert judged(ratings(np.random.default_rng(seed()), 5000, gain)) == outcome
+
+
+def test_a_gain_must_pass_the_margin():
+    live = ratings(np.random.default_rng(seed()), 20_000, 0.1)
+    assert LiveEvidence.of(live, min_gain=0.03).log_wealth > 5 > LiveEvidence.of(live, min_gain=0.15).log_wealth
+
+
+def test_a_conversation_counts_once_by_its_first_rating():
+    def rated(name, conversation, when, score):
+        canary = Assignment(trial="a:b", share=0.5, is_challenger=conversation == "x")
+        said = {"rated": when, "score": score, "canary": canary}
+        return Answer(id=name, time="", conversation=conversation, messages=[], answer=None, **said)
+
+    answers = [rated("1", "x", "3", 0), rated("2", "x", "2", 1), rated("3", "y", "1", 0.5), rated("4", "z", None, None)]
+    assert trials_of(answers) == {"a:b": [(False, 0.5, 0.5), (True, 0.5, 1)]}

@@ -81,6 +81,10 @@ class Problem:
         return bool(self.solution or self.reply) or any(message.get("weight") for message in self.messages)
 
     @property
+    def taught_turn(self) -> Message:
+        return self.reply or {"role": "assistant", "content": self.solution or ""}
+
+    @property
     def task(self) -> str:
         """Its kind and any grader that fits it, as in `math` or `general:json`."""
         return f"{self.kind}:{self.grader}" if self.grader else self.kind

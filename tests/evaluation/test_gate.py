@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nudgeflow.config.pipeline import GateSettings
-from nudgeflow.evaluation.gate import Evidence, Trial, Wealth, decide, error_share
+from nudgeflow.evaluation.gate import Evidence, Trial, Wealth, decide, error_share, pair_results
 from nudgeflow.evaluation.scores import choose_stage
 
 DEFAULT = GateSettings()
@@ -100,3 +100,27 @@ def test_rl_ships_only_if_it_is_ahead(rl, shipped):
     results = {"sft": [1, 0, 0], "rl:a": rl}
     rows = {stage: [{"id": str(n), "score": s} for n, s in enumerate(scores)] for stage, scores in results.items()}
     assert choose_stage(rows)["shipped"] == shipped
+
+
+@pytest.mark.parametrize(
+    ("gain", "likelier", "min_gain", "outcome"),
+    [
+        (0, 0.9, 0, "better"),
+        (0, 0.5, 0, "undecided"),
+        (-0.1, 0.9, 0, "worse"),  # what it writes is still checked
+        (0.2, 0.1, 0, "better"),
+        (0, 0.9, 0.01, "undecided"),
+    ],
+)
+def test_on_free_text_a_likelier_reference_is_evidence_too(gain, likelier, min_gain, outcome):
+    ours = [
+        {"id": str(n), "score": 0.4 + gain, "reference_logprob": -9 if n < 100 * likelier else -11} for n in range(100)
+    ]
+    theirs = [{"id": str(n), "score": 0.4, "reference_logprob": -10} for n in range(100)]
+    assert judge(pair_results(ours, theirs), GateSettings(min_gain=min_gain)).outcome == outcome
+
+
+def test_two_bets_on_the_same_rows_share_the_error():
+    wealth = Wealth().after([1] * 8, 0)
+    alone, both = (Evidence(error=0.025, over_incumbent=wealth, by_likelihood=each) for each in (Wealth(), wealth))
+    assert both.progress == pytest.approx(alone.progress)

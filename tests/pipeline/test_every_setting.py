@@ -80,7 +80,8 @@ KEYED = {
     "CodeSettings": "sandbox processes output_mb packages",
     "RewardModelSettings": "name revision max_tokens device",
     "RewardTrainingSettings": "epochs max_steps batch_size learning_rate",
-    "SftSettings": "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows "
+    "SftSettings": "word_dropout label_names "
+    "learning_rate warmup_steps decay weight_decay max_grad_norm epochs batch_size max_rows "
     "old_rows validate_every validation_problems select_by keep patience",
     "RlSettings": "start seed",
     "Phase": "method steps name learning_rate warmup_steps decay weight_decay max_grad_norm prompts_per_step "

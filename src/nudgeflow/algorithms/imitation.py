@@ -48,4 +48,4 @@ def _trained_turns(problem: Problem) -> Iterator[tuple[list[Message], Message]]:
         if message["role"] == "assistant" and message.get("weight", 1) and is_asked:
             yield messages[:index], message
     if problem.reply or problem.solution:
-        yield messages, problem.reply or {"role": "assistant", "content": problem.solution or ""}
+        yield messages, problem.taught_turn

@@ -29,7 +29,7 @@ class Rated:
 
     @classmethod
     def labelled(cls, problem: Problem) -> "Rated":
-        return cls(problem, correction=problem.reply or {"role": "assistant", "content": problem.solution or ""})
+        return cls(problem, correction=problem.taught_turn)
 
 
 class LeftOutError(Exception):

@@ -35,6 +35,10 @@ class SftSettings(OptimiserSettings):
     """Rows in one optimiser step."""
     max_rows: PositiveInt | None = None
     """Train on a seeded sample of this many rows."""
+    word_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The chance that a word of a prompt is left out, each time that it is trained on. It suits few labelled rows."""
+    label_names: bool = False
+    """Also teach each label's own name as a prompt for it."""
     old_rows: NonNegativeFloat = 0.5
     """When training continues a version, the old rows that are mixed in for each row that is new to it."""
     validate_every: PositiveInt | None = None

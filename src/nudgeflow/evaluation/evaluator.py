@@ -20,6 +20,7 @@ from nudgeflow.envs.opening import Task, open_task
 from nudgeflow.envs.tools.episode import Session
 from nudgeflow.errors import FatalError
 from nudgeflow.evaluation.breakdown import assign_slices
+from nudgeflow.evaluation.likelihood import reference_logprobs
 from nudgeflow.evaluation.scores import Result, score_models
 from nudgeflow.evaluation.sets import distinct_problems
 from nudgeflow.explore.collector import Collector, PlannedEpisode
@@ -56,6 +57,7 @@ class SavedModel:
 class Exam:
     """How a model was asked a set of problems, and the episodes of each."""
 
+    model: ModelSettings
     task: TaskRecord
     chat: Chat
     held: set[str]  # the datasets whose answers are held to the task's form
@@ -139,7 +141,7 @@ class Evaluator:
         problems = [replace(row, prompt=asked.get(row.id, row).prompt) for row in problems]
         env = self.environment_for(task).envs(PerBatchGrader(self.grader, f"answers of {label}"), scoring=True)
         collector = Collector(BatchSampler(engine), env, chat, task.max_new_tokens, temperature, self.metric.truncated)
-        exam = Exam(task, chat, held_datasets(task.form, problems) if task.form else set())
+        exam = Exam(source, task, chat, held_datasets(task.form, problems) if task.form else set())
         collector = replace(collector, grammar=exam.grammar)
         attempts = [[PlannedEpisode.keyed(each, settings.seed * sampled, n) for n in range(size)] for each in problems]
         if not settings.gym:
@@ -217,6 +219,14 @@ class SetScoring:
             ]
             for name, rows in scored.items()
         }
+
+    def likelihoods(self, model: SavedModel) -> dict[str, float]:
+        """By id, the log-probability of each reference after the prompt that the model was asked with."""
+        exam = self._run(model)
+        if self.evaluator.keeper:
+            self.evaluator.keeper.close()  # its engine may have the whole card
+        asked = [greedy.problem for [greedy] in exam.groups]
+        return reference_logprobs(exam.model, exam.chat, self.evaluator.settings.compute, asked)
 
     def score_constant(self, response: str) -> list[Result]:
         """What one and the same response earns on each problem. Nothing where only a win over a rival counts."""

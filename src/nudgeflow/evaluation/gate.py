@@ -57,6 +57,8 @@ class Pair(TypedDict):
     incumbent: Scores
     # Problems that an outage left out, with the two scores that would be worst for the candidate.
     worst_case: NotRequired[Mapping[str, tuple[float, float]]]
+    # On free text: 1 where the candidate finds the reference likelier than the incumbent does, and -1 where less so.
+    likelier: NotRequired[Scores]
 
 
 class Evidence(BaseModel, frozen=True):
@@ -65,7 +67,13 @@ class Evidence(BaseModel, frozen=True):
     error: float  # its share of the error budget
     over_incumbent: Wealth = Wealth()
     over_commonest: Wealth = Wealth()
+    by_likelihood: Wealth = Wealth()
     live: LiveEvidence = LiveEvidence()  # of all its time as the canary
+
+    @property
+    def leading(self) -> Wealth:
+        """The richer of the two bets on the rows."""
+        return max(self.over_incumbent, self.by_likelihood, key=lambda each: (each.rows > 0, each.log))
 
     @property
     def rows(self) -> int:
@@ -73,12 +81,16 @@ class Evidence(BaseModel, frozen=True):
 
     @property
     def total_gain(self) -> float:
-        return self.over_incumbent.total_gain + self.live.total_gain
+        return self.leading.total_gain + self.live.total_gain
 
     @property
     def progress(self) -> float:
-        """The logarithm of how near it is to ruling out chance, which it does at 0. Independent wealths multiply."""
-        return self.over_incumbent.log + self.live.log_wealth + math.log(self.error)
+        """The logarithm of how near it is to ruling out chance, which it does at 0.
+
+        Two bets on the same rows each have half of the wealth. Live ratings are independent, so theirs multiplies it.
+        """
+        bets = [self.over_incumbent.log, *[self.by_likelihood.log] * bool(self.by_likelihood.rows)]
+        return float(np.logaddexp.reduce(bets)) - math.log(len(bets)) + self.live.log_wealth + math.log(self.error)
 
 
 @dataclass(frozen=True)
@@ -104,12 +116,15 @@ class Judgement:
 
 
 def pair_results(candidate: Sequence[Result], incumbent: Sequence[Result]) -> Pair:
-    worst_case = {}
+    worst_case, likelier = {}, {}
     for ours, theirs in zip(candidate, incumbent, strict=True):
         own, rival = ours.get("own_score"), theirs.get("own_score")
         if own is not None or rival is not None:  # an outage that hit both favours neither
             worst_case[ours["id"]] = (own or 0.0, 1.0 if rival is None else rival)
-    return {"candidate": scores_by_id(candidate), "incumbent": scores_by_id(incumbent), "worst_case": worst_case}
+        if "reference_logprob" in ours and "reference_logprob" in theirs:
+            likelier[ours["id"]] = float(np.sign(ours["reference_logprob"] - theirs["reference_logprob"]))
+    scores: Pair = {"candidate": scores_by_id(candidate), "incumbent": scores_by_id(incumbent)}
+    return scores | {"worst_case": worst_case, "likelier": likelier}
 
 
 def decide(settings: GateSettings, trial: Trial, before: Evidence) -> Judgement:
@@ -139,10 +154,12 @@ def _gains(trial: Trial, candidate: Scores, rival: Scores) -> list[float]:
 
 def _add_evidence(settings: GateSettings, trial: Trial, pair: Pair, before: Evidence) -> Evidence:
     gains, over_commonest = (_gains(trial, pair["candidate"], rival) for rival in (pair["incumbent"], trial.commonest))
+    likelier = trial.rows.get("likelier", {}) if settings.min_gain <= 0 else {}  # it shows no margin in the score
     return Evidence(
         error=before.error,
         over_incumbent=before.over_incumbent.after(gains, settings.min_gain),
         over_commonest=before.over_commonest.after(over_commonest, min(settings.min_gain, 0)),
+        by_likelihood=before.by_likelihood.after(_gains(trial, likelier, dict.fromkeys(likelier, 0)), 0),
         live=trial.live,
     )
 

@@ -33,6 +33,7 @@ class Result(TypedDict):
     unfinished_thinking: NotRequired[bool]
     confidence: NotRequired[float]  # of an answer of one turn: its probability, which a classifier has calibrated
     abstained: NotRequired[bool]  # only a classifier's answers have this. The score is the label's either way
+    reference_logprob: NotRequired[float]  # on free text, for the models that the gate compares
     detail: NotRequired[str]  # what the grader said
     label: NotRequired[str]  # the one of the problem's choices that the answer gave
     parts: NotRequired[dict[str, float]]  # the grader's named scores: of fields, or of the graders in a list

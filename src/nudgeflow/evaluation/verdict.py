@@ -59,6 +59,8 @@ def describe_verdict(
             f"as the challenger it scores {100 * overall:+.1f} points against {rival} "
             f"on {wealth.rows:,} problems, {gain['problems']:,} of them new in this run"
         )
+    if (likelier := judgement.evidence.by_likelihood).rows:
+        evidence += f"; it finds the reference likelier on {(1 + likelier.total_gain / likelier.rows) / 2:.0%} of them"
     if any(judgement.evidence.live.conversations):
         evidence += f"; {judgement.evidence.live.describe()}"
     if is_promoted or awaiting:

@@ -68,13 +68,13 @@ def _has_bfloat16(kind: str) -> bool:
 
 
 @contextmanager
-def returning_memory(hardware: Hardware) -> Iterator[None]:
-    """For loading, whose large buffers are used once, and would leave holes that count as used."""
+def returning_memory(device: torch.device) -> Iterator[None]:
+    """For large buffers that are used once or outgrown, and would leave holes that count as used."""
     _keep_freed_memory(False)
     try:
         yield
     finally:
-        _keep_freed_memory(hardware.device.type == "cpu")
+        _keep_freed_memory(device.type == "cpu")
 
 
 def _keep_freed_memory(keep: bool = True) -> None:

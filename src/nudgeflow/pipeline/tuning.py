@@ -29,6 +29,7 @@ BARE_TEMPLATE = (
 HOLDOUT_ROWS, VALIDATION_ROWS = 300, 300  # enough to tell models apart by a few points
 MIN_SHARE, MAX_SHARE = 0.005, 0.4
 MOST_FOR_VALIDATION = 0.12  # a confidence is calibrated on these rows
+FEW_ROWS_A_LABEL = 20
 
 
 class Regime(NamedTuple):
@@ -119,6 +120,10 @@ def _choose_sft(params: Params, survey: Survey, training_share: float, parameter
     params.set("sft.warmup_steps", min(max(steps // 15, 1), 30), "the first steps at the full rate would do harm")
     params.set("sft.validate_every", math.ceil(1.05 * steps / checks), f"{checks} times, and the best weights are kept")
     params.set("sft.patience", checks // 2 + 1, "stop after this many validations that are no better")
+    labels = max(len(each.choices) if each.label else 0 for each in survey.examples.values())
+    if rows < FEW_ROWS_A_LABEL * labels:
+        params.set("sft.word_dropout", 0.12, "so few rows of each label would be learnt by heart")
+        params.set("sft.label_names", True, "with so few rows, a label's name is a useful one")
     if survey.family in ("text", "reasoning"):
         params.set("sft.select_by", "loss", "long answers are slow to write, and their scores are noisy")
 

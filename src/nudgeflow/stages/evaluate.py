@@ -12,6 +12,7 @@ from nudgeflow.data.records import column_name
 from nudgeflow.evaluation.breakdown import compare_slices
 from nudgeflow.evaluation.evaluator import SavedModel, SetScoring
 from nudgeflow.evaluation.intervals import format_difference
+from nudgeflow.evaluation.likelihood import counts_likelihood
 from nudgeflow.evaluation.scores import Result, compare_models, results_file
 from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS, commonest_answer
 from nudgeflow.pipeline.baselines import EXAM, Baselines
@@ -50,6 +51,9 @@ def run(context: Context) -> dict[str, Any]:
             results = _score_set(
                 scoring, scored_models, baselines.incumbent, bool(settings.sampling) and set_name in sets
             )
+            if set_name in (HOLDOUT, NEW_ROWS) and counts_likelihood(context.settings, scoring.problems):
+                compared = ("final", baselines.incumbent, *baselines.challengers)
+                _add_likelihoods(scoring, [each for each in scored_models if each.name in compared], results)
             constant = scoring.score_constant(commonest) if commonest and set_name in (HOLDOUT, NEW_ROWS) else []
             for name, rows in (results | {COMMONEST: constant}).items():
                 if rows:
@@ -98,6 +102,13 @@ def _score_set(
             result["sample_scores"] = [] if result["score"] is None else scores
             result["samples_truncated"] = truncated
     return results
+
+
+def _add_likelihoods(scoring: SetScoring, models: Sequence[SavedModel], results: Mapping[str, list[Result]]) -> None:
+    for model in models if len(models) > 1 else ():
+        logprobs = scoring.likelihoods(model)
+        for result in (each for each in results[model.name] if each["id"] in logprobs):
+            result["reference_logprob"] = logprobs[result["id"]]
 
 
 def _holdout_notes(context: Context, scored: Mapping[str, Any], problems: Sequence[Problem]) -> Iterator[str]:

@@ -21,7 +21,7 @@ from nudgeflow.sampling.forms import taught_form
 from nudgeflow.system.files import read_json
 from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.ranks import on_ranks
-from nudgeflow.training.sft import mix_with_old_rows
+from nudgeflow.training.sft import label_names, mix_with_old_rows
 
 
 def run(context: Context) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def run(context: Context) -> dict[str, Any]:
         context.notes.append("SFT was skipped, as no labelled row is new.")
         return {"skipped": True}
     form = taught_form(settings, problems) if sft.is_scored else None
+    problems += label_names(problems) if sft.label_names else []
     if start and (new := set(read_json(start / "new.json"))):
         problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
     if sft.validate_every:

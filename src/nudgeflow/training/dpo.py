@@ -77,7 +77,7 @@ class DpoTrainer:
 
     def samples_of(self, problem: Problem) -> list[Sample]:
         turns: list[Message] = [
-            problem.reply or {"role": "assistant", "content": problem.solution or ""},
+            problem.taught_turn,
             problem.rejected_reply or {"role": "assistant", "content": problem.rejected or ""},
         ]
         return [reply_sample(self.policy.chat, problem.messages, turn, problem) for turn in turns]

@@ -41,7 +41,7 @@ class Policy(Scorer):
         lora, is_action_policy = job.model.lora, isinstance(start, ActionModel)
         # Under adapters the model is frozen, and needs no more precision than its files have.
         dtype = stored_dtype(start) if lora and hardware.dtype == torch.bfloat16 else torch.float32
-        with returning_memory(hardware):
+        with returning_memory(hardware.device):
             if world.sharded:
                 from nudgeflow.models.sharding import Shards
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import re
 import zlib
 from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.labels import label_key
 from nudgeflow.training.checkpoints import run_identity
 from nudgeflow.training.job import FROM_BASE, Job, Metrics, PhaseInputs
 from nudgeflow.training.learner import Learner
@@ -68,10 +70,14 @@ class SftTrainer:
         hardware = pick_hardware(job.compute)
         self.policy = Policy(job.model, job, hardware, World.join(hardware.device))
         self.learner = Learner(self.policy, settings, job.compute, steps)
-        self.stream, self.batch_size = stream, settings.batch_size
+        self.stream, self.settings = stream, settings
 
     def step(self, step: int) -> Metrics:
-        rows = [demonstrations_of(problem, self.policy.chat) for problem in self.stream.take(self.batch_size)]
+        problems = self.stream.take(self.settings.batch_size)
+        if chance := self.settings.word_dropout:
+            rng = random.Random(f"{self.stream.seed} {step}")
+            problems = [_without_some_words(problem, chance, rng) for problem in problems]
+        rows = [demonstrations_of(problem, self.policy.chat) for problem in problems]
         samples = [sample for row in rows for sample in row]
         metrics = self.learner.update([self.learner.imitation(samples)], step) if samples else {}
         metrics.pop("imitation_loss", None)  # it is the loss
@@ -90,6 +96,19 @@ class SftTrainer:
 
     def state(self) -> dict[str, dict[str, Any]]:
         return {"position": self.stream.taken}
+
+
+def _without_some_words(problem: Problem, chance: float, rng: random.Random) -> Problem:
+    if not isinstance(problem.prompt, str):
+        return problem
+    kept = "".join(word for word in re.findall(r"\S+\s*", problem.prompt) if rng.random() >= chance)
+    return replace(problem, prompt=kept.rstrip() or problem.prompt)
+
+
+def label_names(problems: Sequence[Problem]) -> list[Problem]:
+    """For each label that is made of words, a row whose prompt is those words."""
+    labelled = {problem.label: problem for problem in problems if re.search(r"[^\W\d_]{3}", problem.label)}
+    return [replace(row, id=f"label {label}", prompt=label_key(label)) for label, row in sorted(labelled.items())]
 
 
 def mix_with_old_rows(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nudgeflow.models.hardware import returning_memory
 from nudgeflow.models.network import Network
 from nudgeflow.models.prefix_tree import additive_mask, shared_length
 from nudgeflow.sampling.base import Request
@@ -49,16 +50,18 @@ class KeyValueCache:
         if slots > self.capacity:
             extra = round_up(slots) - self.capacity
             for pair in self.layers.values():
-                pair[:] = [functional.pad(states, (0, 0, 0, extra)) for states in pair]
+                with returning_memory(pair[0].device):
+                    pair[:] = [functional.pad(states, (0, 0, 0, extra)) for states in pair]
             self.capacity += extra
             self.moves += 1
 
     def storage(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer not in self.layers:
             # Zeros, since a masked NaN would still poison the attention.
-            self.layers[layer] = [
-                new.new_zeros(self.lanes, len(new), self.capacity, new.shape[-1]) for new in (key, value)
-            ]
+            with returning_memory(key.device):
+                self.layers[layer] = [
+                    new.new_zeros(self.lanes, len(new), self.capacity, new.shape[-1]) for new in (key, value)
+                ]
         return self.layers[layer]
 
     def copy_lanes(self, sources: Sequence[int], targets: Sequence[int], slots: int) -> None:
@@ -251,7 +254,7 @@ class Decoder:
 
     def _run(self, batch: dict[Lane, list[Node]], decoding: bool) -> tuple[Tensor, dict[tuple[Lane, int], int]]:
         """The nodes' features, and the index there of each (lane, slot)."""
-        self._close_gaps(list(batch))
+        self._close_gaps(list(batch), 1.2 if decoding and not self.graphs else 2)
         lanes, columns = 1 + max(lane.index for lane in batch), max(map(len, batch.values()))
         slots = 1 + max(node.slot for nodes in batch.values() for node in nodes)
         graphs = self.graphs if decoding else None
@@ -276,9 +279,9 @@ class Decoder:
         lanes, columns, tokens, positions, slots = nodes_5N
         return self.network.run_nodes(tokens, positions, CachedPlan(self.cache, lanes, columns, slots, distance_LQP))
 
-    def _close_gaps(self, busy: list[Lane]) -> None:
-        """Attention covers every lane up to the last busy one. Once half of those are idle, swap them away."""
-        if max(lane.index for lane in busy) + 1 < 2 * len(busy):
+    def _close_gaps(self, busy: list[Lane], slack: float) -> None:
+        """Attention covers every lane up to the last busy one. At `slack` times the busy ones, swap the idle away."""
+        if max(lane.index for lane in busy) + 1 < slack * len(busy):
             return
         late = [lane for lane in busy if lane.index >= len(busy)]
         idle = [lane for lane in self.lanes.values() if lane.index < len(busy) and lane not in busy]

@@ -233,7 +233,7 @@ class PackedLinear(nn.Module):
 
 
 class MklLinear(PackedLinear):
-    """Through MKL, which has only float32, but is about a fifth faster there."""
+    """Through MKL, which has only float32, but is about a fifth faster there on most CPUs."""
 
     def pack(self, weight: Tensor) -> None:
         self.packed = None  # the buffer is mostly untouched padding, which stays free only if the new one reuses it
@@ -257,7 +257,9 @@ def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
         and module.weight.is_cpu
         and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     }
+    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # not in every torch
+    is_slow = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f")  # MKL leaves AMD's AVX-512 unused
     for name, linear in originals.items():
         has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")
-        model.set_submodule(name, (MklLinear if has_mkl else PackedLinear)(linear))
+        model.set_submodule(name, (MklLinear if has_mkl and not is_slow else PackedLinear)(linear))
     return originals

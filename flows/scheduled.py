@@ -10,10 +10,9 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import FlowRun
 from prefect.states import Cancelled, Completed
 
-from nudgeflow.config.feedback import DEFAULT_DATASET
 from nudgeflow.errors import InputError
 from nudgeflow.executors.pool.storage import prune_storage
-from nudgeflow.feedback.dataset import TrafficDataset
+from nudgeflow.feedback.dataset import TrafficDataset, dataset_name
 from nudgeflow.feedback.log import TrafficLog, log_path
 from nudgeflow.flows.retrain import retrain
 from nudgeflow.pipeline.garbage import collect_garbage, expire_weights
@@ -107,5 +106,6 @@ def collect_task(pipeline: Pipeline) -> None:
     workspace, settings = pipeline.workspace, pipeline.settings
     with closing(TrafficLog(workspace, settings.tracking.model_name)) as log:
         if settings.feedback.dataset or log.days():
-            dataset = TrafficDataset(workspace, settings, log, settings.feedback.dataset or DEFAULT_DATASET)
+            dataset = TrafficDataset(workspace, settings, log, dataset_name(workspace, settings))
             get_run_logger().info(dataset.collect().describe())
+            dataset.use_in_runs()

@@ -57,7 +57,7 @@ def test_benchmarks_are_scored_unless_tuning_and_holdout_never():
     stages = [stage for trial in comparison.all_trials for stage in trial.stages]
     assert [stage.name for stage in stages] == ["score", "rl:1", "score"]
     read = {part for stage in stages for part in stage.inputs["prepare"]}
-    assert read == {"train.jsonl", "validation.jsonl", "benchmarks"}
+    assert read == {"train.jsonl", "sft.jsonl", "validation.jsonl", "benchmarks"}
     [tuning] = plan("grpo", overrides=overrides, validation_only=True).all_trials
     assert tuning.stages == stages[1:2]
 

@@ -124,3 +124,12 @@ def test_two_bets_on_the_same_rows_share_the_error():
     wealth = Wealth().after([1] * 8, 0)
     alone, both = (Evidence(error=0.025, over_incumbent=wealth, by_likelihood=each) for each in (Wealth(), wealth))
     assert both.progress == pytest.approx(alone.progress)
+
+
+def test_likelihood_does_not_promote_a_challenger_that_is_behind_in_every_small_batch():
+    ours = [{"id": str(n), "score": 0.35 + 0.3 * (-1) ** n, "reference_logprob": -9} for n in range(10)]
+    rows = pair_results(ours, [{"id": str(n), "score": 0.4, "reference_logprob": -10} for n in range(10)])
+    judgement = judge(rows)
+    for _ in range(10):
+        judgement = decide(DEFAULT, Trial(rows), judgement.evidence)
+    assert judgement.outcome == "undecided"

@@ -36,6 +36,13 @@ def test_ratings_decide_where_the_rows_cannot(gain, outcome):
     assert judged(ratings(np.random.default_rng(seed()), 5000, gain)) == outcome
 
 
+@pytest.mark.parametrize("thumb", [0, 1])
+@pytest.mark.parametrize(("gain", "outcome"), [(0.2, "better"), (-0.2, "worse")])
+def test_users_who_give_one_kind_of_thumb_still_decide(thumb, gain, outcome):
+    live = ratings(np.random.default_rng(seed()), 10_000, gain)
+    assert judged([each for each in live if each[2] == thumb]) == outcome
+
+
 def test_a_gain_must_pass_the_margin():
     live = ratings(np.random.default_rng(seed()), 20_000, 0.1)
     assert LiveEvidence.of(live, min_gain=0.03).log_wealth > 5 > LiveEvidence.of(live, min_gain=0.15).log_wealth

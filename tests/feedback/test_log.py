@@ -129,10 +129,19 @@ def test_an_erased_conversation_is_left_nowhere_and_does_not_come_back(shell, lo
     assert "Nothing was erased" in shell("nudgeflow", "data", "erase", "b", "typo", status=2).stderr
     assert "Erased 3 answers" in shell("nudgeflow", "data", "erase", "b", "--user", "ann").stdout
     assert not files_with(shell, "y secret") and not files_with(shell, "is secret")
+    assert "Erased 0 answers" in shell("nudgeflow", "data", "erase", "--user", "ann").stdout
     log.add(turns)
     shutil.rmtree(shell.root / "data/traffic")
     shell("nudgeflow", "data", "collect", "traffic")
     assert {name: each.score for name, each in collected(shell).items()} == {"c": 0}
+
+
+def test_erasure_needs_neither_the_log_nor_the_setting(shell, log):
+    log.add([answer("a", "my secret"), answer("b")])
+    shell("nudgeflow", "data", "collect", "heard")
+    shutil.rmtree(shell.root / ".nudgeflow/traffic")
+    shell("nudgeflow", "data", "erase", "a", "--set", "feedback.dataset=null")
+    assert not files_with(shell, "my secret")
 
 
 def test_ratings_and_golds_never_share_a_dataset(shell, log, tmp_path):
@@ -154,6 +163,7 @@ def test_ratings_and_golds_never_share_a_dataset(shell, log, tmp_path):
     [
         "id,score,correction\na,1,\nb,0,pay\nz,1,\n",
         "Export of Monday\n\nID;Rating;Correction\na;1,0;\n\nb;0,0;pay\nz;1;\n",
+        "id,score,correction\na,1,NA\nb,0,pay\nz,1,NULL\n",
         "Answer ID\tThumb\tCorrection\na\tUp\t\nb\tThumbs-down\tpay\nz\t👍\t\n",
     ],
 )

@@ -107,6 +107,17 @@ def test_after_an_erasure_the_next_model_starts_from_the_base(shell):
     assert weekly.result_of(run, "feedback")["new_ratings"] == 119
 
 
+def test_sft_and_rl_run_again_only_when_their_recipe_changes(shell):
+    phases = "rl={max_new_tokens: 8, phases: [{method: grpo, steps: 1}]}"
+    run = shell.run(phases)
+    assert all(weekly.result_of(run, name)["steps"] for name in ("sft", "rl:grpo", "feedback"))
+    assert len(weekly.result_of(run, "export")["validation"]) == 3
+    shell("nudgeflow", "promote", "3", "--reason", "a test")
+    later = shell.run(phases, "feedback.epochs=1")
+    assert [weekly.result_of(later, name) for name in ("sft", "rl:grpo")] == [{"skipped": True}] * 2
+    assert later["shipped"] == ("start" if run["shipped"] == "feedback" else "feedback") and later["report"]
+
+
 def test_unrated_traffic_changes_nothing_and_expiry_does_not_restart_training(shell):
     shell("nudgeflow", "promote", "2", "--reason", "a test")
     with served.serving(shell, record=True) as server:

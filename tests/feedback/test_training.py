@@ -104,9 +104,10 @@ def test_every_loss_takes_the_same_steps_with_old_rows_mixed_in(tmp_path):
 
 
 def test_rows_that_cannot_teach_are_counted_with_their_reason(tmp_path):
-    rows = [rated("pay", correction="refund"), rated(None, 0), rated("pay", prompt="x" * 2000), rated(None, 0, "Ship.")]
+    rows = [rated("pay", correction="refund"), rated(None, 0, prompt="!"), rated("pay", prompt="x" * 2000)]
+    rows.append(rated(None, 0, "Ship.", prompt="#"))
     ours = trainer(tmp_path, rows)
-    assert sorted(ours.left_out.values()) == [1, 1, 1]
+    assert len(set(ours.left_out.values())) == 3
     [(_, sample)] = ours.rows
     assert ours.policy.chat.text([sample.tokens[at] for at in sample.trained]) == "ship"
     assert trainer(tmp_path, rows[:3]).train()["skipped"] and not (tmp_path / "model").exists()

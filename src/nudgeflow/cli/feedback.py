@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from nudgeflow.cli.adding import as_named
 from nudgeflow.cli.options import DETECT, Json, Overrides, ReadingOptions, load_settings
-from nudgeflow.config.feedback import DEFAULT_DATASET, FeedbackSettings
+from nudgeflow.config.feedback import FeedbackSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
-from nudgeflow.feedback.dataset import TrafficDataset
+from nudgeflow.feedback.dataset import TrafficDataset, dataset_name
 from nudgeflow.feedback.files import RatedFiles
 from nudgeflow.feedback.log import TrafficLog, log_path
 from nudgeflow.pipeline.scaffold import sync_dvc_file
@@ -52,6 +52,7 @@ def collect(
         if paths:
             _add_files(log, paths, reading)
         collected = dataset.collect()
+        dataset.use_in_runs()
     sync_dvc_file(workspace)
     print(json.dumps(asdict(collected)) if as_json else collected.describe())
 
@@ -83,15 +84,15 @@ def erase(*ids: str, user: Annotated[Sequence[str], Parameter(metavar="USER")] =
     workspace = Workspace.enter()
     settings = load_settings(workspace, overrides)
     with closing(TrafficLog(workspace, settings.tracking.model_name)) as log:
-        name = settings.feedback.dataset or DEFAULT_DATASET
-        erased = TrafficDataset(workspace, settings, log, name).erase(set(ids), set(user))
-    print(f"Erased {len(erased):,} answers from the log, the dataset, and this workspace's caches.")
-    if settings.feedback.dataset:
+        dataset = TrafficDataset(workspace, settings, log, dataset_name(workspace, settings))
+        count, erased = len(dataset.erase(set(ids), set(user))), log.erased()
+    print(f"Erased {count:,} answers from the log, the dataset, and this workspace's caches.")
+    if has_dataset(workspace, dataset.name):
         print("Copies in a DVC remote, in another clone or in a backup are yours to remove.")
-        _report_versions(workspace, settings, erased)
+        _mark_versions(workspace, settings, erased)
 
 
-def _report_versions(workspace: Workspace, settings: Settings, erased: set[str]) -> None:
+def _mark_versions(workspace: Workspace, settings: Settings, erased: set[str]) -> None:
     from nudgeflow.tracking.promotion import withdraw_challenger
     from nudgeflow.tracking.registry import ALIAS, Registry
     from nudgeflow.tracking.version_rows import ROWS
@@ -100,7 +101,8 @@ def _report_versions(workspace: Workspace, settings: Settings, erased: set[str])
     stored = ((each.number, registry.read_if_stored(each.run_id, ROWS) or {}) for each in registry.versions())
     taught = [number for number, rows in stored if not erased.isdisjoint(rows.get("ratings", ()))]
     for number in taught:
+        registry.set_facts(registry.resolve(str(number)), erased="true")
         withdraw_challenger(registry, number, "it has learnt from answers that were erased")
-    print(f"These versions have learnt from them: {', '.join(map(str, taught)) or 'none'}.")
+    print(f"These versions have learnt from erased answers: {', '.join(map(str, taught)) or 'none'}.")
     if registry.aliases().get(ALIAS) in taught:
         print("The next model starts from the base. `nudgeflow promote` can put it in the champion's place.")

@@ -15,7 +15,7 @@ WARMUP_SHARE = 1 / 16  # of the steps
 
 class FeedbackSettings(Section):
     dataset: DatasetName | None = None
-    """The dataset of rated answers that runs learn from. The first collection sets it."""
+    """The dataset of rated answers that runs learn from. The first collection sets it, unless it is `null`."""
     keep_days: int = Field(default=90, ge=1, le=36_500)
     """Older requests are deleted from the log and from that dataset. A model keeps what it has learnt from them."""
     loss: Literal["likelihood", "kto", "imitation"] = "likelihood"

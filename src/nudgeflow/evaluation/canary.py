@@ -13,6 +13,7 @@ from pydantic import BaseModel
 ON_GAINS = dict.fromkeys((0.0, 0.01, 0.02, 0.05, 0.1, 0.2), 1 / 6)
 ON_LOSSES = {0.02: 0.1, 0.05: 0.8, 0.15: 0.1}
 LARGEST_BET = 0.9
+MOSTLY_COMPLAINTS = 0.1  # a mean score
 WRONG_WITHDRAWALS = 0.1  # the chance, at most, that a challenger which is as good is ever withdrawn
 
 Ratings = Sequence[tuple[bool, float, float]]  # whether the challenger answered, its chance of that, and the score
@@ -60,6 +61,9 @@ def _log_wealth(ratings: np.ndarray, spread: Mapping[float, float], margin: floa
     # A bet may use only the ratings before its own. They start from one rating of a half.
     seen = np.arange(1, len(score) + 1)
     mean = (0.5 + np.cumsum(score) - score) / seen
+    # Where users give only one kind of thumb, scores do not differ. Then the bet is on who gets more of them.
+    earlier = (np.cumsum(score) - score) / np.maximum(seen - 1, 1)
+    mean = np.where((earlier < MOSTLY_COMPLAINTS) | (earlier == 1), 0.5, mean)
     squares = (score - mean) ** 2
     variance = (0.25 + np.cumsum(squares) - squares) / seen
     surprise = is_challenger - share

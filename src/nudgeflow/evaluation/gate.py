@@ -22,6 +22,7 @@ from nudgeflow.evaluation.scores import Result, scores_by_id
 
 # The wealth is spread evenly over these shares to bet. Small ones find small gains, and large ones decide on few rows.
 BETS = np.array([0.1, 0.2, 0.3, 0.4, 0.6, 0.9])
+MOST_BEHIND = 0.03  # in chrF, for a model that is promoted on its likelihood
 
 Outcome = Literal["better", "worse", "undecided"]
 
@@ -71,9 +72,10 @@ class Evidence(BaseModel, frozen=True):
     live: LiveEvidence = LiveEvidence()  # of all its time as the canary
 
     @property
-    def leading(self) -> Wealth:
-        """The richer of the two bets on the rows."""
-        return max(self.over_incumbent, self.by_likelihood, key=lambda each: (each.rows > 0, each.log))
+    def counts_likelihood(self) -> bool:
+        """Not while what the model writes is well behind, over all the rows so far."""
+        over = self.over_incumbent
+        return self.by_likelihood.rows > 0 and over.total_gain > -MOST_BEHIND * over.rows
 
     @property
     def rows(self) -> int:
@@ -81,7 +83,8 @@ class Evidence(BaseModel, frozen=True):
 
     @property
     def total_gain(self) -> float:
-        return self.leading.total_gain + self.live.total_gain
+        by_likelihood = [self.by_likelihood.total_gain] * self.counts_likelihood
+        return max([self.over_incumbent.total_gain, *by_likelihood]) + self.live.total_gain
 
     @property
     def progress(self) -> float:
@@ -89,8 +92,9 @@ class Evidence(BaseModel, frozen=True):
 
         Two bets on the same rows each have half of the wealth. Live ratings are independent, so theirs multiplies it.
         """
-        bets = [self.over_incumbent.log, *[self.by_likelihood.log] * bool(self.by_likelihood.rows)]
-        return float(np.logaddexp.reduce(bets)) - math.log(len(bets)) + self.live.log_wealth + math.log(self.error)
+        bets = [self.over_incumbent.log, *[self.by_likelihood.log] * self.counts_likelihood]
+        on_rows = float(np.logaddexp.reduce(bets)) - math.log(2 if self.by_likelihood.rows else 1)
+        return on_rows + self.live.log_wealth + math.log(self.error)
 
 
 @dataclass(frozen=True)

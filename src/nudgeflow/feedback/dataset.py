@@ -14,11 +14,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from nudgeflow.config.feedback import DEFAULT_DATASET
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import InputError
 from nudgeflow.feedback.log import TrafficLog, first_day_kept
 from nudgeflow.feedback.records import ERASED, Answer
-from nudgeflow.system.files import read_json, write_json, write_text
+from nudgeflow.system.files import digest_value, read_json, write_json, write_text
 from nudgeflow.workspace.datasets import has_dataset, open_dvc, provide_dataset, record_dataset
 from nudgeflow.workspace.dvc_cache import md5_of
 from nudgeflow.workspace.params import editing_params
@@ -26,6 +27,12 @@ from nudgeflow.workspace.repository import Workspace
 
 DAYS = "????-??-??.jsonl"
 IN_USE_SECONDS = 24 * 3600  # a run may still be reading an output of `ratings` that is younger
+
+
+def dataset_name(workspace: Workspace, settings: Settings) -> str:
+    """The one that the settings name, or else one that was collected earlier."""
+    collected = (path.parent.name for path in sorted(workspace.root.glob(f"data/*/{ERASED}")))
+    return settings.feedback.dataset or next(collected, DEFAULT_DATASET)
 
 
 def read_answers(folder: Path) -> Iterator[Answer]:
@@ -91,7 +98,7 @@ class TrafficDataset:
             read_erased(self.folder)
 
     def collect(self) -> Collected:
-        """Brings the dataset up to date with the log. Runs learn from it afterwards."""
+        """Brings the dataset up to date with the log."""
         self.check_name()
         keep_days, counts = self.settings.feedback.keep_days, Counter[str]()
         with self.workspace.lock(f"add-{self.name}"):
@@ -104,10 +111,13 @@ class TrafficDataset:
             self._remove_copies({day for day in self.log.copies().values() if day < first_day_kept(keep_days)})
         if counts["expired"]:
             self._remove_stage_outputs(older_than=IN_USE_SECONDS)
-        if self.settings.feedback.dataset is None:
+        return Collected(self.name, version, **counts)
+
+    def use_in_runs(self) -> None:
+        """Names it in params.yaml, unless that has turned learning off."""
+        if "dataset" not in self.settings.feedback.model_fields_set:
             with editing_params(self.workspace) as params:
                 params.set("feedback.dataset", self.name, "each run learns from the ratings that are new in it")
-        return Collected(self.name, version, **counts)
 
     def erase(self, ids: Collection[str], users: Collection[str]) -> set[str]:
         """Erases the whole conversations, since later requests quote earlier answers. Returns their answers' ids."""
@@ -117,15 +127,17 @@ class TrafficDataset:
             if answer.id in ids or answer.user in users:
                 found |= {answer.id, answer.user}
                 conversations.add(answer.conversation)
-        if missing := sorted({*ids, *users} - found - self.log.erased()):
+        # A user's hash is kept among the erased ids, so that an erasure which was cut short can be repeated.
+        marks, erased = {each: each for each in ids} | {each: digest_value(each) for each in users}, self.log.erased()
+        if missing := sorted(each for each, mark in marks.items() if each not in found and mark not in erased):
             raise InputError(f"No record has the id or the user {missing[0]!r}. Check it. Nothing was erased.")
         doomed = {each.id for each in self._everything() if each.conversation in conversations}
-        self.log.erase(doomed)
+        self.log.erase({*doomed, *marks.values()})
         if has_dataset(self.workspace, self.name):
             self.collect()
             self._remove_copies(self._days_of_copies_with(self.log.erased()))
         self._remove_stage_outputs(older_than=0)
-        return doomed | set(ids)
+        return doomed
 
     def _everything(self) -> Iterator[Answer]:
         return chain(read_answers(self.folder), *map(self.log.answers_on, self.log.days()))
@@ -141,6 +153,8 @@ class TrafficDataset:
     def _write_day(self, day: str, erased: set[str], is_kept: bool) -> Counter[str]:
         path = self.folder / f"{day}.jsonl"
         before = {each.id: each for each in (_read_day(path) if path.exists() else ())}
+        if before:  # another clone may have collected it
+            self.log.add_copy(md5_of(path), day)
         merged = before | {each.id: each for each in self.log.answers_on(day)}
         answers = {key: each for key, each in merged.items() if is_kept and key not in erased}
         if not answers:
@@ -148,7 +162,7 @@ class TrafficDataset:
             return Counter(expired=0 if is_kept else len(before))
         if answers != before:
             write_text(path, "".join(each.model_dump_json(exclude_defaults=True) + "\n" for each in answers.values()))
-        self.log.add_copy(md5_of(path), day)
+            self.log.add_copy(md5_of(path), day)
         rated = [each for each in answers.values() if each.rating is not None]
         return Counter(
             answers=len(answers),
@@ -158,7 +172,6 @@ class TrafficDataset:
         )
 
     def _days_of_copies_with(self, ids: set[str]) -> set[str]:
-        """By what the copies hold, so that an erasure which was cut short can be repeated."""
         days = set[str]()
         with open_dvc(self.workspace) as repo:
             for md5, day in self.log.copies().items():

@@ -21,6 +21,8 @@ from nudgeflow.feedback.records import Answer, Feedback, now
 from nudgeflow.problem import Message
 from nudgeflow.system.files import digest_value
 
+NO_CORRECTION = {"na", "n/a", "#n/a", "<na>", "null", "none", "nan", "\\n", "-", "--", "\u2013", "\u2014"}
+
 
 @dataclass
 class RatedFiles:
@@ -33,6 +35,7 @@ class RatedFiles:
     feedback: list[Feedback] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # by reason
     _repeats: Counter[str] = field(default_factory=Counter)
+    _is_answer: dict[str, bool] = field(default_factory=dict)
 
     def read(self, paths: Sequence[Path]) -> None:
         """Raises `InputError` at the first faulty row."""
@@ -72,7 +75,7 @@ class RatedFiles:
 
     def _add(self, record: Record, cells: Record, erased: set[str]) -> None:
         given = as_text(cells.get("id"), "id")
-        score, correction = _score(cells.get("score")), as_text(cells.get("correction"), "correction")
+        score, correction = _score(cells.get("score")), self._correction(cells.get("correction"))
         is_recorded = given in erased or self.log.has(given)
         answer = None if is_recorded or "prompt" not in cells else self._answer(record, cells, given)
         answer_id = answer.id if answer else given
@@ -86,6 +89,14 @@ class RatedFiles:
             self.answers += [answer] if answer else []
             self.feedback.append(_feedback(answer_id, score, correction))
 
+    def _correction(self, cell: Any) -> str:
+        """A mark for an empty cell is none, unless it is one of the model's own answers, such as the label `NA`."""
+        if (text := as_text(cell, "correction")).casefold() not in NO_CORRECTION:
+            return text
+        if text not in self._is_answer:
+            self._is_answer[text] = self.log.has_answered(text)
+        return text if self._is_answer[text] else ""
+
     def _answer(self, record: Record, cells: Record, given_id: str) -> Answer:
         messages = list(_messages(record, cells))
         if "answer" in cells:
@@ -97,13 +108,14 @@ class RatedFiles:
         if not messages or messages[-1]["role"] == "assistant" or turn["role"] != "assistant":
             raise UnusableRowError("no prompt", "give the request, and then one answer")
         # Not the file's own id alone, which may start again from 1 next week. Equal rows are several people's ratings.
-        content = digest_value([given_id, messages, turn])
+        user = as_text(cells.get("user"), "user")
+        content = digest_value([given_id, user, messages, turn])
         self._repeats[content] += not given_id
         own_id = f"file-{digest_value([content, self._repeats[content]])[:32]}"
         return Answer(
             id=own_id,
             time=now(),
-            user=as_text(cells.get("user"), "user"),
+            user=user,
             conversation=own_id,
             messages=messages,
             tools=tools_of(record),

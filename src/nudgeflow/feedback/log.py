@@ -85,12 +85,16 @@ class TrafficLog:
     def has(self, answer_id: str) -> bool:
         return bool(self._column("SELECT 1 FROM answers WHERE id = ?", answer_id))
 
-    def conversation_of(self, messages: Sequence[Any]) -> str | None:
+    def has_answered(self, text: str) -> bool:
+        query = "SELECT 1 FROM answers WHERE json_extract(record, '$.answer.content') = ? LIMIT 1"
+        return bool(self._column(query, text))
+
+    def conversation_of(self, user: str, messages: Sequence[Any]) -> str | None:
         """The recorded conversation that these messages continue."""
         if (last := max((n for n, turn in enumerate(messages) if turn["role"] == "assistant"), default=None)) is None:
             return None
         query = "SELECT conversation FROM answers WHERE transcript = ? ORDER BY rowid DESC LIMIT 1"
-        return next(iter(self._column(query, _transcript(messages[: last + 1]))), None)
+        return next(iter(self._column(query, _transcript(user, messages[: last + 1]))), None)
 
     def days(self) -> list[str]:
         return self._column("SELECT DISTINCT day FROM answers ORDER BY day")
@@ -160,11 +164,11 @@ class TrafficLog:
 
 
 def _row(answer: Answer) -> tuple[str | None, ...]:
-    transcript = _transcript([*answer.messages, answer.answer]) if answer.answer else None
+    transcript = _transcript(answer.user, [*answer.messages, answer.answer]) if answer.answer else None
     trial = answer.canary.trial if answer.canary else None
     return answer.id, answer.day, transcript, answer.conversation, trial, answer.model_dump_json(exclude_defaults=True)
 
 
-def _transcript(messages: Sequence[Any]) -> str:
+def _transcript(user: str, messages: Sequence[Any]) -> str:
     """Without the system messages, which an application may write anew at each turn."""
-    return digest_value([turn["content"].strip() for turn in messages if turn["role"] != "system"])[:32]
+    return digest_value([user, *(turn["content"].strip() for turn in messages if turn["role"] != "system")])[:32]

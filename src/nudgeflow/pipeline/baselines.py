@@ -100,7 +100,7 @@ class Baselines:
         rows, champion = list(chain.from_iterable(scored.values())), self._champion
         start = self._context.trained("start")
         own = known_ids(self._trained).union(read_json(start / TRAINED_ON) if start else ())
-        own |= rated_prompts(learnt_ratings(start, self._context.trained("feedback")))
+        own |= rated_prompts(learnt_ratings(start, self._context.shipped_feedback))
         own |= known_ids(row for row in self._present if row.id in own)
         models: dict[str, Any] = {"final": {"seen": sorted(seen_in_training(rows, own))}}
         for baseline in self._all:

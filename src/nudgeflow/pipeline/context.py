@@ -9,7 +9,7 @@ from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
 from nudgeflow.pipeline.progress import Progress
 from nudgeflow.pipeline.runs import StageRun
-from nudgeflow.pipeline.stage import Stage, StageOutput
+from nudgeflow.pipeline.stage import UP_TO_DATE, Stage, StageOutput
 from nudgeflow.pipeline.store import CacheEntry
 from nudgeflow.problem import Problem, read_problems
 from nudgeflow.tracking.registry import Registry
@@ -64,6 +64,16 @@ class Context:
         start = self.trained("start")
         # Relative, since a checkpoint records it and may be resumed where the workspace has another path.
         return start and (start / "model").relative_to(self.workspace.root)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether only feedback has something new for the version that training continues."""
+        return bool((start := self.trained("start")) and (start / UP_TO_DATE).exists())
+
+    @property
+    def shipped_feedback(self) -> Path | None:
+        """The output of `feedback`, if its model is the one that was exported."""
+        return self.trained("feedback") if self.inputs["export"].result["shipped"] == "feedback" else None
 
     @property
     def evaluation_reward_model(self) -> Path | None:

@@ -9,7 +9,7 @@ from nudgeflow.config.training import Phase, SftSettings
 from nudgeflow.pipeline.omissions import set_sizes
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.speed import Speed, Speeds, measure_speeds
-from nudgeflow.pipeline.stage import NO_SFT, Stage
+from nudgeflow.pipeline.stage import UP_TO_DATE, Stage
 from nudgeflow.pipeline.store import LENGTHS
 from nudgeflow.system.files import read_json
 
@@ -72,6 +72,9 @@ class _Workload:
 
     def seconds(self, stage: Stage) -> float:
         settings = self._settings
+        start = self._pipeline.finished.get("start")
+        if start and UP_TO_DATE in start.files and stage.kind in ("sft", "warm-start", "rl"):
+            return 0
         trained = sum(name == "sft" or name.startswith("rl:") for name in stage.inputs)
         if sft := {"sft": settings.sft, "warm-start": settings.rl.warm_start}.get(stage.kind):
             return self._sft(sft) if self._sizes["sft"] else 0
@@ -93,8 +96,6 @@ class _Workload:
 
     def _sft(self, sft: SftSettings) -> float:
         rows, start = self._sizes["sft"], self._pipeline.finished.get("start")
-        if start and NO_SFT in start.files:
-            return 0
         if start and (new := start.result.get("new_rows")):
             rows = min(rows, new * (1 + sft.old_rows))
         draws = min(rows, sft.max_rows or rows) * sft.epochs

@@ -19,7 +19,7 @@ from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.code import ACTING, GRADING, MASKING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 from nudgeflow.pipeline.graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.kept_splits import read_kept_splits
-from nudgeflow.pipeline.stage import NO_SFT, Inputs, KeyContext, Model, Stage
+from nudgeflow.pipeline.stage import UP_TO_DATE, Inputs, KeyContext, Model, Stage
 from nudgeflow.system.files import digest_value
 from nudgeflow.workspace.datasets import dataset_digest, dataset_digests
 
@@ -155,7 +155,7 @@ def _sft(settings: Settings, sft: SftSettings, name: str) -> Stage:
     compute = _rollout_compute(settings) if sft.is_scored else keyed(settings.compute, "engine")
     read = _trainer(settings) | {"sft": keyed(sft), "compute": compute}
     prepared = ("sft.jsonl", "validation.jsonl") if sft.validate_every else ("sft.jsonl",)
-    inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json", NO_SFT)}
+    inputs = {"prepare": prepared, **_from_start(settings, "model", "new.json", UP_TO_DATE)}
     libraries = [*(_generating(settings) if sft.is_scored else MODELLING), *_adapters(settings)]
     stage = Stage(name, inputs, read, _base(settings), libraries=libraries, curve="loss")
     if sft.is_scored:
@@ -176,7 +176,12 @@ def _rl(settings: Settings, phase: Phase, before: list[Stage]) -> Stage:
     # The SFT model is the reference. Each phase but the first starts from the one before.
     earlier = {stage.name: EVERYTHING for stage in before if stage.name == "sft" or stage is before[-1]}
     earlier |= {"warm-start": EVERYTHING} if _warm_start(settings) and phase is settings.rl.phases[0] else {}
-    inputs = {"prepare": prepared, **_from_start(settings, "model"), **earlier, **_from_reward_model(settings)}
+    inputs = {
+        "prepare": prepared,
+        **_from_start(settings, "model", UP_TO_DATE),
+        **earlier,
+        **_from_reward_model(settings),
+    }
     models = [*_base(settings), *_graders_models(rewards), *((name, None) for name in phase.other_models)]
     libraries = [*_generating(settings), *_adapters(settings), *_graders_libraries(rewards)]
     plugins, curve = [*phase.plugins, *rewards.plugins], "loss" if phase.loss.kind == "dpo" else "reward"

@@ -110,7 +110,7 @@ def _stage_records(context: Context) -> Iterator[StageRecord]:
             totals=manifest.result,
             method=methods.get(stage.name, ""),
             curves=curves,
-            rollouts=read_json_lines(output.folder / "rollouts.jsonl") if stage.kind == "rl" else [],
+            rollouts=read_json_lines(output.folder / "rollouts.jsonl") if "rollouts.jsonl" in manifest.files else [],
         )
 
 

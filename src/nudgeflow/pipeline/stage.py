@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from nudgeflow.config.settings import Settings
 from nudgeflow.errors import FatalError
 from nudgeflow.pipeline.store import Finished, Manifest, slug
-from nudgeflow.system.files import digest_file
+from nudgeflow.system.files import digest_file, digest_value
 from nudgeflow.workspace.repository import Workspace
 
 Inputs = Mapping[str, tuple[str, ...]]
@@ -19,7 +19,13 @@ Model = tuple[str, str | None]  # a hub name or folder, and its revision
 LOCAL_INPUTS = ("libraries", "limits")
 # A kind of stage has the module of its own name in stages/, except these.
 MODULES = {"warm-start": "sft"}
-NO_SFT = "no-sft"  # a file in the output of `start`, if that version has had all that SFT could give it
+UP_TO_DATE = "up-to-date"  # a file in the output of `start`, if SFT and RL have nothing new for that version
+
+
+def recipe_digest(start_key_inputs: Mapping[str, Any]) -> str:
+    """Of the settings, models and plugins of SFT and RL. Not of our own code, which each upgrade changes."""
+    stages = start_key_inputs["training"]
+    return digest_value({name: recipe | {"code": None} for name, recipe in stages.items() if name != "feedback"})
 
 
 @dataclass(frozen=True)

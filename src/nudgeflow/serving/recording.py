@@ -24,10 +24,10 @@ class Recorder:
         self._traffic, self._keep_days, self._thread = traffic, keep_days, ThreadPoolExecutor(1, "recorder")
         self._next_expiry, self._is_failing = 0.0, False
 
-    async def conversation_of(self, messages: Sequence[Message]) -> str:
+    async def conversation_of(self, user: str, messages: Sequence[Message]) -> str:
         """The recorded conversation that the messages continue, or a new one."""
         is_first = all(message["role"] != "assistant" for message in messages)
-        found = None if is_first else await self._in_thread(self._traffic.conversation_of, messages)
+        found = None if is_first else await self._in_thread(self._traffic.conversation_of, user, messages)
         return found or uuid.uuid4().hex
 
     async def record(self, answers: Sequence[Answer]) -> bool:

@@ -103,7 +103,7 @@ class Service:
         try:
             conversation = question.conversation
             if self.recorder and not conversation:
-                conversation = await self.recorder.conversation_of(question.messages)
+                conversation = await self.recorder.conversation_of(question.user, question.messages)
             with self.versions.pick(conversation) as (model, canary):
                 yield Exchange(model, await model.prompt(question), count, created, conversation, canary)
         finally:

@@ -44,9 +44,10 @@ def run(context: Context) -> dict[str, Any]:
 
 
 def _candidates(context: Context) -> list[SavedModel]:
-    """What feedback has taught always ships, since only a canary may be able to show its gain."""
+    """Only a canary may be able to show the gain of feedback, so its model ships unless it continues RL's."""
     if trained := trained_models(context):
-        return trained[-1:] if trained[-1].name == "feedback" else trained
+        follows_rl = context.settings.export.ship == "best" and any(each.name.startswith("rl:") for each in trained)
+        return trained[-1:] if trained[-1].name == "feedback" and not follows_rl else trained
     start = context.inputs["start"]  # nothing was new to it
     return [SavedModel("start", start.manifest.digest("model"), lambda: start.folder / "model")]
 

@@ -37,8 +37,10 @@ def run(context: Context) -> dict[str, Any]:
     inputs = PhaseInputs(start=next(filter(None, reversed(earlier)), None))
     train = partial(train_feedback, settings=settings.feedback.with_rate(settings.sft), lessons=lessons, inputs=inputs)
     totals = on_ranks(train, training_job(context))
-    for each in totals["left_out"]:
-        context.notes.append(f"{each['rows']:,} of the {len(new):,} new ratings are left out, as {each['reason']}.")
+    left_out = totals.pop("left_out")
+    for reason, count in Counter(left_out.values()).items():
+        context.notes.append(f"{count:,} of the {len(new):,} new ratings are left out, as {reason}.")
+    new = {key: row for key, row in new.items() if key not in left_out}  # they stay new until they can be learnt
     write_json(context.output / LEARNT, learnt | {key: _as_learnt(row) for key, row in new.items()})
     versions = Counter(row["version"] for row in new.values())
     taught_by = [{"version": version, "ratings": count} for version, count in versions.items()]

@@ -136,4 +136,4 @@ def _own_rows(context: Context, scored: ScoredSets, decision: Decision, golds: d
     # If a person promotes a model that has forgotten the earlier rows, later models are not tested on them.
     kept = (HOLDOUT,) if decision["outcome"] == "worse" else (HOLDOUT, EARLIER_ROWS)
     judged: list[Problem] = [] if context.settings.gym else scored.rows(*kept)
-    return VersionRows(trained_on, golds, judged, learnt_ratings(start, context.trained("feedback")))
+    return VersionRows(trained_on, golds, judged, learnt_ratings(start, context.shipped_feedback))

@@ -15,6 +15,7 @@ from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.reporting import publish_report
 from nudgeflow.pipeline.request import ChampionMovedError
+from nudgeflow.pipeline.stage import recipe_digest
 from nudgeflow.pipeline.store import Manifest
 from nudgeflow.redaction import public, redact
 from nudgeflow.system.files import read_json, write_json, write_text
@@ -162,6 +163,7 @@ def _lineage(context: Context) -> dict[str, Any]:
     lineage = {
         "base_model": {"name": settings.model.name, "fingerprint": models.pop(settings.model.name)},
         "started_from": start if start and "version" in start else None,
+        "recipe": recipe_digest(finished["start"].key_inputs) if start else None,
         "shipped": finished["export"].result["shipped"],
         "precision": finished["export"].result["precision"],
         "other_models": [{"name": name, "fingerprint": fingerprint} for name, fingerprint in models.items()],
@@ -169,7 +171,9 @@ def _lineage(context: Context) -> dict[str, Any]:
         "plugin_modules": {name: sha for manifest in manifests for name, sha in manifest.plugin_modules.items()},
         "libraries": {manifest.stage: manifest.key_inputs["libraries"] for manifest in manifests},
         "datasets": datasets,
-        "taught_by": finished["feedback"].result.get("taught_by", []) if "feedback" in finished else [],
+        "taught_by": finished["feedback"].result["taught_by"]
+        if finished["export"].result["shipped"] == "feedback"
+        else [],
         **_git_state(workspace, run.tags),
         "nudgeflow_version": installed_version("nudgeflow"),
         "stages": [*(_stage(manifest, run.tags.get(PARENT_TAG)) for manifest in manifests), register],

@@ -23,6 +23,9 @@ from nudgeflow.training.ranks import on_ranks
 
 
 def run(context: Context) -> dict[str, Any]:
+    if context.is_up_to_date:
+        context.notes.append("RL was skipped, as no row is new.")
+        return {"skipped": True}
     settings = context.settings
     phase = next(phase for phase in settings.rl.phases if context.stage.name == f"rl:{phase.name}")
     train = partial(

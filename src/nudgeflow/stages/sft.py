@@ -13,7 +13,6 @@ from nudgeflow.envs.opening import open_task
 from nudgeflow.errors import InputError
 from nudgeflow.models.loading import model_at, task_model
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.stage import NO_SFT
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.graders import PerBatchGrader, open_grader
 from nudgeflow.rewards.metric import MEAN_REWARD, Metric
@@ -30,12 +29,12 @@ def run(context: Context) -> dict[str, Any]:
     assert sft  # otherwise the graph has no such stage
     if not (problems := context.problems("sft")):
         return _skip(context)
-    if (start := context.trained("start")) and (start / NO_SFT).exists():
+    if context.is_up_to_date:
         context.notes.append("SFT was skipped, as no labelled row is new.")
         return {"skipped": True}
     form = taught_form(settings, problems) if sft.is_scored else None
     problems += label_names(problems) if sft.label_names else []
-    if start and (new := set(read_json(start / "new.json"))):
+    if (start := context.trained("start")) and (new := set(read_json(start / "new.json"))):
         problems, sft = mix_with_old_rows(problems, new, sft, settings.seed)
     if sft.validate_every:
         metric = Metric.of(settings.evaluation, settings.evaluation_rewards) if sft.is_scored else MEAN_REWARD

@@ -8,16 +8,14 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
-from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TASK_FILE
 from nudgeflow.data.ingest import read_entries
 from nudgeflow.errors import InputError
 from nudgeflow.feedback.records import ERASED, RATED
 from nudgeflow.models.chat import Chat
 from nudgeflow.pipeline.context import Context
-from nudgeflow.pipeline.stage import NO_SFT
+from nudgeflow.pipeline.stage import UP_TO_DATE, recipe_digest
 from nudgeflow.pipeline.store import MANIFEST
-from nudgeflow.redaction import public
 from nudgeflow.system.files import read_json, read_json_lines, write_json
 from nudgeflow.tracking.registry import LINEAGE
 from nudgeflow.tracking.version_rows import VersionRows, gold_hashes
@@ -40,8 +38,8 @@ def run(context: Context) -> dict[str, Any]:
     rows = VersionRows.fetch(registry, version.run_id)
     if model.start_from == "champion" and (withdrawal := _withdrawal(context, rows, version.number)):
         return _skip(context, withdrawal)
-    if erased := _erased(context, rows):
-        cause = f"Version {version.number} has learnt from {erased:,} answers that were erased"
+    if version.facts.get("erased") or _erased(context, rows):
+        cause = f"Version {version.number} has learnt from answers that were erased"
         if model.start_from != "champion":
             raise InputError(f"{cause}, so it cannot be continued. Change model.start_from.")
         return _skip(context, cause)
@@ -58,21 +56,19 @@ def run(context: Context) -> dict[str, Any]:
     write_json(context.output / "new.json", sorted(new))
     mix = f", on {len(new):,} new or corrected rows mixed with old ones" if new and context.settings.sft else ""
     context.notes.append(f"Training started from version {version.number}{mix}.")
-    if context.settings.feedback.dataset and not new and _has_same_sft(context.settings, lineage["settings"]):
-        (context.output / NO_SFT).touch()
+    if context.settings.feedback.dataset and not new and _is_up_to_date(context, rows, lineage):
+        (context.output / UP_TO_DATE).touch()
     result = {"version": version.number, "weights_sha256": version.facts["weights_sha256"], "new_rows": len(new)}
     if ratings := context.inputs.get("ratings"):
         result["learnt_ratings"] = sum(row["id"] in rows.ratings for row in read_json_lines(ratings.folder / RATED))
     return result
 
 
-def _has_same_sft(settings: Settings, earlier: dict[str, Any]) -> bool:
-    """Whether SFT would only repeat what the version has had. That would undo part of what ratings have taught it."""
-
-    def recipe(dumped: dict[str, Any]) -> list[Any]:
-        return [dumped["seed"], dumped["sft"], dumped["model"] | {"name": "", "revision": "", "start_from": ""}]
-
-    return recipe(public(settings.model_dump(mode="json"))) == recipe(earlier)
+def _is_up_to_date(context: Context, rows: VersionRows, lineage: dict[str, Any]) -> bool:
+    """Whether SFT and RL would only repeat what the version has had, and undo part of what ratings have taught it."""
+    golds = gold_hashes(context.problems("train"))
+    has_rows = golds.keys() <= rows.trained_on and not rows.changed(golds)
+    return has_rows and lineage.get("recipe") == recipe_digest(context.key_inputs)
 
 
 def _erased(context: Context, rows: VersionRows) -> int:

@@ -58,7 +58,7 @@ def _may_challenge(version: Version, withdrawn: Sequence[Version]) -> bool:
         facts["weights_sha256"] == each.facts["weights_sha256"] or facts.get("started_from") == str(each.number)
         for each in withdrawn
     )
-    return version.has_weights and facts.get("approval") != "declined" and not is_tainted
+    return version.has_weights and facts.get("approval") != "declined" and not (is_tainted or facts.get("erased"))
 
 
 def _entry(version: Version) -> Entry:

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,7 +42,7 @@ class Lessons:
 def train_feedback(
     job: Job, settings: FeedbackSettings, lessons: Lessons, inputs: PhaseInputs = FROM_BASE
 ) -> dict[str, Any]:
-    """Returns its counts, and under `left_out` each reason with its rows. With no usable row it writes no model."""
+    """Returns its counts, and under `left_out` the reason for each unusable id. With no other it writes no model."""
     return FeedbackTrainer(job, settings, lessons, inputs).train()
 
 
@@ -56,14 +55,14 @@ class FeedbackTrainer:
         self.policy = policy = Policy(job.model_of(inputs.start), job, hardware, World.join(hardware.device))
         limits = lessons.max_prompt_tokens, lessons.max_new_tokens
         self.samples = RatedSamples(policy.chat, policy.network.config.vocab_size, lessons.form, *limits)
-        self.left_out = Counter[str]()
+        self.left_out: dict[str, str] = {}
         self.rows = self._draw()
         steps = math.ceil(len(self.rows) / settings.batch_size)
         self.learner = Learner(policy, settings.optimiser(steps), job.compute, steps)
         self.reference = Scorer.frozen(policy.start, hardware, policy.world) if settings.loss == "kto" else None
 
     def train(self) -> dict[str, Any]:
-        told = {"left_out": [{"reason": reason, "rows": rows} for reason, rows in self.left_out.items()]}
+        told: dict[str, Any] = {"left_out": self.left_out}
         if not self.rows:
             return told | {"skipped": True}
         rows = [Problem("", "", answer=[each.tokens, each.trained[0], rated.score]) for rated, each in self.rows]
@@ -120,7 +119,7 @@ class FeedbackTrainer:
         draws = math.ceil(len(new) * settings.epochs)
         if not (rows := list(islice(cycle(filter(self._teaches, new)), draws))):
             return []
-        old = self._usable(rng.sample(self.lessons.old, len(self.lessons.old)), Counter())
+        old = self._usable(rng.sample(self.lessons.old, len(self.lessons.old)), {})
         rows += islice(cycle(filter(self._teaches, old)), round(draws * settings.old_rows))
         rng.shuffle(rows)
         return rows
@@ -128,9 +127,9 @@ class FeedbackTrainer:
     def _teaches(self, row: tuple[Rated, Sample]) -> bool:
         return self.settings.loss != "imitation" or bool(row[1].advantages_T.any())
 
-    def _usable(self, rows: Iterable[Rated], left_out: Counter[str]) -> Iterator[tuple[Rated, Sample]]:
+    def _usable(self, rows: Iterable[Rated], left_out: dict[str, str]) -> Iterator[tuple[Rated, Sample]]:
         for rated in rows:
             try:
                 yield rated, self.samples.sample(rated)
             except LeftOutError as reason:
-                left_out[str(reason)] += 1
+                left_out[rated.problem.id] = str(reason)

@@ -28,7 +28,7 @@ def reference_logprobs(
     model: ModelSettings, chat: Chat, compute: ComputeSettings, problems: Sequence[Problem]
 ) -> dict[str, float]:
     """By id, summed over each reference's tokens. A row that outgrows the model's context has none."""
-    scorer, found = Scorer.frozen(model, hardware := pick_hardware(compute)), {}
+    scorer, found = Scorer.frozen(model, hardware := pick_hardware(compute)), dict[str, float]()
     rows = [(each.id, reply_sample(chat, each.messages, each.taught_turn, each)) for each in problems]
     rows = [(key, sample) for key, sample in rows if fits(sample, chat)]
     network, samples = scorer.network, [sample for _, sample in rows]

@@ -257,7 +257,7 @@ def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
         and module.weight.is_cpu
         and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     }
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # not in every torch
+    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # not in every torch
     is_slow = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f")  # MKL leaves AMD's AVX-512 unused
     for name, linear in originals.items():
         has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")

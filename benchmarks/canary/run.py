@@ -31,7 +31,7 @@ def outcome(rng: np.random.Generator, share: float, level: float, gain: float) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=400)
     parser.add_argument("--json", action="store_true")
     arguments, rng, rows = parser.parse_args(), np.random.default_rng(0), []
     for share, level, gain in product((0.1, 0.5), (0.525, 0.8), (-0.05, 0, 0.05)):

@@ -16,20 +16,25 @@ from nudgeflow.feedback.dataset import read_answers
 from nudgeflow.problem import read_problems
 from nudgeflow.serving import versions
 
-MARKS = loop.UNTAUGHT[0]
-
 
 @pytest.fixture(scope="module")
 def first_night(tmp_path_factory):
     """Version 1 is the champion, and version 2 has learnt from its users."""
     shell = loop.workspace(tmp_path_factory.mktemp("loop") / "team")
     prepared = Path(next(each["path"] for each in shell.run()["stages"] if each["name"] == "prepare"))
+    with served.serving(shell) as server:
+        marks = loop.missed_teams(server.client, loop.UNTAUGHT[0])
     with served.serving(shell, record=True) as server:
-        loop.use(server.client, MARKS, 120, seed=1, correcting=True)
+        loop.use(server.client, marks, 120, seed=1, correcting=True)
         reply = server.client.chat.completions.create(**request(next(read_problems(prepared / "holdout.jsonl")).text))
         server.http.post("/v1/feedback", json={"id": reply.id, "score": 1}).raise_for_status()
     shell("nudgeflow", "data", "collect", "traffic")
-    return shell, shell.run()
+    return shell, shell.run(), marks
+
+
+@pytest.fixture
+def marks(first_night):
+    return first_night[2]
 
 
 @pytest.fixture
@@ -39,7 +44,7 @@ def shell(first_night, tmp_path, monkeypatch):
 
 
 def test_the_champion_is_continued_on_its_ratings_which_are_never_scored_on(first_night):
-    shell, run = first_night
+    shell, run, _ = first_night
     assert weekly.result_of(run, "sft") == {"skipped": True} and run["shipped"] == "feedback"
     assert weekly.result_of(run, "ratings")["overlap"] == 1
     assert run["gate"]["outcome"] == "undecided" and run["aliases"] == {"champion": 1, "challenger": 2}
@@ -56,9 +61,9 @@ def test_the_champion_is_continued_on_its_ratings_which_are_never_scored_on(firs
     ]
 
 
-def test_a_better_canary_is_promoted_by_its_ratings(shell):
+def test_a_better_canary_is_promoted_by_its_ratings(shell, marks):
     with shell.inside(), served.serving(shell, record=True, canary=0.5) as server:
-        found = loop.use(server.client, MARKS, 200, seed=2)
+        found = loop.use(server.client, marks, 200, seed=2)
         assert fmean(found[2]) > fmean(found[1]) + 0.25 and min(map(len, found.values())) > 60
         shell("nudgeflow", "data", "collect", "traffic")
         [verdict] = shell.run()["gate"]["challengers"]
@@ -132,10 +137,10 @@ def test_unrated_traffic_changes_nothing_and_expiry_does_not_restart_training(sh
     )
 
 
-def test_a_labelled_row_that_was_rated_is_trained_on_and_tests_nobody(shell):
+def test_a_labelled_row_that_was_rated_is_trained_on_and_tests_nobody(shell, marks):
     asked = [each.messages[0]["content"].split() for each in read_answers(shell.root / "data/traffic")][:120]
     rows = [
-        {"id": f"r{n}", "subject": subject, "body": mark, "team": MARKS[mark]}
+        {"id": f"r{n}", "subject": subject, "body": mark, "team": marks[mark]}
         for n, (subject, mark) in enumerate(asked)
     ]
     weekly.add(shell, rows, "--append")

@@ -28,8 +28,8 @@ def test_users_feedback_reaches_a_served_version_twice(tmp_path):
                 metrics = httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
                 return int(float(metrics.partition(f"\nnudgeflow_{name} ")[2].split()[0]))
 
-            for turn, marks in enumerate(loop.UNTAUGHT):
-                champion = gauge("version")
+            for turn, untaught in enumerate(loop.UNTAUGHT):
+                champion, marks = gauge("version"), loop.missed_teams(client, untaught)
                 before = loop.use(client, marks, 120, seed=turn)[champion]
                 wait_for(lambda old=champion: taught_by(registry, gauge("canary"), old), "a canary")
                 loop.use(client, marks, 300, seed=10 + turn)

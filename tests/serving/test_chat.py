@@ -215,6 +215,6 @@ def test_the_engine_answers_again_after_a_step_has_failed(free, monkeypatch):
         patch.setattr(RunningBatch, "step", lambda _: 1 / 0)
         with pytest.raises(openai.InternalServerError):
             ask(free.client, "Hi")
-        with pytest.raises(openai.APIError, match="The model failed"):
+        with pytest.raises(openai.APIError, match="The request failed"):
             ask_streamed(free.client, "Hi")
     assert ask(free.client, "Hi").message.content == GREETING

@@ -9,6 +9,7 @@ import loop
 import pytest
 import tickets
 import weekly
+from inprocess import InProcess
 from servers.stack import isolated_shell, kill_tree, wait_for
 
 pytestmark = pytest.mark.slow
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def test_users_feedback_reaches_a_served_version_twice(tmp_path):
     shell = isolated_shell(loop.workspace(tmp_path / "team").root)
-    registry, log = weekly.registry_of(loop.InProcess(shell.root)), (tmp_path / "deploy.log").open("w")
+    registry, log = weekly.registry_of(InProcess(shell.root)), (tmp_path / "deploy.log").open("w")
     command = ["nudgeflow", "deploy", "--cron", "* * * * *", "--serve"]
     with log:
         schedule = subprocess.Popen(command, cwd=shell.root, env=shell.environment, stdout=log, stderr=log)

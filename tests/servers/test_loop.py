@@ -1,10 +1,10 @@
 """The whole loop, with no command after `deploy` and `serve`."""
 
+import itertools
 import subprocess
-from contextlib import suppress
+from functools import partial
 from statistics import fmean
 
-import httpx
 import loop
 import pytest
 import tickets
@@ -24,23 +24,17 @@ def test_users_feedback_reaches_a_served_version_twice(tmp_path):
     try:
         wait_for(registry.champion, "the first champion")
         with tickets.served(shell, "--record", "--canary", "0.5") as client:
+            seeds, champions = itertools.count(), [1]
 
-            def gauge(name):
-                metrics = httpx.get(str(client.base_url.join("/metrics")), trust_env=False).text
-                return int(float(metrics.partition(f"\nnudgeflow_{name} ")[2].split()[0]))
+            def has_learnt(marks):
+                """Users go on asking meanwhile, so that each new canary is rated."""
+                found, champion = loop.use(client, marks, 20, next(seeds)), registry.champion().number
+                is_right = found.get(champion, [])
+                return champion not in champions and len(is_right) > 5 and fmean(is_right) > 0.8 and champion
 
-            for turn, untaught in enumerate(loop.UNTAUGHT):
-                champion, marks = gauge("version"), loop.missed_teams(client, untaught)
-                before = loop.use(client, marks, 120, seed=turn)[champion]
-                wait_for(lambda old=champion: taught_by(registry, gauge("canary"), old), "a canary")
-                loop.use(client, marks, 300, seed=10 + turn)
-                wait_for(lambda old=champion: gauge("version") != old, "a promotion")
-                after = loop.use(client, marks, 60, seed=20 + turn)[gauge("version")]
-                assert fmean(after) > fmean(before) + 0.2
+            for untaught in loop.UNTAUGHT:
+                marks = loop.missed_teams(client, untaught)
+                champions.append(wait_for(partial(has_learnt, marks), "a champion that has learnt the marks"))
+        assert all(registry.resolve(str(number)).facts["shipped"] == "feedback" for number in champions[1:])
     finally:
         kill_tree(schedule)
-
-
-def taught_by(registry, number, teacher):
-    with suppress(KeyError):
-        return number and registry.resolve(str(number)).facts["started_from"] == str(teacher)

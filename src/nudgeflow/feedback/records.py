@@ -11,6 +11,7 @@ from nudgeflow.problem import Message
 MAX_CORRECTION = 100_000  # characters
 # The output of the stage `ratings`.
 RATED, TRIALS, LIVE, ERASED = "rated.jsonl", "trials.json", "live.json", "erased.json"
+LEARNT = "learnt.json"  # in the output of `feedback`
 
 if TYPE_CHECKING:
     Turn = Message

@@ -14,7 +14,7 @@ from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.config.task_record import TaskRecord
 from nudgeflow.config.training import Phase, SftSettings
-from nudgeflow.feedback.records import ERASED, LIVE, RATED, TRIALS
+from nudgeflow.feedback.records import ERASED, LEARNT, LIVE, RATED, TRIALS
 from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.code import ACTING, GRADING, MASKING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 from nudgeflow.pipeline.graders import ingested_kinds, needed_graders
@@ -362,7 +362,7 @@ def _from_ratings(settings: Settings, *parts: str) -> Inputs:
 
 
 def _from_feedback(settings: Settings) -> Inputs:
-    return {"ratings": (TRIALS,), "feedback": ("model", "learnt.json")} if settings.feedback.dataset else {}
+    return {"ratings": (TRIALS,), "feedback": ("model", LEARNT)} if settings.feedback.dataset else {}
 
 
 def _from_reward_model(settings: Settings) -> Inputs:

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from nudgeflow.algorithms.ratings import Rated
-from nudgeflow.feedback.records import RATED, assistant_turn
+from nudgeflow.feedback.records import LEARNT, RATED, assistant_turn
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
 from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.stages.sft import training_job
 from nudgeflow.system.files import digest_value, read_json_lines, write_json
-from nudgeflow.tracking.version_rows import LEARNT, Learnt, learnt_ratings
+from nudgeflow.tracking.version_rows import Learnt, learnt_ratings
 from nudgeflow.training import PhaseInputs
 from nudgeflow.training.feedback import Lessons, train_feedback
 from nudgeflow.training.ranks import on_ranks

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from nudgeflow.feedback.records import LEARNT
 from nudgeflow.problem import Problem, as_rows, from_rows, read_problems
 from nudgeflow.rewards.labels import label_key
 from nudgeflow.system.files import digest_value, read_json, write_json
 from nudgeflow.tracking.registry import LINEAGE, Registry
 
 TRAINED_ON, ROWS = "trained_on.json", "rows.json"
-LEARNT = "learnt.json"  # in the output of `feedback`
 HASH_LENGTH = 8
 PREPARED = ("train.jsonl", "sft.jsonl", "validation.jsonl", "holdout.jsonl")
 

@@ -1,10 +1,12 @@
 """One tiny model that writes text, labels, JSON and tool calls, registered under three task records."""
 
 import json
+import random
 import shutil
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,7 +61,6 @@ class Models:
     shell: InProcess
     folders: dict[int, Path]
     scored: dict[int, list[dict]]  # each version's results on PROMPTS
-    scored_with_tools: list[dict]
 
 
 def register_models(root):
@@ -84,16 +85,16 @@ def register_models(root):
         task.write(folders[number])
         shell("nudgeflow", "import", folders[number])
     scored = {number: score(folder) for number, folder in folders.items()}
-    return Models(shell, folders, scored, score(folders[LABELS], TOOLS))
+    return Models(shell, folders, scored)
 
 
-def score(folder, tools=()):
-    """PROMPTS, as evaluation answers them."""
+def score(folder, tools=(), prompts=PROMPTS):
+    """The prompts, as evaluation answers them."""
     params = {"model": {"name": "builtin:tiny"}, "data": {"train": "mine"}, "compute": {"precision": "float32"}}
     settings = parse_settings(params | {"rewards": {"graders": {"mine": "regex"}, "pattern": "."}})
     gold = {"n": 1} if (form := TaskRecord.read(folder).form) and form.json_schema else "pay"
     row = Problem("", "", "general", answer=gold, dataset="mine", tools=list(tools))
-    rows = [replace(row, id=f"{place:03}", prompt=prompt) for place, prompt in enumerate(PROMPTS)]
+    rows = [replace(row, id=f"{place:03}", prompt=prompt) for place, prompt in enumerate(prompts)]
     with open_evaluator(settings, settings.model, None, progress=lambda *_: None) as evaluator:
         results = SetScoring(evaluator, "holdout", rows).score([SavedModel("it", "", lambda: folder, True)], "it")["it"]
     return sorted(results, key=lambda result: result["id"])
@@ -161,13 +162,18 @@ def calls_of(choice):
     return [{"name": each.name, "arguments": json.loads(each.arguments)} for each in functions]
 
 
-def check_scored_answers(client, models):
-    """The client's server has the version LABELS."""
-    assert {row["abstained"] for row in models.scored[LABELS]} == {True, False}
-    assert find_calls(models.scored_with_tools[PROMPTS.index("Trip")]["text"]) == [CALL]
+def check_scored_answers(client, models, count):
+    """The client's server has the version LABELS. After PROMPTS come random changes to them, asked 16 at a time."""
+    rng, prompts = random.Random(0), dict.fromkeys(PROMPTS)
+    while len(prompts) < count:
+        prompts[rng.choice(PROMPTS) + "".join(rng.choices("$> Tripe", k=rng.randint(1, 4)))] = None
+    ways = (LABELS, ()), (JSON, ()), (LABELS, TOOLS)
+    labels, records, callings = (score(models.folders[number], tools, prompts) for number, tools in ways)
+    assert {row["abstained"] for row in labels} == {True, False}
+    assert find_calls(callings[PROMPTS.index("Trip")]["text"]) == [CALL]
     held = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
-    rows = zip(PROMPTS, models.scored[LABELS], models.scored[JSON], models.scored_with_tools, strict=True)
-    for prompt, label, record, calling in rows:
+
+    def check(prompt, label, record, calling):
         for way in (ask, ask_streamed):
             choice = way(client, prompt)
             assert (choice.message.content, choice.abstained) == (content_of(label), label["abstained"])
@@ -179,6 +185,9 @@ def check_scored_answers(client, models):
             assert calls_of(choice) == find_calls(calling["text"])
         else:
             assert choice.message.content == calling["text"] and (calling["truncated"] or not expected)
+
+    with ThreadPoolExecutor(16) as clients:
+        assert len(list(clients.map(check, prompts, labels, records, callings))) == count
 
 
 def wait_until(condition, seconds=120):

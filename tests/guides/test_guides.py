@@ -114,3 +114,9 @@ def test_a_csv_of_tickets_becomes_a_served_model_in_five_commands(shell):
     del shell.environment["HF_HUB_OFFLINE"]  # the guide trains a pretrained model
     shell.timeout_seconds *= 2
     follow("tickets.md", shell)
+
+
+def test_a_deployed_and_served_model_learns_from_its_users_twice(shell):
+    del shell.environment["HF_HUB_OFFLINE"]
+    shell.timeout_seconds *= 4
+    follow("loop.md", shell)

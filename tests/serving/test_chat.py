@@ -33,8 +33,9 @@ def labels(three_versions):
         yield server
 
 
-def test_labels_json_and_calls_are_those_that_were_scored(labels, three_versions):
-    served.check_scored_answers(labels.client, three_versions)
+@pytest.mark.parametrize("count", [len(PROMPTS), pytest.param(500, marks=pytest.mark.slow)])
+def test_labels_json_and_calls_are_those_that_were_scored(labels, three_versions, count):
+    served.check_scored_answers(labels.client, three_versions, count)
 
 
 def test_requests_that_share_the_batch_get_their_scored_answers(free, three_versions):

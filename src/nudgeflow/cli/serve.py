@@ -15,7 +15,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from nudgeflow.cli.options import DETECT, NUMBER, Json, Overrides, Port, ReadingOptions, load_settings
-from nudgeflow.cli.servers import LOOPBACK, free_port
+from nudgeflow.cli.servers import LOOPBACK, listen
 from nudgeflow.errors import InputError
 from nudgeflow.workspace.repository import Workspace
 
@@ -53,16 +53,17 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     workspace = Workspace.enter()
     settings = load_settings(workspace, overrides)
-    port = free_port(port, 8000, host)
-    _keep_log(workspace.state("logs") / f"serve-{port}.log")
     with suppress(KeyboardInterrupt), ExitStack() as resources:
+        # Before the slow loading, so that no other server takes the port. Early clients wait in its queue.
+        listener = resources.enter_context(listen(port, 8000, host))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
+        port = listener.getsockname()[1]
+        _keep_log(workspace.state("logs") / f"serve-{port}.log")
         from nudgeflow.serving.app import http_server
         from nudgeflow.serving.service import open_service
 
         gc.freeze()  # or each full collection would stop all answers while it goes through the libraries
         service = resources.enter_context(open_service(workspace, settings, version, record, canary))
-        listener = resources.enter_context(socket.create_server((host, free_port(port, port, host))))  # loading is slow
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms
         versions, address = service.versions, f"http://{host}:{port}/v1"
         ready = f"Version {versions.number} answers at {address} as the model {versions.name!r}."
         print(ready, "Ctrl-C stops it.", flush=True)

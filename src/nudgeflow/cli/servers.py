@@ -22,12 +22,18 @@ START_SECONDS = 300
 STOP_SECONDS = 10
 
 
-def free_port(chosen: int | None, usual: int, host: str = LOOPBACK) -> int:
-    """The chosen one, or else the usual one, or else any."""
+def listen(chosen: int | None, usual: int, host: str = LOOPBACK) -> socket.socket:
+    """On the chosen port, or else the usual one, or else any."""
     for port in [chosen] if chosen else [usual, 0]:
-        with suppress(OSError, OverflowError), socket.create_server((host, port)) as probe:
-            return int(probe.getsockname()[1])
+        with suppress(OSError, OverflowError):
+            return socket.create_server((host, port))
     raise InputError(f"Cannot listen on port {chosen or usual} of {host}. Choose another, or leave the option out.")
+
+
+def free_port(chosen: int | None, usual: int) -> int:
+    """For a server in another process."""
+    with listen(chosen, usual) as probe:
+        return int(probe.getsockname()[1])
 
 
 def is_up(address: str) -> bool:

@@ -76,7 +76,12 @@ class RatedSamples:
         for position in sample.trained:
             masks.append(np.packbits(allowed_tokens(matcher)))
             matcher.consume_token(sample.tokens[position])
-        return replace(sample, allowed_TV=np.stack(masks))
+        # The end of a label is often the only way on. It is certain, and would cost time for no gradient.
+        while len(masks) > 1 and np.count_nonzero(np.unpackbits(masks[-1])) == 1:
+            masks.pop()
+        trained, scores_T = sample.trained[: len(masks)], sample.advantages_T[: len(masks)]
+        shorter = Sample(sample.tokens[: trained[-1] + 1], trained, sample.authors[: len(masks)], advantages_T=scores_T)
+        return replace(shorter, allowed_TV=np.stack(masks))
 
     def mismatched(self, rows: Sequence[Rated]) -> list[Sample]:
         """Each prompt with its neighbour's answer, from which KTO estimates how far the model has moved."""

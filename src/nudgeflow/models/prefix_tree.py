@@ -30,6 +30,7 @@ from nudgeflow.models.sample import Sample
 
 IMPLEMENTATION = "nudgeflow_tree"
 BLOCK = 128
+FEW_KEYS = 384  # up to here, keeping the attention weights for the backward pass takes little memory
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ class BlockedPlan:
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         size = len(tree.tokens_N)
-        width = min(size, max(BLOCK // 2, int(tree.positions_N.max()) // 4))
+        width = min(size, max(BLOCK // 4, int(tree.positions_N.max()) // 4))
         starts = np.arange(0, size, width)
         queries_CQ = np.minimum(starts[:, None] + np.arange(width), size - 1)
         keys_CP = np.full((len(starts), tree.positions_N[starts].max() + width), -1)
@@ -153,24 +154,34 @@ class BlockedPlan:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         # On a CPU, the kernel's backward pass takes up to twice as long in bfloat16.
-        dtype = torch.float32 if query.is_cpu and query.dtype == torch.bfloat16 else query.dtype
+        is_widened = query.is_cpu and query.dtype == torch.bfloat16
+        dtype = torch.float32 if is_widened else query.dtype
         if window not in self.masks:
             self.masks[window] = additive_mask(self.distance_CQP[:, None], window, dtype)
 
         def blocks(states: Tensor, nodes: Tensor) -> Tensor:
-            gathered = states.transpose(0, 1).index_select(0, nodes).to(dtype)
+            gathered = states.transpose(0, 1).index_select(0, nodes)
             return gathered.unflatten(0, (len(self.distance_CQP), -1)).transpose(1, 2)
 
+        query_CHQD, key_CKPD = blocks(query, self.queries).to(dtype), blocks(key, self.keys).to(dtype)
+        value_CKPD, mask = blocks(value, self.keys), self.masks[window]
         with torch.autocast("cpu", enabled=False):
-            output_CHQD = functional.scaled_dot_product_attention(
-                blocks(query, self.queries),
-                blocks(key, self.keys),
-                blocks(value, self.keys),
-                attn_mask=self.masks[window],
-                scale=scale,
-                enable_gqa=True,
-            ).to(query.dtype)
+            if is_widened and mask.shape[-1] <= FEW_KEYS:
+                output_CHQD = _attend_unfused(query_CHQD * scale, key_CKPD, value_CKPD, mask)
+            else:
+                output_CHQD = functional.scaled_dot_product_attention(
+                    query_CHQD, key_CKPD, value_CKPD.to(dtype), attn_mask=mask, scale=scale, enable_gqa=True
+                ).to(query.dtype)
         return output_CHQD.transpose(1, 2).flatten(0, 1)[: query.shape[1]]
+
+
+def _attend_unfused(query_CHQD: Tensor, key_CKPD: Tensor, value_CKPD: Tensor, mask_C1QP: Tensor) -> Tensor:
+    """Only the scores need float32. Weighing the values in their own precision halves the time on a CPU."""
+    blocks, heads, queries, _ = query_CHQD.shape
+    grouped = (blocks, key_CKPD.shape[1], heads // key_CKPD.shape[1] * queries, -1)
+    scores_CHQP = (query_CHQD.reshape(grouped) @ key_CKPD.mT).view(blocks, heads, queries, -1)
+    weights_CHQP = (scores_CHQP + mask_C1QP).softmax(-1).to(value_CKPD.dtype)
+    return (weights_CHQP.view(grouped) @ value_CKPD).view(blocks, heads, queries, -1)
 
 
 class FlexPlan:

@@ -7,7 +7,9 @@ from seeds import seed
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.evaluation.canary import WRONG_WITHDRAWALS, LiveEvidence
 from nudgeflow.evaluation.gate import Evidence, Trial, decide
-from nudgeflow.feedback.records import Answer, Assignment, trials_of
+from nudgeflow.evaluation.succession import Contender, Ledger, ScoredSets, judge_round
+from nudgeflow.feedback.records import Answer, Assignment, trial_name, trials_of
+from nudgeflow.problem import Problem
 
 TRIALS = 200
 
@@ -41,6 +43,19 @@ def test_ratings_decide_where_the_rows_cannot(gain, outcome):
 def test_users_who_give_one_kind_of_thumb_still_decide(thumb, gain, outcome):
     live = ratings(np.random.default_rng(seed()), 10_000, gain)
     assert judged([each for each in live if each[2] == thumb]) == outcome
+
+
+@pytest.mark.parametrize(("liked", "goes_on"), [(102, "newest"), (121, "canary")])
+def test_a_canary_that_leads_by_luck_gives_way_to_the_newest_model(liked, goes_on):
+    champion, canary, newest = (Contender(name, name) for name in ("champion", "canary", "newest"))
+    sides = (False, 100), (True, liked)  # of 200 each, spread evenly
+    live = [(side, 0.5, (row + 1) * ups // 200 - row * ups // 200) for row in range(200) for side, ups in sides]
+    rows = [Problem(str(row), "") for row in range(40)]
+    results = {each.name: [{"id": row.id, "score": 1.0} for row in rows] for each in (champion, canary, newest)}
+    scored = ScoredSets({"holdout": rows}, {"holdout": results}, {trial_name("champion", "canary"): live})
+    held = judge_round(GateSettings(), scored, Ledger(), champion, [canary], newest)
+    assert held.challengers[0].judgement.outcome == "undecided"
+    assert held.ledger.challenge.model == goes_on
 
 
 def test_a_gain_must_pass_the_margin():

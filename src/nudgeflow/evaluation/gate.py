@@ -87,6 +87,12 @@ class Evidence(BaseModel, frozen=True):
         return max([self.over_incumbent.total_gain, *by_likelihood]) + self.live.total_gain
 
     @property
+    def is_ahead(self) -> bool:
+        """A canary keeps out models that have learnt from more ratings, so a lead that may be luck is not enough."""
+        has_doubled = self.progress - math.log(self.error) >= math.log(2)
+        return self.total_gain > 0 and (has_doubled or not self.live.rows)
+
+    @property
     def progress(self) -> float:
         """The logarithm of how near it is to ruling out chance, which it does at 0.
 

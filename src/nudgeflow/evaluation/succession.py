@@ -133,7 +133,7 @@ def judge_round(
     # Of those that are ahead, the one that is nearest to passing goes on. If none is, the newest does.
     undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
     undecided = [each for each in undecided if each.model != champion.digest]
-    ahead = [each for each in undecided if each.evidence.total_gain > 0]
+    ahead = [each for each in undecided if each.evidence.is_ahead]
     goes_on = max(ahead, key=lambda each: each.evidence.progress, default=next(iter(undecided), None))
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
 

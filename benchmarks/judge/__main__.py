@@ -25,10 +25,9 @@ from nudgeflow.explore.judges.language_model import LanguageModelJudge, LocalCha
 from nudgeflow.explore.judges.reference import ReferenceJudge
 from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.hardware import pick_hardware
-from nudgeflow.models.scorer import Scorer
 from nudgeflow.rewards.graders import open_grader
 from nudgeflow.sampling import open_engine
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
 
 TEST, PROSE = DATA / "mawps/test.jsonl", DATA / "gsm8k/example_model_solutions.jsonl"
 TUNING_QUESTIONS = 1000  # of GSM8K's published solutions; the rest go with the test file
@@ -40,7 +39,7 @@ def open_judge(arguments: argparse.Namespace, resources: ExitStack) -> Judge:
         return ReferenceJudge(resources.enter_context(open_grader(RewardSettings())))
     chat = Chat(model := ModelSettings(name=arguments.model))
     if arguments.judge == "teacher":
-        return TeacherJudge(Scorer.frozen(model, pick_hardware(ComputeSettings())), chat, arguments.min_ratio)
+        return TeacherJudge(BuiltinEngine(model, ComputeSettings(), chat.stop_ids), chat, arguments.min_ratio)
     local = resources.enter_context(closing(LocalChat(open_engine(model, ComputeSettings(), chat.stop_ids), chat)))
     return LanguageModelJudge(local, LlmJudgeSettings().verdict_tokens, CORRECTION_TOKENS, with_plan=False)
 

@@ -15,10 +15,9 @@ from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.judges.teacher import TeacherJudge
 from nudgeflow.explore.steps import states_answer
 from nudgeflow.models.chat import Chat
-from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.sample import Author
-from nudgeflow.models.scorer import Scorer
 from nudgeflow.rewards.base import Grade
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.training import PhaseInputs
 from nudgeflow.training.rl import RlTrainer
 
@@ -59,7 +58,7 @@ def test_problems_that_taught_nothing_come_up_less_but_are_not_dropped(tmp_path,
 
 def test_the_teacher_cuts_where_plain_transformers_says_and_never_gives_the_answer(sft, problems):
     chat = Chat(model := ModelSettings(name=str(sft / "model")))
-    judge = TeacherJudge(Scorer.frozen(model, pick_hardware(sums.EXACT)), chat, min_ratio=0.1)
+    judge = TeacherJudge(BuiltinEngine(model, sums.EXACT, chat.stop_ids), chat, min_ratio=0.1)
     plain = AutoModelForCausalLM.from_pretrained(model.name)
 
     def expected(case):

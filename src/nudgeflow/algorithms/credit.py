@@ -13,7 +13,7 @@ from nudgeflow.config import parts
 from nudgeflow.errors import InputError
 from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.episode import Episode, Group
-from nudgeflow.models.sample import Sample
+from nudgeflow.models.sample import Author, Sample
 from nudgeflow.models.scorer import Scorer
 from nudgeflow.objectives import advantages
 from nudgeflow.rewards.base import ROUNDING
@@ -47,6 +47,22 @@ class ControlBaseline(PhaseAlgorithm):
 
     def score_group(self, rewards_G: Tensor, group: Group, step: int) -> Tensor:
         return advantages.control_advantages(rewards_G, _controls(group), self.settings)
+
+
+class Nudge(PhaseAlgorithm):
+    """As MInTRL, and each token that a judge replaced is a sample of its own, with the opposite advantage."""
+
+    def score_group(self, rewards_G: Tensor, group: Group, step: int) -> Tensor:
+        return advantages.control_advantages(rewards_G, _controls(group), parts.ControlAdvantage())
+
+    def samples_of(self, episode: Episode, advantage: Tensor, estimate: Estimate | None) -> list[Sample]:
+        unsampled_T, opposite_T = torch.tensor([math.nan]), -advantage.reshape(1)
+        replaced = [
+            Sample(tokens, [len(tokens) - 1], [Author.CORRECTOR], unsampled_T, opposite_T)
+            for turn in episode.turns
+            for tokens in turn.replaced_paths()
+        ]
+        return [*super().samples_of(episode, advantage, estimate), *replaced]
 
 
 class MentorBaseline(PhaseAlgorithm):
@@ -159,6 +175,7 @@ class CustomAlgorithm(PhaseAlgorithm):
 ALGORITHMS: dict[str, type[PhaseAlgorithm]] = {
     "group": GroupBaseline,
     "control": ControlBaseline,
+    "nudge": Nudge,
     "mentor": MentorBaseline,
     "gae": CriticBaseline,
     "teacher": TeacherBaseline,

@@ -8,6 +8,7 @@ _GRPO: dict[str, Any] = {"explore": "plain", "advantage": "group", "loss": "clip
 _PPO = _GRPO | {"advantage": "gae"}
 _CENTRED = _GRPO | {"advantage": {"kind": "group", "normalise": False}}
 _MINTRL = _GRPO | {"explore": "intervention", "advantage": "control", "loss": "regression", "updates_per_step": 1}
+_DISTILL = _GRPO | {"advantage": "none", "loss": "distill", "updates_per_step": 1}
 _CLIP_HIGHER = {"kind": "clip", "clip_high": 0.28}
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -19,6 +20,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "refkl": _PPO | {"guidance": "refkl"},
     "databc": _PPO | {"guidance": "databc"},
     # Ours
+    "nudge": _MINTRL
+    | {"explore": {"kind": "intervention", "minimal": True, "reviews": 16}, "advantage": "nudge", "loss": "nudge"}
+    | {"group_size": 2},
     "rescue": _MINTRL
     | {"explore": {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2}}
     | {"loss": {"kind": "regression", "anchor": "proxy"}},
@@ -40,8 +44,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dppo": _CENTRED | {"loss": "dppo", "old_logprobs": "sampler"},
     "ppo": _PPO,
     "fipo": _GRPO | {"loss": "fipo"},
-    "opd": _GRPO | {"advantage": "teacher"},
-    "opsd": _GRPO | {"advantage": "none", "loss": "distill", "updates_per_step": 1},
+    "opd": _DISTILL | {"loss": {"kind": "distill", "teacher_share": 1, "show_solution": False}},
+    "opd-sampled": _GRPO | {"advantage": "teacher"},
+    "opsd": _DISTILL,
     "mentor": _GRPO | {"explore": "mentor", "advantage": "mentor", "loss": _CLIP_HIGHER},
 }
 

@@ -185,6 +185,10 @@ class ControlAdvantage(Part):
     """The temperature of the soft baseline."""
 
 
+class NudgeAdvantage(Part):
+    kind: Literal["nudge"] = "nudge"
+
+
 class GaeAdvantage(Part):
     kind: Literal["gae"] = "gae"
     gamma: Share = 1.0
@@ -228,6 +232,7 @@ class NoAdvantage(Part):
 Advantage = Annotated[
     GroupAdvantage
     | ControlAdvantage
+    | NudgeAdvantage
     | GaeAdvantage
     | TeacherAdvantage
     | MentorAdvantage
@@ -341,6 +346,12 @@ class RegressionLoss(Part):
         return {"response_advantage"}
 
 
+class NudgeLoss(Part):
+    kind: Literal["nudge"] = "nudge"
+    weight: PositiveFloat = 1.0
+    """The weight of a correction and of the token that it replaced, where each of the policy's own tokens has 1."""
+
+
 class DistillLoss(Part):
     kind: Literal["distill"] = "distill"
     teacher_share: Share = 0.5
@@ -378,6 +389,7 @@ Loss = Annotated[
     | TicLoss
     | FipoLoss
     | RegressionLoss
+    | NudgeLoss
     | DistillLoss
     | ImitationLoss
     | DpoLoss

@@ -87,7 +87,7 @@ class LoopSettings(OptimiserSettings):
     temperature: PositiveFloat = 1.0
     """Applied alike when sampling and when training. Top-k and top-p would bias the ratios, and are not offered."""
     updates_per_step: PositiveInt = 4
-    """The optimiser steps that a batch is split into. The MInTRL presets and `opsd` default to 1."""
+    """The optimiser steps that a batch is split into. The MInTRL presets, `nudge`, `opd` and `opsd` default to 1."""
     sampling_rounds: PositiveInt = 1
     """Above 1, groups of equal rewards are replaced by new problems, in at most this many rounds."""
     skip_unvaried: float = Field(default=0.0, ge=0, lt=1)
@@ -156,9 +156,14 @@ class Phase(LoopSettings):
         assisted = self.explore if isinstance(self.explore, parts.AssistedExplore) else None
         rules = [
             (
-                explore == "intervention" and loss not in ("regression", "custom"),
+                explore == "intervention" and loss not in ("regression", "nudge", "custom"),
                 f"the {loss} loss assumes that the policy sampled every token, but a judge cuts and writes some; "
-                "use loss: regression",
+                "use loss: regression or nudge",
+            ),
+            (
+                (loss == "nudge") != (advantage == "nudge") and loss != "custom",
+                "only the nudge loss learns from the tokens that a judge replaced, and only the nudge advantage keeps "
+                "them; set both, or neither",
             ),
             (
                 self.needs("response_advantage") and advantage in ("gae", "teacher"),
@@ -184,7 +189,7 @@ class Phase(LoopSettings):
                 "dpo learns from stored pairs, and samples nothing to explore or guide; remove explore and guidance",
             ),
             (
-                advantage in ("group", "control", "mentor") and self.group_size < 2,
+                advantage in ("group", "control", "nudge", "mentor") and self.group_size < 2,
                 "a lone rollout is its own baseline, so nothing would be learnt; set group_size to 2 or more",
             ),
             (

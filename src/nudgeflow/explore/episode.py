@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
@@ -14,6 +14,7 @@ from pydantic_core.core_schema import any_schema
 from nudgeflow.envs import Observation
 from nudgeflow.models.chat import Chat, Tokens
 from nudgeflow.models.frame import Frame
+from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.models.sample import Author, Sample
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
@@ -87,6 +88,13 @@ class Turn:
         cuts = (*(cut for cut in self.cuts if cut[0] <= length), (length, self.tokens[length:]))
         tokens, authors, logprobs = self.tokens[:length], self.authors[:length], self.logprobs[:length]
         return replace(self, tokens=tokens, authors=authors, logprobs=logprobs, cuts=cuts, finished=False)
+
+    def replaced_paths(self) -> Iterator[Tokens]:
+        """For each correction, all tokens up to the first that it changed, and what the policy had written there."""
+        for start, removed in dict(self.cuts).items():
+            kept = shared_length(self.tokens[start:], removed)
+            if kept < len(removed) and self.authors[start + kept :][:1] == (Author.CORRECTOR,):
+                yield (*self.prompt, *self.tokens[:start], *removed[: kept + 1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,6 +56,9 @@ class Exploration:
     def retry(self, problem: Problem, failed: Turn) -> PlannedEpisode:
         raise NotImplementedError
 
+    def end_step(self) -> None:
+        """The step's episodes have ended, so whatever was cached for them can go."""
+
     def observe(self, groups: Sequence[Group], step: int) -> dict[str, float]:
         """Learn from all of a step's episodes. Returns metrics."""
         return {}

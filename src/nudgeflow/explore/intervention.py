@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from nudgeflow.system.batching import Batched
 from nudgeflow.system.plugins import load_plugin
 
 ACCEPTED_PREFIXES = "accepted_prefixes.json"
+SHORTEST_PIECE, PIECES = 6, 8  # a piece has that many tokens, or that fraction of those before it
 
 
 def custom_judge(settings: Plugin, context: PhaseContext) -> Judge:
@@ -60,6 +61,8 @@ class Intervention(Exploration):
         self.chat, self.settings, self.judge = chat, settings, judge
         self.state = {"review_rate": 1.0, "accepted": {}}
         self._review = Batched(self._review_all, key=lambda case: case.key)  # the episodes of a group often agree
+        self._text = cache(chat.text)
+        self._by_token = isinstance(judge, TeacherJudge)  # its correction repeats the policy's own, up to one token
 
     @classmethod
     def build(cls, context: PhaseContext, engine: Engine) -> Exploration:
@@ -97,37 +100,61 @@ class Intervention(Exploration):
 
         return PlannedEpisode(problem, act, assisted=True)
 
+    def end_step(self) -> None:
+        self._text.cache_clear()
+        if isinstance(self.judge, TeacherJudge):
+            self.judge.forget()
+
     async def _act_reviewed(self, problem: Problem, turn: Turn, write: Continue) -> Turn:
         settled, reviews = 0, list[Review]()  # `settled` tokens were accepted, or written by the judge
         for chunk in itertools.count(1):
             if (not turn.room and chunk > 1) or len(reviews) == self.settings.reviews:  # a draft arrives whole
                 break
-            turn = await write(turn, self.settings.chunk_tokens)
-            ends = step_ends(turn.tokens, self.chat, self.settings.step, complete=not turn.room)
-            bounds = sorted({0, settled, *ends})
-            if bounds[-1] == settled:  # no new step is complete yet
-                continue
-            steps = tuple(self.chat.text(turn.tokens[start:end]) for start, end in itertools.pairwise(bounds))
-            verdict = await self._review(Case(problem, steps, bounds.index(settled), complete=not turn.room))
-            if verdict.bad_step is None or not bounds.index(settled) <= verdict.bad_step < len(steps):
-                reviews.append(Review(chunk, unparsable=not verdict.parsed or verdict.bad_step is not None))
-                settled = bounds[-1]
-            else:
-                reviews.append(Review(chunk, accepted=turn.tokens[: bounds[verdict.bad_step]]))
-                turn, settled = self._correct(turn, bounds[verdict.bad_step], verdict.correction)
+            end, review = len(turn.tokens) + self.settings.chunk_tokens, None
+            while True:
+                turn = await write(turn, self._piece(turn, end))
+                turn, settled, found = await self._review_new_steps(problem, turn, settled, chunk)
+                review = found or review
+                if not turn.room or len(turn.tokens) >= end or (found and found.accepted is not None):
+                    break
+            reviews += [review] if review else []
         return replace(await write(turn, None), reviews=tuple(reviews))
 
+    async def _review_new_steps(
+        self, problem: Problem, turn: Turn, settled: int, chunk: int
+    ) -> tuple[Turn, int, Review | None]:
+        """The turn after the verdict, and its settled tokens. There is no review while no new step is complete."""
+        bounds = sorted({0, settled, *step_ends(turn.tokens, self.chat, self.settings.step, complete=not turn.room)})
+        if bounds[-1] == settled:
+            return turn, settled, None
+        steps = tuple(self._text(turn.tokens[start:end]) for start, end in itertools.pairwise(bounds))
+        verdict = await self._review(Case(problem, steps, bounds.index(settled), complete=not turn.room))
+        if verdict.bad_step is None or not bounds.index(settled) <= verdict.bad_step < len(steps):
+            return turn, bounds[-1], Review(chunk, unparsable=not verdict.parsed or verdict.bad_step is not None)
+        start = bounds[verdict.bad_step]
+        return *self._correct(turn, start, verdict.correction), Review(chunk, accepted=turn.tokens[:start])
+
     async def _act_unreviewed(self, turn: Turn, write: Continue) -> Turn:
-        """Also writes in chunks, so that it shares batches with the reviewed episodes and does not hold them up."""
+        """Also writes in pieces, so that it shares batches with the reviewed episodes and does not hold them up."""
         for _ in range(self.settings.reviews):
-            turn = await write(turn, self.settings.chunk_tokens)
+            end = len(turn.tokens) + self.settings.chunk_tokens
+            while turn.room and len(turn.tokens) < end:
+                turn = await write(turn, self._piece(turn, end))
         return await write(turn, None)
+
+    def _piece(self, turn: Turn, end: int) -> int:
+        """How many tokens to write before the judge next looks, in a chunk that ends at `end`.
+
+        A judge that goes by tokens gives the same verdict on a chunk's beginning, and then little is written in vain.
+        """
+        rest = end - len(turn.tokens)
+        return min(rest, max(SHORTEST_PIECE, len(turn.tokens) // PIECES)) if self._by_token else rest
 
     def _correct(self, turn: Turn, start: int, text: str) -> tuple[Turn, int]:
         """The turn with the step at `start` corrected, and how many of its tokens are then settled."""
         whole = self.chat.continuation(text)
-        kept = shared_length(turn.tokens[start:], whole) if self.settings.minimal else 0
-        written = first_word(whole[kept:], self.chat) if self.settings.minimal else whole
+        kept = shared_length(turn.tokens[start:], whole) if self.settings.minimal or self._by_token else 0
+        written = first_word(whole[kept:], self.chat) if self.settings.minimal and not self._by_token else whole[kept:]
         written = written[: self.settings.correction_tokens]
         corrected = turn.cut(start + kept).insert(written, Author.CORRECTOR)
         # A line that the policy has to finish is reviewed as one, so that no later cut falls in its middle.

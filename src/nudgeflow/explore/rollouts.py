@@ -80,6 +80,7 @@ class Rollouts:
             ]
             for place, episodes in zip(chosen, self.collector.collect(retries), strict=True):
                 groups[place] += episodes
+        self.exploration.end_step()
         return groups
 
     def to_train_on(self, groups: Sequence[Group]) -> list[Group]:

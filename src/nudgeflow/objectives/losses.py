@@ -1,4 +1,4 @@
-"""The policy losses: PPO's family, NFPO and DPPO, TIC-GRPO, MInTRL's regression, imitation and DPO."""
+"""The policy losses: PPO's family, NFPO and DPPO, TIC-GRPO, MInTRL's regression, nudge, imitation and DPO."""
 
 import inspect
 import math
@@ -20,6 +20,7 @@ from nudgeflow.config.parts import (
     ImitationLoss,
     Loss,
     NfpoLoss,
+    NudgeLoss,
     Reduction,
     RegressionLoss,
     TicLoss,
@@ -28,6 +29,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.objectives import Averaging, LossInputs, LossOutput, Totals
 from nudgeflow.objectives.advantages import discounted_sums
 from nudgeflow.objectives.guidance import distill_loss
+from nudgeflow.objectives.ratings import log_complement
 from nudgeflow.system.plugins import load_plugin
 
 LossFunction = Callable[[LossInputs], LossOutput]
@@ -157,6 +159,17 @@ def regression_loss(batch: LossInputs, settings: RegressionLoss) -> LossOutput:
     return LossOutput((residual_B**2).sum() / batch.totals.responses, {"anchor_lift": lift_B[anchored_BT.any(1)]})
 
 
+def nudge_loss(batch: LossInputs, settings: NudgeLoss) -> LossOutput:
+    """The clipped loss on the policy's own tokens. A judge's token, or one that it replaced, is learnt like a thumb.
+
+    Unlike a policy gradient, that does not vanish where the policy is sure of the wrong token.
+    """
+    own_BT, _ = clipped_surrogate(batch.ratio_BT, batch.advantages_BT, ClipLoss().clip_low, ClipLoss().clip_high)
+    chosen_BT = torch.where(batch.advantages_BT > 0, batch.logprobs_BT, log_complement(batch.logprobs_BT))
+    judged_BT = -settings.weight * batch.advantages_BT.abs() * chosen_BT
+    return LossOutput(batch.reduce(torch.where(batch.corrected_BT, judged_BT, own_BT), "token"))
+
+
 def imitation_loss(batch: LossInputs, settings: ImitationLoss) -> LossOutput:
     """The negative log-likelihood of the rollouts that were kept, whose advantage is 1."""
     return LossOutput(batch.reduce(-batch.advantages_BT * batch.logprobs_BT, "token"))
@@ -180,6 +193,7 @@ LOSSES: dict[str, Callable[..., LossOutput]] = {
     "nfpo": nfpo_loss,
     "tic": tic_loss,
     "regression": regression_loss,
+    "nudge": nudge_loss,
     "distill": distill_loss,
     "imitation": imitation_loss,
 }

@@ -1,16 +1,22 @@
 """Losses for answers that people have rated. In their inputs, an answer's advantage is its score, from 0 to 1."""
 
 import torch
+from torch import Tensor
 
 from nudgeflow.objectives import LossInputs, LossOutput
 
 SUREST = -1e-3  # the highest log-probability that a thumbs-down counts, so that its loss is finite
 
 
+def log_complement(logprobs: Tensor) -> Tensor:
+    """log(1 - p)."""
+    return torch.log(-torch.expm1(logprobs + SUREST))
+
+
 def thumb_loss(batch: LossInputs) -> LossOutput:
     """The negative log-likelihood of the thumb, if it is up with the probability that the model gives the answer."""
     logprobs_B, scores_B = (batch.logprobs_BT * batch.mask_BT).sum(1), batch.advantages_B
-    others_B = torch.log(-torch.expm1(logprobs_B + SUREST))
+    others_B = log_complement(logprobs_B)
     return LossOutput(-(scores_B * logprobs_B + (1 - scores_B) * others_B).sum() / batch.totals.responses)
 
 

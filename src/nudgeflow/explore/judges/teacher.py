@@ -1,70 +1,81 @@
-"""The `teacher` judge: one forward pass finds the first token that a stronger model would not have written."""
+"""The `teacher` judge: it finds the first token that a stronger model would not have written."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from nudgeflow.config.parts import TeacherJudgeSettings
 from nudgeflow.explore.context import PhaseContext
 from nudgeflow.explore.judges import Case, Verdict
 from nudgeflow.explore.steps import states_answer
-from nudgeflow.models.chat import Chat
-from nudgeflow.models.network import tempered
-from nudgeflow.models.prefix_tree import split_by_budget
-from nudgeflow.models.sample import Sample
-from nudgeflow.models.scorer import Scorer
+from nudgeflow.models.chat import Chat, Tokens
+from nudgeflow.sampling import Request
+from nudgeflow.sampling.builtin.engine import BuiltinEngine
 
-TOKEN_BUDGET = 4096
+MOST_LOGITS = 2**25  # that are held at once
 
 
 class TeacherJudge:
-    def __init__(self, scorer: Scorer, chat: Chat, min_ratio: float) -> None:
-        self.scorer, self.chat, self.margin = scorer, chat, math.log(min_ratio)
+    """It keeps its cache from one review to the next, so it reads each token of a response once."""
+
+    def __init__(self, engine: BuiltinEngine, chat: Chat, min_ratio: float) -> None:
+        self.engine, self.chat, self.margin = engine, chat, math.log(min_ratio)
+        self._prompts: dict[str, Tokens] = {}
+        self._encode = cache(chat.continuation)
 
     @classmethod
     def build(cls, settings: TeacherJudgeSettings, context: PhaseContext) -> Self:
         # Whole on each rank, as each reviews its own episodes when they are ready.
-        scorer = Scorer.frozen(context.teacher, context.hardware)
         task = context.base.model_dump(include={"system_prompt", "prompt_template"})
-        return cls(scorer, Chat(context.teacher.model_copy(update=task)), settings.min_ratio)
+        chat = Chat(context.teacher.model_copy(update=task))
+        return cls(BuiltinEngine(context.teacher, context.compute, chat.stop_ids), chat, settings.min_ratio)
+
+    def forget(self) -> None:
+        self.engine.release_memory()
+        self._prompts.clear()
+        self._encode.cache_clear()
 
     @torch.no_grad()
     def review(self, cases: Sequence[Case]) -> list[Verdict]:
-        prompts = self.chat.prompts_of([case.problem for case in cases])
-        steps = [[self.chat.continuation(step) for step in case.steps] for case in cases]
-        samples = [Sample.of(prompt, sum(own, ())) for prompt, own in zip(prompts, steps, strict=True)]
-        limit = self.chat.context_length or math.inf
-        verdicts = [Verdict(parsed=len(sample.tokens) <= limit) for sample in samples]
-        readable = [index for index, sample in enumerate(samples) if len(sample) and verdicts[index].parsed]
-        network = self.scorer.network
-        for batch in split_by_budget(
-            [samples[index] for index in readable],
-            TOKEN_BUDGET,
-            shared=network.takes_trees,
-            alone_above=network.length_threshold,
-        ):
-            indices = [readable[each] for each in batch]
-            logprobs_S, _, features_SH = self.scorer([samples[index] for index in indices], 1.0, features=True)
-            lengths = [len(samples[index]) for index in indices]
-            for index, *scores in zip(indices, logprobs_S.split(lengths), features_SH.split(lengths), strict=True):
-                verdicts[index] = self._verdict(cases[index], steps[index], *scores)
+        unseen = {case.problem.id: case.problem for case in cases if case.problem.id not in self._prompts}
+        self._prompts.update(zip(unseen, self.chat.prompts_of(list(unseen.values())), strict=True))
+        verdicts, asked, counts = [], {}, dict[Request, int]()
+        for index, case in enumerate(cases):
+            prompt, steps = self._prompts[case.problem.id], list(map(self._encode, case.steps))
+            response, new = sum(steps, ()), sum(steps[case.first_new :], ())
+            verdicts.append(Verdict(parsed=len(prompt) + len(response) <= (self.chat.context_length or math.inf)))
+            if new and verdicts[-1].parsed:
+                request = Request(prompt, 1, 0, response[:-1])
+                asked[index], counts[request] = (request, new), max(len(new), counts.get(request, 0))
+        if asked:
+            features = self.engine.read(counts)
+            features_SH = torch.cat([features[request][-len(new) :] for request, new in asked.values()])
+            rather = list(self._rather(features_SH, [token for _, new in asked.values() for token in new]))
+            for index, (_, new) in asked.items():
+                verdicts[index], rather = self._verdict(cases[index], rather[: len(new)]), rather[len(new) :]
         return verdicts
 
-    def _verdict(
-        self, case: Case, steps: Sequence[Sequence[int]], logprobs_T: torch.Tensor, features_TH: torch.Tensor
-    ) -> Verdict:
-        places = [(step, offset) for step, tokens in enumerate(steps) for offset in range(len(tokens))]
-        # The best token's probability is at most 1, so only these can be far below it.
-        for position in (logprobs_T < self.margin).nonzero().flatten().tolist():
-            step, offset = places[position]
-            if step < case.first_new:
-                continue
-            with self.scorer.hardware.autocast():
-                best = tempered(self.scorer.network.head(features_TH[position]), 1).max(0)
-            if logprobs_T[position] < best.values + self.margin:
-                correction = self.chat.text([*steps[step][:offset], int(best.indices)])
-                gives_answer = case.problem.kind == "math" and offset and states_answer(correction)
-                return Verdict(step, "" if gives_answer else correction.rstrip("\N{REPLACEMENT CHARACTER}"))
+    def _rather(self, features_SH: Tensor, tokens: Sequence[int]) -> Iterator[int | None]:
+        """For each token that is far less likely than the teacher's best, that one."""
+        network = self.engine.network
+        size = MOST_LOGITS // network.config.vocab_size
+        for features_CH, tokens_C in zip(features_SH.split(size), network.tensor(tokens).split(size), strict=True):
+            logits_CV = network.head(features_CH)
+            best = logits_CV.max(1)
+            wrong_C = logits_CV.gather(1, tokens_C[:, None])[:, 0] < best.values + self.margin
+            yield from (token if token >= 0 else None for token in best.indices.where(wrong_C, -1).tolist())
+
+    def _verdict(self, case: Case, rather: Sequence[int | None]) -> Verdict:
+        bests = iter(rather)
+        for step in range(case.first_new, len(case.steps)):
+            tokens = self._encode(case.steps[step])
+            for offset in range(len(tokens)):
+                if (best := next(bests)) is not None:
+                    correction = self.chat.text([*tokens[:offset], best])
+                    gives_answer = case.problem.kind == "math" and offset and states_answer(correction)
+                    return Verdict(step, "" if gives_answer else correction.rstrip("\N{REPLACEMENT CHARACTER}"))
         return Verdict()

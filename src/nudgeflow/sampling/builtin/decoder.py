@@ -155,11 +155,14 @@ class Decoder:
 
     def start(self, requests: Sequence[Request]) -> tuple[Tensor, list[int]]:
         """Make each request a row. Returns what `advance` does."""
-        groups = by_prompt(requests)
-        if not self._can_continue(groups):
-            self._open_lanes(groups)
-        self._place_rows([self.lanes[request.prompt] for request in requests])
-        return self.advance(range(len(requests)), [request.prompt + request.prefix for request in requests])
+        self._place_requests(requests)
+        return self.advance(range(len(requests)), [request.context for request in requests])
+
+    def read(self, requests: Sequence[Request], counts: Sequence[int]) -> Sequence[Tensor]:
+        """The features of so many of each context's last tokens. What an earlier call read before those is kept."""
+        self._place_requests(requests)
+        features, nodes = self._append(range(len(requests)), [request.context for request in requests], counts)
+        return features[self.network.tensor(nodes)].split(list(counts))
 
     def idle_lanes(self, live: Collection[int]) -> list[tuple[int, ...]]:
         """The prompts of the lanes that none of these rows is in."""
@@ -189,11 +192,20 @@ class Decoder:
 
     def advance(self, rows: Sequence[int], additions: Sequence[Sequence[int]]) -> tuple[Tensor, list[int]]:
         """Append tokens to rows. Returns the next-token logits of the distinct rows, and each row's index there."""
+        features, nodes = self._append(rows, additions, [1] * len(rows))
+        return self.network.head(features), nodes
+
+    def _append(
+        self, rows: Sequence[int], additions: Sequence[Sequence[int]], counts: Sequence[int]
+    ) -> tuple[Tensor, list[int]]:
+        """The distinct features of so many of each row's last tokens, and the index there of each of those tokens."""
         pending: dict[Lane, dict[int, Node]] = {}
-        for row, tokens in zip(rows, additions, strict=True):
-            self._walk(row, tokens, pending.setdefault(self.row_lanes[row], {}))
         tips: dict[tuple[Lane, int], int] = {}
-        tip_of_row = [tips.setdefault((self.row_lanes[row], self.row_slots[row]), len(tips)) for row in rows]
+        tip_of_token = []
+        for row, tokens, count in zip(rows, additions, counts, strict=True):
+            lane = self.row_lanes[row]
+            slots = self._walk(row, tokens, count, pending.setdefault(lane, {}))
+            tip_of_token += [tips.setdefault((lane, slot), len(tips)) for slot in slots]
 
         queues = {lane: list(nodes.values()) for lane, nodes in pending.items()}  # parents come before children
         width = max(64, self.prefill_tokens // len(queues))
@@ -204,7 +216,13 @@ class Decoder:
             found = [key for key in cells if key in tips]
             parts.append(features[self.network.tensor([cells[key] for key in found])])
             order += [tips[key] for key in found]
-        return self.network.head(torch.cat(parts)), np.argsort(order)[tip_of_row].tolist()
+        return torch.cat(parts), np.argsort(order)[tip_of_token].tolist()
+
+    def _place_requests(self, requests: Sequence[Request]) -> None:
+        groups = by_prompt(requests)
+        if not self._can_continue(groups):
+            self._open_lanes(groups)
+        self._place_rows([self.lanes[request.prompt] for request in requests])
 
     def _can_continue(self, groups: dict[tuple[int, ...], list[Request]]) -> bool:
         return all(
@@ -236,14 +254,14 @@ class Decoder:
         self.row_lanes, self.row_slots, self.row_lengths = lanes, [ROOT] * len(lanes), [0] * len(lanes)
         self.depths_RP = np.full((len(lanes), self.cache.capacity), OFF_PATH, dtype=np.int32)
 
-    def _walk(self, row: int, tokens: Sequence[int], pending: dict[int, Node]) -> None:
-        """Move a row down its tree, and note the nodes to compute: the new ones, and its last."""
+    def _walk(self, row: int, tokens: Sequence[int], count: int, pending: dict[int, Node]) -> list[int]:
+        """Move a row down its tree, and note the nodes to compute: the new ones, and the last `count`, its result."""
         lane, slot, start = self.row_lanes[row], self.row_slots[row], self.row_lengths[row]
         end, path = start + len(tokens), []
         for position, token in enumerate(tokens, start):
             unused = lane.slots
             slot = lane.children.setdefault((slot, token), unused)
-            if slot == unused or position == end - 1:
+            if slot == unused or position >= end - count:
                 pending.setdefault(slot, Node(token, position, slot, row))
             path.append(slot)
         self.cache.reserve(max(lane.slots, 16))
@@ -251,6 +269,7 @@ class Decoder:
             self.depths_RP = np.pad(self.depths_RP, ((0, 0), (0, missing)), constant_values=OFF_PATH)
         self.depths_RP[row, path] = range(start, end)
         self.row_slots[row], self.row_lengths[row] = slot, end
+        return path[-count:]
 
     def _run(self, batch: dict[Lane, list[Node]], decoding: bool) -> tuple[Tensor, dict[tuple[Lane, int], int]]:
         """The nodes' features, and the index there of each (lane, slot)."""

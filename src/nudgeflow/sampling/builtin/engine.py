@@ -6,7 +6,7 @@ It decodes through `Decoder`'s prefix cache. A model that cannot take a prefix t
 import logging
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,8 @@ from nudgeflow.errors import InputError
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.loading import cache_bytes_per_token, load_model, load_tokenizer
 from nudgeflow.models.network import Network
+from nudgeflow.models.prefix_tree import split_by_budget
+from nudgeflow.models.sample import Sample
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.builtin.decoder import Decoder, by_prompt, round_up, slots_needed
 from nudgeflow.sampling.builtin.rows import Row, choose
@@ -29,6 +31,7 @@ from nudgeflow.sampling.grammars import Matchers
 log = logging.getLogger(__name__)
 
 ADMISSION_SHARE = 0.25  # the share of the cache's lanes that must be idle before waiting prompts take them
+READ_TOKENS = 4096  # in one pass without the cache
 _TYPICAL_ROWS = 32  # the batch size that packed weights are laid out for
 
 
@@ -62,6 +65,23 @@ class BuiltinEngine:
             self.decoder.cache.slot_budget = self.slot_budget
             log.warning("Out of memory: sampling again, at most %d responses at a time.", self.max_rows)
         return [completions[request] for request in requests]
+
+    @torch.no_grad()
+    def read(self, counts: Mapping[Request, int]) -> dict[Request, Tensor]:
+        """The features of so many of each context's last tokens. The cache serves later calls with these prompts."""
+        found: dict[Request, Tensor] = {}
+        waiting = self._groups([each for each in counts if self.takes_tree(each)])
+        with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
+            while wave := self._take_wave(waiting):
+                found.update(zip(wave, self.decoder.read(wave, [counts[each] for each in wave]), strict=True))
+        others = [each for each in counts if each not in found]
+        # A sample's last token is only predicted, so any will do.
+        samples = [Sample((*each.context, 0), range(len(each.context) + 1)[-counts[each] :]) for each in others]
+        for batch in split_by_budget(samples, READ_TOKENS, shared=False, alone_above=self.network.length_threshold):
+            features, nodes = self.network.features([samples[index] for index in batch])
+            parts = features[self.network.tensor(nodes)].split([len(samples[index]) for index in batch])
+            found.update(zip((others[index] for index in batch), parts, strict=True))
+        return found
 
     @torch.no_grad()
     def load_weights(self, policy: Weights) -> None:

@@ -50,6 +50,7 @@ def run_stages(pipeline: Pipeline, stage: StageTasks) -> None:
     rows = stage("ingest")
     profile = stage("validate", rows)
     splits = stage("prepare", rows, wait_for=profile)
+    splits = stage("distil", splits) or splits
     ratings = stage("ratings", splits)
 
     start = stage("start", splits, ratings)

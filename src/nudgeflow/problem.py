@@ -52,6 +52,7 @@ class Problem:
     reply: Message | None = None  # the turn to imitate, where it has more than the text in `solution`
     rejected_reply: Message | None = None  # the turn that `rejected` spells out, where it calls tools
     group: str = ""  # once prepared: shared by rows that must stay in one split, and are one piece of evidence
+    model_labelled: Literal["", "solution", "gold"] = ""  # what a teacher wrote: with `gold`, the solution too
     # The cells that the prompt and the gold were made of. With `columns`, they are the row as its file had it.
     cells: dict[str, Any] = field(default_factory=dict, compare=False)
 

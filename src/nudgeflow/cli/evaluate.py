@@ -1,8 +1,6 @@
 """The command that scores models, endpoints and files of answers on the workspace's sets, without training."""
 
 import json
-import os
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -15,11 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-from nudgeflow.cli.options import AT_LEAST_ONE, Json, Overrides
+from nudgeflow.cli.options import AT_LEAST_ONE, Json, Overrides, check_endpoints, is_url
 from nudgeflow.cli.run import run_unless_cached
 from nudgeflow.cli.tables import print_table
 from nudgeflow.config.loading import suggest
 from nudgeflow.config.pipeline import SPLITS
+from nudgeflow.config.rewards import EndpointSettings
 from nudgeflow.config.settings import Settings
 from nudgeflow.data.asking import CannotAskError
 from nudgeflow.errors import InputError
@@ -84,10 +83,10 @@ def evaluate(
         answer_column: A file's column of answers. By default answer, response or prediction.
     """
     exit_on_sigterm()
-    endpoints = iter(_endpoints([name for name in models if _is_url(name)], endpoint_model, api_key_variable))
+    endpoints = iter(_endpoints([name for name in models if is_url(name)], endpoint_model, api_key_variable))
     places: dict[str, Place] = {}
     for name in models:
-        place = next(endpoints) if _is_url(name) else _local_place(name, answer_column)
+        place = next(endpoints) if is_url(name) else _local_place(name, answer_column)
         places[f"{place.model} at {name}" if isinstance(place, Endpoint) else name] = place
     with redirect_stdout(sys.stderr):
         result = _evaluate(Pipeline.load(overrides), places, on)
@@ -101,20 +100,11 @@ def evaluate(
     print(f"Every answer, beside its gold: {result['answers']}")
 
 
-def _is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
-
-
 def _endpoints(urls: Sequence[str], models: Sequence[str], variables: Sequence[str]) -> list[Endpoint]:
-    """No message quotes what could be a key, and no key goes to a URL that it was not named for."""
+    """No key goes to a URL that it was not named for."""
     if len(models) != len(urls) or len(variables) not in (0, len(urls)):
         raise InputError("Give one --endpoint-model for each URL, and one --api-key-variable for each or for none.")
-    if any(re.search("[@?#]", url) for url in urls):
-        raise InputError("A URL must be the API's base, such as https://HOST/v1. For a key, use --api-key-variable.")
-    if not all(os.environ.get(variable, "").strip() for variable in variables):
-        raise InputError(
-            "--api-key-variable names no variable that is set. Export the key, and give its variable's name."
-        )
+    check_endpoints(urls, variables)
     return [Endpoint(*each) for each in zip_longest(urls, models, variables)]
 
 
@@ -133,7 +123,8 @@ def _answerer(place: Endpoint | File, settings: Settings, stack: ExitStack) -> "
         raise InputError("An endpoint or a file of answers cannot act in `environment`. Score only models here.")
     if isinstance(place, File):
         return AnswerFile(place.path, place.column, settings)
-    return stack.enter_context(closing(HostedModel(place.url, place.model, place.key_variable, settings)))
+    limits = EndpointSettings(api_key_variable=place.key_variable)
+    return stack.enter_context(closing(HostedModel(place.url, place.model, limits, settings, "the command")))
 
 
 def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str]) -> dict[str, Any]:
@@ -161,18 +152,19 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
         stack.enter_context(leasing(workspace))
         for stage in ("ingest", "prepare"):
             run_unless_cached(pipeline, pipeline.stage(stage), is_tracked=False)
+        rows = _folder_of_rows(pipeline)
         graders = needed_graders(settings, ingested_kinds(pipeline.finished))
         check_sandbox(settings, graders)
-        base = task_model(settings, pipeline.folder("prepare"))
+        base = task_model(settings, rows)
         progress = stack.enter_context(closing(Progress("evaluate")))
-        form = pipeline_form(settings, lambda split: list(read_problems(pipeline.folder("prepare") / f"{split}.jsonl")))
+        form = pipeline_form(settings, lambda split: list(read_problems(rows / f"{split}.jsonl")))
         evaluator = stack.enter_context(
             open_evaluator(settings, base, _reward_model(pipeline, graders), progress=progress.update, form=form)
         )
         folder = Path(mkdtemp(prefix=time.strftime("%Y-%m-%d-%H%M-"), dir=workspace.state("evaluations")))
         result: dict[str, Any] = {"sets": {}, "notes": [], "answers": str(folder)}
         scorings = {
-            name: SetScoring(evaluator, name, list(read_problems(pipeline.folder("prepare") / evaluation_file(name))))
+            name: SetScoring(evaluator, name, list(read_problems(rows / evaluation_file(name))))
             for name in chosen or known
         }
         answers: dict[str, dict[str, Any]] = {name: {} for name in scorings}
@@ -193,6 +185,12 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
             )
             result["notes"] += scoring.notes
     return result
+
+
+def _folder_of_rows(pipeline: Pipeline) -> Path:
+    if pipeline.settings.distil and not pipeline.find(pipeline.stage("distil")):
+        raise InputError("The teacher has yet to answer these rows. Run `nudgeflow stage distil`, or `nudgeflow run`.")
+    return pipeline.folder("distil" if pipeline.settings.distil else "prepare")
 
 
 def _reward_model(pipeline: Pipeline, graders: Sequence[str]) -> Path | None:

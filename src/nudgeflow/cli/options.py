@@ -1,5 +1,6 @@
 """The options that several commands share, and how their values are read."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -88,3 +89,17 @@ DETECT = ReadingOptions()
 def load_settings(workspace: Workspace, overrides: Sequence[str] = ()) -> Settings:
     """params.yaml with the values of `--set`."""
     return parse_settings(read_params(workspace.params, overrides))
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def check_endpoints(urls: Sequence[str], key_variables: Sequence[str]) -> None:
+    """No message quotes what could be a key."""
+    if any(re.search("[@?#]", url) for url in urls):
+        raise InputError("A URL must be the API's base, such as https://HOST/v1. For a key, use --api-key-variable.")
+    if not all(os.environ.get(variable, "").strip() for variable in key_variables):
+        raise InputError(
+            "--api-key-variable names no variable that is set. Export the key, and give its variable's name."
+        )

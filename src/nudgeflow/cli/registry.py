@@ -77,12 +77,13 @@ def _print_lineage(lineage: dict[str, Any]) -> None:
 
 
 def _facts(lineage: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
-    from nudgeflow.tracking.pages import describe_traffic
+    from nudgeflow.tracking.pages import describe_teacher, describe_traffic
 
     yield "weights", lineage["model"]["weights_sha256"]
     yield "base model", "{name} at {fingerprint}".format(**lineage["base_model"])
     yield "started from", lineage["started_from"] and f"version {lineage['started_from']['version']}"
     yield "learnt from", describe_traffic(lineage)
+    yield "model-labelled", describe_teacher(lineage)
     yield from (("other model", "{name} at {fingerprint}".format(**model)) for model in lineage["other_models"])
     yield "git commit", (lineage["git_commit"] or "none") + (", with uncommitted changes" * lineage["git_dirty"])
     yield from (("image", image) for image in dict.fromkeys(stage["image"] for stage in lineage["stages"]))

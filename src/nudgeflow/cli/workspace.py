@@ -4,6 +4,7 @@ import json
 import shlex
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,11 +12,13 @@ from cyclopts import Parameter
 
 from nudgeflow.cli import build_app
 from nudgeflow.cli.adding import Addition, as_named
-from nudgeflow.cli.options import DETECT, Json, ReadingOptions
+from nudgeflow.cli.options import DETECT, Json, ReadingOptions, check_endpoints, is_url
 from nudgeflow.cli.tables import print_table
+from nudgeflow.config.distil import DistilSettings
 from nudgeflow.config.loading import RECIPES, recipe_file
 from nudgeflow.config.methods import describe_presets
 from nudgeflow.config.reference import params_schema
+from nudgeflow.config.rewards import EndpointSettings
 from nudgeflow.data.copying import copy_sources
 from nudgeflow.errors import InputError
 from nudgeflow.pipeline.scaffold import create_workspace, new_workspace
@@ -40,6 +43,9 @@ def init(
     *,
     data: Annotated[Sequence[Path], Parameter(consume_multiple=True, metavar="FILE")] = (),
     model: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    teacher: Annotated[str | None, Parameter(metavar="MODEL|URL")] = None,
+    endpoint_model: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    api_key_variable: Annotated[str | None, Parameter(metavar="VARIABLE")] = None,
     recipe: Annotated[str | None, Parameter(choices=RECIPE_NAMES)] = None,
     reading: ReadingOptions = DETECT,
 ) -> None:
@@ -48,20 +54,28 @@ def init(
     For example:
       nudgeflow init my-model --data tickets.csv
       nudgeflow init my-model --data tickets.csv --column answer=team --model Qwen/Qwen3-1.7B
+      nudgeflow init my-model --data prompts.csv --teacher http://localhost:8000/v1
       nudgeflow init trial --recipe smoke
 
     Args:
         directory: Where to make it.
         data: Files or folders of rows, the oldest first. The settings are chosen to suit them.
         model: With --data, the base model. By default, one that suits this machine.
+        teacher: A hub name, folder or OpenAI-compatible API that answers the rows which have no target.
+        endpoint_model: The API's name for the teacher, if it has several models.
+        api_key_variable: The environment variable with the API's key.
         recipe: Without --data, the settings to start from. By default, demo.
     """
     if data and recipe:
         raise InputError("--data chooses the settings, and so does --recipe. Give one of them.")
-    if not data and (model or reading != DETECT):
-        raise InputError("--model and the reading options need --data FILE.")
+    if not data and (model or teacher or reading != DETECT):
+        raise InputError("--model, --teacher and the reading options need --data FILE.")
     new_workspace(directory)
-    missing = _init_for(directory, as_named(data), model, reading) if data else _init_from(directory, recipe or "demo")
+    distil = _teacher_settings(teacher, endpoint_model, api_key_variable)
+    if data:
+        missing = _init_for(directory, as_named(data), model, distil, reading)
+    else:
+        missing = _init_from(directory, recipe or "demo")
     print(f"  cd {shlex.quote(str(directory))}")
     for name in missing:
         print(f"  nudgeflow data add {name} FILE")
@@ -74,7 +88,30 @@ def _init_from(directory: Path, recipe: str) -> list[str]:
     return missing
 
 
-def _init_for(directory: Path, files: list[Path], model: str | None, reading: ReadingOptions) -> list[str]:
+def _teacher_settings(teacher: str | None, name: str | None, variable: str | None) -> dict[str, str]:
+    if not teacher or not is_url(teacher):
+        if name or variable:
+            raise InputError("--endpoint-model and --api-key-variable need --teacher URL.")
+        return {"model": _from_anywhere(teacher)} if teacher else {}
+    check_endpoints([teacher], [variable] if variable else [])
+    if not name:
+        from nudgeflow.rewards.endpoint import ChatEndpoint
+
+        with closing(ChatEndpoint(EndpointSettings(api_key_variable=variable), teacher, "", "the command")) as endpoint:
+            if len(names := endpoint.models()) != 1:
+                raise InputError(f"Name the teacher with --endpoint-model. {teacher} has: {', '.join(names[:20])}.")
+        [name] = names
+    return {"url": teacher, "model": name} | ({"api_key_variable": variable} if variable else {})
+
+
+def _from_anywhere(model: str) -> str:
+    """A run looks for a model's folder from the workspace."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def _init_for(
+    directory: Path, files: list[Path], model: str | None, distil: dict[str, str], reading: ReadingOptions
+) -> list[str]:
     """Nothing is made until the files have been read and the settings chosen."""
     params = Params(FIRST_PARAMS.encode())
     addition = Addition(params.settings(), DATASET, reading.source())
@@ -85,8 +122,10 @@ def _init_for(directory: Path, files: list[Path], model: str | None, reading: Re
     addition.refuse_many_faults()
     from nudgeflow.pipeline.tuning import choose_settings  # imports torch
 
-    # A run looks for a model's folder from the workspace.
-    choose_settings(params, addition.survey, str(Path(model).resolve()) if model and Path(model).is_dir() else model)
+    if distil:
+        budget = {"budget_tokens": DistilSettings.model_fields["budget_tokens"].default}
+        params.set("distil", distil | budget, "the teacher, and the most that one run may spend on it")
+    choose_settings(params, addition.survey, model and _from_anywhere(model))
     params.set_source(DATASET, addition.source)
     missing = create_workspace(directory, params.text(), "its data", {DATASET: files})
     settings = params.settings()

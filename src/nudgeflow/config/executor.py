@@ -11,7 +11,7 @@ PoolType = Literal["process", "docker", "kubernetes"]
 POOL_NAME = r"^\w[\w.-]*$"
 
 CPU_KINDS = ("ingest", "validate", "prepare", "ratings", "start", "gate", "register")
-GPU_KINDS = ("reward-model", "sft", "warm-start", "rl", "feedback", "export", "evaluate", "score")
+GPU_KINDS = ("distil", "reward-model", "sft", "warm-start", "rl", "feedback", "export", "evaluate", "score")
 TRAINING_KINDS = ("sft", "warm-start", "rl", "feedback")  # those that use `compute.processes` and `compute.hosts`
 GRACE_SECONDS = 120
 SHARED_MEMORY = "2g"  # Docker's 64m is too little for NCCL and vLLM

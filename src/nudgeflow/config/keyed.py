@@ -4,6 +4,7 @@ from typing import Any
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
+from nudgeflow.config.distil import DistilSettings
 from nudgeflow.config.environment import GymEnvironment, ToolsEnvironment
 from nudgeflow.config.feedback import FeedbackSettings
 from nudgeflow.config.model import ComputeSettings, EngineSettings
@@ -20,6 +21,7 @@ UNKEYED: dict[type[Section], set[str]] = {
     ToolsEnvironment: {"concurrency"},
     GymEnvironment: {"concurrency"},
     DataSettings: {"max_rejected_share"},
+    DistilSettings: {"api_key_variable", "concurrency", "timeout_seconds", "rate_limit_seconds"},
     FeedbackSettings: {"dataset", "keep_days"},
     RewardSettings: {"workers", "max_error_rate", "wait_seconds", "retries", "retry_delay_seconds"},
     RubricSettings: {"api_key_variable", "concurrency", "timeout_seconds", "rate_limit_seconds", "cache"},

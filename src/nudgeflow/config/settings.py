@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from nudgeflow.config.base import Section
 from nudgeflow.config.data import DataSettings
+from nudgeflow.config.distil import DistilSettings, schedule_after
 from nudgeflow.config.environment import Environment, GymEnvironment
 from nudgeflow.config.executor import ExecutorSettings, ScheduleSettings, runs_model, trains
 from nudgeflow.config.feedback import FeedbackSettings
@@ -39,6 +40,8 @@ class Settings(Section):
     """Tools, or a Gymnasium environment, for the policy to act in."""
     rewards: RewardSettings = Field(default_factory=RewardSettings)
     """How answers are graded."""
+    distil: DistilSettings | None = None
+    """A teacher, which answers the rows that have no target."""
     sft: SftSettings | None = Field(default_factory=SftSettings)
     """Supervised fine-tuning on the worked solutions, or `off`."""
     rl: RlSettings = Field(default_factory=RlSettings)
@@ -100,8 +103,20 @@ class Settings(Section):
         compute, scorer = self.compute, self.rewards.reward_model
         if not runs_model(stage) or compute.device in ("cpu", "mps"):
             return int(runs_model(stage) and scorer is not None and scorer.device.startswith("cuda"))
+        if stage == "distil" and self.distil and self.distil.url:
+            return 0
         engine = 1 if compute.engine.url or stage == "reward-model" else compute.engine.tensor_parallel
         return max(engine, compute.processes if trains(stage) else 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _schedule_for_a_teacher(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(distil := given.get("distil"), dict):
+            return given
+        if not isinstance(rl := given.get("rl", {}), dict) or "phases" in rl:
+            return given
+        phases = schedule_after(distil.get("model"), distil.get("url"))
+        return given | {"rl": rl | {"phases": [{key: rl.get(key, each[key]) for key in each} for each in phases]}}
 
     @field_validator("rl", mode="before")
     @classmethod
@@ -152,6 +167,10 @@ class Settings(Section):
             raise ValueError(
                 f"{self.feedback.dataset!r} cannot be feedback.dataset and also in `data`, as disliked answers would "
                 "pass for golds. Give the rated answers a dataset of their own"
+            )
+        if self.distil and (self.environment or not self.sft):
+            raise ValueError(
+                "a teacher writes single answers for SFT, so `distil` needs `sft` and no `environment`. Remove it"
             )
         if self.feedback.dataset and self.gym:
             raise ValueError("an action policy is not served, so it has no feedback. Remove feedback.dataset")

@@ -22,14 +22,16 @@ SENT_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
 
 
 class HostedModel:
-    def __init__(self, url: str, model: str, key_variable: str | None, settings: Settings) -> None:
-        self._url, self._settings, self._limits = url, settings, EndpointSettings(api_key_variable=key_variable)
-        self._endpoint = ChatEndpoint(self._limits, url, model, "the command")
+    def __init__(self, url: str, model: str, limits: EndpointSettings, settings: Settings, place: str) -> None:
+        """`place` is where the user gave the URL."""
+        self._url, self._settings, self._limits = url, settings, limits
+        self._endpoint = ChatEndpoint(limits, url, model, place)
 
     def answer(self, set_name: str, problems: Sequence[Problem], notes: list[str]) -> list[Answer]:
+        asked = [messages_for(problem, self._settings.model) for problem in problems]
         try:
             with ThreadPoolExecutor(self._limits.concurrency) as threads:
-                return list(threads.map(self._answer, problems))
+                return list(threads.map(self.ask, asked, (problem.tools for problem in problems)))
         except httpx.HTTPError as error:
             raise FatalError(
                 f"{self._url} gave no answer to a problem of {set_name} ({error!r}), so nothing is scored. "
@@ -39,7 +41,8 @@ class HostedModel:
     def close(self) -> None:
         self._endpoint.close()
 
-    def _answer(self, problem: Problem) -> Answer:
+    def ask(self, messages: list[dict[str, Any]], tools: Sequence[Any] = ()) -> Answer:
+        """An outage that outlasts the retries is raised as an httpx.HTTPError."""
         settings = self._settings
         retrying = Retrying(
             retry=retry_if_exception(is_outage),
@@ -47,15 +50,14 @@ class HostedModel:
             wait=wait_exponential(multiplier=settings.rewards.retry_delay_seconds),
             reraise=True,
         )
-        messages = _messages(problem, settings.model)
         try:
-            reply = retrying(self._endpoint.reply, messages, settings.evaluation.max_new_tokens, problem.tools)
+            reply = retrying(self._endpoint.reply, messages, settings.evaluation.max_new_tokens, tools)
         except RefusedTextError as error:
             return Answer("", withheld=str(error))
-        return Answer(with_calls(reply.text, reply.calls), truncated=reply.ending == "length")
+        return Answer(with_calls(reply.text, reply.calls), truncated=reply.ending == "length", tokens=reply.tokens)
 
 
-def _messages(problem: Problem, model: ModelSettings) -> list[dict[str, Any]]:
+def messages_for(problem: Problem, model: ModelSettings) -> list[dict[str, Any]]:
     """With the system prompt and the template's fixed text, which a local model has in its chat template."""
     messages = [{field: value for field, value in each.items() if field in SENT_FIELDS} for each in problem.messages]
     opening, closing = (model.prompt.opening, model.prompt.closing) if model.prompt else ("", "")

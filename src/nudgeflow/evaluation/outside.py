@@ -16,6 +16,7 @@ class Answer(NamedTuple):
     text: str
     truncated: bool = False
     withheld: str = ""  # why there is no text. It then counts as wrong
+    tokens: int = 0  # that were charged for, if that is known
 
     @property
     def unfinished_thinking(self) -> bool:

@@ -41,12 +41,13 @@ class Status(NamedTuple):
     is_challenger: bool
     is_awaiting: bool
     remark: str
+    is_agreement: bool = False
 
 
 def describe_verdict(
     settings: GateSettings, verdict: Verdict, changes: Changes, status: Status, is_new: bool
 ) -> Decision:
-    judgement, (rival, is_promoted, is_challenger, awaiting, remark) = verdict.judgement, status
+    judgement, (rival, is_promoted, is_challenger, awaiting, remark, is_agreement) = verdict.judgement, status
     gain, wealth = judgement.gain, judgement.evidence.over_incumbent
     overall = gain["delta"] if is_new else wealth.total_gain / max(wealth.rows, 1)
     if is_new:
@@ -59,6 +60,8 @@ def describe_verdict(
             f"as the challenger it scores {100 * overall:+.1f} points against {rival} "
             f"on {wealth.rows:,} problems, {gain['problems']:,} of them new in this run"
         )
+    if is_agreement:
+        evidence += ", in agreement with the teacher's answers"
     if (likelier := judgement.evidence.by_likelihood).rows:
         evidence += f"; it finds the reference likelier on {(1 + likelier.total_gain / likelier.rows) / 2:.0%} of them"
     if any(judgement.evidence.live.conversations):

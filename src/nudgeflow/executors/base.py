@@ -121,7 +121,7 @@ def named_variables(settings: Settings) -> list[str]:
     judges = [phase.judge for phase in settings.rl.phases if isinstance(phase.judge, LlmJudgeSettings)]
     sections = (settings.rewards, settings.evaluation_rewards)
     rubrics = [rewards.of(entry).rubric for rewards in sections for entry in rewards.entries]
-    keys = [each.api_key_variable for each in (*judges, settings.rewards.rubric, *rubrics) if each]
+    keys = [each.api_key_variable for each in (*judges, settings.distil, settings.rewards.rubric, *rubrics) if each]
     return list(dict.fromkeys([*settings.executor.environment, *filter(None, keys)]))
 
 

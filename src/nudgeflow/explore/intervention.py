@@ -118,7 +118,7 @@ class Intervention(Exploration):
                 if not turn.room or len(turn.tokens) >= end or (found and found.accepted is not None):
                     break
             reviews += [review] if review else []
-        return replace(await write(turn, None), reviews=tuple(reviews))
+        return replace(await self._finish(turn, write), reviews=tuple(reviews))
 
     async def _review_new_steps(
         self, problem: Problem, turn: Turn, settled: int, chunk: int
@@ -135,12 +135,15 @@ class Intervention(Exploration):
         return *self._correct(turn, start, verdict.correction), Review(chunk, accepted=turn.tokens[:start])
 
     async def _act_unreviewed(self, turn: Turn, write: Continue) -> Turn:
-        """Also writes in pieces, so that it shares batches with the reviewed episodes and does not hold them up."""
-        for _ in range(self.settings.reviews):
-            end = len(turn.tokens) + self.settings.chunk_tokens
-            while turn.room and len(turn.tokens) < end:
-                turn = await write(turn, self._piece(turn, end))
-        return await write(turn, None)
+        """Also writes in chunks, so that it shares batches with the reviewed episodes and does not hold them up."""
+        for _ in range(0 if self._by_token else self.settings.reviews):
+            turn = await write(turn, self.settings.chunk_tokens)
+        return await self._finish(turn, write)
+
+    async def _finish(self, turn: Turn, write: Continue) -> Turn:
+        while turn.room:
+            turn = await write(turn, self._piece(turn, turn.limit))
+        return turn
 
     def _piece(self, turn: Turn, end: int) -> int:
         """How many tokens to write before the judge next looks, in a chunk that ends at `end`.

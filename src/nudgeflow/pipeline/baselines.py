@@ -18,6 +18,7 @@ from nudgeflow.evaluation.succession import Ledger
 from nudgeflow.pipeline.champion import REGISTRY_STATE
 from nudgeflow.pipeline.context import Context
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.metric import is_agreement
 from nudgeflow.system.files import digest_value, read_json
 from nudgeflow.tracking.registry_state import LEDGER, Entry, RegistryState
 from nudgeflow.tracking.version_rows import TRAINED_ON, VersionRows, gold_hashes, learnt_ratings, rated_prompts
@@ -161,9 +162,8 @@ class Baselines:
         if (champion := self._champion) is None:
             return []
         settings, present = self._context.settings, {row.id for row in self._asked} | set(champion.own_ids.values())
-        gone = [
-            row for row in champion.rows.judged if row.id not in present and not self._is_dropped_sample(row.dataset)
-        ]
+        judged = self._with_real_golds(champion.rows.judged)
+        gone = [row for row in judged if row.id not in present and not self._is_dropped_sample(row.dataset)]
         rows = []
         for row in gone:
             with suppress(CannotAskError):
@@ -185,7 +185,11 @@ class Baselines:
         challenge = self._ledger.challenge
         met.update(challenge.counted if challenge and self._challengers else ())
         most = MOST_NEW_ROWS if self._challengers else MOST_REVIEWED_ROWS
-        return in_fixed_order(unmet_rows(self._outside_holdout, met))[:most]
+        return in_fixed_order(unmet_rows(self._with_real_golds(self._outside_holdout), met))[:most]
+
+    def _with_real_golds(self, rows: Sequence[Problem]) -> Sequence[Problem]:
+        """A teacher's golds count as evidence only where holdout has them too."""
+        return rows if is_agreement(self._holdout) else [row for row in rows if row.model_labelled != "gold"]
 
     def _is_dropped_sample(self, dataset: str) -> bool:
         """Replacing the generated sample with real data does not count as forgetting."""

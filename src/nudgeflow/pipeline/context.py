@@ -46,6 +46,11 @@ class Context:
         return {name: self.earlier[name] for name in self.stage.inputs}
 
     @property
+    def prepared(self) -> Path:
+        """The folder of the splits."""
+        return self.inputs["distil" if "distil" in self.stage.inputs else "prepare"].folder
+
+    @property
     def checkpoints(self) -> Path:
         return self.entry.work / "checkpoints"
 
@@ -81,11 +86,11 @@ class Context:
         return None if self.settings.evaluation.reward_model else self.trained("reward-model")
 
     def problems(self, split: str) -> list[Problem]:
-        return list(read_problems(self.inputs["prepare"].folder / f"{split}.jsonl"))
+        return list(read_problems(self.prepared / f"{split}.jsonl"))
 
     def evaluation_set(self, name: str) -> list[Problem]:
         """Every row of validation, holdout or a benchmark."""
-        return list(read_problems(self.inputs["prepare"].folder / evaluation_file(name)))
+        return list(read_problems(self.prepared / evaluation_file(name)))
 
     def scored_set(self, name: str) -> list[Problem]:
         """As `evaluation_set`, or one that `evaluate` derived from the champion's history."""

@@ -44,7 +44,7 @@ def _is_predictable(settings: Settings) -> bool:
     compute, rewards = settings.compute, settings.evaluation_rewards
     is_here = settings.executor.kind == "process" and compute.hosts == 1 and not compute.engine.url
     others = [settings.rewards.reward_model, rewards.reward_model, *(each.other_models for each in settings.rl.phases)]
-    return is_here and not settings.environment and not any(others)
+    return is_here and not settings.environment and not settings.distil and not any(others)
 
 
 def _reservation(settings: Settings, waiting: Sequence[Stage]) -> str:

@@ -38,10 +38,13 @@ def needed_graders(settings: Settings, kinds: Mapping[str, Iterable[str]]) -> li
                     "graded. Remove the entry, or name a grader of your own."
                 )
         graders = chosen or {usual_grader(rewards, *task) for task in tasks}
+        if settings.distil and dataset in data.train_names and rewards.reward_model is None:
+            graders -= {"reward-model"}  # the teacher's answers become their golds
         if "reward-model" in graders and rewards.reward_model is None and not may_reward:
             raise InputError(
                 f"The dataset {dataset!r} holds prompts with no reply, which only a judge can grade. Set "
-                f"rewards.reward_model.name or rewards.rubric, or name another grader in rewards.graders.{dataset}."
+                f"rewards.reward_model.name or rewards.rubric, name another grader in rewards.graders.{dataset}, "
+                "or have a teacher answer them with `distil`."
             )
         needed |= graders
         scored_by |= graders if block == "evaluation" else set()

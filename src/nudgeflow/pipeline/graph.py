@@ -19,8 +19,10 @@ from nudgeflow.pipeline.champion import REGISTRY_STATE, ChampionPin
 from nudgeflow.pipeline.code import ACTING, GRADING, MASKING, MATCHING, MODELLING, READING, TOKENIZING, VALIDATING
 from nudgeflow.pipeline.graders import ingested_kinds, needed_graders
 from nudgeflow.pipeline.kept_splits import read_kept_splits
-from nudgeflow.pipeline.stage import UP_TO_DATE, Inputs, KeyContext, Model, Stage
-from nudgeflow.system.files import digest_value
+from nudgeflow.pipeline.keys import key_of
+from nudgeflow.pipeline.stage import PAID_ANSWERS, UP_TO_DATE, Inputs, KeyContext, Model, Stage, teacher_journal
+from nudgeflow.pipeline.store import CacheEntry
+from nudgeflow.system.files import digest_value, write_text
 from nudgeflow.workspace.datasets import dataset_digest, dataset_digests
 
 EVERYTHING: tuple[str, ...] = ()
@@ -34,10 +36,8 @@ def build_graph(settings: Settings) -> list[Stage]:
     """The stages that the settings call for, in the order that they run."""
     warm_start, training = _warm_start(settings), _training(settings)
     training += [_feedback(settings, training)] if settings.feedback.dataset else []
+    data = [_ingest(settings), _validate(settings), _prepare(settings), _distil(settings)]
     stages = [
-        _ingest(settings),
-        _validate(settings),
-        _prepare(settings),
         _ratings(settings),
         _start(settings, [warm_start, *training] if warm_start else training),
         _reward_model(settings),
@@ -48,7 +48,7 @@ def build_graph(settings: Settings) -> list[Stage]:
         _gate(settings),
         _register(settings, training),
     ]
-    return [stage for stage in stages if stage]
+    return [*filter(None, data), *(_after_teacher(stage, settings) for stage in stages if stage)]
 
 
 class Ingest(Stage):
@@ -101,6 +101,38 @@ def _prepare(settings: Settings) -> Stage:
         limits={"data.max_rejected_share": settings.data.max_rejected_share},
     )
     return _with_environment(stage, settings) if settings.gym else stage
+
+
+class Distil(Stage):
+    def restore_state(self, context: KeyContext) -> None:
+        """A worker's answers come back in its output."""
+        entry = CacheEntry(context.workspace, self.name, key_of(context.key_inputs))
+        if (paid := entry.folder / PAID_ANSWERS).exists():
+            write_text(teacher_journal(context.workspace, entry.key), paid.read_text(encoding="utf-8"))
+
+
+def _distil(settings: Settings) -> Stage | None:
+    if not (distil := settings.distil):
+        return None
+    rewards = _for_datasets(settings.rewards, settings.data.train_names)
+    read = {
+        "distil": keyed(distil),
+        "model": settings.model.model_dump(mode="json", include={"system_prompt", "prompt_template"}),
+        "data": {"graders": {name: settings.data.source(name).grader for name in settings.data.train_names}},
+        "rewards": keyed(rewards),
+        "evaluation_rewards": keyed(_for_datasets(settings.evaluation_rewards, settings.data.train_names)),
+        "evaluation": {"max_new_tokens": settings.evaluation.max_new_tokens},
+        "gate": {"min_problems": settings.gate.min_problems},
+    }
+    models: list[Model] = [] if distil.url else [(distil.model, None)]
+    libraries = _graders_libraries(rewards)  # its answers are cached whatever engine wrote them
+    return Distil("distil", {"prepare": ALL_SETS}, read, models, rewards.plugins, rewards.databases, libraries)
+
+
+def _after_teacher(stage: Stage, settings: Settings) -> Stage:
+    """With a teacher, the splits come from `distil`."""
+    source = "distil" if settings.distil else "prepare"
+    return replace(stage, inputs={source if name == "prepare" else name: each for name, each in stage.inputs.items()})
 
 
 class Ratings(Stage):
@@ -286,7 +318,7 @@ def score_stage(settings: Settings) -> Stage:
     limits = _grader_limits(settings)
     stage = Stage("score", inputs, read, _base(settings), libraries=_generating(settings), limits=limits)
     stage = _with_scoring(stage, settings, settings.data.benchmarks, "max_new_tokens", "max_problems")
-    return _with_environment(_with_form(stage, settings), settings)
+    return _after_teacher(_with_environment(_with_form(stage, settings), settings), settings)
 
 
 def _with_scoring(stage: Stage, settings: Settings, datasets: Sequence[str], *evaluation_keys: str) -> Stage:

@@ -26,7 +26,7 @@ class Limit(NamedTuple):
 
 def choose_limits(params: Params, survey: Survey, chat: "Chat") -> None:
     limit, reason, _ = _answer_limit(survey, chat)
-    if survey.gradable > survey.with_target and limit < UNKNOWN_ANSWER_TOKENS:
+    if 2 * survey.with_target < survey.rows and limit < UNKNOWN_ANSWER_TOKENS:
         limit, reason = min(UNKNOWN_ANSWER_TOKENS, _context(chat) // 2), f"few rows show an answer's length. {RAISED}"
     params.set(ANSWER, limit, reason)
     if any(phase.method != "dpo" for phase in params.settings().rl.phases):

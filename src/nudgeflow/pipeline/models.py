@@ -44,7 +44,7 @@ def stage_evaluator(context: Context, form: Form | None) -> Iterator[Evaluator]:
         code_digest(offline.__name__),
         *map(libraries.get, (*MODELLING, *MASKING, "vllm")),
     ]
-    base, store = task_model(settings, context.inputs["prepare"].folder), context.workspace.state("answers")
+    base, store = task_model(settings, context.prepared), context.workspace.state("answers")
     options = {"progress": context.progress.update, "store": store, "identity": identity, "form": form}
     with open_evaluator(settings, base, context.evaluation_reward_model, **options) as evaluator:
         yield evaluator

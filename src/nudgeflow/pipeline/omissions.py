@@ -25,6 +25,8 @@ def set_sizes(prepared: dict[str, Any]) -> dict[str, int]:
 
 def _from_training(pipeline: Pipeline) -> Iterator[str]:
     settings, sizes = pipeline.settings, pipeline.finished["prepare"].result
+    if settings.distil:
+        sizes = pipeline.finished["distil"].result if "distil" in pipeline.finished else {"sft": 0}
     if settings.sft and not settings.data.sft and 0 < sizes["sft"] < sizes["train"]:
         skipped = sizes["train"] - sizes["sft"]
         yield f"SFT skips {skipped:,} of the {sizes['train']:,} training rows, as they have no solution."

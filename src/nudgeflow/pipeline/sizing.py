@@ -86,6 +86,10 @@ def refuse_what_cannot_fit(settings: Settings, stages: list[Stage]) -> None:
 
 
 def need_of(stage: Stage, settings: Settings, machine: Machine) -> Need:
+    if stage.kind == "distil" and stage.models:
+        longest = settings.data.max_prompt_tokens + settings.evaluation.max_new_tokens
+        teacher = shape_of(model_at(settings.model, stage.models[0][0]))
+        return replace(sampling_need(teacher, longest, 128 * longest, settings.compute, machine), least=0)
     if not trains(stage.name) and stage.kind not in ("export", "evaluate", "register", "start", "reward-model"):
         return Need(host=DATA_STAGE)
     shape, compute = shape_of(settings.model), settings.compute

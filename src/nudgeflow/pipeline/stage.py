@@ -20,6 +20,12 @@ LOCAL_INPUTS = ("libraries", "limits")
 # A kind of stage has the module of its own name in stages/, except these.
 MODULES = {"warm-start": "sft"}
 UP_TO_DATE = "up-to-date"  # a file in the output of `start`, if SFT and RL have nothing new for that version
+PAID_ANSWERS = "answers.jsonl"  # in the output of `distil`, a copy of its journal
+
+
+def teacher_journal(workspace: Workspace, key: str) -> Path:
+    """Where `distil` keeps the answers that it pays for under this key. `gc` leaves them."""
+    return workspace.state("teacher") / f"{key}.jsonl"
 
 
 def recipe_digest(start_key_inputs: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from nudgeflow.config.distil import schedule_after
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.data.survey import Family, Survey
 from nudgeflow.errors import InputError
@@ -52,10 +53,12 @@ REGIMES: dict[Family, Regime] = {
 
 def choose_settings(params: Params, survey: Survey, model_name: str | None) -> None:
     """Fills in `params`, which names the dataset and nothing else."""
-    if not survey.with_target and not survey.gradable:
+    has_teacher = params.settings().distil is not None
+    if not survey.with_target and not survey.gradable and not has_teacher:
         raise InputError(
             "The rows are prompts alone, so there is nothing to learn or to check. Name their answers with "
-            "--column answer=COLUMN. To train with a judge, start from `--recipe dialogue`."
+            "--column answer=COLUMN, or have a model write them with --teacher. To train with a judge, start from "
+            "`--recipe dialogue`."
         )
     if all(len(problem.choices) == 1 for problem in survey.examples.values()):
         raise InputError("Every row has the same label, so there is nothing to tell apart. Add rows with the others.")
@@ -106,8 +109,9 @@ def _choose_splits(params: Params, survey: Survey) -> float:
 
 
 def _choose_sft(params: Params, survey: Survey, training_share: float, parameters: float) -> None:
-    regime, rows = REGIMES[survey.family], survey.with_target * training_share
-    if rows < regime.batch_size and survey.gradable > survey.with_target:
+    taught = survey.rows if params.settings().distil else survey.with_target
+    regime, rows = REGIMES[survey.family], taught * training_share
+    if rows < regime.batch_size and survey.gradable > taught:
         params.set("sft", "off", "the rows have no solutions to copy")
         return
     rate = min(regime.rate * TUNED_PARAMETERS / parameters, MAX_RATE)
@@ -131,16 +135,18 @@ def _choose_sft(params: Params, survey: Survey, training_share: float, parameter
 def _choose_rl(params: Params, survey: Survey, training_share: float, parameters: float) -> None:
     if survey.pairs > survey.rows / 2:
         steps = math.ceil(survey.pairs * training_share / params.settings().rl.prompts_per_step)
-        phase, reason = {"method": "dpo", "steps": min(steps, 1000)}, "SFT cannot learn from the rejected replies"
+        phases, reason = [{"method": "dpo", "steps": min(steps, 1000)}], "SFT cannot learn from the rejected replies"
+    elif survey.gradable > survey.rows / 5 and (distil := params.settings().distil):
+        phases, reason = schedule_after(distil.model, distil.url), "each phase ends when validation stops rising"
     elif survey.gradable > survey.rows / 5:
-        phase = {"method": "nfpo", "steps": 100, "validate_every": 20, "keep": "best", "patience": 2}
+        phases = [{"method": "nfpo", "steps": 100, "validate_every": 20, "keep": "best", "patience": 2}]
         reason = f"{survey.gradable:,} rows have an answer to check, and no solution to copy"
     else:
         params.set("rl", "off", "the rows have targets to copy, and SFT learns those faster")
         return
     rate = min(max(RL_RATE * TUNED_PARAMETERS / parameters, 1e-6), MAX_RATE / 10)
     params.set("rl.learning_rate", _rounded(rate), f"at {parameters / 1e6:,.1f}M parameters")
-    params.set("rl.phases", [phase], reason)
+    params.set("rl.phases", phases, reason)
 
 
 def _choose_memory(params: Params) -> None:

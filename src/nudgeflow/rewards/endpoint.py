@@ -31,6 +31,7 @@ class Reply(NamedTuple):
     text: str
     calls: list[Any]  # of tools
     ending: Any  # such as `stop` or `length`
+    tokens: int = 0  # that were charged for, if the endpoint says
 
 
 class ChatEndpoint:
@@ -66,10 +67,18 @@ class ChatEndpoint:
             return reply._replace(text=self._without_key(reply.text))
         if not extra and self._settings.reasoning_tokens:
             self._reasons = True
-            return self.reply(messages, max_tokens, tools)
+            again = self.reply(messages, max_tokens, tools)
+            return again._replace(tokens=reply.tokens + again.tokens)
         raise RefusedTextError(
             f"{self._model} was still thinking after {max_tokens + extra} tokens; raise {self._place}.reasoning_tokens"
         )
+
+    def models(self) -> list[str]:
+        try:
+            return [str(each["id"]) for each in self._client.get("models").raise_for_status().json()["data"]]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            cause = self._without_key(str(error)).partition("\n")[0]
+            raise InputError(f"{self._url} does not list its models ({cause}). Check the address and key.") from error
 
     def close(self) -> None:
         self._client.close()
@@ -123,10 +132,11 @@ def asked_pause(response: httpx.Response) -> float:
 
 def _read(response: httpx.Response) -> Reply:
     try:
-        choice = response.json()["choices"][0]
+        choice = (body := response.json())["choices"][0]
+        ending, tokens = choice.get("finish_reason"), int((body.get("usage") or {}).get("total_tokens") or 0)
+        if str(ending).startswith("content_filter"):  # Gemini adds its reason, and gives no message
+            return Reply("", [], "content_filter", tokens)
         message = choice["message"]
-        return Reply(
-            str(message.get("content") or ""), list(message.get("tool_calls") or ()), choice.get("finish_reason")
-        )
+        return Reply(str(message.get("content") or ""), list(message.get("tool_calls") or ()), ending, tokens)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise httpx.RemoteProtocolError("the reply is no chat completion") from error

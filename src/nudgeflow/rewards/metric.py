@@ -49,6 +49,8 @@ class Metric:
         return grader_name(self.rewards, problem) == "reward-model"
 
     def name(self, problems: Sequence[Problem], scores: Iterable[float | None]) -> str:
+        if is_agreement(problems):
+            return "agreement"
         if self.pass_mark is not None:
             return "pass rate"
         if any(wins := [self.counts_wins(problem) for problem in problems]):
@@ -57,6 +59,11 @@ class Metric:
 
 
 MEAN_REWARD = Metric()
+
+
+def is_agreement(problems: Iterable[Problem]) -> bool:
+    """Whether a score on these is one against a teacher's answers, which may be wrong."""
+    return any(problem.model_labelled == "gold" for problem in problems)
 
 
 def same_rows(scores: Mapping[str, Values]) -> dict[str, list[float | None]]:

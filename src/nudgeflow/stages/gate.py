@@ -50,7 +50,7 @@ def run(context: Context) -> dict[str, Any]:
                 f"The new model or the champion was trained on {count} problems of {name}, or on their twins. "
                 "The reported scores include them, but the gate leaves them out."
             )
-    golds = gold_hashes(prepared_rows(context.inputs["prepare"].folder))
+    golds = gold_hashes(prepared_rows(context.prepared))
     _own_rows(context, scored, decision, golds).write(context.output)
     if ledger.challenge:
         ledger = ledger.model_copy(update={"challenge": ledger.challenge.resting_on(golds, record["scoring"])})
@@ -107,6 +107,7 @@ def _describe(context: Context, record: Mapping[str, Any], held: Round, verdict:
         is_challenger=held.ledger.challenge is not None and held.ledger.challenge.model == contender.digest,
         is_awaiting=passes and needs_person,
         remark=ON_HOLD if passes and record[REGISTRY_STATE]["on_hold"] else "",
+        is_agreement=context.inputs["evaluate"].result[HOLDOUT]["metric"] == "agreement",
     )
     changes = _changes(record if is_new else {}, contender, verdict.against, *verdict.classes)
     return describe_verdict(settings, verdict, changes, status, is_new)

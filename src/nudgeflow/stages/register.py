@@ -171,6 +171,7 @@ def _lineage(context: Context) -> dict[str, Any]:
         "plugin_modules": {name: sha for manifest in manifests for name, sha in manifest.plugin_modules.items()},
         "libraries": {manifest.stage: manifest.key_inputs["libraries"] for manifest in manifests},
         "datasets": datasets,
+        "teacher": finished["distil"].result["teacher"] if "distil" in finished else None,
         "taught_by": finished["feedback"].result["taught_by"]
         if finished["export"].result["shipped"] == "feedback"
         else [],

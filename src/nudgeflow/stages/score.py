@@ -13,7 +13,7 @@ from nudgeflow.training.validation import mean_score
 
 
 def run(context: Context) -> dict[str, Any]:
-    base = task_model(context.settings, context.inputs["prepare"].folder)
+    base = task_model(context.settings, context.prepared)
     form = pipeline_form(context.settings, context.problems)
     options = {"progress": context.progress.update, "as_served": False, "form": form}
     with open_evaluator(context.settings, base, context.evaluation_reward_model, **options) as evaluator:

@@ -78,7 +78,7 @@ def _notes(totals: dict[str, Any], sft: SftSettings) -> Iterator[str]:
 
 
 def starting_model(context: Context) -> ModelSettings:
-    model = task_model(context.settings, context.inputs["prepare"].folder)
+    model = task_model(context.settings, context.prepared)
     return model_at(model, context.start_model).model_copy(update={"lora": model.lora})
 
 

@@ -49,6 +49,8 @@ def _caveats(lineage: dict[str, Any]) -> list[str]:
         caveats += [f"Needs the file of {path} with SHA-256 {sha}." for path, sha in files.items()]
     if MASK in json.dumps(lineage["params"]):
         caveats.append(f"Where the settings below have {MASK}, text that looked like a secret was masked. Put it back.")
+    if lineage.get("teacher"):
+        caveats.append("Needs the answers in .nudgeflow/teacher. Without them, the teacher is asked again.")
     caveats += [f"Needs {model['name']} at {model['fingerprint']}." for model in lineage["other_models"]]
     return [" ".join(caveat.split()) for caveat in caveats]
 

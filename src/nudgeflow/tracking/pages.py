@@ -95,6 +95,8 @@ def _facts(lineage: dict[str, Any]) -> Iterator[str]:
         yield f"Started from: [version {start['version']}](#/models/{quote(name)}/versions/{start['version']})"
     if taught := describe_traffic(lineage):
         yield f"Learnt from: {taught}"
+    if labelled := describe_teacher(lineage):
+        yield f"Model-labelled: {escape(labelled)}"
     yield from (f"Other model: {_model(model)}" for model in lineage["other_models"])
     changes = ", with uncommitted changes" if lineage["git_dirty"] else ""
     yield f"Git commit: `{lineage['git_commit'] or 'none'}`{changes}"
@@ -110,6 +112,13 @@ def describe_traffic(lineage: Mapping[str, Any]) -> str:
         for each in lineage.get("taught_by", ())
     }
     return ", ".join(f"{each['ratings']:,} rated answers of {name}" for name, each in sources.items())
+
+
+def describe_teacher(lineage: Mapping[str, Any], with_url: bool = True) -> str:
+    if not (teacher := lineage.get("teacher")) or not teacher["rows"]:
+        return ""
+    place = f" at {teacher['url']}" if teacher["url"] and with_url else ""
+    return f"{teacher['rows']:,} rows, by {teacher['model']}{place}"
 
 
 def _model(model: dict[str, str]) -> str:
@@ -174,6 +183,8 @@ def _card_facts(lineage: Mapping[str, Any]) -> Iterator[str]:
     yield f"Base model: {escape(base['name'])} at `{base['fingerprint']}`. Its licence applies."
     for dataset in lineage["datasets"]:
         yield f"Dataset {escape(dataset['name'])} ({dataset['role']}): `{dataset['dvc_hash'] or dataset['revision']}`"
+    if labelled := describe_teacher(lineage, with_url=False):
+        yield f"Model-labelled: {escape(labelled)}. That model's terms may apply."
     yield f"SHA-256 of the whole model's weights: `{lineage['model']['weights_sha256']}`"
     yield f"nudgeflow {escape(lineage['nudgeflow_version'])}, MLflow run `{lineage['mlflow_run_id']}`"
 

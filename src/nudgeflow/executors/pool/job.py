@@ -54,6 +54,7 @@ def pack(attempt: Attempt, key_inputs: dict[str, Any], storage: Storage, folder:
     keyed_on = [stage, *(each for each in pipeline.stages if stage.kind == "start" and each.kind in ("sft", "rl"))]
     paths = [*_plugin_paths(pipeline, keyed_on), *_dataset_paths(pipeline, stage)]
     paths += kept_splits_files(pipeline.workspace) if stage.kind == "prepare" else []
+    paths += [pipeline.workspace.state("teacher")] if stage.kind == "distil" else []
     sources = {f"{folder}/files": _digests(root, paths)}
     for model in _model_folders(root, keyed_on):
         files = _digests(root, [model])

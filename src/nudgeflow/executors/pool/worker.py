@@ -76,7 +76,8 @@ class WorkMirror:
         work = self._entry.work
         checkpoints = [self._copy(path, destination, link=True) for path in files_in(work.glob("checkpoints/step-*"))]
         records = [path for path in work.glob("[!.]*") if path.name not in NOT_MIRRORED]
-        answers = (self._state / "answers").glob("*.jsonl")  # what `evaluate` resumes from
+        # What `evaluate` and `distil` resume from.
+        answers = [*self._state.glob("answers/*.jsonl"), *self._state.glob(f"teacher/{self._entry.key}.jsonl")]
         for name in [self._copy(path, destination) for path in files_in([*records, *answers])]:
             yield name, digest_file(destination / name)
         for name in checkpoints:

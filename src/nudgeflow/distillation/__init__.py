@@ -1,0 +1,1 @@
+"""A teacher answers the rows that have no target."""

@@ -16,7 +16,7 @@ from nudgeflow.system.files import write_json
 
 NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
 UPS_RATE = 1.5e-4  # its best in tuning.json
-RATES = (3.75e-5, 7.5e-5, 1.5e-4)
+RATES = (3.75e-5, 7.5e-5, 1.5e-4, 3e-4)
 TUNED = [
     *(Arm(loss, rate) for loss in ("likelihood", "imitation") for rate in RATES),
     *(Arm(loss, rate) for rate in (2.5e-5, 7.5e-5) for loss in ("kto", "nfpo", "tic-grpo")),

@@ -23,6 +23,8 @@ WARMUP_STEPS = 3
 ASKED_AT_ONCE = 128
 METRICS = ("cpu_seconds", "intervention_share", "mixed_accuracy", "interventions", "corrected_tokens", "reward")
 
+Settings = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Task:
@@ -63,7 +65,9 @@ class CheckedAnswers(Stream):
         return [self._ready.pop() for _ in range(count)]
 
 
-def race(task: Task, phase: dict[str, Any] | None, rate: float, seed: int, seconds: float, split: str) -> dict[str, Any]:
+def race(
+    task: Task, phase: dict[str, Any] | None, rate: float, seed: int, seconds: float, split: str
+) -> dict[str, Any]:
     job = Job(model=MODEL, output=Path(), compute=COMPUTE, seed=seed)
     chat, steps = Chat(MODEL), list[dict[str, float]]()
     with ExitStack() as resources:

@@ -18,7 +18,7 @@ def test_each_preset_loads_as_listed_and_as_documented(preset):
     assert [loaded.name, *kinds] == list(preset.values())
     assert f"| `{loaded.name}` | {' | '.join(kinds)} |" in (DOCS / "README.md").read_text(encoding="utf-8")
     assert type(loaded).model_validate(loaded.model_dump()) == loaded
-    assert (loaded.updates_per_step > 1) == (loaded.loss.kind not in ("regression", "distill"))
+    assert (loaded.updates_per_step > 1) == (loaded.loss.kind not in ("regression", "nudge", "distill"))
 
 
 def test_an_override_keeps_the_rest_of_the_presets_part():
@@ -58,7 +58,8 @@ def test_either_guidance_attaches_to_any_method_that_samples(method, guidance):
         ("nfpo", {"explore": "intervention"}, "assumes that the policy sampled every token"),
         ("rrl", {"loss": "tic"}, "one advantage a response"),
         ("ppo", {"loss": "gspo"}, "one advantage a response"),
-        ("opd", {"loss": "regression"}, "one advantage a response"),
+        ("nudge", {"loss": "regression"}, "set both, or neither"),
+        ("opd-sampled", {"loss": "regression"}, "one advantage a response"),
         ("grpo", {"explore": "mentor"}, "both explore and advantage"),
         ("grpo", {"advantage": "mentor"}, "both explore and advantage"),
         ("grpo", {"loss": "distill"}, "reads no advantage"),

@@ -40,6 +40,7 @@ OUTSIDE_KEYS = {
     "DataSettings": "max_rejected_share",
     "Source": "max_row_mb",
     "FeedbackSettings": "keep_days",
+    "DistilSettings": "api_key_variable concurrency timeout_seconds rate_limit_seconds",
     "RewardSettings": "workers max_error_rate wait_seconds retries retry_delay_seconds",
     "Phase": "max_sampler_gap log_update_norm",
     "LlmJudgeSettings": "api_key_variable concurrency timeout_seconds rate_limit_seconds attempts",
@@ -72,6 +73,7 @@ KEYED = {
     "Source": "layout columns encoding delimiter sheet hub repo path revision grader option_naming",
     "Reading": "layout columns encoding delimiter sheet",
     "FeedbackSettings": "dataset loss learning_rate batch_size epochs old_rows kto_beta",
+    "DistilSettings": "model url system_prompt budget_tokens min_reward reasoning_tokens",
     "Chains": "steps rows seed",
     "Expectation": "type kwargs datasets severity",
     "RewardSettings": "graders seconds memory_mb ignore_case json_schema ordered_lists pattern database",
@@ -111,6 +113,7 @@ KEYED = {
     "TicLoss": "ratio clip clip_low clip_high reduction",
     "FipoLoss": "half_life two_sided clip_low clip_high dual_clip",
     "RegressionLoss": "beta anchor kappa",
+    "NudgeLoss": "weight",
     "DistillLoss": "teacher_share show_solution",
     "CustomLoss": "path options scales_with_advantage",
     "RefKlGuidance": "coefficient hold_until off_at",
@@ -171,6 +174,7 @@ METHODS = [
     "refkl",
     "databc",
     "mintrl",
+    "nudge",
     "rft",
     "dpo",
 ]
@@ -200,7 +204,7 @@ EVERY_SECTION = {
     "sft": {"validate_every": 5},
     "rl": {
         "phases": [
-            {"method": "opd", "steps": 9, "validate_every": 1},
+            {"method": "opd-sampled", "steps": 9, "validate_every": 1},
             *({"method": method, "steps": 9} for method in METHODS),
             *({"method": "mintrl", "steps": 9, "explore": {"judge": judge}} for judge in JUDGES),
             {"method": "grpo", "steps": 9, "loss": "mine:loss", "guidance": "kl-penalty"},
@@ -209,6 +213,7 @@ EVERY_SECTION = {
     "evaluation": {"sampling": {}},
     "retention": {},
     "feedback": {"dataset": "traffic"},
+    "distil": {"model": "teacher", "url": f"http://{HOST}:8"},
 }
 
 

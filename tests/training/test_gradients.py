@@ -78,7 +78,8 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(
-    "method", ["grpo", "dapo", "gspo", "nfpo", "tic-grpo", "fipo", "mintrl", "refkl", "databc", "opd", "opsd"]
+    "method",
+    ["grpo", "dapo", "gspo", "nfpo", "tic-grpo", "fipo", "mintrl", "nudge", "refkl", "databc", "opd-sampled", "opsd"],
 )
 def test_the_gradient_does_not_depend_on_the_micro_batch_split(make_trainer, method):
     whole, split = (make_trainer(method, sums.AlternatingGrader()) for _ in range(2))

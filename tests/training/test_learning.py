@@ -86,7 +86,7 @@ def test_the_same_run_with_shuffled_rewards_does_not(tmp_path_factory, sft, few,
 @pytest.mark.parametrize("method", [name for name in PRESETS if name != "dpo"])  # tests/general has its pairs
 def test_every_preset_changes_the_weights(method, tmp_path, sft, problems):
     log = []
-    phase = sums.phase(method, teacher="builtin:tiny" if method == "opd" else None)
+    phase = sums.phase(method, teacher="builtin:tiny" if method.startswith("opd") else None)
     sums.run_phase(sums.job(tmp_path, log), phase, problems, sft)
     assert any(not tensor.equal(weights(sft)[name]) for name, tensor in weights(tmp_path).items())
     assert max(metrics["sampler_gap"] for metrics in log) < 1e-4

@@ -80,6 +80,12 @@ def test_the_teacher_cuts_where_plain_transformers_says_and_never_gives_the_answ
     ]
     verdicts = judge.review(cases)
     assert verdicts == list(map(expected, cases))
+    judge.forget()
+    for count in (1, 2, 3):  # as a response grows, its earlier steps come from the cache
+        growing = [Case(each.problem, each.steps[:count], min(count, len(each.steps)) - 1, False) for each in cases]
+        assert judge.review(growing) == list(map(expected, growing))
+    judge.engine.takes_tree = lambda request: False
+    assert judge.review(cases) == verdicts
     assert {None, 0, 1} <= {each.bad_step for each in verdicts}
     assert any(each.bad_step and not each.correction for each in verdicts)
     assert judge.review([Case(problems[0], ("",), 0, True)]) == [Verdict()]

@@ -22,7 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Ours
     "nudge": _MINTRL
     | {"explore": {"kind": "intervention", "minimal": True, "reviews": 16}, "advantage": "nudge", "loss": "nudge"}
-    | {"group_size": 2},
+    | {"group_size": 2, "prompts_per_step": 32},
     "rescue": _MINTRL
     | {"explore": {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2}}
     | {"loss": {"kind": "regression", "anchor": "proxy"}},

@@ -13,11 +13,11 @@ COPY LICENSE /
 FROM ${BASE}
 ARG VARIANT=cpu
 
-# Triton compiles its launchers at run time, so the GPU image has a compiler.
+# Triton compiles its launchers at run time, so the GPU image has a compiler. NCCL needs libibverbs for RDMA.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         bubblewrap ca-certificates git openssh-client python3 python3-venv tini \
-        $(test "$VARIANT" = cpu || echo g++ python3-dev) \
+        $(test "$VARIANT" = cpu || echo g++ python3-dev libibverbs1 ibverbs-providers) \
     && apt-get clean \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 --user-group nudgeflow \

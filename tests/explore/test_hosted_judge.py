@@ -50,6 +50,7 @@ def reasoning(body):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.seen.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.route = self.path
         status, reply = self.server.answer(body)
         self.send_response(status)
         self.end_headers()
@@ -129,3 +130,37 @@ def test_a_rate_limit_spends_no_attempt_until_its_own_time_is_up(provider):
     provider.seen.clear()
     with pytest.raises(JudgeUnavailableError, match="429"):
         review(provider, limited, attempts=1, rate_limit_seconds=0.6)
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        (200, {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]}),
+        refusal(400, "invalid_request_error", "prompt is too long: 210000 tokens > 200000 maximum"),
+    ],
+)
+def test_other_providers_refusals_of_one_text_are_no_outage(provider, refused):
+    assert review(provider, lambda body: refused) == [Verdict(parsed=False)]
+    assert len(provider.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("usage", "verdict"),
+    [
+        ({"total_tokens": 22}, FIX),
+        ({"total_tokens": 12, "completion_tokens_details": {"reasoning_tokens": 10}}, FIX),
+        ({"total_tokens": 12}, Verdict(parsed=False)),
+    ],
+)
+def test_a_reply_that_hidden_thinking_cut_short_gets_more_tokens(provider, usage, verdict):
+    def thinking(body):
+        cut = completion("REV", "length")[1] | {"usage": usage | {"prompt_tokens": 10, "completion_tokens": 2}}
+        return plain(body) if body["max_tokens"] > 900 else (200, cut)
+
+    assert review(provider, thinking) == [verdict]
+
+
+def test_the_query_of_a_url_follows_the_route(provider):
+    provider.url += "?api-version=2024-10-21"
+    assert review(provider, plain) == [FIX]
+    assert provider.route == "/v1/chat/completions?api-version=2024-10-21"

@@ -1,16 +1,20 @@
 """`nudgeflow plan`, on folders that have only a config."""
 
 import json
+import re
 
 import pytest
 from inprocess import InProcess
+from ruamel.yaml import YAML
 from transformers import AutoConfig
 
+from nudgeflow.config.loading import RECIPES, parse_settings, recipe_file
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.errors import InputError
 from nudgeflow.models.loading import load_tokenizer
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.pipeline.preflight import check_fit
+from nudgeflow.pipeline.sizing import machine_for, size_stages
 from nudgeflow.system.files import write_json_lines
 
 QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16"}
@@ -83,3 +87,14 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(workspace, monkeypatc
 
 def test_bad_input_is_named(workspace):
     assert "--gpu-gb is -1" in workspace("nudgeflow", "plan", "--gpu-gb", -1, status=2).stderr
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*-qwen3-*.yaml")))
+def test_each_papers_recipe_fits_one_gpu(recipe, tmp_path):
+    text = recipe_file(recipe).read_text()
+    for name, (width, inner, layers, heads) in {"1.7B": (2048, 6144, 28, 16), "4B": (2560, 9728, 36, 32)}.items():
+        shape = dict(zip(SHAPES["8b"], (width, inner, layers, heads), strict=True))
+        AutoConfig.for_model("qwen3", **QWEN3, **shape, tie_word_embeddings=True).save_pretrained(tmp_path / name)
+        text = re.sub(rf"Qwen/Qwen3-{name}[\w-]*", str(tmp_path / name), text)
+    settings = parse_settings(YAML(typ="safe").load(text))
+    assert [stage for stage in size_stages(settings, machine_for(settings, 80)) if not stage["fits"]] == []

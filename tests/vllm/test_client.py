@@ -98,3 +98,19 @@ def test_only_another_host_is_reached_through_the_proxy(server, monkeypatch, var
     generate("http://vllm.invalid", 1)
     generate(f"http://{server.address}", 1)
     assert [path for path, _ in server.seen] == ["http://vllm.invalid/v1/completions", "/v1/completions"]
+
+
+def test_time_in_the_servers_queue_is_no_timeout_but_silence_is(server):
+    queue = threading.Lock()
+
+    def one_at_a_time(seed):
+        with queue:
+            server.ended.wait(0.1)
+        return 200
+
+    with closing(VllmClient(f"http://{server.address}", "key", timeout=2)) as client:
+        server.before_reply = one_at_a_time
+        assert len(client.generate([Request((5,), 1, seed) for seed in range(35)], 1.0, frozenset())) == 35
+        server.before_reply, client.timeout = lambda seed: server.ended.wait() and 200, 0.2
+        with pytest.raises(VllmError, match=r"within 0\.2 seconds"):
+            client.generate([Request((5,), 1, 0)], 1.0, frozenset())

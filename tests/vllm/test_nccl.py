@@ -22,6 +22,7 @@ def test_weights_reach_a_server_on_another_gpu(tmp_path, monkeypatch):
     model, gaps = ModelSettings(name="builtin:small"), []
     served = EngineSettings(arguments=["--weight-transfer-config.backend=nccl", "--enforce-eager"])
     with closing(VllmServer(model, served, pick_hardware(ComputeSettings(device="cuda")), replica=1)) as server:
+        server.wait_until_ready()
         monkeypatch.setenv("VLLM_API_KEY", server.api_key)
         compute = ComputeSettings(address=HOST, engine=EngineSettings(url=server.client.url, transfer="nccl"))
         job = Job(

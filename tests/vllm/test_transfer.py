@@ -59,6 +59,8 @@ def test_weights_arrive_in_memory_and_a_damaged_or_partial_update_is_refused(own
         with pytest.raises(RuntimeError, match="discarded"):
             engine.generate([REQUEST], 1.0)
         check_sync(policy, engine)
+        engine.client.control("/start_weight_update")  # as an attempt that was killed would leave it
+        check_sync(policy, engine)
 
         everything = list(policy.stored_weights())
         monkeypatch.setattr(policy, "stored_weights", lambda: everything[:-1])

@@ -13,13 +13,14 @@ from nudgeflow.errors import InputError
 from nudgeflow.redaction import MASK, SHORTEST_SECRET
 
 LONGEST_PAUSE = 60.0
-# Error codes, and vLLM's words, for a fault of this one text. The next may pass.
+# Error codes, and vLLM's and Anthropic's words, for a fault of this one text. The next may pass.
 REFUSED_TEXT = (
     "content_filter",
     "content_policy",
     "invalid_prompt",
     "context_length_exceeded",
     "maximum context length",
+    "prompt is too long",
 )
 
 
@@ -32,6 +33,7 @@ class Reply(NamedTuple):
     calls: list[Any]  # of tools
     ending: Any  # such as `stop` or `length`
     tokens: int = 0  # that were charged for, if the endpoint says
+    has_thought: bool = False  # some of those were spent out of sight
 
 
 class ChatEndpoint:
@@ -48,7 +50,10 @@ class ChatEndpoint:
                 )
             headers["Authorization"], self._key = f"Bearer {key}", key
         limits = httpx.Limits(max_connections=settings.concurrency)
-        self._client = httpx.Client(base_url=url, headers=headers, timeout=settings.timeout_seconds, limits=limits)
+        base, _, query = url.partition("?")  # such as Azure's api-version, which must follow the route
+        self._client = httpx.Client(
+            base_url=base, params=query, headers=headers, timeout=settings.timeout_seconds, limits=limits
+        )
         # Servers differ in what they take. Each difference is learnt from its first refusal.
         self._length_field, self._greedy, self._reasons = "max_tokens", True, False
 
@@ -63,12 +68,13 @@ class ChatEndpoint:
             raise RefusedTextError(f"{self._url} filtered its reply")
         is_blank = not reply.text.strip() and not reply.calls
         still_thinking = is_blank or reply.text.count("<think>") > reply.text.count("</think>")
-        if reply.ending != "length" or not still_thinking:
-            return reply._replace(text=self._without_key(reply.text))
-        if not extra and self._settings.reasoning_tokens:
+        is_cut = reply.ending == "length"
+        if is_cut and (still_thinking or reply.has_thought) and not extra and self._settings.reasoning_tokens:
             self._reasons = True
             again = self.reply(messages, max_tokens, tools)
             return again._replace(tokens=reply.tokens + again.tokens)
+        if not is_cut or not still_thinking:
+            return reply._replace(text=self._without_key(reply.text))
         raise RefusedTextError(
             f"{self._model} was still thinking after {max_tokens + extra} tokens; raise {self._place}.reasoning_tokens"
         )
@@ -133,10 +139,14 @@ def asked_pause(response: httpx.Response) -> float:
 def _read(response: httpx.Response) -> Reply:
     try:
         choice = (body := response.json())["choices"][0]
-        ending, tokens = choice.get("finish_reason"), int((body.get("usage") or {}).get("total_tokens") or 0)
+        ending, usage = choice.get("finish_reason"), body.get("usage") or {}
+        tokens, *parts = (int(usage.get(f"{name}_tokens") or 0) for name in ("total", "prompt", "completion"))
         if str(ending).startswith("content_filter"):  # Gemini adds its reason, and gives no message
             return Reply("", [], "content_filter", tokens)
         message = choice["message"]
-        return Reply(str(message.get("content") or ""), list(message.get("tool_calls") or ()), ending, tokens)
+        # OpenAI lists the tokens of thinking, and Gemini counts them only in the total.
+        has_thought = 0 < sum(parts) < tokens or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+        calls = list(message.get("tool_calls") or ())
+        return Reply(str(message.get("content") or ""), calls, ending, tokens, bool(has_thought))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise httpx.RemoteProtocolError("the reply is no chat completion") from error

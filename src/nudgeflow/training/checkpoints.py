@@ -204,6 +204,8 @@ def write_tensors(tensors: dict[str, Tensor], folder: Path, world: World) -> Non
     ends = accumulate(tensor.nbytes // world.size for tensor in tensors.values())
     files = {name: 1 + end // FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    # Otherwise torch copies on a stream of the calling thread's GPU, which is the first, and may save before they end.
+    writer.per_thread_copy_ahead = 0
     with _plain_errors():
         dcp.save(tensors, storage_writer=writer, process_group=world.group, no_dist=not world.sharded)
 

@@ -77,7 +77,7 @@ class Rendezvous:
         defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self.processes))}
         defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(self.grace_seconds))
         if sys.platform == "linux" and (interface := self._interface()):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
+            defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
         options = [f"--nnodes={self.hosts}", f"--node-rank={node_rank}", f"--nproc-per-node={self.processes}"]
         options += [f"--master-addr={self.address}", f"--master-port={self.port}"]
         command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", module, str(folder)]

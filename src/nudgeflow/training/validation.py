@@ -158,4 +158,5 @@ def open_collector(job: Job, policy: Policy, env: EnvFactory, resources: ExitSta
     """A collector for SFT and DPO, which sample only to validate."""
     engine = open_engine(policy.start, job.compute, policy.chat.stop_ids, adapter_rank=policy.adapter_rank)
     sampler, split = sampler_for(resources.enter_context(closing(engine))), job.compute.engine.tensor_parallel
+    sampler.sleep()  # a resumed run trains before it validates
     return Collector(sampler, env, policy.chat, 1, 0.0, "zero", policy.world, split)

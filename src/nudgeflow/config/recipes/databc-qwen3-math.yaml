@@ -5,6 +5,9 @@ model:
   name: Qwen/Qwen3-1.7B-Base # ours
   lora: {rank: 32}
 
+compute:
+  activation_checkpointing: true # ours: so that it fits on one GPU of 80 GB
+
 data:
   train: math # ours
 

@@ -5,6 +5,9 @@ model:
   name: Qwen/Qwen3-1.7B
   template_options: {enable_thinking: false} # ours
 
+compute:
+  activation_checkpointing: true # ours: so that it fits on one GPU of 80 GB
+
 data:
   train: acereason
 

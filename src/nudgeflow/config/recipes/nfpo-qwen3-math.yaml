@@ -4,6 +4,9 @@
 model:
   name: Qwen/Qwen3-1.7B-Base
 
+compute:
+  activation_checkpointing: true # ours: so that it fits on one GPU of 80 GB
+
 data:
   train: math # ours
   max_prompt_tokens: 1024

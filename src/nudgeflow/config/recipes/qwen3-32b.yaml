@@ -8,7 +8,11 @@ compute:
   hosts: 2 # the second runs `nudgeflow join`
   activation_checkpointing: true
   token_budget: 6144 # one sequence of the greatest length
+  checkpoint_seconds: 3600 # each is 393 GB
   engine: {tensor_parallel: 4, memory_share: 0.5}
+
+executor:
+  grace_seconds: 1200 # to write one
 
 data:
   train: mine

@@ -6,7 +6,11 @@ model:
 compute:
   processes: 8
   activation_checkpointing: true
+  checkpoint_seconds: 1800 # each is 98 GB
   engine: {memory_share: 0.55}
+
+executor:
+  grace_seconds: 600 # to write one
 
 data:
   train: mine

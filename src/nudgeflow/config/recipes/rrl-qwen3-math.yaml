@@ -4,6 +4,9 @@
 model:
   name: Qwen/Qwen3-1.7B-Base # ours
 
+compute:
+  activation_checkpointing: true # ours: so that it fits on one GPU of 80 GB
+
 data:
   train: gsm8k
 

@@ -141,7 +141,9 @@ class LocalChat:
     @classmethod
     def open(cls, model: ModelSettings, compute: ComputeSettings) -> Self:
         chat = Chat(model, for_task=False)
-        return cls(open_engine(model, compute.without_server(), chat.stop_ids), chat)
+        engine = open_engine(model, compute.without_server(), chat.stop_ids)
+        engine.release_memory()  # the policy's engine starts next
+        return cls(engine, chat)
 
     def ask(self, questions: Sequence[Question], max_tokens: int) -> list[str]:
         """Greedy replies; an empty one where the question does not fit the model's context."""

@@ -1,13 +1,17 @@
 """Replays decoding steps as CUDA graphs: launching a small model's kernels takes longer than running them."""
 
 import logging
-import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 log = logging.getLogger(__name__)
+
+DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class GraphRunner:
@@ -35,23 +39,35 @@ class GraphRunner:
         return output.clone()
 
     def _capture(self, shapes: tuple[torch.Size, ...], held: list[Tensor]) -> None:
-        self.usable = self._runs_without_waiting(held)
-        if self.usable:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
-                self.graphs[shapes] = graph, held, self.function(*held)
+        with HostReads() as reads:  # the warm-up run
+            self.function(*held)
+        if reads.first:
+            self.usable = False
+            log.warning("This model cannot be sampled through CUDA graphs (%s), so sampling is slower.", reads.first)
+            return
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
+            self.graphs[shapes] = graph, held, self.function(*held)
 
-    def _runs_without_waiting(self, inputs: list[Tensor]) -> bool:
-        """The warm-up run. A model that reads results on the host, as expert routing may, cannot be captured."""
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            self.function(*inputs)
-        except RuntimeError as error:
-            if "synchroniz" not in str(error):
-                raise
-            log.warning("This model cannot be sampled through CUDA graphs, so sampling is slower.")
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return True
+
+class HostReads(TorchDispatchMode):
+    """Notes the first operation for which the host waits on the GPU, as expert routing may. No graph can hold one.
+
+    Unlike torch's own `set_sync_debug_mode`, it sees only this thread, and not one that trains or saves meanwhile.
+    """
+
+    first: str | None = None
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        name = function.overloadpacket.__name__
+        if name in ("index", "index_put", "index_put_"):  # only a mask makes the shape depend on the values
+            waits = any(each is not None and each.dtype == torch.bool for each in args[1])
+        elif name in ("_to_copy", "copy_"):
+            waits = len({each.device for each in tensors}) > 1
+        else:  # `lift_fresh` has a tensor that was just made of Python's values
+            waits = name == "lift_fresh" or not DEPENDS_ON_VALUES.isdisjoint(function.tags)
+        if waits and not all(each.is_cpu for each in tensors):
+            self.first = self.first or name
+        return result

@@ -51,7 +51,7 @@ class VllmClient:
     def __init__(self, url: str, api_key: str, timeout: float, log_tail: Callable[[], str] = str) -> None:
         """`log_tail` is added to the message of a failure."""
         self.url, self.timeout, self.log_tail = url.rstrip("/").removesuffix("/v1"), timeout, log_tail
-        self.concurrency, self._next_check = CONCURRENCY, 0.0
+        self.concurrency, self._next_check, self._last_reply = CONCURRENCY, 0.0, 0.0
         self._slots: tuple[object, asyncio.Semaphore] = None, asyncio.Semaphore()  # it belongs to one event loop
         self._adapter: dict[str, str] = {}
         address = httpx.URL(url)
@@ -198,17 +198,23 @@ class VllmClient:
         await self._post_while_alive("/v1/completions", body, on_line)
 
     async def _post_while_alive(self, route: str, body: Any, on_line: Callable[[bytes], None] | None = None) -> str:
-        """A post that is given up if the engine dies: vLLM may then leave it unanswered for ever."""
+        """A post that is given up if the engine dies: vLLM may then leave it unanswered for ever.
+
+        It may wait long in vLLM's own queue, so the timeout counts from the server's last reply to any request.
+        """
         if (loop := asyncio.get_running_loop()) is not self._slots[0]:
             self._slots = loop, asyncio.Semaphore(self.concurrency)
-        async with self._slots[1]:  # not the connector's limit, whose queue counts towards the timeout
-            reply = asyncio.create_task(self._post(route, body, on_line))
+        async with self._slots[1]:
+            sent, reply = time.monotonic(), asyncio.create_task(self._post(route, body, on_line))
             try:
-                while not (await asyncio.wait([reply], timeout=1))[0]:
+                while not (await asyncio.wait([reply], timeout=min(self.timeout, 1)))[0]:
+                    if time.monotonic() > max(sent, self._last_reply) + self.timeout:
+                        raise self._failure(f"did not answer {route} within {self.timeout:g} seconds")
                     if time.monotonic() > self._next_check:  # one health check a second serves all requests
                         self._next_check = time.monotonic() + 1
                         if await asyncio.to_thread(self.is_dead):
                             raise self._failure("has died")
+                self._last_reply = time.monotonic()
                 return reply.result()
             finally:
                 reply.cancel()
@@ -226,7 +232,7 @@ class VllmClient:
                     connector=aiohttp.TCPConnector(force_close=True, ssl=self._tls),
                     headers=self._headers,
                     proxy=self._proxy,
-                    timeout=aiohttp.ClientTimeout(self.timeout),
+                    timeout=aiohttp.ClientTimeout(),
                     read_bufsize=LONGEST_LINE,
                 ) as session,
                 session.post(self.url + route, json=body, allow_redirects=False) as response,
@@ -235,8 +241,6 @@ class VllmClient:
                     async for line in response.content:
                         on_line(line)
                 text = await response.text(errors="replace")
-        except TimeoutError as error:
-            raise self._failure(f"did not answer {route} within {self.timeout:g} seconds") from error
         except aiohttp.ClientError as error:  # not its repr, which holds the request's headers
             raise self._failure(f"did not answer {route}: {error}") from error
         if response.status < 300:

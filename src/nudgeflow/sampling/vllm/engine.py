@@ -18,7 +18,7 @@ from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.world import World
 from nudgeflow.sampling.base import Completion, Request, Weights
 from nudgeflow.sampling.vllm.client import CONCURRENCY, VllmClient, check_private, wait_for_all
-from nudgeflow.sampling.vllm.server import VllmServer, start_server
+from nudgeflow.sampling.vllm.server import VllmServer, start_servers
 from nudgeflow.sampling.vllm.transfer import MemorySender, NcclSender, Sender, send_weights
 
 
@@ -47,9 +47,8 @@ class VllmEngine:
             # Of the ranks whose GPUs a server is split over, the first owns it.
             if self.owned and World.current().rank % settings.tensor_parallel == 0:
                 torch.cuda.empty_cache()
-                for replica in range(replicas):
-                    server = start_server(model, settings, self.hardware, adapter_rank, replica)
-                    self.servers.append(resources.enter_context(closing(server)))
+                started = start_servers(model, settings, self.hardware, adapter_rank, replicas)
+                self.servers = [resources.enter_context(closing(server)) for server in started]
             remote = (VllmClient.at(url, settings.timeout_seconds) for url in settings.urls)
             self.clients = [
                 *(each.client for each in self.servers),

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
@@ -54,7 +54,7 @@ class VllmServer:
         adapter_rank: int | None = None,
         replica: int = 0,
     ) -> None:
-        """Returns once the server answers. It takes this rank's GPU and those after it; a later `replica`, the next."""
+        """Launches it on this rank's GPU and those after it; a later `replica`, on the next. Then wait for it."""
         self.adapter_rank = adapter_rank and next(rank for rank in ADAPTER_RANKS if rank >= adapter_rank)
         python, port = interpreter(settings), _free_port()
         self.api_key = secrets.token_hex()
@@ -79,9 +79,6 @@ class VllmServer:
             log.info("Starting vLLM on %s. Its log is %s.", model.name, self.scratch / "log")
             self.guard = self._launch([python, "-P", "-m", ENTRY_POINT, *arguments], environment)
             resources.callback(self._stop)
-            self._wait_until_ready(settings.timeout_seconds)
-            if (version := self.client.http.get("/version").json()["version"]) not in TESTED_VERSIONS:
-                log.warning("This is vLLM %s, and nudgeflow is written for %s.", version, TESTED_VERSIONS)
             self.resources = resources.pop_all()
 
     def close(self) -> None:
@@ -125,8 +122,8 @@ class VllmServer:
                 start_new_session=True,
             )
 
-    def _wait_until_ready(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + (timeout := self.client.timeout)
         while not self.client.is_ready():
             if self.guard.poll() is not None:
                 raise self._start_failure()
@@ -135,6 +132,8 @@ class VllmServer:
                     f"vLLM did not start within {timeout:g} seconds (compute.engine.timeout_seconds).{self._log_tail()}"
                 )
             time.sleep(0.25)
+        if (version := self.client.http.get("/version").json()["version"]) not in TESTED_VERSIONS:
+            log.warning("This is vLLM %s, and nudgeflow is written for %s.", version, TESTED_VERSIONS)
 
     def _start_failure(self) -> Exception:
         tail = self._log_tail()
@@ -158,16 +157,26 @@ class VllmServer:
         self.guard.wait(guard.GRACE_SECONDS)
 
 
-def start_server(
-    model: ModelSettings, settings: EngineSettings, hardware: Hardware, adapter_rank: int | None, replica: int
-) -> VllmServer:
-    """Starts a server that takes adapters if that works, and otherwise a plain one."""
+def start_servers(
+    model: ModelSettings, settings: EngineSettings, hardware: Hardware, adapter_rank: int | None, replicas: int
+) -> list[VllmServer]:
+    """Starts them all at once: servers that take adapters if that works, and otherwise plain ones."""
+
+    def start(rank: int | None) -> list[VllmServer]:
+        with ExitStack() as on_failure:
+            launched = (VllmServer(model, settings, hardware, rank, replica) for replica in range(replicas))
+            servers = [on_failure.enter_context(closing(server)) for server in launched]
+            for server in servers:
+                server.wait_until_ready()
+            on_failure.pop_all()
+        return servers
+
     if adapter_rank and adapter_rank <= max(ADAPTER_RANKS) and settings.transfer == "auto":
         try:
-            return VllmServer(model, settings, hardware, adapter_rank, replica)
+            return start(adapter_rank)
         except (InputError, VllmError) as error:
             log.warning("vLLM does not start with adapters, so it will be sent merged weights. %s", error)
-    return VllmServer(model, settings, hardware, replica=replica)
+    return start(None)
 
 
 def server_environment(python: str, device: torch.device, gpus: range = range(1)) -> dict[str, str]:

@@ -30,12 +30,24 @@ class Sender(Protocol):
 def send_weights(senders: list[Sender], weights: Iterable[tuple[str, Tensor]]) -> None:
     """A rank with no sender calls it too, as gathering the weights takes all ranks."""
     for sender in senders:
-        sender.client.control("/start_weight_update")
+        _start_update(sender.client)
     for batch in _batches(weights):
         for sender in senders:
             sender.send(batch)
     for sender in senders:
         sender.client.control("/finish_weight_update", {})
+
+
+def _start_update(client: VllmClient) -> None:
+    """An attempt that was killed may have left its update open. This one replaces every weight of that."""
+    try:
+        client.control("/start_weight_update")
+    except VllmError as refusal:
+        try:
+            client.control("/finish_weight_update", {})
+        except VllmError:
+            raise refusal from None
+        client.control("/start_weight_update")
 
 
 class MemorySender:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.feedback.nights import Arm, Season, Task
+from nudgeflow.comparison.results import estimate, points
 from nudgeflow.system.files import write_json
 
 NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
@@ -69,6 +70,9 @@ def main() -> None:
     for task, arm, score in scores:
         results[task][arm].append(score)
         print(f"{task:<15}{arm:<20}{score:.1%}", file=sys.stderr if given.json else sys.stdout, flush=True)
+    if {"ours", "ups"} <= (seeds := results["banking77"]).keys():
+        gains = [ours - ups for ours, ups in zip(seeds["ours"], seeds["ups"], strict=True)]
+        print(f"ours minus ups, over the seeds: {points(estimate(gains), '+')}", file=sys.stderr)
     if not given.only:
         write_json(Path(__file__).with_name("tuning.json" if given.tune else "results.json"), results)
     if given.json:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -35,13 +35,6 @@ class Task:
     test: Sequence[Problem]
 
 
-@dataclass(frozen=True)
-class Arm:
-    phase: dict[str, Any] | None  # with none, SFT on the teacher's checked answers
-    rates: Sequence[float]
-    variants: Sequence[dict[str, Any]] = field(default_factory=lambda: [{}])
-
-
 def greedy(engine: Engine, chat: Chat, rows: Sequence[Problem]) -> list[tuple[Problem, int, bool]]:
     """Each row with its answer as the solution, that answer's tokens, and whether it is right."""
     written = engine.generate([Request(prompt, MAX_NEW_TOKENS, 0) for prompt in chat.prompts_of(rows)], 0.0)
@@ -65,13 +58,11 @@ class CheckedAnswers(Stream):
         return [self._ready.pop() for _ in range(count)]
 
 
-def race(
-    task: Task, phase: dict[str, Any] | None, rate: float, seed: int, seconds: float, split: str
-) -> dict[str, Any]:
+def race(task: Task, settings: Settings, rate: float, seed: int, seconds: float, split: str) -> dict[str, Any]:
     job = Job(model=MODEL, output=Path(), compute=COMPUTE, seed=seed)
     chat, steps = Chat(MODEL), list[dict[str, float]]()
     with ExitStack() as resources:
-        trainer = _trainer(task, job, phase, {"learning_rate": rate, "warmup_steps": WARMUP_STEPS}, chat, resources)
+        trainer = _trainer(task, job, settings | {"learning_rate": rate, "warmup_steps": WARMUP_STEPS}, chat, resources)
         end = time.process_time() + seconds
         while (began := time.process_time()) < end:
             steps.append(trainer.step(len(steps)) | {"cpu_seconds": time.process_time() - began})
@@ -79,18 +70,14 @@ def race(
         engine.load_weights(trainer.policy)
         score = fmean(is_right for *_, is_right in greedy(engine, chat, getattr(task, split)))
     means = {name: fmean(each.get(name, 0) for each in steps) for name in METRICS if name in steps[0]}
-    written = sum(each.get("corrected_tokens", 0) for each in steps) if phase else trainer.stream.tokens
-    return {"score": score, "steps": len(steps), "teacher_tokens": written, "a_step": means, "first": steps[0]}
+    written = sum(each.get("corrected_tokens", 0) for each in steps) if "method" in settings else trainer.stream.tokens
+    return {"score": score, "steps": len(steps), "teacher_tokens": written, "a_step": means}
 
 
-def _trainer(
-    task: Task, job: Job, phase: dict[str, Any] | None, rate: dict[str, Any], chat: Chat, resources: ExitStack
-) -> Any:
-    if phase is None:
+def _trainer(task: Task, job: Job, settings: Settings, chat: Chat, resources: ExitStack) -> Any:
+    if "method" not in settings:
         teacher = resources.enter_context(closing(open_engine(job.model_of(task.teacher), COMPUTE, chat.stop_ids)))
-        settings = SftSettings(decay="none", batch_size=16, **rate)
-        stream = CheckedAnswers(task.train, job.seed, teacher, chat)
-        return SftTrainer(replace(job, model=job.model_of(task.start)), settings, stream, ENDLESS)
-    shared = {"steps": ENDLESS, "max_new_tokens": MAX_NEW_TOKENS, "teacher": str(task.teacher / "model"), **rate}
-    inputs = PhaseInputs(start=task.start, reference=task.start)
-    return RlTrainer(job, Phase(**shared | phase), task.train, LastLineGrader(), resources, inputs)
+        stream, sft = CheckedAnswers(task.train, job.seed, teacher, chat), SftSettings(decay="none", **settings)
+        return SftTrainer(replace(job, model=job.model_of(task.start)), sft, stream, ENDLESS)
+    phase = Phase(steps=ENDLESS, max_new_tokens=MAX_NEW_TOKENS, teacher=str(task.teacher / "model"), **settings)
+    return RlTrainer(job, phase, task.train, LastLineGrader(), resources, PhaseInputs(start=task.start))

@@ -60,6 +60,7 @@ def test_weights_arrive_in_memory_and_a_damaged_or_partial_update_is_refused(own
             engine.generate([REQUEST], 1.0)
         check_sync(policy, engine)
         engine.client.control("/start_weight_update")  # as an attempt that was killed would leave it
+        engine._senders[0].send(list(policy.stored_weights()))
         check_sync(policy, engine)
 
         everything = list(policy.stored_weights())

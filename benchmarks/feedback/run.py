@@ -16,7 +16,7 @@ from nudgeflow.comparison.results import estimate, points
 from nudgeflow.system.files import write_json
 
 NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
-UPS_RATE = 1.5e-4  # its best in tuning.json
+UPS_RATE = 3e-4  # its best in tuning.json
 RATES = (3.75e-5, 7.5e-5, 1.5e-4, 3e-4)
 TUNED = [
     *(Arm(loss, rate) for loss in ("likelihood", "imitation") for rate in RATES),

@@ -82,6 +82,11 @@ class Problem:
         return bool(self.solution or self.reply) or any(message.get("weight") for message in self.messages)
 
     @property
+    def has_answer(self) -> bool:
+        """Whether it is more than a prompt."""
+        return self.answer is not None or bool(self.tests) or self.has_target
+
+    @property
     def taught_turn(self) -> Message:
         return self.reply or {"role": "assistant", "content": self.solution or ""}
 

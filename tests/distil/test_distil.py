@@ -16,6 +16,7 @@ from loopback import HOST
 from nudgeflow.config.loading import parse_settings
 from nudgeflow.errors import InputError
 from nudgeflow.problem import read_problems
+from nudgeflow.system.files import read_json_lines
 
 TEAMS = {mark: team for team, mark in weekly.MARKS.items()}
 TOKENS = 10  # that the scripted teacher charges for an answer
@@ -109,16 +110,17 @@ def test_prompts_and_a_url_become_a_promoted_classifier_and_next_week_only_new_r
 
 
 def test_real_golds_decide_and_the_teacher_is_held_to_their_labels(tmp_path):
-    with scripted(lambda prompt: "law" if prompt.startswith("a") else route(prompt).upper()) as (url, asked):
-        data = weekly.PARAMS["data"] | {"train": ["tickets", "inbox"]}
+    with scripted(lambda prompt: "law" if prompt.startswith("a") else f"**{route(prompt).upper()}**") as (url, asked):
+        data = weekly.PARAMS["data"] | {"train": ["inbox", "tickets"]}
         shell = workspace(tmp_path / "team", {"url": url, "model": "oracle"}, data=data)
         weekly.add(shell, weekly.tickets(300))
-        weekly.add(shell, prompts(200, seed=1), name="inbox")
+        again = [{"prompt": f"{row['subject']}\n\n{row['body']}"} for row in weekly.tickets(300)]
+        weekly.add(shell, [*prompts(200, seed=1), *again], name="inbox")
         splits, notes = distilled(shell)
     assert {row.dataset for name in ("validation", "holdout") for row in splits[name]} == {"tickets"}
     taught = [row for row in splits["sft"] if row.model_labelled]
-    assert len(taught) > 100 and {row.solution for row in taught} == set(weekly.THREE)
-    assert "The teacher scores" in notes and "not in the form of the others" in notes
+    assert 100 < len(taught) < 200 and {row.solution for row in taught} == set(weekly.THREE)
+    assert "The teacher scores" in notes and "not in the task's form" in notes
     assert not any(row.prompt in asked for row in splits["holdout"])
 
 
@@ -147,6 +149,37 @@ def test_a_teacher_that_is_never_right_is_not_asked_the_rest(tmp_path):
     with scripted(lambda _: "No idea.") as (url, asked), pytest.raises(InputError, match="got none of"):
         distilled(sums(tmp_path, url))
     assert len(asked) < 30
+
+
+def test_json_is_unfenced_and_held_to_the_schema(tmp_path):
+    def answer(prompt):
+        return "```json\n" + json.dumps({"team" if "$" in prompt else "other": route(prompt)}) + "\n```"
+
+    with scripted(answer) as (url, _):
+        rewards = {"json_schema": {"type": "object", "required": ["team"]}}
+        shell = workspace(tmp_path / "team", {"url": url, "model": "oracle"}, rewards=rewards)
+        weekly.add(shell, prompts(200))
+        splits, _ = distilled(shell)
+    assert {(row.grader, row.solution) for row in splits["sft"]} == {("json", '{"team": "pay"}')}
+
+
+def test_endless_thinking_is_counted_stops_the_run_and_is_asked_again_with_more_room(tmp_path):
+    charged = []
+
+    def respond(body):
+        charged.append(body["max_tokens"])
+        text, ending = (route(body["messages"][-1]["content"]), "stop") if charged[-1] > 999 else ("", "length")
+        choice = {"message": {"content": text}, "finish_reason": ending}
+        return 200, {"choices": [choice], "usage": {"total_tokens": body["max_tokens"]}}
+
+    with endpoint(respond) as url:
+        shell = workspace(tmp_path / "team", {"url": url, "model": "oracle", "reasoning_tokens": 900})
+        weekly.add(shell, prompts(200))
+        with pytest.raises(InputError, match=r"100 cut at distil\.reasoning_tokens"):
+            distilled(shell)
+        [journal] = shell.root.glob(".nudgeflow/teacher/*")
+        assert sum(entry[-1] for entry in read_json_lines(journal)) == sum(charged)
+        assert "labelled 200 of 200" in distilled(shell, "distil.reasoning_tokens=2000")[1]
 
 
 def test_the_budget_holds_and_a_larger_one_goes_on_from_there(tmp_path):

@@ -52,6 +52,7 @@ from nudgeflow.sampling.vllm.server import VllmServer
 
 compute = ComputeSettings.model_validate_json(sys.argv[1])
 server = VllmServer(ModelSettings(name="builtin:tiny"), compute.engine, pick_hardware(compute))
+server.wait_until_ready()
 print(json.dumps({"url": server.client.url, "key": server.api_key, "scratch": str(server.scratch)}), flush=True)
 sys.stdin.read()
 """

@@ -1,8 +1,9 @@
 """The `distil:` block: the teacher that answers the rows which have no target, and the schedule that follows it."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.parts import Share
 from nudgeflow.config.rewards import EndpointSettings
@@ -19,6 +20,8 @@ class DistilSettings(EndpointSettings):
     """Instructions that only the teacher sees, in place of `model.system_prompt`."""
     budget_tokens: PositiveInt = 2_000_000
     """The most that one run may spend on prompts and answers, over all its retries. Cached answers are free."""
+    timeout_seconds: PositiveFloat = 600
+    """The longest wait for one reply. A request that takes longer is sent again, and may be charged twice."""
     min_reward: Share = 1.0
     """Where a grader can check an answer, the reward from which it is kept."""
 
@@ -29,9 +32,15 @@ class DistilSettings(EndpointSettings):
         return self
 
 
-def schedule_after(model: Any, url: Any) -> list[dict[str, Any]]:
-    """The default phases with a teacher. An endpoint would charge beyond the budget, so its solutions judge instead."""
-    judged = {"explore": {"judge": "reference"}} if url else {"explore": {"judge": "teacher"}, "teacher": model}
+def schedule_after(distil: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The default phases with a teacher.
+
+    An endpoint would charge beyond the budget, and a judge is not shown the teacher's own instructions. With either,
+    the teacher's solutions judge in its place.
+    """
+    judged: dict[str, Any] = {"explore": {"judge": "teacher"}, "teacher": distil.get("model")}
+    if distil.get("url") or distil.get("system_prompt"):
+        judged = {"explore": {"judge": "reference"}}
     phases: list[dict[str, Any]] = [
         {"method": "nudge", **judged},
         {"method": "rrl", "explore": {"revisit": True, "ramp_steps": 0}},

@@ -115,7 +115,7 @@ class Settings(Section):
             return given
         if not isinstance(rl := given.get("rl", {}), dict) or "phases" in rl:
             return given
-        phases = schedule_after(distil.get("model"), distil.get("url"))
+        phases = schedule_after(distil)
         return given | {"rl": rl | {"phases": [{key: rl.get(key, each[key]) for key in each} for each in phases]}}
 
     @field_validator("rl", mode="before")

@@ -15,7 +15,7 @@ from nudgeflow.data.columns import text_of
 from nudgeflow.data.doubts import AmbiguousError, Review
 from nudgeflow.data.layouts import LAYOUTS, PUBLISHED, first_fitting
 from nudgeflow.data.layouts.choices import namings
-from nudgeflow.data.layouts.golds import infer_grader, infer_reply_grader
+from nudgeflow.data.layouts.golds import infer_grader
 from nudgeflow.data.records import Record, column_name
 from nudgeflow.data.roles import JOINED_ROLES, Arrangement, Roles, cell_at, check_shown, names_of, shown_columns
 from nudgeflow.data.rows import DataFile, Dataset, Row, data_files
@@ -190,10 +190,10 @@ class Inference:
 
     def _grader(self, name: LayoutName, sampled: list[Record], source: Source, paths: Sequence[Path]) -> GoldGrader:
         layout = LAYOUTS[name]
-        if name != "general":
-            return infer_reply_grader(layout.golds(sampled))
         is_named = not {*headers.LABELS, *headers.CLASSES, *headers.TOPICS}.isdisjoint(source.roles.get("answer", ()))
-        grader = infer_grader(layout.golds(sampled), is_named)
+        grader = infer_grader(layout.golds(sampled), is_named and name == "general")
+        if name != "general":  # a reply is taught as it was written, and is rarely the only right one
+            return "chrf" if grader == "exact" else "json" if grader == "labels" else grader
         if grader == "exact" and len(sampled) > SAMPLE_ROWS / 2:  # thousands of labels recur only in all the rows
             return infer_grader(layout.golds(Dataset(list(paths), source, self.template).records(layout)), is_named)
         return grader

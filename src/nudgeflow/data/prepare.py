@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -117,14 +117,19 @@ class _RowFilter:
                 rejects.write(reject_line(**reject))
 
     def entries(self, names: Sequence[str], split: str | None = None) -> Iterator[IngestedRow]:
-        """The rows that ingestion kept, each prompt from the first dataset that has it."""
+        """The rows that ingestion kept, each prompt from the first dataset that has it, with an answer if any has."""
         owners: dict[str, str] = {}
         for name in names:
             for entry in read_entries(self._ingested, name, partial(self._is_in, split, name) if split else None):
                 self._rows[name] += 1
                 if entry.reason != REPLACED:
                     self.removals.read(entry.problem)
-                owner = name if entry.reason or len(names) == 1 else owners.setdefault(entry.problem.id, name)
+                if entry.reason or len(names) == 1:
+                    owner = name
+                elif not entry.problem.has_answer and entry.problem.id in self._answered_in:
+                    owner = self._answered_in[entry.problem.id]
+                else:
+                    owner = owners.setdefault(entry.problem.id, name)
                 if not entry.reason and owner == name:
                     yield entry._replace(problem=self._relatives.with_aliases(entry.problem))
                 else:
@@ -184,6 +189,14 @@ class _RowFilter:
                     f"over {self._settings.max_prompt_tokens} tokens ({example}). Raise `data.max_prompt_tokens`, "
                     "or raise `data.max_rejected_share` to go on without them."
                 )
+
+    @cached_property
+    def _answered_in(self) -> dict[str, str]:
+        """For each prompt that has a gold or a target, a training dataset that gives it."""
+        entries = (each for name in self._settings.train_names for each in read_entries(self._ingested, name))
+        return {
+            each.problem.id: each.problem.dataset for each in entries if not each.reason and each.problem.has_answer
+        }
 
     def _distinct(self, name: str) -> Iterator[Problem]:
         """Each prompt once, though a benchmark keeps its repeats and a prompt all its preference pairs."""

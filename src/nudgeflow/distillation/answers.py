@@ -23,7 +23,7 @@ class TeacherAnswers:
         """`identity` tells this teacher from others."""
         assert settings.distil
         self._teacher, self._identity, self._journal, self._distil = teacher, identity, journal, settings.distil
-        self._limit = settings.evaluation.max_new_tokens
+        self._limit = settings.evaluation.max_new_tokens + (self._distil.reasoning_tokens if self._distil.url else 0)
         instructions = self._distil.system_prompt or settings.model.system_prompt
         self._asked_as = settings.model.model_copy(update={"system_prompt": instructions})
         with journal.open("a+b") as file:
@@ -42,7 +42,8 @@ class TeacherAnswers:
             with self._journal.open("a", encoding="utf-8") as journal:
                 for done, (index, answer) in enumerate(self._teacher.answers([each for _, each in batch]), 1):
                     key, messages = batch[index]
-                    answer = answer._replace(tokens=answer.tokens or _most_tokens(messages) + len(answer.text.encode()))
+                    written = self._limit if answer.truncated else len(answer.text.encode())
+                    answer = answer._replace(tokens=answer.tokens or _most_tokens(messages) + written)
                     print(json.dumps([key, self._limit, *answer]), file=journal, flush=True)
                     self._known[key], self.spent = (self._limit, answer), self.spent + answer.tokens
                     progress(total - len(waiting) + done, total)
@@ -64,8 +65,8 @@ class TeacherAnswers:
 
     def _affordable(self, waiting: list[tuple[str, Messages]]) -> list[tuple[str, Messages]]:
         """As many as fit in the budget even at their dearest. An endpoint that thinks may be asked a second time."""
-        tries, thinking = (2, self._distil.reasoning_tokens) if self._distil.url else (1, 0)
-        costs = accumulate(tries * (_most_tokens(messages) + self._limit) + thinking for _, messages in waiting)
+        tries = 2 if self._distil.url else 1
+        costs = accumulate(tries * (_most_tokens(messages) + self._limit) for _, messages in waiting)
         return waiting[: len(list(takewhile(lambda cost: self.spent + cost <= self._distil.budget_tokens, costs)))]
 
     def _messages(self, problem: Problem) -> Messages:

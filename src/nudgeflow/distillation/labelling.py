@@ -1,18 +1,19 @@
 """Decides which of a teacher's answers are kept, and makes model-labelled rows of them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nudgeflow.config.rewards import RewardSettings
 from nudgeflow.config.settings import Settings
-from nudgeflow.data.layouts.dialogue import with_gold
-from nudgeflow.data.layouts.golds import Task, as_structure, infer_reply_grader
+from nudgeflow.data.layouts.general import read_gold
+from nudgeflow.data.layouts.golds import Task, as_structure, infer_grader
+from nudgeflow.data.records import UnusableRowError
 from nudgeflow.evaluation.outside import Answer
 from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import ROUNDING, Grader, GraderOutageError, graders_of
-from nudgeflow.rewards.labels import label_key
-from nudgeflow.rewards.matching import after_thinking
+from nudgeflow.rewards.labels import index_of, label_key
+from nudgeflow.rewards.matching import FENCE, after_thinking, unwrappings
 
 COMPARE_WITH_A_GOLD = {"math", "code", "exact", "choice", "labels", "chrf", "json", "sql"}
 LEAST_ROWS_A_LABEL = 3  # a rarer answer is taken for a slip, and not for a class
@@ -40,9 +41,9 @@ def rewards_of(rows: Sequence[Problem], answers: Sequence[Answer], grader: Grade
 
 
 def fault_of(answer: Answer) -> str | None:
-    if answer.withheld:
-        return "refused"
-    return "cut at evaluation.max_new_tokens" if answer.truncated else None if _target(answer) else "empty"
+    if answer.truncated:
+        return "cut at distil.reasoning_tokens" if answer.withheld else "cut at evaluation.max_new_tokens"
+    return "refused" if answer.withheld else None if _target(answer) else "empty"
 
 
 def _target(answer: Answer) -> str:
@@ -75,24 +76,50 @@ class Labeller:
         kept += [row for name, own in by_dataset.items() for row in self._with_golds(name, own)]
         return {row.id: row for row in kept}
 
-    def _with_golds(self, dataset: str, rows: Sequence[Problem]) -> Iterator[Problem]:
-        task = self._task(dataset, [row.solution or "" for row in rows])
-        for row in (with_gold(each, task) for each in rows):
-            labels = {"choice": [row.answer], "labels": row.answer}.get(task.grader) or []
-            has_form = as_structure(row.answer) is not None if task.grader == "json" else row.answer is not None
-            if task.grader == "chrf" or (has_form and set(labels) <= set(task.labels)):
-                yield replace(row, solution=row.answer) if task.grader == "choice" else row
-            else:
-                self.left_out["not in the form of the others"] += 1
+    def describe_left_out(self) -> str:
+        return ", ".join(f"{count:,} {reason}" for reason, count in self.left_out.items())
+
+    def _with_golds(self, dataset: str, rows: Sequence[Problem]) -> list[Problem]:
+        task = self._task(dataset, [_unfenced(row.solution or "") for row in rows])
+        if task.grader == "chrf":
+            return [replace(row, grader=task.grader) for row in rows]
+        formed = list(filter(None, (_in_form(row, task) for row in rows)))
+        if task.grader == "json" and formed and can_be_checked(formed[0], self._settings.rewards):
+            bare = [replace(row, answer=None, solution=None) for row in formed]  # so that only a schema can fail them
+            grades = self._grader.grade(bare, [row.solution or "" for row in formed])
+            formed = [row for row, grade in zip(formed, grades, strict=True) if grade.verdict != "wrong"]
+        self.left_out += Counter({"not in the task's form": len(rows) - len(formed)})
+        return formed
 
     def _task(self, dataset: str, texts: list[str]) -> Task:
-        """That of the labelled rows, if they all have the same labels. Otherwise the teacher's answers show it."""
-        for grader in ("choice", "labels"):
-            if self._labelled and all(row.grader == grader and not row.lettered for row in self._labelled):
-                return Task.of(grader, [row.answer for row in self._labelled])
-        counts = Counter(map(label_key, texts))
-        recurring = [text for text in texts if counts[label_key(text)] >= LEAST_ROWS_A_LABEL]
+        """Unless the dataset names its own, that of the labelled rows if they have labels, or else of the answers."""
         named = self._settings.data.source(dataset).grader
         # Prompts alone are given `chrf` when they are added, for want of any answer to go by.
-        is_open = named == "chrf" and all(row.dataset != dataset for row in self._labelled)
-        return Task.of(named if named and not is_open else infer_reply_grader(texts), recurring)
+        if named == "chrf" and all(row.dataset != dataset for row in self._labelled):
+            named = None
+        for grader in ("choice", "labels"):
+            has_labels = self._labelled and all(row.grader == grader and not row.lettered for row in self._labelled)
+            if has_labels and named in (None, grader):
+                return Task.of(grader, [row.answer for row in self._labelled])
+        grader_of_answers = named or infer_grader(texts)
+        if grader_of_answers == "choice":
+            texts = [list(unwrappings(text))[-1] for text in texts]
+        counts = Counter(map(label_key, texts))
+        recurring = [text for text in texts if counts[label_key(text)] >= LEAST_ROWS_A_LABEL]
+        return Task.of("chrf" if grader_of_answers == "exact" and not named else grader_of_answers, recurring)
+
+
+def _unfenced(text: str) -> str:
+    return fenced[2].strip() if (fenced := FENCE.fullmatch(text)) and "```" not in fenced[2] else text
+
+
+def _in_form(row: Problem, task: Task) -> Problem | None:
+    """With the bare label, JSON or query as its gold and its target. None if the answer is no such thing."""
+    text = _unfenced(row.solution or "")
+    try:
+        gold, target = read_gold(index_of(task.labels).find(text) if task.grader == "choice" else text, task)
+    except UnusableRowError:
+        return None
+    if (task.grader == "json" and as_structure(gold) is None) or (task.grader == "labels" and {*gold} - {*task.labels}):
+        return None
+    return replace(row, answer=gold, solution=target, grader=task.grader, choices=task.labels)

@@ -67,7 +67,8 @@ class LocalTeacher:
     def __init__(self, settings: Settings) -> None:
         assert settings.distil
         self._settings, self._model = settings, model_at(settings.model, settings.distil.model)
-        self._chat = Chat(self._model)
+        # Its thinking would be removed, and would use up the room for the answer.
+        self._chat = Chat(self._model.model_copy(update={"template_options": {"enable_thinking": False}}))
         self._keeper = EngineKeeper()
 
     def answers(self, asked: Sequence[Messages]) -> Iterator[tuple[int, Answer]]:

@@ -53,7 +53,7 @@ class HostedModel:
         try:
             reply = retrying(self._endpoint.reply, messages, settings.evaluation.max_new_tokens, tools)
         except RefusedTextError as error:
-            return Answer("", withheld=str(error))
+            return Answer("", error.is_cut, withheld=str(error), tokens=error.tokens)
         return Answer(with_calls(reply.text, reply.calls), truncated=reply.ending == "length", tokens=reply.tokens)
 
 

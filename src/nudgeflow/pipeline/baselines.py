@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,8 @@ class Baselines:
         self._outside_holdout = list({row.id: row for row in (*sets["validation"], *self._trained)}.values())
         self._present, self._sets = [*self._outside_holdout, *self._holdout], sets
         self._golds = gold_hashes([*sets["validation"], *self._trained, *self._holdout])
+        by_teacher = {row.id for row in self._present if row.model_labelled}  # another teacher is no broken file
+        self._real_golds = {row: gold for row, gold in self._golds.items() if row not in by_teacher}
         self._asked = [*self._outside_holdout, *(row for name in sets if name != "validation" for row in sets[name])]
         run_id = self._registry_state["ledger_run"]
         self._ledger = Ledger.model_validate(context.registry.read(run_id, LEDGER)) if run_id else Ledger()
@@ -109,7 +111,7 @@ class Baselines:
             ids = {row.id for row in baseline.rows.judged}
             judged = [row.id for row in scored[HOLDOUT] if baseline.own_ids.get(row.id, row.id) in ids]
             models[baseline.name] = {**baseline.entry, "seen": seen, "labels": labels, "judged": judged}
-        corrected = champion.rows.corrected(self._golds) if champion else set()
+        corrected = champion.rows.corrected(self._real_golds) if champion else set()
         return {
             REGISTRY_STATE: self._registry_state,
             "ledger": self._ledger.model_dump(mode="json"),
@@ -188,8 +190,10 @@ class Baselines:
         return in_fixed_order(unmet_rows(self._with_real_golds(self._outside_holdout), met))[:most]
 
     def _with_real_golds(self, rows: Sequence[Problem]) -> Sequence[Problem]:
-        """A teacher's golds count as evidence only where holdout has them too."""
-        return rows if is_agreement(self._holdout) else [row for row in rows if row.model_labelled != "gold"]
+        """What a teacher wrote counts as evidence only where holdout has its golds too."""
+        if is_agreement(self._holdout):
+            return rows
+        return [_as_given(row) for row in rows if row.model_labelled != "gold"]
 
     def _is_dropped_sample(self, dataset: str) -> bool:
         """Replacing the generated sample with real data does not count as forgetting."""
@@ -203,10 +207,15 @@ class Baselines:
 
     def _object_to_corrections(self, corrected: set[str]) -> str | None:
         """If most golds have changed, the newest file is probably broken, and would misjudge the champion."""
-        shared = self._golds.keys() & (self._champion.rows.golds or {} if self._champion else {})
+        shared = self._real_golds.keys() & (self._champion.rows.golds or {} if self._champion else {})
         if 2 * len(corrected) <= len(shared):
             return None
         return (
             f"{len(corrected):,} of the {len(shared):,} rows that it knows have another gold now. "
             "Check the newest file with `nudgeflow data diff`"
         )
+
+
+def _as_given(row: Problem) -> Problem:
+    """Without a teacher's solution, which a rubric would take for the reference."""
+    return replace(row, solution=None, model_labelled="") if row.model_labelled else row

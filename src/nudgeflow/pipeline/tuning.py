@@ -137,7 +137,7 @@ def _choose_rl(params: Params, survey: Survey, training_share: float, parameters
         steps = math.ceil(survey.pairs * training_share / params.settings().rl.prompts_per_step)
         phases, reason = [{"method": "dpo", "steps": min(steps, 1000)}], "SFT cannot learn from the rejected replies"
     elif survey.gradable > survey.rows / 5 and (distil := params.settings().distil):
-        phases, reason = schedule_after(distil.model, distil.url), "each phase ends when validation stops rising"
+        phases, reason = schedule_after(dict(distil)), "each phase ends when validation stops rising"
     elif survey.gradable > survey.rows / 5:
         phases = [{"method": "nfpo", "steps": 100, "validate_every": 20, "keep": "best", "patience": 2}]
         reason = f"{survey.gradable:,} rows have an answer to check, and no solution to copy"

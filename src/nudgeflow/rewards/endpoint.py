@@ -25,7 +25,11 @@ REFUSED_TEXT = (
 
 
 class RefusedTextError(Exception):
-    """The provider's filter or the model's context turned this text away."""
+    """The provider's filter or the model's context turned this text away, or the model never got past its thinking."""
+
+    def __init__(self, message: str, tokens: int = 0, is_cut: bool = False) -> None:
+        super().__init__(message)
+        self.tokens, self.is_cut = tokens, is_cut  # those that were charged for, and whether more might help
 
 
 class Reply(NamedTuple):
@@ -62,22 +66,22 @@ class ChatEndpoint:
         return self.reply(messages, max_tokens).text
 
     def reply(self, messages: list[dict[str, Any]], max_tokens: int, tools: Sequence[Any] = ()) -> Reply:
-        extra = self._settings.reasoning_tokens if self._reasons else 0
-        reply = _read(self._post(messages, max_tokens + extra, tools))
-        if reply.ending == "content_filter":
-            raise RefusedTextError(f"{self._url} filtered its reply")
-        is_blank = not reply.text.strip() and not reply.calls
-        still_thinking = is_blank or reply.text.count("<think>") > reply.text.count("</think>")
-        is_cut = reply.ending == "length"
-        if is_cut and (still_thinking or reply.has_thought) and not extra and self._settings.reasoning_tokens:
+        tokens = 0
+        while True:
+            extra = self._settings.reasoning_tokens if self._reasons else 0
+            reply = _read(self._post(messages, max_tokens + extra, tools))
+            tokens += reply.tokens
+            if reply.ending == "content_filter":
+                raise RefusedTextError(f"{self._url} filtered its reply", tokens)
+            is_cut, is_blank = reply.ending == "length", not reply.text.strip() and not reply.calls
+            still_thinking = is_cut and (is_blank or reply.text.count("<think>") > reply.text.count("</think>"))
+            if extra or not self._settings.reasoning_tokens or not (still_thinking or (is_cut and reply.has_thought)):
+                break
             self._reasons = True
-            again = self.reply(messages, max_tokens, tools)
-            return again._replace(tokens=reply.tokens + again.tokens)
-        if not is_cut or not still_thinking:
-            return reply._replace(text=self._without_key(reply.text))
-        raise RefusedTextError(
-            f"{self._model} was still thinking after {max_tokens + extra} tokens; raise {self._place}.reasoning_tokens"
-        )
+        if still_thinking:
+            cause = f"{self._model} was still thinking after {max_tokens + extra} tokens"
+            raise RefusedTextError(f"{cause}; raise {self._place}.reasoning_tokens", tokens, is_cut=True)
+        return reply._replace(text=self._without_key(reply.text), tokens=tokens)
 
     def models(self) -> list[str]:
         try:

@@ -43,12 +43,13 @@ def run(context: Context) -> dict[str, Any]:
     identity = [distil.url, distil.model] if distil.url else context.key_inputs["models"]
     with closing(open_teacher(settings)) as teacher, open_grader(settings.rewards) as grader:
         answers = TeacherAnswers(teacher, identity, settings, journal)
-        score = _try_teacher(context, answers, grader, splits["validation"], rows) if rows else None
+        score = _score_teacher(context, answers, grader, splits["validation"]) if rows else None
+        _try_first_rows(context, answers, Labeller(settings, grader, splits["sft"]), rows)
         answered = _ask(context, answers, rows, "answers")
         labeller = Labeller(settings, grader, splits["sft"])
         labelled = labeller.label([row for row, _ in answered], [answer for _, answer in answered])
     labeller.left_out.update(["beyond distil.budget_tokens"] * (len(rows) - len(answered)))
-    left_out = ", ".join(f"{count:,} {reason}" for reason, count in labeller.left_out.items())
+    left_out = labeller.describe_left_out()
     if rows:
         context.notes.append(
             f"The teacher labelled {len(labelled):,} of {len(rows):,} rows, for {answers.spent:,} tokens."
@@ -70,31 +71,46 @@ def _ask(context: Context, answers: TeacherAnswers, rows: Sequence[Problem], par
     return [(row, answer) for row, answer in zip(rows, given, strict=True) if answer]
 
 
-def _try_teacher(
-    context: Context, answers: TeacherAnswers, grader: Grader, validation: Sequence[Problem], rows: Sequence[Problem]
+def _score_teacher(
+    context: Context, answers: TeacherAnswers, grader: Grader, validation: Sequence[Problem]
 ) -> float | None:
-    """Says how well it does and what the rest will cost, before that is spent. Returns its score, if it has one."""
-    settings, distil = context.settings, context.settings.distil
-    assert distil
-    checkable = [row for row in in_fixed_order(validation) if can_be_checked(row, settings.rewards) and not row.tools]
-    if not (answered := _ask(context, answers, (checkable or rows)[:TRIAL_ROWS], "trial")):
-        raise InputError(f"distil.budget_tokens is {distil.budget_tokens:,}, which may not cover one answer. Raise it.")
-    tried, given = map(list, zip(*answered, strict=True))
-    score = fmean(rewards_of(tried, given, grader)) if checkable else None
-    if score == 0:
-        example = given[0].withheld or given[0].text[-200:]
-        raise InputError(
-            f"The teacher got none of {len(tried)} rows of validation right. One answer ended {example!r}. Tell it the "
-            "form in distil.system_prompt, raise evaluation.max_new_tokens, or choose another teacher."
-        )
-    count = answers.count_unanswered(rows)
-    told = "Validation has no golds to score the teacher on."
-    if score is not None:
-        told = f"The teacher scores {score:.1%} on {len(tried)} rows of validation."
-    context.notes.append(told)
-    cost, left = round(count * fmean(each.tokens for each in given)), distil.budget_tokens - answers.spent
-    print(f"{told} The other {count:,} rows should cost {cost:,} tokens, and {left:,} are left.", file=sys.stderr)
+    rewards = context.settings.rewards
+    rows = [row for row in in_fixed_order(validation) if can_be_checked(row, rewards) and not row.tools]
+    if not (answered := _ask(context, answers, rows[:TRIAL_ROWS], "on validation")):
+        return None
+    tried, given = [row for row, _ in answered], [answer for _, answer in answered]
+    if not (score := fmean(rewards_of(tried, given, grader))):
+        raise InputError(f"The teacher got none of {len(tried)} rows of validation right. {_advice(given[0])}")
+    context.notes.append(f"The teacher scores {score:.1%} on {len(tried)} rows of validation.")
+    print(context.notes[-1], file=sys.stderr)
     return score
+
+
+def _try_first_rows(context: Context, answers: TeacherAnswers, labeller: Labeller, rows: Sequence[Problem]) -> None:
+    """Says what the rest will cost, and stops if that would buy nothing."""
+    assert context.settings.distil
+    budget = context.settings.distil.budget_tokens
+    answered = _ask(context, answers, rows[:TRIAL_ROWS], "trial")
+    if not (rest := answers.count_unanswered(rows)):
+        return
+    if not answered:
+        raise InputError(f"distil.budget_tokens is {budget:,}, which may not cover the next answer. Raise it.")
+    tried, given = [row for row, _ in answered], [answer for _, answer in answered]
+    if not (kept := len(labeller.label(tried, given))):
+        raise InputError(f"No answer of the teacher is usable: {labeller.describe_left_out()}. {_advice(given[0])}")
+    cost = round(rest * fmean(answer.tokens for answer in given))
+    print(
+        f"{kept} of the teacher's first {len(tried)} answers are kept. The other {rest:,} rows should cost {cost:,} "
+        f"tokens, and distil.budget_tokens has {budget - answers.spent:,} left.",
+        file=sys.stderr,
+    )
+
+
+def _advice(answer: Answer) -> str:
+    return (
+        f"One ended {answer.withheld or answer.text[-200:]!r}. Tell it the form in distil.system_prompt, raise "
+        "evaluation.max_new_tokens, or choose another teacher."
+    )
 
 
 def _write(context: Context, splits: Splits, labelled: Mapping[str, Problem]) -> dict[str, int]:

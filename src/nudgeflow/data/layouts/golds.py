@@ -126,12 +126,6 @@ def infer_grader(golds: Iterable[Any], named_as_labels: bool = False) -> GoldGra
     return "chrf" if first and fmean(count_words(label_text(gold)) for gold in first) > MAX_EXACT_WORDS else "exact"
 
 
-def infer_reply_grader(replies: Iterable[Any]) -> GoldGrader:
-    """A reply is taught as it was written, and is rarely the only right one."""
-    grader = infer_grader(replies)
-    return "chrf" if grader == "exact" else "json" if grader == "labels" else grader
-
-
 def _short_golds(golds: Iterable[Any]) -> Counter[str] | None:
     """The rows of each gold, or None if they are too long or too many to be labels."""
     found, long = Counter[str](), 0

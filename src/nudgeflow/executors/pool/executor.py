@@ -19,7 +19,7 @@ from nudgeflow.executors.pool.job import HEARTBEAT, RESULT, STOP, Result, pack
 from nudgeflow.executors.pool.job_templates import job_variables
 from nudgeflow.executors.pool.kubernetes import JobWatch
 from nudgeflow.executors.pool.pools import has_workers, job_namespace, pool_of, stage_deployment, worker_command
-from nudgeflow.executors.pool.storage import Storage, stored_attempts, stored_output, stored_work
+from nudgeflow.executors.pool.storage import WORK_INDEX, Storage, stored_attempts, stored_output, stored_work
 from nudgeflow.pipeline.leases import is_locked
 from nudgeflow.pipeline.request import Reply, heartbeat_path, reply_path
 from nudgeflow.pipeline.store import MANIFEST, Manifest
@@ -157,6 +157,8 @@ class RemoteRun:
         return result.model_copy(update={"reply": cause}) if cause else result
 
     def _finish(self, result: Result) -> None:
+        if self._entry.stage == "distil":
+            self._collect_paid_answers()
         if result.reply and result.reply.key:
             if result.reply.key != self._entry.key:  # the worker has other libraries than we expected
                 with suppress(OSError):
@@ -186,6 +188,14 @@ class RemoteRun:
         self._entry.commit(output, manifest)
         self._storage.remove(stored_work(self._entry.stage, self._entry.key))
         return True
+
+    def _collect_paid_answers(self) -> None:
+        """Those of an attempt that failed, since the remedy may give the stage another key."""
+        folder = stored_work(self._entry.stage, self._entry.key)
+        with suppress(Exception):  # they stay in the store for a retry
+            mirrored = self._storage.read(f"{folder}/{WORK_INDEX}") or {}
+            journals = {name: sha for name, sha in mirrored.items() if name.startswith("teacher/")}
+            self._storage.download(folder, journals, self._entry.workspace.state())
 
     def _cancel(self) -> None:
         """The run of a lost worker would otherwise stay Running, and hold a place in its pool."""

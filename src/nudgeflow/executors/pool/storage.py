@@ -22,6 +22,7 @@ from nudgeflow.workspace.repository import Workspace
 
 Files = Mapping[str, str]  # the SHA-256 of each file, by its relative path
 TRANSFERS_AT_ONCE = 4
+WORK_INDEX = "index.json"  # names the files of a stage's unfinished work
 
 
 class DamagedFileError(OSError):

@@ -20,7 +20,7 @@ from nudgeflow.errors import InputError
 from nudgeflow.executors.base import Attempt, require_servers, supervise
 from nudgeflow.executors.pool.job import HEARTBEAT, JOB, STOP, JobSpec, Result, unpack
 from nudgeflow.executors.pool.pools import REGISTRY_LIMIT
-from nudgeflow.executors.pool.storage import DamagedFileError, Storage, files_in, stored_output, stored_work
+from nudgeflow.executors.pool.storage import WORK_INDEX, DamagedFileError, Storage, files_in, stored_output, stored_work
 from nudgeflow.executors.process import ProcessExecutor, RunningProcess
 from nudgeflow.pipeline.request import Reply, reply_path
 from nudgeflow.pipeline.store import MANIFEST, CacheEntry
@@ -28,7 +28,6 @@ from nudgeflow.redaction import redact
 from nudgeflow.system.files import digest_file
 from nudgeflow.workspace.repository import Workspace
 
-INDEX = "index.json"
 NOT_MIRRORED = ("output", "scratch", "checkpoints")  # finished checkpoints are copied separately
 
 HEARTBEAT_SECONDS = MIRROR_SECONDS = 3.0
@@ -50,7 +49,7 @@ class WorkMirror:
         self._digests: dict[tuple[str, int], str] = {}
 
     def restore(self) -> None:
-        self._stored = self._storage.read(f"{self._folder}/{INDEX}") or {}
+        self._stored = self._storage.read(f"{self._folder}/{WORK_INDEX}") or {}
         try:
             self._storage.download(self._folder, self._stored, self._state)
         except DamagedFileError as error:  # training then goes back to the checkpoint before
@@ -67,9 +66,9 @@ class WorkMirror:
                 return
             self._storage.upload(Path(scratch), files, self._folder)
         if self._is_ours():
-            self._storage.write(f"{self._folder}/{INDEX}", files)
+            self._storage.write(f"{self._folder}/{WORK_INDEX}", files)
             self._stored = files
-            self._storage.remove(self._folder, self._storage.names(self._folder) - {INDEX, *files.values()})
+            self._storage.remove(self._folder, self._storage.names(self._folder) - {WORK_INDEX, *files.values()})
 
     def _snapshot(self, destination: Path) -> Iterator[tuple[str, str]]:
         """A copy that training does not change. The journal is copied last, so it covers the checkpoints."""

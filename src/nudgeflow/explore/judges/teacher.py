@@ -30,7 +30,7 @@ class TeacherJudge:
     @classmethod
     def build(cls, settings: TeacherJudgeSettings, context: PhaseContext) -> Self:
         # Whole on each rank, as each reviews its own episodes when they are ready.
-        task = context.base.model_dump(include={"system_prompt", "prompt_template"})
+        task = context.base.model_dump(include={"system_prompt", "prompt_template", "template_options"})
         chat = Chat(context.teacher.model_copy(update=task))
         return cls(BuiltinEngine(context.teacher, context.compute, chat.stop_ids), chat, settings.min_ratio)
 
@@ -51,6 +51,8 @@ class TeacherJudge:
             if new and verdicts[-1].parsed:
                 request = Request(prompt, 1, 0, response[:-1])
                 asked[index], counts[request] = (request, new), max(len(new), counts.get(request, 0))
+        if unseen:  # the cache is laid out anew for these, and must then have a place for the earlier prompts too
+            counts = {Request(prompt, 1, 0): 1 for prompt in self._prompts.values()} | counts
         if asked:
             features = self.engine.read(counts)
             features_SH = torch.cat([features[request][-len(new) :] for request, new in asked.values()])

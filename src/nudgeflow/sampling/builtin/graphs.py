@@ -66,8 +66,8 @@ class HostReads(TorchDispatchMode):
             waits = any(each is not None and each.dtype == torch.bool for each in args[1])
         elif name in ("_to_copy", "copy_"):
             waits = len({each.device for each in tensors}) > 1
-        else:  # `lift_fresh` has a tensor that was just made of Python's values
-            waits = name == "lift_fresh" or not DEPENDS_ON_VALUES.isdisjoint(function.tags)
+        else:  # the first makes a tensor of Python's values, and on some GPUs the second reads its offsets inside
+            waits = name in ("lift_fresh", "_grouped_mm") or not DEPENDS_ON_VALUES.isdisjoint(function.tags)
         if waits and not all(each.is_cpu for each in tensors):
             self.first = self.first or name
         return result

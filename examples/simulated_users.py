@@ -42,6 +42,7 @@ def send_ticket(server: httpx.Client, complaints: dict[str, list[str]]) -> tuple
 
 
 def main(address: str, language: str) -> None:
+    first_champion = None
     with httpx.Client(base_url=address, timeout=600) as server:
         while True:
             answers = defaultdict(list)
@@ -49,8 +50,10 @@ def main(address: str, language: str) -> None:
                 version, is_right = send_ticket(server, COMPLAINTS[language])
                 answers[version].append(is_right)
             print("; ".join(f"version {number}: {fmean(each):.0%} right" for number, each in sorted(answers.items())))
-            if len(answers) == 1 and fmean(answers[version]) >= 0.9:  # beside a canary, two versions answer
-                return print(f"Version {version} has learnt {language.title()}, and answers everyone.")
+            champion = min(answers)  # a canary is newer
+            first_champion = first_champion or champion
+            if champion != first_champion and fmean(answers[champion]) >= 0.75:
+                return print(f"Version {champion} has learnt {language.title()}, and is the champion.")
             time.sleep(PAUSE_SECONDS)
 
 

@@ -114,7 +114,7 @@ class EngineSettings(Section):
     arguments: list[str] = []
     """More command-line arguments for a vLLM server that a stage starts."""
     timeout_seconds: PositiveFloat = 1800
-    """The longest wait for vLLM to start or to answer."""
+    """The longest wait for vLLM to start, or to give its next answer to any request."""
 
     @property
     def urls(self) -> list[str]:

@@ -3,12 +3,12 @@
 import asyncio
 import zlib
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from nudgeflow.config.actions import CODEC_FILE
 from nudgeflow.config.forms import Form
@@ -27,8 +27,6 @@ from nudgeflow.sampling.grammars import can_hold
 from nudgeflow.serving.generators import Generator, open_generator
 from nudgeflow.system.files import read_json
 from nudgeflow.tracking.registry import Registry
-
-Result = TypeVar("Result")
 
 ANY_OBJECT = {"type": "object"}
 BROKEN = "\ufffd"  # what a character decodes to until all of its bytes are there
@@ -106,7 +104,7 @@ class ServedModel:
     async def prompt(self, question: Question) -> Prompt:
         """Raises `InputError` for what cannot be asked."""
         try:
-            return await self._in_thread(self._prompt, question)
+            return await asyncio.wrap_future(self._thread.submit(self._prompt, question))
         except OptionError:
             raise
         except InputError as error:
@@ -121,7 +119,7 @@ class ServedModel:
         completions = self.generator.stream(request, question.temperature, stepwise or bool(question.stop))
         async with aclosing(completions):
             async for completion in completions:
-                choice = await self._in_thread(self._choice, prompt, completion)
+                choice = await asyncio.wrap_future(self._thread.submit(self._choice, prompt, completion))
                 if stepwise or choice.finish_reason:
                     yield choice
                 if choice.finish_reason:
@@ -134,9 +132,6 @@ class ServedModel:
     def close(self) -> None:
         self._thread.shutdown()
         self.generator.close()
-
-    async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def _prompt(self, question: Question) -> Prompt:
         task, tools = self.task, question.tools

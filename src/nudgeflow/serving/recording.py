@@ -5,16 +5,14 @@ import logging
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
 from nudgeflow.feedback.log import TrafficLog
 from nudgeflow.feedback.records import Answer, Feedback
 from nudgeflow.problem import Message
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 EXPIRY_SECONDS = 3600
 
@@ -26,14 +24,15 @@ class Recorder:
 
     async def conversation_of(self, user: str, messages: Sequence[Message]) -> str:
         """The recorded conversation that the messages continue, or a new one."""
-        is_first = all(message["role"] != "assistant" for message in messages)
-        found = None if is_first else await self._in_thread(self._traffic.conversation_of, user, messages)
+        if all(message["role"] != "assistant" for message in messages):
+            return uuid.uuid4().hex
+        found = await asyncio.wrap_future(self._thread.submit(self._traffic.conversation_of, user, messages))
         return found or uuid.uuid4().hex
 
     async def record(self, answers: Sequence[Answer]) -> bool:
         """Returns whether it could. A full disk does not stop the answers."""
         try:
-            await self._in_thread(self._add, answers)
+            await asyncio.wrap_future(self._thread.submit(self._add, answers))
         except (sqlite3.Error, OSError) as error:
             if not self._is_failing:
                 log.error("Answers are not being recorded in %s: %s", self._traffic.path, error)
@@ -43,7 +42,7 @@ class Recorder:
         return not self._is_failing
 
     async def add_feedback(self, feedback: Feedback) -> None:
-        await self._in_thread(self._traffic.add, [], [feedback])
+        await asyncio.wrap_future(self._thread.submit(self._traffic.add, [], [feedback]))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -54,6 +53,3 @@ class Recorder:
             self._next_expiry = time.monotonic() + EXPIRY_SECONDS
             self._traffic.expire(self._keep_days)
         self._traffic.add(answers)
-
-    async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

@@ -321,6 +321,7 @@ class Training:
             "data": {"sources": {"sample": {}}},
             "rewards": {"rubric": RUBRIC},
             "retention": {},
+            "distil": {"model": "teacher", "url": judge_url},
             "sft": {"learning_rate": 5e-3, "max_rows": 48, "batch_size": 4},
             # The penalty for length tells the rollouts apart, though none is right.
             "rl": {"learning_rate": 1e-4, "prompts_per_step": 2, "group_size": 4, "phases": [phase]}
@@ -411,7 +412,7 @@ def test_a_setting_of_another_stage_or_method_leaves_a_phase_alone(training):
     before, checked = recipes(training.params), set()
     for setting in sorted(names(KEYED) & set(training.changes)):
         after = recipes(params := training.changes[setting][-1])
-        if all(after.get(name) == before[name] for name in ("ingest", "prepare", "sft", "rl:mintrl")):
+        if all(after.get(name) == before[name] for name in ("ingest", "prepare", "distil", "sft", "rl:mintrl")):
             training.check(params, "rl:mintrl", from_scratch=False)
             checked.add(setting)
     assert {"GateSettings.min_gain", "EvaluationSettings.pass_mark", "CriticSettings.clip", "Phase.teacher"} <= checked

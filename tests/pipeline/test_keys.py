@@ -83,6 +83,7 @@ def test_optional_stages():
         [],
         ["sft=off"],
         ["rl.phases=[]"],
+        ["distil={model: builtin:tiny}"],
         [
             "model.start_from=champion",
             "rewards.reward_model={name: builtin:tiny, train: {}}",
@@ -98,10 +99,10 @@ def test_the_flow_names_every_stage_in_order_and_hands_it_all_that_it_reads(tmp_
 
     def record(name, *earlier, wait_for=None):
         handed[name] = set(earlier)
-        return name
+        return name if name in names else None
 
-    run_stages(pipeline, record)
     names = [stage.name for stage in pipeline.stages]
+    run_stages(pipeline, record)
     assert [name for name in handed if name in names] == names
     assert all(handed[stage.name] >= set(stage.inputs) for stage in pipeline.stages)
 

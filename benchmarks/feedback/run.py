@@ -13,9 +13,10 @@ from typing import Any
 
 from benchmarks.feedback.nights import Arm, Season, Task
 from nudgeflow.comparison.results import estimate, points
-from nudgeflow.system.files import write_json
+from nudgeflow.system.files import read_json, write_json
 
 NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
+SEEDS = [0, 1, 2]
 UPS_RATE = 3e-4  # its best in tuning.json
 RATES = (3.75e-5, 7.5e-5, 1.5e-4, 3e-4)
 TUNED = [
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, nargs="?", default=Path("../shared/data"))
     parser.add_argument("--tune", action="store_true", help="compare losses and rates on rows of the training file")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--only", nargs="+", choices=list(ARMS["banking77"]))
     parser.add_argument("--folder", type=Path, default=Path("build/feedback"), help="where the models are kept")
     parser.add_argument("--json", action="store_true")
@@ -73,7 +74,9 @@ def main() -> None:
     if {"ours", "ups"} <= (seeds := results["banking77"]).keys():
         gains = [ours - ups for ours, ups in zip(seeds["ours"], seeds["ups"], strict=True)]
         print(f"ours minus ups, over the seeds: {points(estimate(gains), '+')}", file=sys.stderr)
-    if not given.only:
-        write_json(Path(__file__).with_name("tuning.json" if given.tune else "results.json"), results)
+    path = Path(__file__).with_name("tuning.json" if given.tune else "results.json")
+    earlier = read_json(path) if given.only and path.exists() else {}
+    if given.seeds == SEEDS:
+        write_json(path, earlier | {task: earlier.get(task, {}) | arms for task, arms in results.items()})
     if given.json:
         print(json.dumps(results))

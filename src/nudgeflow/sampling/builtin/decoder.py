@@ -24,6 +24,7 @@ from nudgeflow.sampling.builtin.graphs import GraphRunner
 
 ROOT = 0  # the slot above every first token; padding writes there, and nothing reads it
 OFF_PATH = 2**30  # the depth of a slot that is not on a row's path
+WIDE_COLUMNS = 12  # more queries in a lane than a group's responses give
 
 
 def round_up(count: int) -> int:
@@ -70,34 +71,60 @@ class KeyValueCache:
                 states[list(targets), :, :slots] = states[list(sources), :, :slots]
 
 
-class CachedPlan:
-    """One forward pass: each node writes its slot, then attends to its ancestors in its lane."""
+@dataclass
+class QueryGrid:
+    """Some of a pass's nodes, padded to Q queries in each of some lanes."""
 
-    def __init__(self, cache: KeyValueCache, lanes_N: Tensor, columns_N: Tensor, slots_N: Tensor, distance_LQP: Tensor):
-        self.cache, self.distance_LQP = cache, distance_LQP
-        self.lanes_N, self.columns_N, self.slots_N = lanes_N, columns_N, slots_N
-        self.masks: dict[int | None, Tensor] = {}
+    lanes: slice | Tensor
+    nodes: slice | Tensor
+    rows_N: Tensor
+    columns_N: Tensor
+    distance_LQP: Tensor
+    masks: dict[int | None, Tensor] = field(default_factory=dict)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         lanes, columns, slots = self.distance_LQP.shape
-        heads, sharing = len(key), len(query) // len(key)
-        keys, values = self.cache.storage(layer, key, value)
-        keys[self.lanes_N, :, self.slots_N] = key.transpose(0, 1)
-        values[self.lanes_N, :, self.slots_N] = value.transpose(0, 1)
+        heads, sharing = keys.shape[1], len(query) // keys.shape[1]
         if window not in self.masks:
             mask_LQGP = additive_mask(self.distance_LQP, window, query.dtype)[:, :, None].expand(-1, -1, sharing, -1)
             self.masks[window] = mask_LQGP.reshape(lanes, 1, -1, slots)
         # All queries that read one head's keys go in one matrix, so the keys are read once.
         grid_LKQGD = query.new_zeros(lanes, heads, columns, sharing, query.shape[-1])
-        grid_LKQGD[self.lanes_N, :, self.columns_N] = query.transpose(0, 1).unflatten(1, (heads, sharing))
+        grid_LKQGD[self.rows_N, :, self.columns_N] = query.transpose(0, 1)[self.nodes].unflatten(1, (heads, sharing))
         output = functional.scaled_dot_product_attention(
             grid_LKQGD.flatten(2, 3),
-            keys[:lanes, :, :slots],
-            values[:lanes, :, :slots],
+            keys[:, :, :slots][self.lanes],
+            values[:, :, :slots][self.lanes],
             self.masks[window],
             scale=scale,
         )
-        return output.unflatten(2, (columns, sharing))[self.lanes_N, :, self.columns_N].flatten(1, 2)
+        return output.unflatten(2, (columns, sharing))[self.rows_N, :, self.columns_N].flatten(1, 2)
+
+
+class CachedPlan:
+    """One forward pass: each node writes its slot, then attends to its ancestors in its lane."""
+
+    def __init__(self, cache: KeyValueCache, lanes_N: Tensor, columns_N: Tensor, slots_N: Tensor, distance_LQP: Tensor):
+        self.cache, self.lanes_N, self.slots_N = cache, lanes_N, slots_N
+        lanes, columns, _ = distance_LQP.shape
+        self.grids = [QueryGrid(slice(lanes), slice(None), lanes_N, columns_N, distance_LQP)]
+        # When a few lanes read a prompt while the others decode, one grid would be nearly all padding.
+        if distance_LQP.is_cpu and columns >= WIDE_COLUMNS:
+            first, later = (each.nonzero()[:, 0] for each in (columns_N == 0, columns_N > 0))
+            wide, rows = lanes_N[later].unique(return_inverse=True)
+            if 2 * len(wide) <= lanes:
+                self.grids = [
+                    QueryGrid(slice(lanes), first, lanes_N[first], columns_N[first], distance_LQP[:, :1]),
+                    QueryGrid(wide, later, rows, columns_N[later] - 1, distance_LQP[wide, 1:]),
+                ]
+                self.order = torch.cat([first, later]).argsort()
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        keys, values = self.cache.storage(layer, key, value)
+        keys[self.lanes_N, :, self.slots_N] = key.transpose(0, 1)
+        values[self.lanes_N, :, self.slots_N] = value.transpose(0, 1)
+        outputs = [grid.attend(query, keys, values, scale, window) for grid in self.grids]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)[self.order]
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.parts import Share
-from nudgeflow.config.rewards import EndpointSettings
+from nudgeflow.config.rewards import API_URL, EndpointSettings
 
 UNTIL_IT_STALLS = {"steps": 100, "validate_every": 10, "patience": 2, "keep": "best"}
 
@@ -14,7 +14,7 @@ UNTIL_IT_STALLS = {"steps": 100, "validate_every": 10, "patience": 2, "keep": "b
 class DistilSettings(EndpointSettings):
     model: str
     """The teacher: a hub name or folder or, with `url`, the endpoint's name for its model."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^@]+$")
+    url: str | None = Field(default=None, pattern=API_URL)
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     system_prompt: str | None = None
     """Instructions that only the teacher sees, in place of `model.system_prompt`."""

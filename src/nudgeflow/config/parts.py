@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from nudgeflow.config.base import Section
-from nudgeflow.config.rewards import EndpointSettings
+from nudgeflow.config.rewards import API_URL, EndpointSettings
 from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -59,7 +59,7 @@ class LlmJudgeSettings(EndpointSettings, Part):
     kind: Literal["llm"] = "llm"
     model: str | None = None
     """A hub name or folder, by default the phase's teacher; with `url`, the endpoint's name for the model."""
-    url: str | None = Field(default=None, pattern=r"^https?://[^@]+$")
+    url: str | None = Field(default=None, pattern=API_URL)
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     verdict_tokens: PositiveInt = 12
     """The longest verdict. Raise it for a model that thinks aloud."""

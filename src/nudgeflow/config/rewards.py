@@ -20,6 +20,7 @@ from nudgeflow.system.plugins import IMPORT_PATH_PATTERN
 
 GENERAL_GRADERS = ("exact", "choice", "labels", "chrf", "json", "regex", "sql", "rubric")
 BUILT_IN_GRADERS = ("math", "code", "reward-model", *GENERAL_GRADERS)
+API_URL = r"^https?://[^@]+$"  # with no credentials in it
 
 
 class EndpointSettings(Section):
@@ -36,7 +37,7 @@ class EndpointSettings(Section):
 
 
 class RubricSettings(EndpointSettings):
-    url: str = Field(pattern=r"^https?://[^@]+$")
+    url: str = Field(pattern=API_URL)
     """The base of an OpenAI-compatible API, such as `http://localhost:8000/v1`."""
     model: str
     """The endpoint's name for the judging model."""

@@ -67,11 +67,12 @@ class Labeller:
         for row, answer in (pair for pair in zip(rows, answers, strict=True) if not fault_of(pair[1])):
             taught = replace(row, solution=_target(answer), model_labelled="solution")
             if can_be_checked(row, self._settings.rewards):
-                checked.append((row, Answer(_target(answer)), taught))
+                checked.append((row, taught))
             else:
                 by_dataset[row.dataset].append(replace(taught, model_labelled="gold"))
-        rewards = rewards_of([each[0] for each in checked], [each[1] for each in checked], self._grader)
-        kept = [taught for (*_, taught), reward in zip(checked, rewards, strict=True) if reward >= self._least]
+        targets = [Answer(taught.solution or "") for _, taught in checked]
+        rewards = rewards_of([row for row, _ in checked], targets, self._grader)
+        kept = [taught for (_, taught), reward in zip(checked, rewards, strict=True) if reward >= self._least]
         self.left_out += Counter({"wrong": len(checked) - len(kept)})
         kept += [row for name, own in by_dataset.items() for row in self._with_golds(name, own)]
         return {row.id: row for row in kept}

@@ -21,7 +21,7 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grader
 from nudgeflow.rewards.graders import open_grader
 
-TRIAL_ROWS = 100  # of validation, on which the teacher is scored
+TRIAL_ROWS = 100  # the teacher is scored on so many of validation, and tried on so many of the others
 
 Splits = dict[str, list[Problem]]
 

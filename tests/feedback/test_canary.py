@@ -45,17 +45,35 @@ def test_users_who_give_one_kind_of_thumb_still_decide(thumb, gain, outcome):
     assert judged([each for each in live if each[2] == thumb]) == outcome
 
 
-@pytest.mark.parametrize(("liked", "goes_on"), [(102, "newest"), (121, "canary")])
-def test_a_canary_that_leads_by_luck_gives_way_to_the_newest_model(liked, goes_on):
+def after_a_round(trials, ledger=None):
+    """No row can tell the three models apart."""
     champion, canary, newest = (Contender(name, name) for name in ("champion", "canary", "newest"))
-    sides = (False, 100), (True, liked)  # of 200 each, spread evenly
-    live = [(side, 0.5, (row + 1) * ups // 200 - row * ups // 200) for row in range(200) for side, ups in sides]
     rows = [Problem(str(row), "") for row in range(40)]
     results = {each.name: [{"id": row.id, "score": 1.0} for row in rows] for each in (champion, canary, newest)}
-    scored = ScoredSets({"holdout": rows}, {"holdout": results}, {trial_name("champion", "canary"): live})
-    held = judge_round(GateSettings(), scored, Ledger(), champion, [canary], newest)
+    trials = {trial_name("champion", name): live for name, live in trials.items()}
+    scored = ScoredSets({"holdout": rows}, {"holdout": results}, trials)
+    held = judge_round(GateSettings(), scored, ledger or Ledger(), champion, [canary], newest)
     assert held.challengers[0].judgement.outcome == "undecided"
-    assert held.ledger.challenge.model == goes_on
+    return held.ledger
+
+
+@pytest.mark.parametrize(("liked", "goes_on"), [(102, "newest"), (121, "canary")])
+def test_a_canary_that_leads_by_luck_gives_way_to_the_newest_model(liked, goes_on):
+    sides = (False, 100), (True, liked)  # of 200 each, spread evenly
+    live = [(side, 0.5, (row + 1) * ups // 200 - row * ups // 200) for row in range(200) for side, ups in sides]
+    assert after_a_round({"canary": live}).challenge.model == goes_on
+
+
+@pytest.mark.parametrize("rated", ["canary", "an earlier one"])
+def test_a_canary_that_has_hardly_been_rated_gets_one_more_run(rated):
+    trials = {rated: [(False, 0.5, 1.0), (True, 0.5, 1.0)]}
+    ledger = after_a_round(trials)
+    assert ledger.challenge.model == "canary"
+    assert after_a_round(trials, ledger).challenge.model == "newest"
+
+
+def test_without_a_canary_the_newest_model_is_the_challenger():
+    assert after_a_round({}).challenge.model == "newest"
 
 
 def test_a_gain_must_pass_the_margin():

@@ -33,6 +33,7 @@ class Challenge(BaseModel, frozen=True):
     evidence: Evidence
     counted: list[str] = []  # the rows and groups that it rests on
     basis: str = ""  # a hash of their golds, and of how they were scored
+    has_had_extension: bool = False
 
     def resting_on(self, golds: Mapping[str, str], scoring: str) -> "Challenge":
         return self.model_copy(update={"basis": digest_value([scoring, list(map(golds.get, self.counted))])})
@@ -130,12 +131,25 @@ def judge_round(
         contenders = [own]
     if may_promote and own.judgement.outcome == "better":
         return Round(verdicts, own, winner, Ledger(champion=candidate.digest))
-    # Of those that are ahead, the one that is nearest to passing goes on. If none is, the newest does.
     undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
-    undecided = [each for each in undecided if each.model != champion.digest]
-    ahead = [each for each in undecided if each.evidence.is_ahead]
-    goes_on = max(ahead, key=lambda each: each.evidence.progress, default=next(iter(undecided), None))
+    goes_on = _next_challenge(
+        settings, scored, [each for each in undecided if each.model != champion.digest], candidate
+    )
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
+
+
+def _next_challenge(
+    settings: GateSettings, scored: ScoredSets, undecided: Sequence[Challenge], candidate: Contender
+) -> Challenge | None:
+    """Of those that are ahead, the one that is nearest to passing. If none is, the newest."""
+    if ahead := [each for each in undecided if each.evidence.is_ahead]:
+        return max(ahead, key=lambda each: each.evidence.progress)
+    # Ratings are read when a run starts. Where runs follow each other closely, a canary has then had next to none.
+    for each in undecided if scored.trials else ():
+        is_untried = each.model != candidate.digest and each.evidence.live.rows < settings.min_problems
+        if is_untried and not each.has_had_extension:
+            return each.model_copy(update={"has_had_extension": True})
+    return next(iter(undecided), None)
 
 
 def _new_challenge(settings: GateSettings, contender: Contender, attempt: int) -> Challenge:

@@ -108,9 +108,10 @@ def forward_trace(log_ratio_BT: Tensor, settings: NfpoLoss) -> Tensor:
 
 
 def switches(weight_BT: Tensor, mask_BT: Tensor) -> Tensor:
-    """For each pair of neighbouring tokens, whether their weights lie on opposite sides of 1, beyond rounding."""
+    """For each pair of neighbouring tokens whose weights have both left 1, whether they lie on opposite sides of it."""
     side_BT = (weight_BT > 1.001).int() - (weight_BT < 0.999).int()
-    return (side_BT[:, 1:] * side_BT[:, :-1] < 0)[mask_BT[:, 1:]]
+    agreement_BT = side_BT[:, 1:] * side_BT[:, :-1]
+    return (agreement_BT < 0)[mask_BT[:, 1:] & (agreement_BT != 0)]
 
 
 def nfpo_loss(batch: LossInputs, settings: NfpoLoss) -> LossOutput:

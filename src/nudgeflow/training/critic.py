@@ -25,7 +25,7 @@ CHUNK_TOKENS = 32768
 
 def explained_variance(errors_S: Tensor, targets_S: Tensor) -> Metrics:
     """Left out where the targets do not vary."""
-    if len(targets_S) > 1 and (variance := targets_S.var()) > 0:
+    if len(targets_S) > 1 and (variance := targets_S.var()) > 1e-10:  # equal targets still differ by rounding
         return {"explained_variance": (1 - errors_S.var() / variance).item()}
     return {}
 

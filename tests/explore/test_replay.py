@@ -51,7 +51,7 @@ def test_a_full_buffer_evicts_the_most_tried_and_then_the_oldest():
 
 
 def make(chat, method="rrl", position=11, problems=(SUM, OTHER), script=WRONG, **explore):
-    """Its critic's value is highest before the token at `position`, or as near as it can get."""
+    """Its critic's value is highest before the token at `position`, or as near as it can get. None makes it flat."""
     settings = phase(method, explore={"probability": 1, "ramp_steps": 0, "warmup_steps": 0} | explore)
     explorer = Replay(settings, chat, settings.explore, problems)
     explorer.engine, explorer.peak = ScriptedEngine(chat, script), position
@@ -61,7 +61,12 @@ def make(chat, method="rrl", position=11, problems=(SUM, OTHER), script=WRONG, *
 def step(explorer, rng, *correct, number=0, problem=SUM):
     groups = play(explorer, explorer.engine, [problem], number, rng, correct)
     metrics, candidates = explorer.observe(groups, number), explorer.candidates(groups, number)
-    values = {each: -(torch.arange(each.length) - explorer.peak).abs() for group in candidates for each in group}
+    slope = explorer.peak is not None
+    values = {
+        each: -slope * (torch.arange(each.length) - (explorer.peak or 0)).abs()
+        for group in candidates
+        for each in group
+    }
     return groups[0], metrics | explorer.store(candidates, values, rng)
 
 
@@ -117,8 +122,9 @@ def test_a_programs_prefix_is_bounded_by_its_share(chat, rng):
     assert stored(explorer) == ["0123456789"]
 
 
-def test_the_random_control_cuts_anywhere_within_the_guard(chat, rng):
-    explorer = make(chat, "rrl-random", probability=0, buffer_size=99, states="generated")
+@pytest.mark.parametrize(("method", "position"), [("rrl-random", 11), ("rrl", None)])
+def test_the_random_control_and_a_critic_that_knows_nothing_cut_anywhere_within_the_guard(chat, rng, method, position):
+    explorer = make(chat, method, position, probability=0, buffer_size=99, states="generated")
     for _ in range(200):
         step(explorer, rng, False)
     assert sorted(map(len, stored(explorer))) == list(range(1, WRONG.index("#") + 1))

@@ -25,6 +25,8 @@ from nudgeflow.models.targets import target
 from nudgeflow.problem import Problem
 from nudgeflow.sampling import Engine
 
+TIE = 1e-6  # values that are closer count as equal
+
 
 class StoredPrefix(TypedDict):
     tokens: list[int]
@@ -167,5 +169,6 @@ class Replay(Exploration):
             longest = min(longest, answer_start(tokens, self.chat))
         if not longest:
             return -math.inf, ()
-        scores = values[episode][1 : longest + 1].numpy() if self.needs_values else rng.random(longest)
+        # Chance also breaks ties. A critic that has seen no reward values all alike, and the first token is no help.
+        scores = TIE * rng.random(longest) + (values[episode][1 : longest + 1].numpy() if self.needs_values else 0)
         return float(scores.max()), tokens[: 1 + int(scores.argmax())]

@@ -84,7 +84,8 @@ def test_doctor_gives_a_remedy_for_each_fault(shell, first, monkeypatch):
 def test_doctor_passes_a_sound_workspace(shell, first, tmp_path_factory):
     shell("dvc", "remote", "add", "--default", "--local", "store", str(tmp_path_factory.mktemp("remote")))
     shell("dvc", "push", "data/sample.dvc")
-    checks = doctor(shell, "--set", "compute.device=cpu")
+    checks = doctor(shell, "--set", "compute.device=cpu", "--gpu")
+    assert "a resume and RL work" in checks["training"]["message"]
     assert {
         name: check["status"] for name, check in checks.items() if name != "sandbox" and check["status"] != "ok"
     } == {}

@@ -1,29 +1,44 @@
-from collections import Counter
+"""What `doctor --gpu` runs: it passes where training works, and names what is broken."""
 
 import pytest
+import torch
 
-from nudgeflow.config.training import SftSettings
-from nudgeflow.problem import Problem
-from nudgeflow.training.sft import mix_with_old_rows
-
-ROWS = [Problem(str(n), "") for n in range(1000)]
-SETTINGS = SftSettings(learning_rate=1e-3, epochs=3, batch_size=10, warmup_steps=30)
+from nudgeflow.config.model import ComputeSettings, ModelSettings
+from nudgeflow.errors import FatalError
+from nudgeflow.sampling.engines import BatchSampler
+from nudgeflow.training.checkpoints import Checkpoints
+from nudgeflow.training.rehearsal import rehearse
 
 
 @pytest.mark.parametrize(
-    ("new", "old_draws", "old_rows", "rate", "warmup"),
-    [(20, 30, 30, 1e-4, 1), (200, 300, 300, 2e-4, 18), (900, 300, 100, 9e-4, 30), (1000, 0, 0, 1e-3, 30)],
+    ("lora", "processes"), [(None, 1), ({}, 1), pytest.param(None, 2, marks=pytest.mark.slow)], ids=str
 )
-def test_new_rows_get_their_epochs_among_old_ones(new, old_draws, old_rows, rate, warmup):
-    new_ids = {row.id for row in ROWS[:new]}
-    mixed, settings = mix_with_old_rows(ROWS, new_ids, SETTINGS, seed=0)
-    draws = Counter(row.id for row in mixed)
-    old = [count for row, count in draws.items() if row not in new_ids]
-    assert {draws[row] for row in new_ids} == {3} and (sum(old), len(old)) == (old_draws, old_rows)
-    assert (settings.epochs, settings.learning_rate, settings.warmup_steps) == (1, pytest.approx(rate), warmup)
+def test_it_passes_and_leaves_nothing(tmp_path, lora, processes):
+    device = "auto" if torch.cuda.device_count() >= processes else "cpu"
+    message = rehearse(ModelSettings(lora=lora), ComputeSettings(processes=processes, device=device), tmp_path)
+    assert message.startswith("SFT, a stop, a resume and RL work") and f"(ranks: {processes})" in message
+    assert not list(tmp_path.iterdir())
 
 
-def test_the_pass_is_finished_so_that_no_new_row_is_left_unseen():
-    choosy = SftSettings(validate_every=5, patience=1)
-    _, settings = mix_with_old_rows(ROWS, {"1", "2"}, choosy, seed=0)
-    assert (choosy.keep, settings.keep, settings.patience, settings.validate_every) == ("best", "last", None, 5)
+def test_it_finds_an_engine_that_keeps_its_old_weights(tmp_path, monkeypatch):
+    update = BatchSampler.update
+    monkeypatch.setattr(BatchSampler, "update", lambda self, weights, step: step or update(self, weights, step))
+    with pytest.raises(FatalError, match="weights are stale"):
+        rehearse(ModelSettings(), ComputeSettings(), tmp_path)
+
+
+def test_it_finds_a_checkpoint_that_holds_other_values(tmp_path, monkeypatch):
+    save = Checkpoints.save
+
+    def save_without_moments(self, step, tensors, state):
+        save(self, step, {name: each * (":exp_avg" not in name) for name, each in tensors.items()}, state)
+
+    monkeypatch.setattr(Checkpoints, "save", save_without_moments)
+    with pytest.raises(FatalError, match="checkpoints cannot be trusted"):
+        rehearse(ModelSettings(), ComputeSettings(), tmp_path)
+
+
+def test_it_finds_a_stop_that_saves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoints, "save", lambda *_: None)
+    with pytest.raises(FatalError, match="left no checkpoint"):
+        rehearse(ModelSettings(), ComputeSettings(), tmp_path)

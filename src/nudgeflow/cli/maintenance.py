@@ -80,6 +80,7 @@ def gc(*, overrides: Overrides = (), dry_run: bool = False, as_json: Json = Fals
 def doctor(
     *,
     only: Annotated[Sequence[str], Parameter(consume_multiple=(1, None), metavar="CHECK")] = (),
+    gpu: bool = False,
     overrides: Overrides = (),
     as_json: Json = False,
 ) -> int:
@@ -89,13 +90,15 @@ def doctor(
 
     For example:
       nudgeflow doctor
+      nudgeflow doctor --gpu
       nudgeflow doctor --set executor.kind=docker
 
     Args:
         only: Make only these checks.
+        gpu: Also train a small model on your cards and engine, stop it and resume it.
     """
     with redirect_stdout(sys.stderr):
-        findings = _run_checks(Pipeline.load(overrides), only)
+        findings = _run_checks(Pipeline.load(overrides), only, gpu)
     if as_json:
         print(json.dumps({"checks": [asdict(finding) for finding in findings]}))
     else:
@@ -104,10 +107,12 @@ def doctor(
     return int(any(finding.status == "failed" for finding in findings))
 
 
-def _run_checks(pipeline: Pipeline, only: Sequence[str]) -> list[Finding]:
+def _run_checks(pipeline: Pipeline, only: Sequence[str], gpu: bool) -> list[Finding]:
     if unknown := [name for name in only if name not in CHECKS]:
         raise InputError(f"--only {unknown[0]}: no such check. Choose from: {', '.join(CHECKS)}.")
-    names = only or [name for name in CHECKS if name != "workers" or pipeline.settings.executor.kind == "pool"]
+    wanted = {"workers": pipeline.settings.executor.kind == "pool", "training": False}
+    names = list(only or [name for name in CHECKS if wanted.get(name, True)])
+    names += ["training"] * (gpu and "training" not in names)
     os.environ.update(NO_RETRIES, PREFECT_CLIENT_MAX_RETRIES="0")
     return [_finding(name, CHECKS[name], pipeline) for name in names]
 
@@ -161,6 +166,18 @@ def _engine(pipeline: Pipeline) -> str:
     return check_engine(pipeline.settings.compute)
 
 
+def _training(pipeline: Pipeline) -> str:
+    if pipeline.settings.executor.kind == "pool":
+        return _ask_workers(pipeline, {_training_stage(pipeline): ["training"]})
+    return _on_stage_machine(_rehearse)(pipeline)
+
+
+def _rehearse(pipeline: Pipeline) -> str:
+    from nudgeflow.training.rehearsal import rehearse
+
+    return rehearse(pipeline.settings.model, pipeline.settings.compute, pipeline.workspace.state("tmp"))
+
+
 def _sandbox(pipeline: Pipeline) -> str:
     from nudgeflow.rewards.sandbox import Sandbox
 
@@ -208,16 +225,21 @@ def _champion(pipeline: Pipeline) -> str:
     return f"version {champion.number} can be fetched, {size / 1e6:,.1f} MB"
 
 
+def _training_stage(pipeline: Pipeline) -> str:
+    return next(stage.name for stage in pipeline.stages if trains(stage.name))
+
+
 def _workers(pipeline: Pipeline) -> str:
+    everywhere = ["sandbox", "mlflow", "champion"]
+    return _ask_workers(pipeline, {"validate": everywhere, _training_stage(pipeline): ["gpu", "engine", *everywhere]})
+
+
+def _ask_workers(pipeline: Pipeline, asked: dict[str, list[str]]) -> str:
+    """For each stage, has a worker that could take it make these checks."""
     from nudgeflow.executors.pool.pools import check_pools, pool_of
     from nudgeflow.executors.pool.probe import probe_worker
 
     check_pools(pipeline.settings)
-    training = next(stage.name for stage in pipeline.stages if trains(stage.name))
-    asked = {
-        "validate": ["sandbox", "mlflow", "champion"],
-        training: ["gpu", "engine", "sandbox", "mlflow", "champion"],
-    }
     lines: dict[str, list[str]] = {"ok": [], "warning": [], "failed": []}
     for stage, checks in asked.items():
         pool, findings = pool_of(pipeline.settings, stage), probe_worker(pipeline, stage, checks)
@@ -306,4 +328,5 @@ CHECKS = {
     "dvc-remote": _dvc_remote,
     "git-remote": _git_remote,
     "disk": _disk,
+    "training": _training,
 }

@@ -126,7 +126,6 @@ def intervention(arguments: argparse.Namespace, resources: ExitStack) -> dict[st
     return {
         "plain": explorer(*common, method="grpo", max_new_tokens=48),
         "intervention": explorer(*common, method="mintrl", max_new_tokens=48),
-        "rescue": explorer(*common, method="rescue", max_new_tokens=48),
     }
 
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from nudgeflow.config import parts
 from nudgeflow.config.methods import PRESETS, describe_presets
-from nudgeflow.config.training import RlSettings
+from nudgeflow.config.training import Phase, RlSettings
 
 DOCS = Path(__file__).parents[2] / "docs/methods"
 
@@ -68,7 +68,7 @@ def test_either_guidance_attaches_to_any_method_that_samples(method, guidance):
         ("mintrl", {"explore": {"mixed_share": 0.1}}, "no rollout of a group would get help"),
         ("ppo", {"group_size": 1, "sampling_rounds": 2}, "always has equal rewards"),
         ("ppo", {"group_size": 1, "skip_unvaried": 0.5}, "always has equal rewards"),
-        ("rescue", {"sampling_rounds": 2}, "replaces the very groups"),
+        ("mintrl", {"sampling_rounds": 2, "explore": {"only_failed": True}}, "replaces the very groups"),
         ("grpo", {"patience": 2}, "no validations to count"),
         ("mintrl", {"explore": {"share_band": [0.04, 0.02]}}, "swap them"),
         ("nfpo", {"loss": {"trace_clip": [1.2, 0.8]}}, "swap them"),
@@ -85,3 +85,9 @@ def test_what_is_unsound_is_refused_with_its_reason(method, settings, reason):
 def test_replay_needs_a_critic_only_to_choose_its_cuts():
     assert phase("nfpo", explore="replay").needs("critic")
     assert not phase("nfpo", explore={"kind": "replay", "select": "random"}).needs("critic")
+
+
+def test_a_stored_phase_of_rescue_keeps_its_name_and_its_settings():
+    stored = Phase.model_validate({"method": "rescue", "steps": 1, "explore": {"reviews": 3}})
+    explore = {"only_failed": True, "minimal": True, "reviews": 3}
+    assert stored == Phase.model_validate({"method": "mintrl-proxy", "name": "rescue", "steps": 1, "explore": explore})

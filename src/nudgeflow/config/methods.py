@@ -23,9 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "nudge": _MINTRL
     | {"explore": {"kind": "intervention", "minimal": True, "reviews": 16}, "advantage": "nudge", "loss": "nudge"}
     | {"group_size": 2, "prompts_per_step": 32},
-    "rescue": _MINTRL
-    | {"explore": {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2}}
-    | {"loss": {"kind": "regression", "anchor": "proxy"}},
     # Supervised phases
     "rft": _GRPO | {"advantage": "rejection", "loss": "imitation"},
     "dpo": _GRPO | {"advantage": "none", "loss": "dpo"},
@@ -62,15 +59,28 @@ def as_part(value: Any) -> Any:
     return value
 
 
+def migrated(phase: dict[str, Any]) -> dict[str, Any]:
+    """A stored params.yaml may name `rescue`, which `nudge` has replaced. Its phase trains as it did."""
+    if phase.get("method") != "rescue":
+        return phase
+    explore, own = (
+        {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2},
+        phase.get("explore", {}),
+    )
+    return {"name": "rescue"} | phase | {"method": "mintrl-proxy", "explore": _overlaid(explore, own)}
+
+
 def apply_preset(phase: dict[str, Any]) -> dict[str, Any]:
     """Lay a phase's own keys over its method's. A part of another kind replaces the preset's whole."""
     preset = PRESETS[phase["method"]]
     merged = preset | phase
-    for part in PARTS:
-        default, chosen = as_part(preset[part]), as_part("none" if merged[part] is None else merged[part])
-        same_kind = isinstance(chosen, dict) and chosen.get("kind", default["kind"]) == default["kind"]
-        merged[part] = default | chosen if same_kind else chosen
-    return merged
+    return merged | {part: _overlaid(as_part(preset[part]), merged[part]) for part in PARTS}
+
+
+def _overlaid(default: dict[str, Any], given: Any) -> Any:
+    chosen = as_part("none" if given is None else given)
+    same_kind = isinstance(chosen, dict) and chosen.get("kind", default["kind"]) == default["kind"]
+    return default | chosen if same_kind else chosen
 
 
 def describe_presets() -> list[dict[str, str]]:

@@ -348,8 +348,8 @@ class RegressionLoss(Part):
 
 class NudgeLoss(Part):
     kind: Literal["nudge"] = "nudge"
-    weight: PositiveFloat = 1.0
-    """The weight of a correction and of the token that it replaced, where each of the policy's own tokens has 1."""
+    weight: PositiveFloat = 0.3
+    """Of a correction and of the token that it replaced. The policy's own have 1, and keep what it knows in place."""
 
 
 class DistillLoss(Part):

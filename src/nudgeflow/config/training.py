@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nudgeflow.config import parts
 from nudgeflow.config.base import Section
-from nudgeflow.config.methods import PRESETS, apply_preset
+from nudgeflow.config.methods import PRESETS, apply_preset, migrated
 
 
 class OptimiserSettings(Section):
@@ -143,7 +143,7 @@ class Phase(LoopSettings):
     def _fill_from_preset(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        method = given.get("method")
+        method = (given := migrated(given)).get("method")
         if not isinstance(method, str) or method not in PRESETS:
             nearest = difflib.get_close_matches(str(method).lower(), PRESETS, n=1)
             fault = "a phase needs a method" if method is None else f"there is no method {method!r}"

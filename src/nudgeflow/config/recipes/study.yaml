@@ -1,4 +1,4 @@
-# The task of benchmarks/study, with no network. A model of 2.2 million parameters learns short chains of additions
+# For `compare`, with no network. A model of 2.2 million parameters learns short chains of additions
 # from scratch, and RL then meets chains twice as long.
 seed: 0
 

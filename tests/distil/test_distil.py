@@ -13,7 +13,7 @@ import weekly
 from inprocess import InProcess
 from loopback import HOST
 
-from nudgeflow.config.loading import parse_settings
+from nudgeflow.config.loading import parse_settings, read_params
 from nudgeflow.errors import InputError
 from nudgeflow.problem import read_problems
 from nudgeflow.system.files import read_json_lines
@@ -209,6 +209,15 @@ def test_init_needs_only_the_prompts_and_the_url(tmp_path):
         assert not asked
         splits, _ = distilled(InProcess(tmp_path / "team"))
     assert len(splits["holdout"]) >= 30 and {row.label for row in splits["sft"]} == set(weekly.THREE)
+
+
+def test_init_does_not_choose_by_a_loss_that_bare_answers_cannot_give(tmp_path):
+    rows = [{"question": f"What is {number} and {number + 7} more?", "answer": 2 * number + 7} for number in range(300)]
+    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    models = "--model", "builtin:tiny", "--teacher", "builtin:tiny"
+    InProcess(tmp_path)("nudgeflow", "init", "team", "--data", "sums.jsonl", *models)
+    settings = parse_settings(read_params(tmp_path / "team/params.yaml"))
+    assert (settings.sft.select_by, settings.rl.phases[0].method) == ("score", "nudge")
 
 
 def test_a_teacher_changes_the_default_schedule_and_no_other():

@@ -189,7 +189,10 @@ def _evaluate(pipeline: Pipeline, places: dict[str, Place], chosen: Sequence[str
 
 def _folder_of_rows(pipeline: Pipeline) -> Path:
     if pipeline.settings.distil and not pipeline.find(pipeline.stage("distil")):
-        raise InputError("The teacher has yet to answer these rows. Run `nudgeflow stage distil`, or `nudgeflow run`.")
+        raise InputError(
+            "The teacher's rows have not been made for these settings. Run `nudgeflow stage distil` with the same "
+            "--set options, which pays only for rows that it has never answered."
+        )
     return pipeline.folder("distil" if pipeline.settings.distil else "prepare")
 
 

@@ -128,7 +128,8 @@ def _choose_sft(params: Params, survey: Survey, training_share: float, parameter
     if rows < FEW_ROWS_A_LABEL * labels:
         params.set("sft.word_dropout", 0.12, "so few rows of each label would be learnt by heart")
         params.set("sft.label_names", True, "with so few rows, a label's name is a useful one")
-    if survey.family in ("text", "reasoning"):
+    # Rows with only an answer stay so on validation, even with a teacher, and give no loss.
+    if survey.family in ("text", "reasoning") and survey.gradable <= survey.rows / 2:
         params.set("sft.select_by", "loss", "long answers are slow to write, and their scores are noisy")
 
 

@@ -211,24 +211,24 @@ def test_init_needs_only_the_prompts_and_the_url(tmp_path):
     assert len(splits["holdout"]) >= 30 and {row.label for row in splits["sft"]} == set(weekly.THREE)
 
 
-def test_init_does_not_choose_by_a_loss_that_bare_answers_cannot_give(tmp_path):
+def test_for_bare_answers_init_chooses_long_sft_by_its_score_and_no_rl(tmp_path):
     rows = [{"question": f"What is {number} and {number + 7} more?", "answer": 2 * number + 7} for number in range(300)]
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     models = "--model", "builtin:tiny", "--teacher", "builtin:tiny"
     InProcess(tmp_path)("nudgeflow", "init", "team", "--data", "sums.jsonl", *models)
     settings = parse_settings(read_params(tmp_path / "team/params.yaml"))
-    assert (settings.sft.select_by, settings.rl.phases[0].method) == ("score", "nudge")
+    assert (settings.sft.select_by, settings.sft.epochs, settings.rl.phases) == ("score", 5, [])
 
 
 def test_a_teacher_changes_the_default_schedule_and_no_other():
     def phases(**given):
         return parse_settings({"data": {"train": "mine"}, "distil": {"model": "big"}} | given).rl.phases
 
-    assert [(each.method, each.patience) for each in phases()] == [("nudge", 2), ("rrl", 2), ("nfpo", 2)]
-    assert (phases()[0].teacher, phases()[0].judge.kind) == ("big", "teacher")
+    assert [(each.method, each.patience) for each in phases(rl={})] == [("nudge", 2), ("rrl", 2), ("nfpo", 2)]
+    assert (phases(rl={})[0].teacher, phases(rl={})[0].judge.kind) == ("big", "teacher")
     assert {each.patience for each in phases(rl={"patience": 5})} == {5}
     assert [each.method for each in phases(rl={"phases": [{"method": "grpo", "steps": 1}]})] == ["grpo"]
-    assert phases(rl="off") == []
+    assert phases() == phases(rl="off") == []
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ class DistilSettings(EndpointSettings):
 
 
 def schedule_after(distil: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The default phases with a teacher.
+    """The phases with a teacher, where RL is asked for and none is named.
 
     An endpoint would charge beyond the budget, and a judge is not shown the teacher's own instructions. With either,
     the teacher's solutions judge in its place.

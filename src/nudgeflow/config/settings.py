@@ -113,8 +113,8 @@ class Settings(Section):
     def _schedule_for_a_teacher(cls, given: Any) -> Any:
         if not isinstance(given, dict) or not isinstance(distil := given.get("distil"), dict):
             return given
-        if not isinstance(rl := given.get("rl", {}), dict) or "phases" in rl:
-            return given
+        if not isinstance(rl := given.get("rl", "off"), dict) or "phases" in rl:
+            return given | {"rl": rl}
         phases = schedule_after(distil)
         return given | {"rl": rl | {"phases": [{key: rl.get(key, each[key]) for key in each} for each in phases]}}
 

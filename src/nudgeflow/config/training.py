@@ -270,7 +270,7 @@ class RlSettings(LoopSettings):
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Seeds the phases in place of the run's `seed`, so that runs which differ in it share their SFT model."""
     phases: list[Phase] = []
-    """The schedule. By default it is 100 steps of `nfpo` or, after a teacher, `nudge`, `rrl` and `nfpo`."""
+    """The schedule. By default it is 100 steps of `nfpo`. A [teacher](distil.md#what-follows) changes that."""
 
     @model_validator(mode="before")
     @classmethod

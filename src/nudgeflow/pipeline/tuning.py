@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from nudgeflow.config.distil import schedule_after
 from nudgeflow.config.pipeline import GateSettings
 from nudgeflow.data.survey import Family, Survey
 from nudgeflow.errors import InputError
@@ -31,6 +30,7 @@ HOLDOUT_ROWS, VALIDATION_ROWS = 300, 300  # enough to tell models apart by a few
 MIN_SHARE, MAX_SHARE = 0.005, 0.4
 MOST_FOR_VALIDATION = 0.12  # a confidence is calibrated on these rows
 FEW_ROWS_A_LABEL = 20
+DISTILLED_EPOCHS = 5  # at most. On a teacher's checked solutions, more passes gain more than RL in the same time
 
 
 class Regime(NamedTuple):
@@ -115,7 +115,10 @@ def _choose_sft(params: Params, survey: Survey, training_share: float, parameter
         params.set("sft", "off", "the rows have no solutions to copy")
         return
     rate = min(regime.rate * TUNED_PARAMETERS / parameters, MAX_RATE)
-    epochs = _within(round(2 * regime.draws / rows) / 2, 1, regime.most_epochs)
+    # Rows with only an answer stay so on validation, even with a teacher, and give no loss.
+    has_bare_answers = survey.gradable > survey.rows / 2
+    most_epochs = DISTILLED_EPOCHS if has_bare_answers and params.settings().distil else regime.most_epochs
+    epochs = _within(round(2 * regime.draws / rows) / 2, 1, most_epochs)
     steps = math.ceil(rows * epochs / regime.batch_size)
     checks = 3 if steps < 500 else 6
     params.set("sft.learning_rate", _rounded(rate), f"for {survey.family}, at {parameters / 1e6:,.1f}M parameters")
@@ -128,8 +131,7 @@ def _choose_sft(params: Params, survey: Survey, training_share: float, parameter
     if rows < FEW_ROWS_A_LABEL * labels:
         params.set("sft.word_dropout", 0.12, "so few rows of each label would be learnt by heart")
         params.set("sft.label_names", True, "with so few rows, a label's name is a useful one")
-    # Rows with only an answer stay so on validation, even with a teacher, and give no loss.
-    if survey.family in ("text", "reasoning") and survey.gradable <= survey.rows / 2:
+    if survey.family in ("text", "reasoning") and not has_bare_answers:
         params.set("sft.select_by", "loss", "long answers are slow to write, and their scores are noisy")
 
 
@@ -137,13 +139,12 @@ def _choose_rl(params: Params, survey: Survey, training_share: float, parameters
     if survey.pairs > survey.rows / 2:
         steps = math.ceil(survey.pairs * training_share / params.settings().rl.prompts_per_step)
         phases, reason = [{"method": "dpo", "steps": min(steps, 1000)}], "SFT cannot learn from the rejected replies"
-    elif survey.gradable > survey.rows / 5 and (distil := params.settings().distil):
-        phases, reason = schedule_after(dict(distil)), "each phase ends when validation stops rising"
-    elif survey.gradable > survey.rows / 5:
+    elif survey.gradable > survey.rows / 5 and not params.settings().distil:
         phases = [{"method": "nfpo", "steps": 100, "validate_every": 20, "keep": "best", "patience": 2}]
         reason = f"{survey.gradable:,} rows have an answer to check, and no solution to copy"
     else:
-        params.set("rl", "off", "the rows have targets to copy, and SFT learns those faster")
+        source = "the teacher writes" if params.settings().distil else "the rows have"
+        params.set("rl", "off", f"{source} targets to copy, and SFT learns those faster")
         return
     rate = min(max(RL_RATE * TUNED_PARAMETERS / parameters, 1e-6), MAX_RATE / 10)
     params.set("rl.learning_rate", _rounded(rate), f"at {parameters / 1e6:,.1f}M parameters")

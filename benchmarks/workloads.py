@@ -37,6 +37,9 @@ QWEN3_SHAPE = {
     "tie_word_embeddings": True,
     "eos_token_id": 1,
 }
+if not torch.cuda.is_available():  # a CPU only rehearses the GPU's benchmarks
+    QWEN3_SHAPE |= {"vocab_size": 20_000, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    QWEN3_SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 
 
 def problems_of(data: Path, name: str) -> list[Problem]:
@@ -65,7 +68,7 @@ def smollm_after_sft(data: Path) -> Path:
 
 def random_qwen3(data: Path) -> Path:
     """Qwen3-1.7B's shape with random weights, and a token a word, which keeps prompts near their real length."""
-    folder = CACHE / "qwen3"
+    folder = CACHE / f"qwen3-{QWEN3_SHAPE['hidden_size']}"
     if not (folder / "tokenizer.json").exists():
         splitter = pre_tokenizers.Whitespace()
         texts = [problem.text for name in ("mawps", "gsm8k") for problem in problems_of(data, name)]
@@ -106,6 +109,18 @@ def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def matrix_rate() -> float:
+    """Operations a second of a large matrix product, at its best."""
+    hardware = pick_hardware(ComputeSettings())
+    size = 8192 if hardware.device.type == "cuda" else 2048
+    matrix, times = torch.randn(size, size, device=hardware.device, dtype=hardware.dtype), []
+    for _ in range(8):
+        started = now()
+        torch.mm(matrix, matrix)
+        times.append(now() - started)
+    return 2 * size**3 / min(times)
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
-from benchmarks.rl_step.run import matrix_rate
 from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.models.hardware import pick_hardware
@@ -39,7 +38,7 @@ def measure(model: ModelSettings, compute: ComputeSettings, tokens: int) -> dict
     with torch.profiler.profile() as profile:
         learner.update(terms, 2)
     print(profile.key_averages().table("self_device_time_total" if on_cuda else "self_cpu_time_total", row_limit=12))
-    share = 6 * policy.network.model.num_parameters() * 16 * tokens / seconds / matrix_rate()
+    share = 6 * policy.network.model.num_parameters() * 16 * tokens / seconds / workloads.matrix_rate()
     return {
         "seconds": round(seconds, 3),
         "share_of_bound": round(share, 3),

@@ -1,6 +1,6 @@
 """The code is in run.py, because a spawned process cannot import a package's `__main__`."""
 
-from benchmarks.rl_step.run import main
+from benchmarks.speed.run import main
 
 if __name__ == "__main__":
     main()

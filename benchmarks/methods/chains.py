@@ -2,17 +2,14 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from nudgeflow.config.model import ComputeSettings, ModelSettings
+from benchmarks.methods.race import Task, pretrained
+from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.training import SftSettings
 from nudgeflow.problem import Problem
-from nudgeflow.rewards.base import Grade
-from nudgeflow.training import Job, train_sft
 
 MODEL = ModelSettings(name="builtin:small")
-COMPUTE = ComputeSettings(device="cpu", precision="float32", threads=1)
 VALUES, LENGTH = 50, 12
 MAX_NEW_TOKENS = 3 * LENGTH + 6  # a line is three tokens
 CHANGES = [change for change in range(-20, 21) if change]
@@ -44,32 +41,22 @@ def questions(count: int, seed: int) -> list[Problem]:
     return [Problem(row.id, row.prompt, answer=row.answer) for row in (chain(rng, LENGTH, {}) for _ in range(count))]
 
 
-class LastLineGrader:
-    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
-        pairs = zip(problems, responses, strict=True)
-        return [Grade.of("correct" if text.endswith(f"#### {row.answer}") else "wrong") for row, text in pairs]
+def ends_rightly(row: Problem, text: str) -> bool:
+    return text.endswith(f"#### {row.answer}")
 
 
-@dataclass(frozen=True)
-class Models:
-    """Each is trained when it is first asked for, and kept in the folder."""
+def _trained(output: Path, start: str, steps: int, rate: float, wrong: Mistakes) -> Path:
+    rng, settings = random.Random(output.name), SftSettings(learning_rate=rate, warmup_steps=30, batch_size=16)
+    count = steps * settings.batch_size
+    return pretrained(
+        output, start, settings, lambda: [chain(rng, rng.randint(1, LENGTH), wrong) for _ in range(count)]
+    )
 
-    folder: Path
 
-    def teacher(self) -> Path:
-        return self._trained("teacher", None, 3000, 1e-3, {})
-
-    def policy(self) -> Path:
-        return self._trained("policy", self.teacher(), 400, 5e-4, OF_THE_POLICY)
-
-    def wrong_teacher(self) -> Path:
-        return self._trained("wrong-teacher", self.teacher(), 400, 5e-4, OF_THE_WRONG_TEACHER)
-
-    def _trained(self, name: str, start: Path | None, steps: int, rate: float, wrong: Mistakes) -> Path:
-        if not (output := self.folder / name).exists():
-            rng, settings = random.Random(name), SftSettings(learning_rate=rate, warmup_steps=30, batch_size=16)
-            rows = [chain(rng, rng.randint(1, LENGTH), wrong) for _ in range(steps * settings.batch_size)]
-            model = ModelSettings(name=str(start / "model")) if start else MODEL
-            train_sft(Job(model=model, output=self.folder / "draft", compute=COMPUTE), settings, rows)
-            (self.folder / "draft").rename(output)
-        return output
+def chains(folder: Path, wrong_teacher: bool = False) -> Task:
+    teacher = _trained(folder / "chains/teacher", MODEL.name, 3000, 1e-3, {})
+    policy = _trained(folder / "chains/policy", str(teacher / "model"), 400, 5e-4, OF_THE_POLICY)
+    if wrong_teacher:
+        teacher = _trained(folder / "chains/wrong-teacher", str(teacher / "model"), 400, 5e-4, OF_THE_WRONG_TEACHER)
+    rows = questions(20_000, 2), questions(300, 4), questions(500, 3)
+    return Task(MODEL, policy, *rows, ends_rightly, MAX_NEW_TOKENS, teacher=teacher)

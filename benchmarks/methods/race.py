@@ -1,83 +1,137 @@
 """Trains one arm with the product's own trainers for a given CPU time, and scores it off the clock."""
 
+import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
-from benchmarks.methods.chains import COMPUTE, MAX_NEW_TOKENS, MODEL, LastLineGrader
+from nudgeflow.config.model import ComputeSettings, ModelSettings
 from nudgeflow.config.training import Phase, SftSettings
 from nudgeflow.explore.stream import Stream
 from nudgeflow.models.chat import Chat
 from nudgeflow.problem import Problem
+from nudgeflow.rewards.base import Grade
 from nudgeflow.sampling import Engine, Request, open_engine
-from nudgeflow.training import Job, PhaseInputs
+from nudgeflow.training import Job, PhaseInputs, train_sft
 from nudgeflow.training.rl import RlTrainer
 from nudgeflow.training.sft import SftTrainer
 
+COMPUTE = ComputeSettings(device="cpu", precision="float32", threads=1)
 ENDLESS = 10**6  # steps
 WARMUP_STEPS = 3
 ASKED_AT_ONCE = 128
-METRICS = ("cpu_seconds", "intervention_share", "mixed_accuracy", "interventions", "corrected_tokens", "reward")
+LAPS = 3  # a test run is scored after each third of its time
+METRICS = (
+    *("cpu_seconds", "reward", "intervention_share", "mixed_accuracy", "replay_accuracy", "explained_variance"),
+    *("switch_frequency", "ratio_switch_frequency", "masked_share", "clipped_share", "capped_share"),
+    *("approx_kl", "grad_norm", "update_norm"),
+)
 
 Settings = dict[str, Any]
 
 
+def pretrained(output: Path, start: str, settings: SftSettings, rows: Callable[[], list[Problem]]) -> Path:
+    """Trained when it is first asked for."""
+    if not output.exists():
+        draft = output.with_suffix(".draft")
+        train_sft(Job(model=ModelSettings(name=start), output=draft, compute=COMPUTE), settings, rows())
+        draft.rename(output)
+    return output
+
+
 @dataclass(frozen=True)
 class Task:
+    model: ModelSettings
     start: Path
-    teacher: Path
     train: Sequence[Problem]
     validation: Sequence[Problem]
     test: Sequence[Problem]
+    is_right: Callable[[Problem, str], bool]
+    max_new_tokens: int
+    scoring_temperature: float = 0.0
+    teacher: Path | None = None
 
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        pairs = zip(problems, responses, strict=True)
+        return [Grade.of("correct" if self.is_right(row, text) else "wrong") for row, text in pairs]
 
-def greedy(engine: Engine, chat: Chat, rows: Sequence[Problem]) -> list[tuple[Problem, int, bool]]:
-    """Each row with its answer as the solution, that answer's tokens, and whether it is right."""
-    written = engine.generate([Request(prompt, MAX_NEW_TOKENS, 0) for prompt in chat.prompts_of(rows)], 0.0)
-    texts = [chat.text(each.tokens) for each in written]
-    graded = zip(rows, texts, written, LastLineGrader().grade(rows, texts), strict=True)
-    return [(replace(row, solution=text), len(each.tokens), bool(grade.reward)) for row, text, each, grade in graded]
+    def answer(self, engine: Engine, rows: Sequence[Problem]) -> list[tuple[Problem, int, bool]]:
+        """Each row with its answer as the solution, that answer's tokens, and whether it is right."""
+        chat = Chat(self.model)
+        requests = [Request(prompt, self.max_new_tokens, seed) for seed, prompt in enumerate(chat.prompts_of(rows))]
+        written = engine.generate(requests, self.scoring_temperature)
+        answers = zip(rows, (chat.text(each.tokens) for each in written), written, strict=True)
+        return [
+            (replace(row, solution=text), len(each.tokens), each.finished and self.is_right(row, text))
+            for row, text, each in answers
+        ]
+
+    def score(self, engine: Engine, split: str) -> float:
+        return fmean(is_right for *_, is_right in self.answer(engine, getattr(self, split)))
 
 
 class CheckedAnswers(Stream):
-    """The teacher writes them as they are needed, so its time is on the clock."""
+    """The teacher writes them as they are needed, on the clock. Once its budget is spent, they are repeated."""
 
-    def __init__(self, rows: Sequence[Problem], seed: int, teacher: Engine, chat: Chat) -> None:
-        super().__init__(rows, seed)
-        self._teacher, self._chat, self._ready, self.tokens = teacher, chat, list[Problem](), 0
+    def __init__(self, task: Task, seed: int, teacher: Engine, budget_tokens: float) -> None:
+        super().__init__(task.train, seed)
+        self._task, self._teacher, self._budget, self._rng = task, teacher, budget_tokens, random.Random(seed)
+        self._kept, self._ready, self.tokens = list[Problem](), list[Problem](), 0
 
     def take(self, count: int) -> list[Problem]:
         while len(self._ready) < count:
-            answers = greedy(self._teacher, self._chat, super().take(ASKED_AT_ONCE))
-            self._ready += [row for row, _, is_right in answers if is_right]
-            self.tokens += sum(tokens for _, tokens, _ in answers)
+            self._ready += self._ask() if self.tokens < self._budget else self._rng.sample(self._kept, len(self._kept))
         return [self._ready.pop() for _ in range(count)]
 
+    def _ask(self) -> list[Problem]:
+        fresh = []
+        for row, tokens, is_right in self._task.answer(self._teacher, super().take(ASKED_AT_ONCE)):
+            if self.tokens < self._budget:
+                self.tokens += tokens
+                fresh += [row] * is_right
+        self._kept += fresh
+        return fresh
 
-def race(task: Task, settings: Settings, rate: float, seed: int, seconds: float, split: str) -> dict[str, Any]:
-    job = Job(model=MODEL, output=Path(), compute=COMPUTE, seed=seed)
-    chat, steps = Chat(MODEL), list[dict[str, float]]()
+
+def race(task: Task, settings: Settings, seed: int, seconds: float, split: str) -> dict[str, Any]:
+    """Settings with no `method` stand for SFT on the teacher's checked answers."""
+    job = Job(model=task.model, output=Path(), compute=COMPUTE, seed=seed)
+    steps, scores, spent, laps = list[dict[str, float]](), [], 0.0, LAPS if split == "test" else 1
     with ExitStack() as resources:
-        trainer = _trainer(task, job, settings | {"learning_rate": rate, "warmup_steps": WARMUP_STEPS}, chat, resources)
-        end = time.process_time() + seconds
-        while (began := time.process_time()) < end:
-            steps.append(trainer.step(len(steps)) | {"cpu_seconds": time.process_time() - began})
-        engine = resources.enter_context(closing(open_engine(MODEL, COMPUTE, chat.stop_ids)))
-        engine.load_weights(trainer.policy)
-        score = fmean(is_right for *_, is_right in greedy(engine, chat, getattr(task, split)))
-    means = {name: fmean(each.get(name, 0) for each in steps) for name in METRICS if name in steps[0]}
+        trainer, engine = _trainer(task, job, settings, resources), _engine(task.model, resources)
+        for lap in range(1, laps + 1):
+            while spent < seconds * lap / laps:
+                began = time.process_time()
+                steps.append(trainer.step(len(steps)) | {"cpu_seconds": time.process_time() - began})
+                spent += steps[-1]["cpu_seconds"]
+            engine.load_weights(trainer.policy)
+            scores.append(task.score(engine, split))
+    series = {name: values for name in METRICS if (values := [each[name] for each in steps if name in each])}
     written = sum(each.get("corrected_tokens", 0) for each in steps) if "method" in settings else trainer.stream.tokens
-    return {"score": score, "steps": len(steps), "teacher_tokens": written, "a_step": means}
+    spreads = {f"{name}_spread": pstdev(series[name]) for name in ("grad_norm", "update_norm") if name in series}
+    means = {name: fmean(values) for name, values in series.items()}
+    return {"scores": scores, "steps": len(steps), "teacher_tokens": written, **means, **spreads}
 
 
-def _trainer(task: Task, job: Job, settings: Settings, chat: Chat, resources: ExitStack) -> Any:
+def score_at_start(task: Task) -> float:
+    with ExitStack() as resources:
+        return task.score(_engine(ModelSettings(name=str(task.start / "model")), resources), "test")
+
+
+def _engine(model: ModelSettings, resources: ExitStack) -> Engine:
+    return resources.enter_context(closing(open_engine(model, COMPUTE, Chat(model).stop_ids)))
+
+
+def _trainer(task: Task, job: Job, settings: Settings, resources: ExitStack) -> Any:
+    settings = settings | {"warmup_steps": WARMUP_STEPS}
     if "method" not in settings:
-        teacher = resources.enter_context(closing(open_engine(job.model_of(task.teacher), COMPUTE, chat.stop_ids)))
-        stream, sft = CheckedAnswers(task.train, job.seed, teacher, chat), SftSettings(decay="none", **settings)
+        teacher, budget = _engine(job.model_of(task.teacher), resources), settings.pop("budget_tokens", float("inf"))
+        stream, sft = CheckedAnswers(task, job.seed, teacher, budget), SftSettings(decay="none", **settings)
         return SftTrainer(replace(job, model=job.model_of(task.start)), sft, stream, ENDLESS)
-    phase = Phase(steps=ENDLESS, max_new_tokens=MAX_NEW_TOKENS, teacher=str(task.teacher / "model"), **settings)
-    return RlTrainer(job, phase, task.train, LastLineGrader(), resources, PhaseInputs(start=task.start))
+    teacher_name = str(task.teacher / "model") if task.teacher else None
+    phase = Phase(steps=ENDLESS, max_new_tokens=task.max_new_tokens, teacher=teacher_name, **settings)
+    return RlTrainer(job, phase, task.train, task, resources, PhaseInputs(start=task.start))

@@ -1,71 +1,96 @@
-"""Races the methods at equal CPU time, after equal tuning. It takes hours, and resumes.
+"""Races the methods at equal CPU time, after equal tuning. It takes about two core-hours, and resumes.
 
-python -m benchmarks.methods [--tasks TASK …] [--arms ARM …] [--seconds N] [--seeds N] [--json]
+python -m benchmarks.methods [--tasks TASK …] [--arms ARM …] [--seeds N] [--json]
 """
 
 import argparse
 import json
 import sys
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from benchmarks.methods.chains import MAX_NEW_TOKENS, Models, questions
-from benchmarks.methods.race import Settings, Task, race
+from benchmarks.methods.contests import CONTESTS, Contest, Like
+from benchmarks.methods.race import Settings, Task, race, score_at_start
 from nudgeflow.comparison.results import estimate, points
+from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.system.files import digest_value, read_json, write_json
 
-SECONDS, SEEDS, TUNING_SEED = 60, 5, 100
-RATES = (1e-4, 3e-4)
-# This teacher writes in the policy's own style, so a token that it finds a third as likely as its best is a mistake.
-JUDGED = {"judge": {"kind": "teacher", "min_ratio": 0.3}, "chunk_tokens": MAX_NEW_TOKENS}
-WIDE = {"prompts_per_step": 64, "updates_per_step": 8}
-# Each arm tries two variants at each rate. With no settings, it is SFT on the teacher's checked answers.
-ARMS: dict[str, list[Settings]] = {
-    "grpo": [{"method": "grpo", "updates_per_step": 1}, {"method": "grpo", "prompts_per_step": 16}],
-    "mintrl": [
-        {"method": "mintrl", "explore": JUDGED | {"reviews": 8}},
-        {"method": "mintrl", "explore": JUDGED | {"reviews": 16}, "group_size": 2, **WIDE},
-    ],
-    "nudge": [{"method": "nudge", "explore": JUDGED}, {"method": "nudge", "explore": JUDGED, **WIDE}],
-    "opd": [{"method": "opd", "loss": {"teacher_share": share}, "group_size": 1, **WIDE} for share in (0, 1)],
-    "distil": [{"batch_size": 16}, {"batch_size": 32}],
-}
-TEACHERS: dict[str, Callable[[Models], Path]] = {"chains": Models.teacher, "wrong-teacher": Models.wrong_teacher}
+SEEDS, TUNING_SEED = 5, 100
+MOST_DOUBLINGS = 3
 
 
-def raced(folder: Path, task: Task, *arguments: Any) -> dict[str, Any]:
-    """`race`, unless the folder has its result."""
-    if not (path := folder / f"{digest_value(arguments)[:16]}.json").exists():
-        write_json(path, race(task, *arguments) | {"arguments": arguments})
-    return dict(read_json(path))
+@dataclass
+class Judging:
+    """One contest. Each run is kept in the folder."""
 
+    name: str
+    contest: Contest
+    folder: Path
+    seeds: int
 
-def measure(folder: Path, task: Task, arm: str, seconds: float, seeds: int) -> list[float]:
-    def on_validation(choice: tuple[Settings, float]) -> float:
-        return float(raced(folder, task, *choice, TUNING_SEED, seconds, "validation")["score"])
+    @cached_property
+    def task(self) -> Task:
+        return self.contest.task(self.folder)
 
-    best = max(product(ARMS[arm], RATES), key=on_validation)
-    return [raced(folder, task, *best, seed, seconds, "test")["score"] for seed in range(seeds)]
+    def raced(self, settings: Settings, seed: int, split: str, seconds: float | None = None) -> dict[str, Any]:
+        arguments = (settings, seed, seconds or self.contest.seconds, split)
+        if not (path := self.folder / "runs" / self.name / f"{digest_value(arguments)[:16]}.json").exists():
+            write_json(path, race(self.task, *arguments) | {"arguments": arguments})
+        return dict(read_json(path))
+
+    def on_validation(self, settings: Settings) -> float:
+        return float(self.raced(settings, TUNING_SEED, "validation")["scores"][-1])
+
+    def tuned(self, arm: str) -> Settings:
+        """The better variant at the first rate. Then its rate is doubled or halved for as long as that gains."""
+        if other := self.contest.tuned_on:
+            return replace(self, name=other, contest=CONTESTS[other]).tuned(arm)
+        variants = self.contest.arms[arm]
+        if isinstance(variants, Like):
+            settings, other = self.tuned(variants.arm) | variants.changes, variants.teacher_tokens_of
+            return settings | ({"budget_tokens": round(self.measure(other)["teacher_tokens"])} if other else {})
+        best = max((each | {"learning_rate": self.contest.first_rate} for each in variants), key=self.on_validation)
+        for _ in range(MOST_DOUBLINGS):
+            neighbours = [best | {"learning_rate": factor * best["learning_rate"]} for factor in (0.5, 2)]
+            best = max([best, *neighbours], key=self.on_validation)
+        return best
+
+    def measure(self, arm: str) -> dict[str, Any]:
+        settings, seconds = self.tuned(arm), getattr(self.contest.arms[arm], "seconds", None)
+        runs = [self.raced(settings, seed, "test", seconds) for seed in range(self.seeds)]
+        names = [name for name in runs[0] if name not in ("scores", "arguments") and all(name in run for run in runs)]
+        by_lap = [round(fmean(scores), 3) for scores in zip(*(run["scores"] for run in runs), strict=True)]
+        means = {name: float(f"{fmean(run[name] for run in runs):.4g}") for name in names}
+        return {"scores": [run["scores"][-1] for run in runs], "by_third": by_lap, "settings": settings, **means}
+
+    def results(self, only: list[str] | None) -> dict[str, Any]:
+        arms, differences = {}, {}
+        for arm in [each for each in self.contest.arms if not only or each in only]:
+            arms[arm] = self.measure(arm)
+            print(f"{self.name:<18}{arm:<34}{points(estimate(arms[arm]['scores']))}", file=sys.stderr, flush=True)
+        for ours, other in [pair for pair in self.contest.pairs if set(pair) <= arms.keys()]:
+            gains = [a - b for a, b in zip(arms[ours]["scores"], arms[other]["scores"], strict=True)]
+            differences[name := f"{ours} minus {other}"] = points(estimate(gains), "+")
+            print(f"{self.name:<18}{name:<34}{differences[name]}", file=sys.stderr, flush=True)
+        start = score_at_start(self.task)
+        return {"seconds": self.contest.seconds, "start": start, "differences": differences, "arms": arms}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tasks", nargs="+", choices=list(TEACHERS), default=list(TEACHERS))
-    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="of CPU time, for each run")
+    parser.add_argument("--tasks", nargs="+", choices=list(CONTESTS), default=list(CONTESTS))
+    parser.add_argument("--arms", nargs="+", metavar="ARM")
     parser.add_argument("--seeds", type=int, default=SEEDS)
     parser.add_argument("--folder", type=Path, default=Path("build/methods"), help="where models and runs are kept")
     parser.add_argument("--json", action="store_true")
-    given, results = parser.parse_args(), defaultdict[str, dict[str, list[float]]](dict)
-    models, rows = Models(given.folder / "chains"), (questions(20_000, 2), questions(300, 4), questions(1000, 3))
-    for name, arm in product(given.tasks, given.arms):
-        task = Task(models.policy(), TEACHERS[name](models), *rows)
-        scores = results[name][arm] = measure(given.folder / "runs" / name, task, arm, given.seconds, given.seeds)
-        print(f"{name:<15}{arm:<10}{points(estimate(scores))}", file=sys.stderr if given.json else sys.stdout)
-    if (given.tasks, given.arms, given.seconds, given.seeds) == (list(TEACHERS), list(ARMS), SECONDS, SEEDS):
+    given, results = parser.parse_args(), {}
+    quieten_dependencies()
+    for name in given.tasks:
+        results[name] = Judging(name, CONTESTS[name], given.folder, given.seeds).results(given.arms)
+    if (given.tasks, given.arms, given.seeds) == (list(CONTESTS), None, SEEDS):
         write_json(Path(__file__).with_name("results.json"), results)
     if given.json:
         print(json.dumps(results))

@@ -3,7 +3,9 @@ import re
 
 import pytest
 
+from nudgeflow.config.data import Source
 from nudgeflow.data.generator import write_sample_data
+from nudgeflow.data.remote import fetch
 
 LOSSES = re.compile("give away|get lost|borrows|takes|drop|donate|eats|post")
 
@@ -32,3 +34,17 @@ def test_no_worked_solution_shows_the_phrases_of_the_other_rows(reworded):
     )
     assert (len(worked), len(bare)) == (4, 12)
     assert not worked & bare
+
+
+def test_chains_are_true_distinct_and_seeded(tmp_path):
+    source = Source(chains={"steps": [9, 12], "rows": 50})
+    assert fetch(source, tmp_path / "a") == fetch(source, tmp_path / "b")
+    rows = [json.loads(line) for line in (tmp_path / "a/chains.jsonl").read_text().splitlines()]
+    assert len({row["question"] for row in rows}) == 50
+    for row in rows:
+        total, *pair, limit = map(int, re.findall(r"\d+", row["question"]))
+        count = 0
+        while total <= limit:
+            total, count = total + pair[count % 2], count + 1
+        assert 9 <= count == row["answer"].count("\n") <= 12
+        assert row["answer"].endswith(f"#### {total}")

@@ -63,11 +63,9 @@ def migrated(phase: dict[str, Any]) -> dict[str, Any]:
     """A stored params.yaml may name `rescue`, which `nudge` has replaced. Its phase trains as it did."""
     if phase.get("method") != "rescue":
         return phase
-    explore, own = (
-        {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2},
-        phase.get("explore", {}),
-    )
-    return {"name": "rescue"} | phase | {"method": "mintrl-proxy", "explore": _overlaid(explore, own)}
+    former = {"kind": "intervention", "only_failed": True, "minimal": True, "reviews": 2}
+    explore = _overlaid(former, phase.get("explore", {}))
+    return {"name": "rescue"} | phase | {"method": "mintrl-proxy", "explore": explore}
 
 
 def apply_preset(phase: dict[str, Any]) -> dict[str, Any]:

@@ -132,9 +132,8 @@ def judge_round(
     if may_promote and own.judgement.outcome == "better":
         return Round(verdicts, own, winner, Ledger(champion=candidate.digest))
     undecided = [each.challenge for each in contenders if each.judgement.outcome == "undecided"]
-    goes_on = _next_challenge(
-        settings, scored, [each for each in undecided if each.model != champion.digest], candidate
-    )
+    undecided = [each for each in undecided if each.model != champion.digest]
+    goes_on = _next_challenge(settings, scored, undecided, candidate)
     return Round(verdicts, own, winner, Ledger(champion=champion.digest, attempts=attempts, challenge=goes_on))
 
 

@@ -25,7 +25,7 @@ PYTHONPATH="$PWD/site:$PWD" exec python3 -m benchmarks.gpu --data data "$@"
 
 def pack(data: Path, python: str) -> Path:
     shutil.rmtree(KIT, ignore_errors=True)
-    for folder in ("benchmarks", "tests"):
+    for folder in ("benchmarks", "docs", "tests"):
         shutil.copytree(ROOT / folder, KIT / folder, ignore=shutil.ignore_patterns("__pycache__", "*.gz"))
     shutil.copy(ROOT / "pyproject.toml", KIT)
     for name in ("mawps", "gsm8k"):

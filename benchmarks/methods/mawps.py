@@ -22,7 +22,7 @@ from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.pipeline.tuning import CPU_MODEL
 from nudgeflow.problem import read_problems
 from nudgeflow.rewards.graders import open_grader
-from nudgeflow.system.files import read_json, read_json_lines, write_json
+from nudgeflow.system.files import read_json, read_json_lines, write_json, write_json_lines
 from nudgeflow.training import Job, train_sft
 from nudgeflow.training.rl import RlTrainer
 
@@ -43,8 +43,8 @@ def prepare(data: Path, folder: Path) -> None:
         train_sft(Job(model=TEACHER, output=folder / "draft"), TEACHER_SFT, rows[::2])
         (folder / "draft").rename(folder / "teacher")
     if not (folder / "workspace").exists():
-        lines = (json.dumps({"question": row.text, "answer": row.answer}) + "\n" for row in rows[1::2])
-        (folder / "questions.jsonl").write_text("".join(lines))
+        questions = [{"question": row.text, "answer": row.answer} for row in rows[1::2]]
+        write_json_lines(folder / "questions.jsonl", questions)
         nudgeflow(folder, "init", "workspace", "--data", "questions.jsonl", "--teacher", folder / "teacher/model")
         nudgeflow(folder / "workspace", "data", "add", "test", data / "mawps/test.jsonl")
 

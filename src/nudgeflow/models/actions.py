@@ -143,8 +143,8 @@ class VisionNetwork(Network):
             self.separate_head, self.feature_size = False, self.config.vocab_size
         self.chat, self._action_ids = chat, self.tensor(chat.action_ids)
 
-    def head(self, features: Tensor) -> Tensor:
-        logits = super().head(features)
+    def narrow_head(self, features: Tensor) -> Tensor:
+        logits = super().narrow_head(features)
         return logits if self._action_ids is None else logits.index_select(-1, self._action_ids)
 
     def columns(self, tokens: np.ndarray) -> np.ndarray:

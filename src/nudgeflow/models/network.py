@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from nudgeflow.models.attention import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan
 from nudgeflow.models.layers import decoder_of, in_float32
-from nudgeflow.models.prefix_tree import IMPLEMENTATION, AttentionPlan, BlockedPlan, FlexPlan, build_tree
+from nudgeflow.models.prefix_tree import build_tree
 from nudgeflow.models.sample import Sample
 
 log = logging.getLogger(__name__)
@@ -59,14 +60,18 @@ class Network(nn.Module):
         return self.model(input_ids=tokens_BT, use_cache=False, **options).logits
 
     def head(self, features: Tensor) -> Tensor:
+        return self.narrow_head(features).float()
+
+    def narrow_head(self, features: Tensor) -> Tensor:
+        """The same logits, left in the precision of the arithmetic where that holds them exactly."""
         if not self.separate_head:
-            return features.float()
-        logits = self.model.get_output_embeddings()(features).float()
+            return features
+        logits = self.model.get_output_embeddings()(features)
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         if scale != 1:
-            logits = logits * scale
+            logits = logits.float() * scale
         cap = getattr(self.config, "final_logit_softcapping", None)
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return cap * torch.tanh(logits.float() / cap) if cap else logits
 
     def columns(self, tokens: np.ndarray) -> np.ndarray:
         """Where these tokens are in the head's output."""

@@ -1,7 +1,7 @@
 """Scores the trained tokens of samples, applying the head only there, a chunk at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -73,21 +73,21 @@ class Scorer(nn.Module):
             token_S = self.network.columns(token_S)
             # Responses that begin alike share nodes, and the head runs once for each.
             nodes, first_use, rank_S = np.unique(node_S, return_index=True, return_inverse=True)
+            (rank_U, token_U), pair_S = np.unique([rank_S, token_S], axis=1, return_inverse=True)  # distinct ones
             chunks = features_NH.index_select(0, index(nodes)).split(self.chunk)
-            columns, order, masks = [], [], _masks(samples)
+            columns, masks = [], _masks(samples)
             for start, chunk_CH in zip(range(0, len(nodes), self.chunk), chunks, strict=True):
-                wanted = np.flatnonzero((rank_S >= start) & (rank_S < start + self.chunk))
+                wanted = (rank_U >= start) & (rank_U < start + self.chunk)
                 uses = first_use[start : start + self.chunk]
                 others = [(each, rows[index(at[uses])]) for each, (rows, at) in zip(divergences, theirs, strict=True)]
-                rows, tokens = index(rank_S[wanted] - start), index(token_S[wanted])
+                rows, tokens = index(rank_U[wanted] - start), index(token_U[wanted])
                 arguments = chunk_CH, rows, tokens, temperature, others, masks and [masks[use] for use in uses]
                 # The backward pass starts with the last chunk, and recomputes the others: one is alive at a time.
                 keep = chunk_CH is chunks[-1] or not torch.is_grad_enabled()
                 columns.append(
                     self._head(*arguments) if keep else checkpoint(self._head, *arguments, use_reentrant=False)
                 )
-                order.append(wanted)
-        in_order = index(np.argsort(np.concatenate(order)))
+        in_order = index(pair_S.ravel())
         logprobs_S, *measured = (column.index_select(0, in_order) for column in torch.cat(columns).unbind(1))
         return Scores(logprobs_S, measured, self._features(features_NH[index(node_S)]) if features else None)
 
@@ -103,17 +103,57 @@ class Scorer(nn.Module):
         others: list[tuple[Divergence, Tensor]],
         masks: list[np.ndarray],
     ) -> Tensor:
-        logits_CV = self.network.head(features_CH)
+        logits_CV = self.network.narrow_head(features_CH)
         if masks:
             allowed_CV = torch.from_numpy(np.unpackbits(np.stack(masks), axis=1, count=logits_CV.shape[1]).view(bool))
             logits_CV = logits_CV.masked_fill(~allowed_CV.to(logits_CV.device), -torch.inf)
-        own_CV = tempered(logits_CV, temperature)
+        if not others:
+            return TokenLogprobs.apply(logits_CV, rows, tokens, temperature or 1.0)[:, None]
+        own_CV = tempered(logits_CV.float(), temperature)
         columns = [own_CV.flatten().index_select(0, rows * own_CV.shape[1] + tokens)]
         for (other, _, measure), their_features_CH in others:
             # One tokenizer may come with output layers padded to different sizes.
             their_CV = tempered(other.network.head(their_features_CH)[:, : own_CV.shape[1]], temperature)
             columns.append(measure(their_CV, own_CV[:, : their_CV.shape[1]]).index_select(0, rows))
         return torch.stack(columns, dim=1)
+
+
+class TokenLogprobs(torch.autograd.Function):
+    """The log-probabilities at distinct places of the logits. Only a few rows at a time are ever in float32."""
+
+    @staticmethod
+    def forward(context: Any, logits_CV: Tensor, rows_U: Tensor, tokens_U: Tensor, temperature: float) -> Tensor:
+        tops, likeliest = [], []
+        for part in _slices(logits_CV):
+            scaled = _scaled(logits_CV[part], temperature)
+            tops.append(scaled.amax(1))
+            likeliest.append(scaled.log_softmax(1).amax(1))
+        # From the top, as subtracting a log-sum-exp would round away how sure a sure token is.
+        below_top_U = _scaled(logits_CV[rows_U, tokens_U], temperature) - torch.cat(tops)[rows_U]
+        logprobs_U = below_top_U + torch.cat(likeliest)[rows_U]
+        context.save_for_backward(logits_CV, rows_U, tokens_U, logprobs_U)
+        context.temperature = temperature
+        return logprobs_U
+
+    @staticmethod
+    def backward(context: Any, of_logprobs_U: Tensor) -> tuple[Tensor | None, ...]:
+        logits_CV, rows_U, tokens_U, logprobs_U = context.saved_tensors
+        slopes_U, of_logits_CV = of_logprobs_U / context.temperature, torch.empty_like(logits_CV)
+        totals_C = slopes_U.new_zeros(len(logits_CV)).index_put_((rows_U,), slopes_U, accumulate=True)
+        for part in _slices(logits_CV):
+            of_logits_CV[part] = _scaled(logits_CV[part], context.temperature).softmax(1).mul_(-totals_C[part, None])
+        of_logits_CV[rows_U, tokens_U] = (slopes_U - totals_C[rows_U] * logprobs_U.exp()).to(logits_CV.dtype)
+        return of_logits_CV, None, None, None
+
+
+def _slices(logits_CV: Tensor) -> list[slice]:
+    """On a CPU, each fits in the cache."""
+    rows = max((2**19 if logits_CV.is_cpu else 2**26) // logits_CV.shape[1], torch.get_num_threads())
+    return [slice(start, start + rows) for start in range(0, len(logits_CV), rows)]
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
 
 
 def _masks(samples: Sequence[Sample]) -> list[np.ndarray]:

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nudgeflow.models.attention import additive_mask
 from nudgeflow.models.hardware import returning_memory
 from nudgeflow.models.network import Network
-from nudgeflow.models.prefix_tree import additive_mask, shared_length
+from nudgeflow.models.prefix_tree import shared_length
 from nudgeflow.sampling.base import Request
 from nudgeflow.sampling.builtin.graphs import GraphRunner
 
@@ -38,14 +39,21 @@ class KeyValueCache:
         self.lanes = self.capacity = 0
         self.layers: dict[int, list[Tensor]] = {}  # keys and values, [lanes, K, capacity, D]
         self.moves = 0  # CUDA graphs hold addresses, and must be dropped when this changes
+        self._is_released = False
 
     def open(self, lanes: int, slots: int) -> None:
         """Make room for new prompts. The old storage is kept if it can serve without outgrowing the budget."""
-        if lanes > self.lanes or self.lanes * round_up(slots) > max(self.slot_budget, lanes * round_up(slots)):
+        is_too_wide = self.lanes * round_up(slots) > max(self.slot_budget, lanes * round_up(slots))
+        # After a release the shape is that of a new cache, so that a resumed run computes as an unbroken one.
+        if lanes > self.lanes or is_too_wide or (self._is_released and lanes < self.lanes):
             self.lanes, self.capacity, self.layers = lanes, 0, {}
+        self._is_released = False
 
-    def free(self) -> None:
-        self.lanes, self.capacity, self.layers = 0, 0, {}
+    def release(self, kept_bytes: float) -> None:
+        """Storage of up to `kept_bytes` stays where it is."""
+        self._is_released = True
+        if sum(states.nbytes for pair in self.layers.values() for states in pair) >= kept_bytes:
+            self.lanes, self.capacity, self.layers = 0, 0, {}
 
     def reserve(self, slots: int) -> None:
         if slots > self.capacity:
@@ -175,10 +183,10 @@ class Decoder:
         self.graphs = GraphRunner(self._forward) if on_cuda else None
         self.prefill_tokens = 8192 if on_cuda else 1024
 
-    def forget(self) -> None:
-        """Also gives the cache's memory back."""
+    def forget(self, kept_bytes: float = 0) -> None:
+        """Also gives the cache's memory back, if it is more than `kept_bytes`."""
         self.lanes = {}
-        self.cache.free()
+        self.cache.release(kept_bytes)
 
     def start(self, requests: Sequence[Request]) -> tuple[Tensor, list[int]]:
         """Make each request a row. Returns what `advance` does."""

@@ -31,6 +31,9 @@ from nudgeflow.sampling.grammars import Matchers
 log = logging.getLogger(__name__)
 
 ADMISSION_SHARE = 0.25  # the share of the cache's lanes that must be idle before waiting prompts take them
+# A cache under this share of a GPU stays during training, and so do the CUDA graphs that hold its addresses. A larger
+# one means long steps, in which capturing them again counts for little.
+KEPT_CACHE_SHARE = 0.04
 READ_TOKENS = 4096  # in one pass without the cache
 _TYPICAL_ROWS = 32  # the batch size that packed weights are laid out for
 
@@ -46,6 +49,7 @@ class BuiltinEngine:
         slot_bytes = cache_bytes_per_token(self.network.config, hardware.dtype)
         self.slot_budget = int(compute.engine.memory_share * hardware.memory_bytes) // slot_bytes
         self.decoder = Decoder(self.network, self.slot_budget)
+        self.kept_bytes = KEPT_CACHE_SHARE * hardware.memory_bytes if self.decoder.graphs else 0
         self.packed = self._pack()
 
     @torch.no_grad()
@@ -60,6 +64,7 @@ class BuiltinEngine:
                     raise InputError(
                         "One response does not fit in memory. Lower max_new_tokens, or use model.lora or vLLM."
                     ) from error
+            self.kept_bytes = 0
             self.release_memory()
             self.max_rows, self.slot_budget = min(self.max_rows, len(waiting) + 1) // 2, self.slot_budget // 2
             self.decoder.cache.slot_budget = self.slot_budget
@@ -94,7 +99,7 @@ class BuiltinEngine:
         self.release_memory()
 
     def release_memory(self) -> None:
-        self.decoder.forget()
+        self.decoder.forget(self.kept_bytes)
 
     def close(self) -> None:
         del self.decoder, self.network, self.packed

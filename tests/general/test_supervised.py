@@ -70,7 +70,8 @@ def test_rejection_sampling_trains_only_on_right_answers(tmp_path, problems):
     assert all(step["loss"] > 0 for step in log if step["trained_rollouts"])
 
 
-def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path):
+@pytest.mark.parametrize("budget", [1, 4096], ids=["a pass for each pair", "one pass"])
+def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path, budget):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -82,8 +83,8 @@ def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path):
         theirs.data += 0.02 * torch.randn(theirs.shape, generator=generator)
         mine.data.copy_(theirs.data)
     samples = [sample for pair in PAIRS for sample in ours.samples_of(pair)]
-    term, output = ours.term(samples)
-    term.loss(term.shard.samples).loss.backward()
+    ours.learner.budget = budget
+    metrics = ours.learner.accumulate([ours.term(samples)])
 
     prompts = ours.policy.chat.prompts_of(PAIRS)
     rows = [{"prompt": each.prompt, "chosen": each.solution, "rejected": each.rejected} for each in PAIRS]
@@ -104,7 +105,7 @@ def test_dpo_has_the_loss_and_the_gradient_of_trl(tmp_path):
     loss = trl.compute_loss(trl.model, trl.data_collator(batch))
     loss.backward()
     assert abs(loss.item() - 0.693) > 0.01
-    assert output.loss.item() == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for mine, theirs in zip(ours.policy.network.model.parameters(), policy.parameters(), strict=True):
         torch.testing.assert_close(mine.grad, theirs.grad, rtol=1e-3, atol=1e-4)
 

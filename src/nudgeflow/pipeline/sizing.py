@@ -132,7 +132,7 @@ def _rl_work(phase: Phase, settings: Settings) -> Work:
     teacher = shape_of(model_at(model, phase.teacher if phase.needs("teacher") else None))
     frozen = [shape_of(model)] * phase.needs("reference") + [teacher] * phase.needs("teacher_scores")
     return Work(
-        longest=prompt + phase.max_new_tokens,
+        longest=prompt + phase.max_new_tokens * (2 if phase.loss.kind == "dpo" else 1),  # a pass takes a whole pair
         tokens_per_update=tokens // phase.updates_per_step,
         trained_share=answers / tokens,
         sampled_tokens=0 if phase.loss.kind == "dpo" else tokens,

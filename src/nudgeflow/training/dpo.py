@@ -4,7 +4,8 @@ import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -71,9 +72,7 @@ class DpoTrainer:
         }
         if not samples:
             return dict(counts)
-        term, output = self.term(samples)
-        measured = {name: values.float().mean().item() for name, values in output.metrics.items()}
-        return self.learner.update([term], step) | measured | counts | {"loss": output.loss.item()}
+        return self.learner.update([self.term(samples)], step) | counts
 
     def samples_of(self, problem: Problem) -> list[Sample]:
         turns: list[Message] = [
@@ -82,27 +81,20 @@ class DpoTrainer:
         ]
         return [reply_sample(self.policy.chat, problem.messages, turn, problem) for turn in turns]
 
-    def term(self, samples: list[Sample]) -> tuple[Term, LossOutput]:
-        """A term with the gradient of the loss, and the loss itself. `samples` alternate chosen and rejected.
+    def term(self, samples: list[Sample]) -> Term:
+        """`samples` alternate chosen and rejected."""
+        shard = self.learner.scatter(samples, together=2)
+        scores = self.learner.score(self.reference, shard, 1.0)
+        scored = [replace(each, old_T=old_T) for each, (old_T, _) in zip(shard.samples, scores, strict=True)]
+        padding = [replace(each, old_T=torch.zeros(len(each))) for each in shard.padding]
+        return Term(shard._replace(samples=scored, padding=padding), partial(self._loss, len(samples)))
 
-        A pair may be split between micro-batches or ranks. So a first pass finds the loss's slope in each reply's
-        log-probability, and the term weighs each reply by its slope.
-        """
-        logprobs = [self.learner.logprobs(model, samples, 1.0) for model in (self.policy, self.reference)]
-        sums = self.policy.world.from_main([[each.sum() for each in of_model] for of_model in logprobs])
-        logprobs_P2, reference_P2 = (torch.stack(each).view(-1, 2) for each in sums)
-        output = dpo_loss(logprobs_P2.requires_grad_(), reference_P2, self.settings)
-        slopes = torch.autograd.grad(output.loss, logprobs_P2)[0].flatten()
-        weighted = [
-            replace(each, advantages_T=-slope.repeat(len(each))) for each, slope in zip(samples, slopes, strict=True)
-        ]
-        return Term(self.learner.scatter(weighted), self._weighted_loss), output
-
-    def _weighted_loss(self, samples: list[Sample]) -> LossOutput:
-        logprobs_S = self.policy(samples, 1.0).logprobs_S
-        return LossOutput(
-            -(torch.cat([each.advantages_T for each in samples]).to(logprobs_S.device) * logprobs_S).sum()
-        )
+    def _loss(self, step_samples: int, samples: list[Sample]) -> LossOutput:
+        logprobs = self.policy(samples, 1.0).logprobs_S.split(list(map(len, samples)))
+        logprobs_P2 = torch.stack([each.sum() for each in logprobs]).view(-1, 2)
+        reference_P2 = torch.stack([cast(Tensor, each.old_T).sum() for each in samples]).view(-1, 2)
+        output = dpo_loss(logprobs_P2, reference_P2.to(logprobs_P2.device), self.settings)
+        return LossOutput(output.loss * len(samples) / step_samples, output.metrics)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors()

@@ -29,6 +29,7 @@ class Shard(NamedTuple):
     # Each pass of a sharded model is a collective, so a rank that has run out of samples runs this one, with no weight.
     # It is empty if no rank has any samples.
     padding: list[Sample]
+    together: int = 1  # the samples come in runs of so many, and a forward pass takes each run whole
 
 
 class Term(NamedTuple):
@@ -50,11 +51,12 @@ class Learner(ScheduledAdamW):
     def weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self.parameters.items()}
 
-    def scatter(self, samples: Sequence[Sample]) -> Shard:
-        """Each rank gets a run of neighbouring samples, and about as many tokens as the others."""
-        shortest = sorted(samples, key=lambda sample: len(sample.tokens))[:1]
-        runs = self.world.balance([len(sample.tokens) for sample in samples])
-        return self.world.scatter([Shard([samples[index] for index in run], shortest) for run in runs])
+    def scatter(self, samples: Sequence[Sample], together: int = 1) -> Shard:
+        """Each rank gets neighbouring samples, and about as many tokens as the others."""
+        runs = [list(samples[start : start + together]) for start in range(0, len(samples), together)]
+        shortest = min(runs, key=_tokens, default=[])
+        ranks = self.world.balance(list(map(_tokens, runs)))
+        return self.world.scatter([Shard([each for i in own for each in runs[i]], shortest, together) for own in ranks])
 
     def imitation(self, samples: Sequence[Sample], weight: float = 1.0) -> Term:
         """The mean negative log-likelihood of the trained tokens."""
@@ -121,8 +123,9 @@ class Learner(ScheduledAdamW):
     def _micro_batches(self, shard: Shard, model: Scorer) -> list[list[int]]:
         """The indices of each forward pass's samples, padded with empty lists to the same number on every rank."""
         network = model.network
+        shared, alone_above = network.takes_trees, network.length_threshold
         batches = split_by_budget(
-            shard.samples, self.budget, shared=network.takes_trees, alone_above=network.length_threshold
+            shard.samples, self.budget, shared=shared, alone_above=alone_above, together=shard.together
         )
         return batches + [[]] * (max(self.world.gather(len(batches))) - len(batches))
 
@@ -136,6 +139,10 @@ class Learner(ScheduledAdamW):
             ) from error
         self.budget //= 2
         log.warning("Out of memory: repeating the pass with a token budget of %d.", self.budget)
+
+
+def _tokens(samples: Sequence[Sample]) -> int:
+    return sum(len(sample.tokens) for sample in samples)
 
 
 def _pooled_means(ranks: list[dict[str, tuple[float, int]]]) -> Metrics:

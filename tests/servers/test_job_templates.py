@@ -63,6 +63,19 @@ def test_a_kubernetes_job_asks_for_gpus_only_to_run_a_model():
     assert "nvidia" not in json.dumps(gate) and "h100" not in json.dumps(gate)
 
 
+def test_a_training_pod_gets_an_rdma_device_and_its_network():
+    worker = pytest.importorskip("prefect_kubernetes.worker")
+    network = {"k8s.v1.cni.cncf.io/networks": "ib"}
+    chosen = settings("kubernetes", gpu_job_variables={"limits": {"rdma/hca": 1}, "annotations": network})
+    training, gate = (
+        configured(worker.KubernetesWorkerJobConfiguration, chosen, stage).job_manifest for stage in ("sft", "gate")
+    )
+    pod = training["spec"]["template"]
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"memory": "32Gi", "nvidia.com/gpu": 2, "rdma/hca": 1}
+    assert pod["metadata"]["annotations"] == network
+    assert "rdma" not in json.dumps(gate) and not gate["spec"]["template"]["metadata"].get("annotations")
+
+
 def test_a_missing_image_or_a_mistyped_variable_is_explained():
     with pytest.raises(InputError, match=r"Set executor\.gpu\.image"):
         job_variables(settings("docker", resources={}), "sft")

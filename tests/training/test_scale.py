@@ -3,7 +3,9 @@
 import asyncio
 import os
 import threading
+import time
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from nudgeflow.envs import graded_answers
 from nudgeflow.errors import InputError
 from nudgeflow.explore.collector import Collector, PlannedEpisode
 from nudgeflow.explore.episode import rewards_differ
+from nudgeflow.models import sharding
 from nudgeflow.models.chat import Chat
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.models.sample import Sample
@@ -61,6 +64,37 @@ def test_the_cache_keeps_to_its_budget_and_lanes_are_handed_on(unbounded, slots,
     assert slots == 128 or sum(map(len, waves)) < len(REQUESTS) / 2  # most were admitted into a running wave
     engine.release_memory()
     assert not cache.layers
+
+
+def test_a_small_cache_keeps_its_addresses_from_step_to_step(unbounded):
+    engine = open_engine(sums.TINY, sums.EXACT, STOPS)
+    cache, engine.kept_bytes = engine.decoder.cache, 10**9
+    sampled(engine)
+    moves, storage = cache.moves, cache.layers[0][0]
+    engine.release_memory()
+    with torch.inference_mode():
+        storage.normal_()  # what other weights would have left
+    assert sampled(engine) == unbounded
+    assert cache.moves == moves and cache.layers[0][0] is storage
+    engine.release_memory()
+    engine.generate(REQUESTS[:4], 1.0)
+    assert cache.lanes == 1
+
+
+def _one_rank_hangs(job):
+    sharding.TIMEOUT = timedelta(seconds=3)
+    hardware = pick_hardware(job.compute)
+    policy = Policy(job.model, job, hardware, world := World.join(hardware.device))
+    time.sleep(0 if world.is_main else 600)
+    policy([Sample.of([3, 4], [5])], 1.0)
+
+
+@pytest.mark.slow
+def test_an_exchange_that_a_rank_never_joins_fails_and_can_be_retried(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, Path(__file__).parents[:2])))
+    with pytest.raises(RuntimeError, match="before training was complete"):
+        on_ranks(_one_rank_hangs, sums.job(tmp_path, processes=2))
+    assert "Timed out waiting 3000ms" in capfd.readouterr().err
 
 
 def test_sampling_recovers_from_running_out_of_memory(unbounded):

@@ -4,14 +4,17 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -25,6 +28,13 @@ from nudgeflow.models.source import BUILTIN, adapter_base
 from nudgeflow.models.world import World
 
 LARGE = 2**20  # a parameter of this many numbers is loaded in its file's precision
+# For an exchange of weights or gradients, which the ranks begin together. In a deadlock they spin, and so look busy.
+TIMEOUT = timedelta(minutes=20)
+
+
+@cache
+def _mesh(device: str) -> DeviceMesh:
+    return DeviceMesh.from_group(dist.new_group(timeout=TIMEOUT), device)
 
 
 class Shards:
@@ -32,7 +42,7 @@ class Shards:
 
     def __init__(self, hardware: Hardware, world: World) -> None:
         self.hardware, self.world = hardware, world
-        self.mesh = init_device_mesh(hardware.device.type, (world.size,))
+        self.mesh = _mesh(hardware.device.type)
 
     def load(self, settings: ModelSettings, dtype: torch.dtype) -> Any:
         """The model, with DTensors for parameters. Large ones stay in their files' precision until `widen`."""
@@ -69,6 +79,7 @@ class Shards:
     def wrap(self, root: nn.Module, units: Sequence[nn.Module], **options: Any) -> None:
         """Have FSDP2 gather each unit's parameters while it runs. Those in no unit are gathered now, for good."""
         inside = {module for unit in units for module in unit.modules()}
+        self.world.barrier()  # a rank may have taken long to load
         outside = slots_of(module for module in root.modules() if module not in inside)
         replace_parameters(outside, lambda each: unsharded(each.detach()) if isinstance(each, DTensor) else each)
         parts = {slot: each for slot, each in slots_of(root.modules()).items() if slot not in outside}

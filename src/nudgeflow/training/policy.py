@@ -128,6 +128,7 @@ class Policy(Scorer):
 
     def _reshard(self) -> None:
         if self.world.sharded:
+            self.world.barrier()  # a rank may have taken long to start its engine
             self.reshard()  # type: ignore[operator]
 
 

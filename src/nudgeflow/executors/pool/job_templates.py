@@ -65,7 +65,7 @@ POD = {
             "envFrom": [{"secretRef": {"name": "{{ env_from }}"}}],
             "resources": {
                 "requests": {"cpu": "{{ cpu }}", "ephemeral-storage": "{{ disk }}"},
-                "limits": {"memory": "{{ memory }}", GPU: "{{ gpus }}"},
+                "limits": "{{ limits }}",
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "volumeMounts": [
@@ -95,7 +95,7 @@ KUBERNETES = {
             "completionMode": "Indexed",
             "completions": "{{ hosts }}",
             "parallelism": "{{ hosts }}",
-            "template": {"spec": POD},
+            "template": {"metadata": {"annotations": "{{ annotations }}"}, "spec": POD},
         },
     },
 }
@@ -112,6 +112,7 @@ DEFAULTS = {
     "seccomp_profile": "RuntimeDefault",
     "hosts": 1,
 }
+MAPS = {"env": "{HF_HOME: /cache}", "limits": "{rdma/hca: 1}", "annotations": "{k8s.v1.cni.cncf.io/networks: ib}"}
 
 
 def job_template(kind: PoolType) -> dict[str, Any]:
@@ -125,8 +126,9 @@ def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
     if unknown := sorted(chosen.keys() - _variable_names(pool.type)):
         hint = suggest(unknown[0], _variable_names(pool.type))
         raise InputError(f"executor.pool: a {pool.type} pool has no job variable {unknown[0]!r}. {hint}")
-    if not isinstance(chosen.get("env", {}), dict):
-        raise InputError("executor.pool: the job variable `env` must map names to values, as in {HF_HOME: /cache}.")
+    for name, example in MAPS.items():
+        if not isinstance(chosen.get(name, {}), dict):
+            raise InputError(f"executor.pool: the job variable `{name}` must map names to values, as in {example}.")
     hosts = settings.compute.hosts if trains(stage) else 1
     if hosts > 1 and not (pool.type == "kubernetes" and chosen.get("scratch_claim")):
         raise InputError(
@@ -145,6 +147,9 @@ def job_variables(settings: Settings, stage: str) -> dict[str, Any]:
     env = {"NUDGEFLOW_IMAGE": resources.image, GPUS_VARIABLE: str(gpus)} | variables.get("env", {})
     variables |= {"image": resources.image, **chosen, "env": env | chosen.get("env", {})}
     variables |= {"hosts": hosts} if hosts > 1 else {}
+    if pool.type == "kubernetes":
+        own = {"memory": variables["memory"], GPU: variables["gpus"]}
+        variables["limits"] = {name: value for name, value in own.items() if value} | chosen.get("limits", {})
     variables |= {name: {"claimName": chosen[name]} for name in ("scratch_claim", "cache_claim") if chosen.get(name)}
     return {name: value for name, value in variables.items() if value is not None}
 
@@ -172,4 +177,5 @@ def _for_kubernetes(settings: Settings, resources: Resources, gpus: int) -> dict
 
 
 def _variable_names(kind: PoolType) -> list[str]:
-    return sorted({"env", *re.findall(r"\{\{ (\w+) \}\}", str(CONFIGURATIONS[kind]))})
+    in_limits = ("memory", "gpus") if kind == "kubernetes" else ()
+    return sorted({"env", *in_limits, *re.findall(r"\{\{ (\w+) \}\}", str(CONFIGURATIONS[kind]))})

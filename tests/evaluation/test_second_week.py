@@ -10,6 +10,9 @@ from inprocess import InProcess
 from weekly import MARKS, THREE, add, registry_of, result_of, tickets, workspace
 
 from nudgeflow.errors import FatalError, InputError
+from nudgeflow.sampling.offline import OfflineEngine
+from nudgeflow.system.links import freed_bytes
+from nudgeflow.training.export import weights_sha256
 
 FIRST = tickets(300)
 IDLE = "sft.learning_rate=1e-9"  # a candidate that is its starting point
@@ -220,6 +223,35 @@ def test_a_damaged_export_is_made_again(shell):
     with pytest.raises(FatalError, match="damaged"):
         shell.run(IDLE, "seed=1")
     assert shell.run(IDLE, "seed=1")["model"]["version"] == 2 and weights.read_bytes() == good
+
+
+def test_equal_weights_take_the_room_of_one_and_an_export_is_a_copy(tmp_path):
+    shell = workspace(tmp_path / "workspace")
+    add(shell, FIRST)
+    shell.run()
+    add(shell, tickets(60, seed=1), "--append")
+    shell.run()
+    names = list(shell.root.rglob("model.safetensors"))
+    assert len(names) == 7  # twice SFT's, the export's and the registry's, and the second week's start
+    assert len({each.stat().st_ino for each in names}) == 2
+    assert not any(each.stat().st_mode & 0o222 for each in names)
+    assert sum(freed_bytes(names).values()) == 2 * names[0].stat().st_size
+    assert freed_bytes(names[:1]) == {names[0]: 0}
+    shell("nudgeflow", "export", tmp_path / "out")
+    own = (tmp_path / "out" / "model.safetensors").stat()
+    assert (own.st_nlink, own.st_mode & 0o200) == (1, 0o200)
+
+
+def test_the_shipped_stage_answers_validation_once(shell, monkeypatch):
+    asked, generate = [], OfflineEngine._in_batches
+
+    def noted(engine, requests, temperature):
+        asked.append((weights_sha256(Path(engine.model.name)), tuple(each.prompt for each in requests)))
+        return generate(engine, requests, temperature)
+
+    monkeypatch.setattr(OfflineEngine, "_in_batches", noted)
+    shell.run("seed=1")
+    assert len(asked) == len(set(asked)) > 1
 
 
 def test_an_empty_pin_is_restored(shell):

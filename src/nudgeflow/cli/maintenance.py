@@ -64,8 +64,8 @@ def gc(*, overrides: Overrides = (), dry_run: bool = False, as_json: Json = Fals
     found = collect_garbage(pipeline, dry_run)
     if not dry_run:
         prune_storage(pipeline.workspace, pipeline.settings)
-    sizes = {garbage.path.relative_to(pipeline.workspace.root).as_posix(): garbage.size for garbage in found}
-    sizes |= {f"models:/{name}/{version}": size for version, size in expire_weights(pipeline, dry_run).items()}
+    sizes = {path.relative_to(pipeline.workspace.root).as_posix(): size for path, size in found.items()}
+    sizes |= {f"models:/{name}/{version}": size for version, size in expire_weights(pipeline, dry_run, found).items()}
     if as_json:
         print(json.dumps({"dry_run": dry_run, "paths": list(sizes), "bytes": sum(sizes.values())}))
     elif sizes:

@@ -24,7 +24,8 @@ from nudgeflow.data.twins import Relatives, RelativesOfSet
 from nudgeflow.errors import InputError
 from nudgeflow.problem import Problem
 from nudgeflow.system.files import write_json
-from nudgeflow.system.lines import share_if_equal
+from nudgeflow.system.lines import COMPRESSED
+from nudgeflow.system.links import share_if_equal
 
 TokenCounter = Callable[[Sequence[Problem]], list[int]]
 
@@ -82,7 +83,7 @@ def _write_splits(settings: DataSettings, row_filter: "_RowFilter", output: Path
             solved = (entry for entry in row_filter.entries([settings.sft]) if entry.problem.has_target)
             for entry in row_filter.without_overlap(solved):
                 sft.add(entry.problem)
-    share_if_equal(output / "train.jsonl", output / "sft.jsonl")
+    share_if_equal(output / f"train.jsonl{COMPRESSED}", output / f"sft.jsonl{COMPRESSED}")
     return sizes | {"train": train.rows, "sft": sft.rows}
 
 

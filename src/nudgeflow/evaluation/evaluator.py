@@ -51,6 +51,7 @@ class SavedModel:
     folder: Callable[[], Path | None]  # a function, so that the champion is downloaded only when its turn comes
     exported: bool = False  # it is served in the precision of its files; any other would be, in export.dtype
     source: ModelSettings | None = None  # with no folder, the model to load in place of the base
+    copy_of: str = ""  # the digest of a model with the same files, bar the task record
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class Evaluator:
             lambda done, total: self.progress(done, total, {}, label),
             None if settings.gym else self.store,  # its key has no images
             digest_value([model.digest, precision, self.identity]),
+            model.copy_of and digest_value([model.copy_of, precision, self.identity]),
             keeper=self.keeper,
         )
         present = TaskRecord.of(settings)

@@ -2,14 +2,14 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from nudgeflow.pipeline.leases import GC_LOCK, Lease, is_locked, read_leases
 from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.files import read_json
+from nudgeflow.system.links import freed_bytes
 from nudgeflow.tracking.promotion import expired_versions, remove_weights, stored_bytes
 from nudgeflow.tracking.registry import LINEAGE, Registry
 from nudgeflow.workspace.repository import Workspace
@@ -17,13 +17,8 @@ from nudgeflow.workspace.repository import Workspace
 RESUMABLE_SECONDS = 7 * 24 * 3600  # how long a stopped run's work is kept for it
 
 
-@dataclass(frozen=True)
-class Garbage:
-    path: Path
-    size: int
-
-
-def collect_garbage(pipeline: Pipeline, dry_run: bool) -> list[Garbage]:
+def collect_garbage(pipeline: Pipeline, dry_run: bool) -> dict[Path, int]:
+    """The bytes that each removed path frees."""
     workspace = pipeline.workspace
     with workspace.lock(GC_LOCK):
         # Before the registry is read: a run that ends in between is then seen in one or the other.
@@ -33,15 +28,15 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool) -> list[Garbage]:
         needed = _registered_keys(pipeline) | _current_keys(pipeline) | set(_keys_in_use(workspace))
         paths = [path for path in workspace.state("stages").glob("*/*") if _is_unneeded(path, needed, leases)]
         paths = [path for path in paths if not is_locked(workspace, path.stem)]
-        found = [Garbage(path, _size(path)) for path in sorted([*paths, *_leftovers(workspace, leases)])]
+        found = freed_bytes(sorted([*paths, *_leftovers(workspace, leases)]))
         if not dry_run:
-            for path in [*(garbage.path for garbage in found), *(lease.path for lease in expired)]:
+            for path in [*found, *(lease.path for lease in expired)]:
                 _remove(path)
     return found
 
 
-def expire_weights(pipeline: Pipeline, dry_run: bool) -> dict[int, int]:
-    """The bytes of each version whose registered weights `retention` removes."""
+def expire_weights(pipeline: Pipeline, dry_run: bool, garbage: Iterable[Path] = ()) -> dict[int, int]:
+    """The bytes freed by each version whose registered weights `retention` removes, once `garbage` is gone."""
     if not (policy := pipeline.settings.retention):
         return {}
     registry = Registry(pipeline.workspace, pipeline.settings.tracking.model_name)
@@ -49,7 +44,12 @@ def expire_weights(pipeline: Pipeline, dry_run: bool) -> dict[int, int]:
         expired = [
             each for each in expired_versions(registry, policy.versions) if each.facts.get("weights") != "removed"
         ]
-        sizes = {version.number: stored_bytes(registry, version) for version in expired}
+        folders = {version.number: registry.local_weights(version.number) for version in expired}
+        freed = freed_bytes([*filter(Path.exists, garbage), *filter(None, folders.values())])
+        sizes = {
+            version.number: freed[folder] if (folder := folders[version.number]) else stored_bytes(registry, version)
+            for version in expired
+        }
         for version in () if dry_run else expired:
             remove_weights(registry, version)
     return sizes
@@ -99,10 +99,6 @@ def _is_old(path: Path) -> bool:
         changed = max(each.lstat().st_mtime for each in (path, *path.rglob("*")))
         return time.time() - changed > RESUMABLE_SECONDS
     return False  # a running stage is changing it
-
-
-def _size(path: Path) -> int:
-    return sum(each.lstat().st_size for each in (path, *path.rglob("*")) if not each.is_dir())
 
 
 def _remove(path: Path) -> None:

@@ -99,5 +99,7 @@ class StageOutput:
     def verify(self) -> None:
         """Before weights are scored or shipped. A damaged output is removed, so that the next run makes it anew."""
         if damaged := [name for name, sha in self.manifest.files.items() if digest_file(self.folder / name) != sha]:
+            for name in damaged:  # so that an output which shares the file is hashed again
+                (self.folder / name).touch()
             shutil.rmtree(self.folder)
             raise FatalError(f"{self.folder / damaged[0]} was damaged, and is removed. Run again to make it anew.")

@@ -36,6 +36,7 @@ class OfflineEngine:
     progress: Callable[[int, int], None] | None = None
     store: Path | None = None
     identity: str = ""  # a hash of everything but the requests that affects a completion
+    twin: str = ""  # the identity of an equal model, whose stored completions serve too
     exact: bool = False
     keeper: "EngineKeeper | None" = None  # without one, the model is loaded for each call
 
@@ -45,8 +46,11 @@ class OfflineEngine:
         asked = [[each.context, each.max_tokens, each.seed if temperature else 0] for each in requests]
         digests = {grammar: digest_value(grammar) for grammar in {each.grammar for each in requests}}
         grammars = [digests[each.grammar] for each in requests]
-        path = self.store / f"{digest_value([self.identity, temperature, asked, grammars])}.jsonl"
-        if not path.exists():
+        names = (digest_value([each, temperature, asked, grammars]) for each in (self.identity, self.twin))
+        path, twins = (self.store / f"{name}.jsonl" for name in names)
+        if not path.exists() and self.twin and twins.exists():
+            write_json_lines(path, read_json_lines(twins))
+        elif not path.exists():
             write_json_lines(path, map(astuple, self._in_batches(requests, temperature)))
         return [Completion(*fields) for fields in read_json_lines(path)]
 

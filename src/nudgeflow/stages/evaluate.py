@@ -8,6 +8,7 @@ from typing import Any
 
 from nudgeflow.config.pipeline import SPLITS
 from nudgeflow.config.settings import Settings
+from nudgeflow.config.task_record import TASK_FILE
 from nudgeflow.data.records import column_name
 from nudgeflow.evaluation.breakdown import compare_slices
 from nudgeflow.evaluation.evaluator import SavedModel, SetScoring
@@ -18,6 +19,7 @@ from nudgeflow.evaluation.sets import COMMONEST, HOLDOUT, NEW_ROWS, commonest_an
 from nudgeflow.pipeline.baselines import EXAM, Baselines
 from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
+from nudgeflow.pipeline.store import Manifest
 from nudgeflow.problem import Problem, as_rows
 from nudgeflow.rewards.base import grader_name
 from nudgeflow.sampling.forms import pipeline_form
@@ -86,10 +88,17 @@ def run(context: Context) -> dict[str, Any]:
 def _own_models(context: Context) -> Iterator[SavedModel]:
     export = context.inputs["export"]
     final = SavedModel("final", export.manifest.digest(), lambda: export.folder, exported=True)
+    if (shipped := context.inputs.get(export.result["shipped"])) and _is_copy(export.manifest, shipped.manifest):
+        final = replace(final, copy_of=shipped.manifest.digest("model"))
     yield SavedModel("base", context.key_inputs["models"][0], lambda: None)
     for model in trained_models(context):
         yield replace(final, name=model.name) if model.name == export.result["shipped"] else model
     yield final
+
+
+def _is_copy(export: Manifest, stage: Manifest) -> bool:
+    trained = {name.removeprefix("model/"): sha for name, sha in stage.files.items() if name.startswith("model/")}
+    return trained == {name: sha for name, sha in export.files.items() if name != TASK_FILE}
 
 
 def _score_set(

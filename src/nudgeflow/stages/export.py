@@ -14,6 +14,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.models import stage_evaluator, trained_models
 from nudgeflow.sampling.forms import pipeline_form
 from nudgeflow.sampling.grammars import can_hold, with_grammars
+from nudgeflow.system.links import share_weights
 from nudgeflow.training.export import export_model, weights_sha256
 
 
@@ -29,9 +30,11 @@ def run(context: Context) -> dict[str, Any]:
     if len(candidates) > 1:
         choice = choose_stage(results)
         context.notes.append(describe_choice(choice))
+    context.inputs[choice["shipped"]].verify()
     source = context.inputs[choice["shipped"]].folder / "model"
     dtype = export_precision(model_at(model, source), context.settings.export.dtype)
     export_model(model, source, context.output, dtype)
+    share_weights(source, context.output)
     task = _task_record(context)
     if form and can_hold(chat := Chat(model_at(model, context.output), as_served=True)):
         # A stage's model has no calibration, so its confidences are its own probabilities.

@@ -17,6 +17,7 @@ from nudgeflow.pipeline.context import Context
 from nudgeflow.pipeline.stage import UP_TO_DATE, recipe_digest
 from nudgeflow.pipeline.store import MANIFEST
 from nudgeflow.system.files import read_json, read_json_lines, write_json
+from nudgeflow.system.links import share_weights
 from nudgeflow.tracking.registry import LINEAGE
 from nudgeflow.tracking.version_rows import VersionRows, gold_hashes
 
@@ -46,6 +47,8 @@ def run(context: Context) -> dict[str, Any]:
     folder = context.output / "model"
     with registry.weights(version.number) as weights:
         shutil.move(weights, folder)
+    if stored := registry.local_weights(version.number):
+        share_weights(stored, folder)
     for name in (MANIFEST, TASK_FILE):  # they describe that version's export
         (folder / name).unlink(missing_ok=True)
     if not context.settings.gym:

@@ -1,9 +1,7 @@
 """Files of lines that are plain while they are small. A large NAME is stored as NAME.zst, and read by either name."""
 
-import filecmp
 import io
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -53,15 +51,6 @@ def read_lines(path: Path) -> Iterator[bytes]:
     else:
         with path.open("rb") as file:
             yield from file
-
-
-def share_if_equal(original: Path, copy: Path) -> None:
-    """Two large files with the same lines then take the room of one."""
-    original, copy = _compressed(original), _compressed(copy)
-    if original.exists() and copy.exists() and filecmp.cmp(original, copy, shallow=False):
-        with suppress(OSError):  # some file systems have no hard links
-            (link := copy.with_suffix(".link")).hardlink_to(original)
-            link.replace(copy)
 
 
 def _compressed(path: Path) -> Path:

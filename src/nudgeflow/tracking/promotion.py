@@ -9,10 +9,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from nudgeflow.errors import InputError
 from nudgeflow.evaluation.verdict import AWAITING
 from nudgeflow.tracking.pages import with_reason
-from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, Registry, Version
+from nudgeflow.tracking.registry import ALIAS, CHALLENGER, LINEAGE, WEIGHTS_FOLDER, Registry, Version
 from nudgeflow.tracking.registry_state import read_registry_state
-
-WEIGHTS_FOLDER = "artifacts"  # within a logged model
 
 
 def set_champion(registry: Registry, version: Version) -> Version:

@@ -18,16 +18,20 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
 
 from nudgeflow.config.actions import CODEC_FILE
 from nudgeflow.config.environment import ToolsEnvironment
 from nudgeflow.config.task_record import IMPORTED_ROOM, TASK_FILE, TaskRecord, asking_roles
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.system.files import digest_files, digest_value, read_json
+from nudgeflow.system.links import share_weights
 from nudgeflow.workspace.repository import Workspace
 
 ALIAS, CHALLENGER = "champion", "challenger"
 LINEAGE = "lineage.json"
+WEIGHTS_FOLDER = "artifacts"  # within a logged model
 FACT = "nudgeflow.model."  # what the tags of a version's run begin with
 # Formats 1 and 2 kept these facts as tags of the version itself.
 FACT_TAGS = re.compile(
@@ -175,6 +179,8 @@ class Registry:
             ),
             pip_requirements=[f"{name}=={installed_version(name).partition('+')[0]}" for name in packages],
         )
+        if stored := _local_weights(self.client.get_logged_model(logged.model_id).artifact_location):
+            share_weights(model, stored)
         with _tolerate("RESOURCE_ALREADY_EXISTS"):
             self.client.create_registered_model(self.name)
         self._write_facts(run_id, facts)  # first, so that no version is ever seen without them
@@ -212,6 +218,10 @@ class Registry:
                 _recover_task(folder, partial(self.read, version.run_id)).write(folder)
             yield folder
 
+    def local_weights(self, number: int) -> Path | None:
+        """Where MLflow keeps a version's Hugging Face folder, if that is on this machine. It is never written to."""
+        return _local_weights(self.client.get_model_version_download_uri(self.name, str(number)))
+
     def _write_facts(self, run_id: str, facts: Mapping[str, str]) -> None:
         run = self.client.get_run(run_id)
         if run.info.lifecycle_stage != "active":  # MLflow takes no tags for a run that was deleted in its UI
@@ -243,6 +253,11 @@ class Registry:
 def folder_digest(folder: Path) -> str:
     """The same as `Manifest.digest`, which leaves out the manifest itself."""
     return digest_value({name: sha for name, sha in digest_files(folder).items() if name != "manifest.json"})
+
+
+def _local_weights(location: str) -> Path | None:
+    folder = Path(local_file_uri_to_path(location), WEIGHTS_FOLDER)
+    return next(folder.glob("*/"), None) if is_local_uri(location, is_tracking_or_registry_uri=False) else None
 
 
 def _recover_task(folder: Path, read: Callable[[str], Any]) -> TaskRecord:

@@ -14,11 +14,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from benchmarks.commands import nudgeflow
 from benchmarks.faults.kinds import KINDS, trains
 from benchmarks.faults.rig import Defect, Rig, Server, Target, clean_environment, signal_all
 from nudgeflow.config.loading import parse_settings, read_params
@@ -27,7 +29,9 @@ from nudgeflow.system.commands import quieten_dependencies
 from nudgeflow.system.files import digest_file, write_json_lines
 
 SETTINGS = [
-    "data.train=[sample, pairs]",
+    "data.train=[sample, pairs, unsolved]",
+    "model.start_from=champion",
+    "feedback={dataset: traffic, batch_size: 4}",
     "rewards.reward_model={name: builtin:tiny, train: {batch_size: 4, epochs: 2, learning_rate: 1.0e-3}}",
     *(f"rl.phases.{phase}.steps=4" for phase in range(4)),
 ]
@@ -104,6 +108,9 @@ def unbroken_run(rig: Rig, stages: Sequence[str]) -> Reference:
     for stage in stages:
         rig.until(stage, lambda: watch(stage))  # noqa: B023
     (summary,) = rig.summaries()
+    results = {stage["name"]: stage["result"] for stage in summary["stages"]}
+    if not (results["distil"]["tokens"] and results["feedback"].get("steps")):
+        raise Defect("The teacher or the feedback stage had no work, so no fault could land in it.")
     seconds = {stage: cpu[-1] - cpu[0] if cpu else 0.0 for stage, cpu in readings.items()}
     return Reference(_weights(summary), _curves(rig, summary), seconds)
 
@@ -175,12 +182,29 @@ def _cpu(target: Target) -> float:
     return float(sum(target.process.cpu_times()[:2]))
 
 
+def make_workspace(root: Path, folder: Path) -> None:
+    """With data for every stage. The files and a teacher, which is the recipe's SFT model, are left in `folder`."""
+    run, teaching = partial(nudgeflow, environment=clean_environment()), folder / "teaching"
+    for workspace in (root, teaching):
+        run(folder, "init", workspace, "--recipe", "smoke")
+    run(teaching, "run", "--set=rl=off")
+    run(teaching, "export", folder / "teacher", "--version=1")
+    files = {
+        "pairs": ({"prompt": f"Help {n}?", "chosen": f"Yes, {n}.", "rejected": f"No! {n}."} for n in range(80)),
+        "unsolved": ({"question": f"Say {n} + {m}.", "answer": str(n + m)} for n in range(9) for m in range(9)),
+        "traffic": ({"prompt": f"Greet user {n}.", "answer": f"Hello, {n}.", "score": n % 2} for n in range(120)),
+    }
+    for name, rows in files.items():
+        write_json_lines(file := folder / f"{name}.jsonl", rows)
+        run(root, "data", "collect" if name == "traffic" else "add", name, file)
+
+
 class Bench:
     """Gives each run a copy of one new workspace, on a disk small enough to fill."""
 
     def __init__(self, folder: Path, overrides: Sequence[str], cleanup: ExitStack) -> None:
         self.folder, self.disk, self.template = folder, folder / "disk", folder / "template"
-        self.overrides = [*SETTINGS, *overrides]
+        self.overrides = [*SETTINGS, f"distil={{model: {folder / 'teacher'}}}", *overrides]
         self.disk.mkdir()
         if os.environ.get(IN_NAMESPACE):
             subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_MB}m", "faults", self.disk], check=True)
@@ -188,12 +212,7 @@ class Bench:
         self.servers = {name: Server(name, folder) for name in ("mlflow", "prefect")}
         for server in self.servers.values():
             cleanup.callback(server.kill)
-        pairs = ({"prompt": f"Help {n}?", "chosen": f"Yes, {n}.", "rejected": f"No! {n}."} for n in range(80))
-        write_json_lines(folder / "pairs.jsonl", pairs)
-        self.template.mkdir()
-        for arguments in (["init", ".", "--recipe", "smoke"], ["data", "add", "pairs", "../pairs.jsonl"]):
-            command = [sys.executable, "-P", "-m", "nudgeflow", *arguments]
-            subprocess.run(command, cwd=self.template, env=clean_environment(), stdout=subprocess.DEVNULL, check=True)
+        make_workspace(self.template, folder)
         settings = parse_settings(read_params(self.template / "params.yaml", self.overrides))
         self.stages = [stage.name for stage in build_graph(settings)]
 

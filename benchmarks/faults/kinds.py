@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.faults.rig import Defect, Rig, Target, family, is_gone, signal_all
 
-TRAINING = ("reward-model", "sft", "rl")
+TRAINING = ("reward-model", "sft", "rl", "feedback")
 
 
 def trains(stage: str) -> bool:

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tasks.run import nudgeflow
+from benchmarks.commands import nudgeflow
 from benchmarks.workloads import DATA, problems_of
 from nudgeflow.config.model import ModelSettings
 from nudgeflow.config.rewards import RewardSettings

@@ -10,7 +10,6 @@ import argparse
 import json
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +23,7 @@ import psutil
 import yaml
 from mlflow import MlflowClient
 
+from benchmarks.commands import nudgeflow
 from benchmarks.faults.rig import (
     DEADLINE_SECONDS,
     Defect,
@@ -68,8 +68,7 @@ class Team:
         self.deployment = self.prefect.get("/deployments/name/scheduled-retrain/nudgeflow").json()["id"]
 
     def nudgeflow(self, *arguments: str, cwd: Path | None = None) -> None:
-        command = [sys.executable, "-P", "-m", "nudgeflow", *arguments]
-        subprocess.run(command, cwd=cwd or self.root, env=self.environment, check=True, capture_output=True)
+        nudgeflow(cwd or self.root, *arguments, environment=self.environment)
 
     def set_up(self, night: str) -> None:
         params, file = yaml.safe_load((self.root / "params.yaml").read_text()), self.root / "data/mine/problems.jsonl"

@@ -12,7 +12,6 @@ import random
 import re
 import shlex
 import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -24,12 +23,12 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.commands import OURS, nudgeflow
 from nudgeflow.feedback.log import TrafficLog
 from nudgeflow.serving.app import VERSION_HEADER
 from nudgeflow.system.files import read_json_lines
 from nudgeflow.workspace.repository import Workspace
 
-OURS = [sys.executable, "-m", "nudgeflow"]
 CLIENTS, MOVES, KILLS, REQUESTS = 64, 20, 20, 100_000
 SPEED_CLIENTS, SPEED_REQUESTS = 32, 96
 TINY = """
@@ -41,10 +40,6 @@ rl: off
 evaluation: {max_new_tokens: 8}
 """
 Work = Callable[[aiohttp.ClientSession], Awaitable[None]]
-
-
-def nudgeflow(workspace: Path, *arguments: Any) -> str:
-    return subprocess.run([*OURS, *map(str, arguments)], cwd=workspace, check=True, capture_output=True).stdout.decode()
 
 
 def tiny_workspace(root: Path) -> Path:

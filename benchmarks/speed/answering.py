@@ -16,7 +16,8 @@ import httpx
 import psutil
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.serving.run import OURS, nudgeflow, serving, together
+from benchmarks.commands import OURS, nudgeflow
+from benchmarks.serving.run import serving, together
 from benchmarks.speed.sides import Figures, compare
 from benchmarks.workloads import CACHE, ROOT
 from nudgeflow.config.model import ComputeSettings
@@ -65,7 +66,8 @@ def _prompts(count: int) -> list[str]:
 
 
 def _precision() -> str:
-    return str(pick_hardware(ComputeSettings()).dtype).removeprefix("torch.")
+    """The one in which the version was scored, and is served."""
+    return str(read_json(MODEL / "config.json")["dtype"])
 
 
 def serve(clients: int, requests: int) -> Figures:
@@ -149,7 +151,7 @@ def _generate(prompts: list[str], size: int) -> Figures:
     """From the loading of the model, with the rows sorted by length."""
     started, hardware = time.monotonic(), pick_hardware(ComputeSettings())
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=hardware.dtype).to(hardware.device)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=_precision()).to(hardware.device)
     chats = [[{"role": "user", "content": prompt}] for prompt in sorted(prompts, key=len)]
     for at in range(0, len(chats), size):
         options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}

@@ -5,8 +5,6 @@ python -m benchmarks.tasks DATA [--only TASK] [--folder FOLDER] [--json]
 
 import argparse
 import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+from benchmarks.commands import nudgeflow
 from nudgeflow.evaluation.intervals import wilson_interval
 
 FIGURES = ("score", "interval", "problems", "macro_f1", "calibration_error", "truncated", "parts")
@@ -35,11 +34,6 @@ TASKS = {
     "alpaca": Task("instruction/alpaca_en_demo.json", rows=500),
     "gsm8k": Task("gsm8k/train.jsonl", rows=500),
 }
-
-
-def nudgeflow(folder: Path, *arguments: Any) -> str:
-    command = [sys.executable, "-m", "nudgeflow", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def training_file(task: Task, data: Path, folder: Path) -> Path:

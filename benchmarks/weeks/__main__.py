@@ -4,13 +4,12 @@ import argparse
 import json
 import platform
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.commands import nudgeflow
 from benchmarks.weeks.files import EVENTS, Row, Week, plan_weeks, read_rows, write_rows
 from nudgeflow.cli.tables import print_table
 
@@ -26,17 +25,15 @@ class Team:
         self.options = [word for override in overrides for word in ("--set", override)]
         if not root.exists():
             root.mkdir(parents=True)
-            self.nudgeflow("init", ".", "--recipe", "classify")
-
-    def nudgeflow(self, *arguments: str | Path) -> str:
-        command = [sys.executable, "-m", "nudgeflow", *arguments]
-        return subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, text=True, check=True).stdout
+            nudgeflow(self.root, "init", ".", "--recipe", "classify")
 
     def retrain(self, name: str, rows: list[Row]) -> dict[str, Any]:
         if not (kept := self.root / f"{name}.json").exists():
-            self.nudgeflow("data", "add", "examples", write_rows(self.root.parent / f"{name}.csv", rows), "--append")
+            nudgeflow(
+                self.root, "data", "add", "examples", write_rows(self.root.parent / f"{name}.csv", rows), "--append"
+            )
             started = time.monotonic()
-            run = json.loads(self.nudgeflow("run", "--json", *self.options))
+            run = json.loads(nudgeflow(self.root, "run", "--json", *self.options))
             seconds = time.monotonic() - started
             score = self.score(run["aliases"]["champion"])
             kept.write_text(json.dumps(run | {"seconds": seconds, "score": score}))
@@ -45,9 +42,9 @@ class Team:
     def score(self, version: int) -> float:
         """On the test file, which no run is given."""
         if not (kept := self.root / f"version-{version}.json").exists():
-            self.nudgeflow("data", "add", "test", self.test)
+            nudgeflow(self.root, "data", "add", "test", self.test)
             on_test = ["--set", "data.benchmarks=[test]", "--on", "test", "--json", *self.options]
-            kept.write_text(self.nudgeflow("evaluate", str(version), *on_test))
+            kept.write_text(nudgeflow(self.root, "evaluate", str(version), *on_test))
         return float(json.loads(kept.read_text())["sets"]["test"][str(version)]["score"])
 
 

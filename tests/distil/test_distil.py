@@ -2,8 +2,9 @@
 
 import json
 import threading
+import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -14,8 +15,10 @@ from inprocess import InProcess
 from loopback import HOST
 
 from nudgeflow.config.loading import parse_settings, read_params
+from nudgeflow.distillation.answers import TeacherAnswers
+from nudgeflow.distillation.teachers import open_teacher
 from nudgeflow.errors import InputError
-from nudgeflow.problem import read_problems
+from nudgeflow.problem import Problem, read_problems
 from nudgeflow.system.files import read_json_lines
 
 TEAMS = {mark: team for team, mark in weekly.MARKS.items()}
@@ -180,6 +183,25 @@ def test_endless_thinking_is_counted_stops_the_run_and_is_asked_again_with_more_
         [journal] = shell.root.glob(".nudgeflow/teacher/*")
         assert sum(entry[-1] for entry in read_json_lines(journal)) == sum(charged)
         assert "labelled 200 of 200" in distilled(shell, "distil.reasoning_tokens=2000")[1]
+
+
+@pytest.mark.parametrize("slow_tries", [1, 1000])
+def test_a_request_that_times_out_is_paid_from_the_budget(tmp_path, slow_tries):
+    rows, limits = [Problem(f"{n}", f"Row {n}") for n in range(6)], {"timeout_seconds": 2, "reasoning_tokens": 0}
+
+    def answer(prompt):
+        time.sleep(3 * (prompt == "Row 2" and asked[prompt] <= slow_tries))
+        return "pay"
+
+    with scripted(answer) as (url, asked):
+        distil = {"url": url, "model": "oracle", "budget_tokens": 10_000, **limits}
+        settings = parse_settings({"data": {"train": "rows"}, "distil": distil, "rewards": {"retries": 1}})
+        answers = TeacherAnswers(open_teacher(settings), "oracle", settings, tmp_path / "journal.jsonl")
+        with pytest.raises(ConnectionError, match="timeout_seconds") if slow_tries > 1 else nullcontext():
+            assert [each.text for each in answers.of(rows, lambda *_: None)] == ["pay"] * 6
+    assert asked["Row 2"] == 2 and asked.total() == 7
+    assert answers.spent > min(slow_tries, 2) * settings.evaluation.max_new_tokens + 5 * TOKENS
+    assert TeacherAnswers(None, "oracle", settings, tmp_path / "journal.jsonl").spent == answers.spent
 
 
 def test_the_budget_holds_and_a_larger_one_goes_on_from_there(tmp_path):

@@ -21,7 +21,7 @@ class DistilSettings(EndpointSettings):
     budget_tokens: PositiveInt = 2_000_000
     """The most that one run may spend on prompts and answers, over all its retries. Cached answers are free."""
     timeout_seconds: PositiveFloat = 600
-    """The longest wait for one reply. A request that takes longer is sent again, and may be charged twice."""
+    """The longest wait for one reply. A request that takes longer counts against the budget, and is sent again."""
     min_reward: Share = 1.0
     """Where a grader can check an answer, the reward from which it is kept."""
 

@@ -1,6 +1,7 @@
 """Gets a teacher's answers within a budget, and keeps each as it arrives, so that none is paid for twice."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, takewhile
 from pathlib import Path
@@ -14,6 +15,7 @@ from nudgeflow.system.files import digest_value, flush
 
 BATCH_ROWS = 256
 TEMPLATE_TOKENS = 200  # what the teacher's chat template may add
+UNANSWERED = ""  # the key of a journal's entry that has only a cost
 
 
 class TeacherAnswers:
@@ -24,6 +26,7 @@ class TeacherAnswers:
         assert settings.distil
         self._teacher, self._identity, self._journal, self._distil = teacher, identity, journal, settings.distil
         self._limit = settings.evaluation.max_new_tokens + (self._distil.reasoning_tokens if self._distil.url else 0)
+        self._retries = settings.rewards.retries
         instructions = self._distil.system_prompt or settings.model.system_prompt
         self._asked_as = settings.model.model_copy(update={"system_prompt": instructions})
         with journal.open("a+b") as file:
@@ -37,18 +40,23 @@ class TeacherAnswers:
     def of(self, problems: Sequence[Problem], progress: Callable[[int, int], None]) -> list[Answer | None]:
         """None for those that the budget does not reach. The first are asked first."""
         waiting = list(self._unanswered(problems).items())
-        total = len(waiting)
+        total, done, timeouts = len(waiting), 0, Counter[str]()
         while batch := self._affordable(waiting[:BATCH_ROWS]):
             with self._journal.open("a", encoding="utf-8") as journal:
-                for done, (index, answer) in enumerate(self._teacher.answers([each for _, each in batch]), 1):
+                for index, answer in self._teacher.answers([each for _, each in batch]):
                     key, messages = batch[index]
+                    if answer is None:  # the endpoint may have gone on, and charged for it
+                        timeouts[key] += 1
+                        key, answer = UNANSWERED, Answer("", tokens=_most_tokens(messages) + self._limit)
                     written = self._limit if answer.truncated else len(answer.text.encode())
                     answer = answer._replace(tokens=answer.tokens or _most_tokens(messages) + written)
                     print(json.dumps([key, self._limit, *answer]), file=journal, flush=True)
                     self._known[key], self.spent = (self._limit, answer), self.spent + answer.tokens
-                    progress(total - len(waiting) + done, total)
+                    progress(done := done + (key != UNANSWERED), total)
             flush(self._journal)
-            del waiting[: len(batch)]
+            if max(timeouts.values(), default=0) > self._retries:
+                raise ConnectionError(f"{self._distil.url} keeps taking longer than distil.timeout_seconds")
+            waiting[: len(batch)] = [(key, messages) for key, messages in batch if not self._cached(key)]
         return [self._cached(self._key(self._messages(problem))) for problem in problems]
 
     def count_unanswered(self, problems: Sequence[Problem]) -> int:

@@ -19,8 +19,11 @@ Messages = list[dict[str, Any]]
 
 
 class Teacher(Protocol):
-    def answers(self, asked: Sequence[Messages]) -> Iterator[tuple[int, Answer]]:
-        """Each with its index, as soon as it is there. An error comes after every answer that was paid for."""
+    def answers(self, asked: Sequence[Messages]) -> Iterator[tuple[int, Answer | None]]:
+        """Each with its index, as soon as it is there. An error comes after every answer that was paid for.
+
+        None stands for a request that timed out. Those that were yet to be sent then are left out.
+        """
         ...
 
     def close(self) -> None: ...
@@ -36,20 +39,23 @@ class HostedTeacher:
         assert distil and distil.url
         self._distil, self._model = distil, HostedModel(distil.url, distil.model, distil, settings, "distil")
 
-    def answers(self, asked: Sequence[Messages]) -> Iterator[tuple[int, Answer]]:
-        errors: list[Exception] = []
+    def answers(self, asked: Sequence[Messages]) -> Iterator[tuple[int, Answer | None]]:
+        errors, timed_out = list[Exception](), list[int]()
 
-        def ask(messages: Messages) -> Answer | None:
+        def ask(index: int) -> list[tuple[int, Answer | None]]:
             try:
-                return None if errors else self._model.ask(messages)
+                return [] if errors or timed_out else [(index, self._model.ask(asked[index], resends=False))]
+            except httpx.ReadTimeout:
+                timed_out.append(index)
+                return [(index, None)]
             except Exception as error:
                 errors.append(error)
-                return None
+                return []
 
         threads = ThreadPoolExecutor(self._distil.concurrency)
         try:
-            indices = {threads.submit(ask, messages): index for index, messages in enumerate(asked)}
-            yield from ((indices[each], answer) for each in as_completed(indices) if (answer := each.result()))
+            for each in as_completed([threads.submit(ask, index) for index in range(len(asked))]):
+                yield from each.result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         if errors and isinstance(errors[0], httpx.HTTPError):

@@ -41,11 +41,13 @@ class HostedModel:
     def close(self) -> None:
         self._endpoint.close()
 
-    def ask(self, messages: list[dict[str, Any]], tools: Sequence[Any] = ()) -> Answer:
-        """An outage that outlasts the retries is raised as an httpx.HTTPError."""
+    def ask(self, messages: list[dict[str, Any]], tools: Sequence[Any] = (), resends: bool = True) -> Answer:
+        """An outage that outlasts the retries is raised as an httpx.HTTPError. Unless it `resends`, so is a timeout."""
         settings = self._settings
         retrying = Retrying(
-            retry=retry_if_exception(is_outage),
+            retry=retry_if_exception(
+                lambda error: is_outage(error) and (resends or type(error) is not httpx.ReadTimeout)
+            ),
             stop=stop_after_attempt(1 + settings.rewards.retries),
             wait=wait_exponential(multiplier=settings.rewards.retry_delay_seconds),
             reraise=True,

@@ -12,12 +12,14 @@ The commands, in the order in which a user meets them:
     serve        serve, predict
     ui           ui
     deploy       deploy, which uses deployments and schedule_worker
-    maintenance  doctor, gc
+    doctor       doctor
+    garbage      gc
 
 They share options, tables and servers. Help and completion import these modules, so torch, MLflow, Prefect and DVC
 are imported inside the functions that need them.
 """
 
+import gc
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -49,8 +51,8 @@ COMMANDS = {
     "predict": ("serve:predict", "Answer each row of a file with the champion."),
     "ui": ("ui:ui", "Serve the MLflow and Prefect UIs on loopback, until Ctrl-C."),
     "deploy": ("deploy:deploy", "Create the work pools, and retrain on a schedule."),
-    "doctor": ("maintenance:doctor", "Check the GPU, engine, sandbox, servers, remotes and disk."),
-    "gc": ("maintenance:gc", "Remove the stage outputs that nothing needs."),
+    "doctor": ("doctor:doctor", "Check the GPU, engine, sandbox, servers, remotes and disk."),
+    "gc": ("garbage:gc", "Remove the stage outputs that nothing needs."),
     "methods": ("workspace:methods", "List the RL presets and their four parts."),
     "schema": ("workspace:schema", "Print the JSON Schema of params.yaml."),
     "completion": ("workspace:completion", "Print a shell's completion script."),
@@ -75,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(HELP, *(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items()), sep="\n")
         return 0
     quieten_dependencies()
+    gc.set_threshold(10_000)  # importing makes many objects and little garbage
     return exit_status(lambda: _dispatch(words))
 
 

@@ -91,8 +91,9 @@ class BlockedPlan:
                 if is_widened and mask.shape[-1] <= FEW_KEYS:
                     output_CHQD = _UnfusedAttention.apply(*states, mask, scale)
                 else:
+                    query_CHQD, key_CKPD, value_CKPD = (each.to(dtype) for each in states)
                     output_CHQD = functional.scaled_dot_product_attention(
-                        *(each.to(dtype) for each in states), attn_mask=mask, scale=scale, enable_gqa=True
+                        query_CHQD, key_CKPD, value_CKPD, attn_mask=mask, scale=scale, enable_gqa=True
                     ).to(query.dtype)
                 outputs.append(output_CHQD.transpose(1, 2).flatten(0, 1))
         return outputs[0][: query.shape[1]] if len(outputs) == 1 else torch.cat(outputs).index_select(0, self.order)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from nudgeflow.config.data import Source
@@ -25,7 +26,7 @@ from nudgeflow.serving.model import OptionError, Question, ServedModel, chat_wei
 from nudgeflow.system.files import digest_value, write_text
 from nudgeflow.tracking.registry import Registry, Version
 
-BATCH_ROWS = 256
+ROWS_AHEAD = 2048 if torch.cuda.is_available() else 256  # enough to keep the engine full behind a long answer
 REPORT_SECONDS = 5
 OUR_COLUMNS = ("answer", "tool_calls", "confidence", "abstained", "truncated", "error")
 
@@ -78,15 +79,16 @@ class Prediction:
 
     async def _answer_from(self, done: int, model: ServedModel, report: Callable[[str], None]) -> None:
         rows, reported = islice(self.file, done, None), time.monotonic()
+        tasks = (asyncio.create_task(self._answer_row(model, row)) for row in rows)
+        ahead = deque(islice(tasks, ROWS_AHEAD))
         with self.kept.open("a") as kept:
-            while batch := list(islice(rows, BATCH_ROWS)):
-                tasks = [asyncio.create_task(self._answer_row(model, row)) for row in batch]
-                for task in tasks:
-                    print(json.dumps(await task), file=kept, flush=True)
-                    done += 1
-                    if time.monotonic() > reported + REPORT_SECONDS:
-                        report(f"{done:,} of {self.file.count:,} rows")
-                        reported = time.monotonic()
+            while ahead:
+                print(json.dumps(await ahead.popleft()), file=kept, flush=True)
+                ahead.extend(islice(tasks, 1))
+                done += 1
+                if time.monotonic() > reported + REPORT_SECONDS:
+                    report(f"{done:,} of {self.file.count:,} rows")
+                    reported = time.monotonic()
 
     async def _answer_row(self, model: ServedModel, row: RawRow) -> Record:
         try:

@@ -90,7 +90,8 @@ def _rows(name: str, folder: Path, split: str) -> list[Problem]:
 class Arm:
     loss: str = "likelihood"
     rate: float | None = None  # by default, the product's
-    kto_beta: float = 0.1
+    old_rows: float = FeedbackSettings().old_rows
+    batch_size: int = FeedbackSettings().batch_size
     wrong_share: float = 0.0  # of the thumbs
     corrected_share: float = 0.0  # of the bad answers
     sees_labels: bool = False
@@ -165,7 +166,8 @@ class Season:
 
     def _train(self, arm: Arm, start: Path, lessons: Lessons, night: int, output: Path) -> None:
         loss = {} if arm.loss in OFF_POLICY else {"loss": arm.loss}
-        settings = FeedbackSettings(learning_rate=arm.rate, kto_beta=arm.kto_beta, **loss).with_rate(self.sft)
+        sizes = {"old_rows": arm.old_rows, "batch_size": arm.batch_size}
+        settings = FeedbackSettings(learning_rate=arm.rate, **sizes, **loss).with_rate(self.sft)
         job = replace(self._job(output.with_suffix(".draft")), seed=100 * self.seed + night)
         trainer = (FeedbackTrainer if loss else OffPolicyTrainer)(job, settings, lessons, PhaseInputs(start=start))
         if isinstance(trainer, OffPolicyTrainer):

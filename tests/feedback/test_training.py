@@ -96,11 +96,14 @@ def test_a_thumbs_down_alone_makes_its_answer_less_likely(tmp_path, loss):
     assert after < before - math.log(2)
 
 
-def test_every_loss_takes_the_same_steps_with_old_rows_mixed_in(tmp_path):
-    new, old = [rated("pay", n % 2, prompt=f"new {n}") for n in range(100)], [rated("ship", prompt="old")]
+@pytest.mark.parametrize(("earlier", "mixed_in"), [(500, 200), (30, 30)])
+def test_every_loss_takes_the_same_steps_with_old_rows_mixed_in(tmp_path, earlier, mixed_in):
+    new = [rated("pay", n % 2, prompt=f"new {n}") for n in range(100)]
+    old = [rated("ship", prompt=f"old {n}") for n in range(earlier)]
     for loss, scores in (("likelihood", {0, 1}), ("imitation", {1})):
         rows = [row for row, _ in trainer(tmp_path, new, old=old, loss=loss).rows]
-        assert (len(rows), rows.count(old[0]), {row.score for row in rows}) == (128, 28, scores)
+        assert (len(rows), {row.score for row in rows}) == (100 + mixed_in, scores)
+        assert sum(row in rows for row in old) == mixed_in
 
 
 def test_rows_that_cannot_teach_are_counted_with_their_reason(tmp_path):

@@ -9,7 +9,7 @@ from nudgeflow.config.data import DatasetName
 from nudgeflow.config.training import OptimiserSettings, SftSettings
 
 DEFAULT_DATASET = "traffic"
-RATE_SHARE = 0.3  # of SFT's learning rate
+RATE_SHARE = 0.6  # of SFT's learning rate
 WARMUP_SHARE = 1 / 16  # of the steps
 
 
@@ -21,13 +21,13 @@ class FeedbackSettings(Section):
     loss: Literal["likelihood", "kto", "imitation"] = "likelihood"
     """The likelihood of each thumb, KTO, or imitation of the answers that were liked."""
     learning_rate: PositiveFloat | None = None
-    """AdamW's peak learning rate. By default, three tenths of `sft.learning_rate`."""
-    batch_size: PositiveInt = 16
+    """AdamW's peak learning rate. By default, six tenths of `sft.learning_rate`."""
+    batch_size: PositiveInt = 32
     """Answers in one optimiser step."""
     epochs: PositiveFloat = 1
     """Passes over the ratings that are new to the model."""
-    old_rows: NonNegativeFloat = 0.28
-    """The earlier ratings and labelled rows that are mixed in for each new rating."""
+    old_rows: NonNegativeFloat = 2
+    """The earlier ratings and labelled rows that are mixed in for each new rating, as far as there are so many."""
     kto_beta: PositiveFloat = 0.1
     """For `kto`, the scale of the log-ratios. A higher one keeps the model nearer to its start."""
 

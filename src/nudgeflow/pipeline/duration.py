@@ -91,7 +91,8 @@ class _Workload:
         finished = self._pipeline.finished
         rated = finished["ratings"].result["rated"] if "ratings" in finished else 0
         learnt = finished["start"].result.get("learnt_ratings", 0) if "start" in finished else 0
-        draws, row = (rated - learnt) * feedback.epochs * (1 + feedback.old_rows), sum(self._lengths["sft"].values())
+        old = min((rated - learnt) * feedback.old_rows, learnt + self._sizes["sft"])
+        draws, row = (rated - learnt + old) * feedback.epochs, sum(self._lengths["sft"].values())
         return self._training.updating(draws * row, math.ceil(draws / feedback.batch_size), self._recomputes)
 
     def _sft(self, sft: SftSettings) -> float:

@@ -120,7 +120,8 @@ class FeedbackTrainer:
         if not (rows := list(islice(cycle(filter(self._teaches, new)), draws))):
             return []
         old = self._usable(rng.sample(self.lessons.old, len(self.lessons.old)), {})
-        rows += islice(cycle(filter(self._teaches, old)), round(draws * settings.old_rows))
+        old_draws = min(len(new) * settings.old_rows, len(self.lessons.old)) * settings.epochs
+        rows += islice(cycle(filter(self._teaches, old)), round(old_draws))
         rng.shuffle(rows)
         return rows
 

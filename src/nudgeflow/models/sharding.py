@@ -33,7 +33,8 @@ TIMEOUT = timedelta(minutes=20)
 
 
 @cache
-def _mesh(device: str) -> DeviceMesh:
+def _mesh(device: str, job: object) -> DeviceMesh:
+    """One for each job's default group, since each takes memory on a GPU."""
     return DeviceMesh.from_group(dist.new_group(timeout=TIMEOUT), device)
 
 
@@ -42,7 +43,7 @@ class Shards:
 
     def __init__(self, hardware: Hardware, world: World) -> None:
         self.hardware, self.world = hardware, world
-        self.mesh = _mesh(hardware.device.type)
+        self.mesh = _mesh(hardware.device.type, dist.group.WORLD)
 
     def load(self, settings: ModelSettings, dtype: torch.dtype) -> Any:
         """The model, with DTensors for parameters. Large ones stay in their files' precision until `widen`."""

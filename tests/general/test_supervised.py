@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import sums
@@ -15,7 +16,8 @@ from nudgeflow.problem import Problem
 from nudgeflow.rewards.base import Grade
 from nudgeflow.rewards.metric import Metric
 from nudgeflow.training import PhaseInputs, export_model, train_rl, train_sft
-from nudgeflow.training.dpo import DpoTrainer
+from nudgeflow.training.dpo import DpoTrainer, train_dpo
+from nudgeflow.training.ranks import on_ranks
 from nudgeflow.training.reward_model import RewardTrainer
 
 FAST = {"learning_rate": 5e-3, "batch_size": 16, "warmup_steps": 5}
@@ -68,6 +70,18 @@ def test_rejection_sampling_trains_only_on_right_answers(tmp_path, problems):
         <= round(sum(step["reward"] * step["rollouts"] for step in log))
     )
     assert all(step["loss"] > 0 for step in log if step["trained_rollouts"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pairs", [1, 3], ids=["a rank with no pair", "uneven ranks"])
+def test_dpo_on_two_ranks_matches_one(tmp_path, pairs):
+    phase = sums.phase("dpo", steps=3, prompts_per_step=pairs, learning_rate=1e-3)
+    logs = {1: [], 2: []}
+    for ranks, log in logs.items():
+        train = partial(train_dpo, phase=phase, problems=PAIRS, inputs=PhaseInputs())
+        on_ranks(train, sums.job(tmp_path / str(ranks), log, processes=ranks))
+    for name in ("loss", "grad_norm", "preference_margin"):
+        assert [step[name] for step in logs[2]] == pytest.approx([step[name] for step in logs[1]], rel=1e-2, abs=1e-4)
 
 
 @pytest.mark.parametrize("budget", [1, 4096], ids=["a pass for each pair", "one pass"])

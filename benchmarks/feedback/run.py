@@ -15,13 +15,16 @@ from benchmarks.feedback.nights import Arm, Season, Task
 from nudgeflow.comparison.results import estimate, points
 from nudgeflow.system.files import read_json, write_json
 
-NIGHTS, TUNING_NIGHTS, TUNING_SEED = 6, 1, 100
+NIGHTS, TUNING_SEED = 6, 100
 SEEDS = [0, 1, 2]
 UPS_RATE = 3e-4  # its best in tuning.json
 RATES = (3.75e-5, 7.5e-5, 1.5e-4, 3e-4)
-TUNED = [
-    *(Arm(loss, rate) for loss in ("likelihood", "imitation") for rate in RATES),
-    *(Arm(loss, rate) for rate in (2.5e-5, 7.5e-5) for loss in ("kto", "nfpo", "tic-grpo")),
+FEW_OLD: dict[str, Any] = {"old_rows": 0.28, "batch_size": 16}  # about as many steps as by default
+TUNED = [  # each with its nights
+    *((Arm(loss, rate, **FEW_OLD), 1) for loss in ("likelihood", "imitation") for rate in RATES),
+    *((Arm(loss, rate, **FEW_OLD), 1) for rate in (2.5e-5, 7.5e-5) for loss in ("kto", "nfpo", "tic-grpo")),
+    (Arm("likelihood", 3e-4, **FEW_OLD), NIGHTS),
+    (Arm("likelihood", 3e-4), NIGHTS),
 ]
 ARMS = {
     "banking77": {
@@ -41,8 +44,9 @@ Score = tuple[str, str, float]  # with its task and its arm
 def tune(data: Path, folder: Path) -> Iterator[Score]:
     season = Season(Task.read("banking77", data), TUNING_SEED, folder / "tuning")
     yield "banking77", "start", season.score(season.start(), "validation")
-    for arm in TUNED:
-        yield "banking77", f"{arm.loss} {arm.rate:g}", season.score(season.after(arm, TUNING_NIGHTS), "validation")
+    for arm, nights in TUNED:
+        name = f"{arm.loss} {arm.rate:g}" + f", {nights} nights, old_rows {arm.old_rows:g}" * (nights > 1)
+        yield "banking77", name, season.score(season.after(arm, nights), "validation")
 
 
 def measure(data: Path, folder: Path, seeds: list[int], only: list[str] | None) -> Iterator[Score]:
@@ -70,7 +74,7 @@ def main() -> None:
     results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
     for task, arm, score in scores:
         results[task][arm].append(score)
-        print(f"{task:<15}{arm:<20}{score:.1%}", file=sys.stderr if given.json else sys.stdout, flush=True)
+        print(f"{task:<15}{arm:<44}{score:.1%}", file=sys.stderr if given.json else sys.stdout, flush=True)
     if {"ours", "ups"} <= (seeds := results["banking77"]).keys():
         gains = [ours - ups for ours, ups in zip(seeds["ours"], seeds["ups"], strict=True)]
         print(f"ours minus ups, over the seeds: {points(estimate(gains), '+')}", file=sys.stderr)

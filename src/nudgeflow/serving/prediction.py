@@ -26,7 +26,7 @@ from nudgeflow.serving.model import OptionError, Question, ServedModel, chat_wei
 from nudgeflow.system.files import digest_value, write_text
 from nudgeflow.tracking.registry import Registry, Version
 
-ROWS_AHEAD = 2048 if torch.cuda.is_available() else 256  # enough to keep the engine full behind a long answer
+ROWS_AHEAD, ROWS_AHEAD_ON_GPU = 256, 2048  # enough to keep the engine full behind a long answer
 REPORT_SECONDS = 5
 OUR_COLUMNS = ("answer", "tool_calls", "confidence", "abstained", "truncated", "error")
 
@@ -80,7 +80,7 @@ class Prediction:
     async def _answer_from(self, done: int, model: ServedModel, report: Callable[[str], None]) -> None:
         rows, reported = islice(self.file, done, None), time.monotonic()
         tasks = (asyncio.create_task(self._answer_row(model, row)) for row in rows)
-        ahead = deque(islice(tasks, ROWS_AHEAD))
+        ahead = deque(islice(tasks, ROWS_AHEAD_ON_GPU if torch.cuda.is_available() else ROWS_AHEAD))
         with self.kept.open("a") as kept:
             while ahead:
                 print(json.dumps(await ahead.popleft()), file=kept, flush=True)

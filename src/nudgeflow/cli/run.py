@@ -1,6 +1,5 @@
 """The commands that train, or say what training would take."""
 
-import gc
 import json
 import signal
 import sys
@@ -24,7 +23,7 @@ from nudgeflow.pipeline.preflight import check_fit
 from nudgeflow.pipeline.scaffold import receipt, sync_dvc_file, write_dvc_metrics
 from nudgeflow.pipeline.stage import Stage
 from nudgeflow.pipeline.summary import cached_summary, outlook, plan_run
-from nudgeflow.system.commands import exit_on_sigterm
+from nudgeflow.system.commands import exit_on_sigterm, long_lived_objects
 from nudgeflow.system.files import read_json, write_json
 from nudgeflow.workspace.repository import Workspace
 
@@ -88,17 +87,15 @@ def _flow_services(pipeline: Pipeline) -> Iterator[None]:
     with prefect_api(pipeline.workspace) as wait_for_server:
         # Three slow starts overlap: the server's, the executor's, and this process's imports.
         make_executor(pipeline.settings.executor.kind).warm_up()
-        gc.disable()  # importing makes many objects and little garbage
-        from prefect.events.worker import EventsWorker
-        from prefect.exceptions import TerminationSignal
-        from prefect.logging.handlers import APILogWorker
+        with long_lived_objects():
+            from prefect.events.worker import EventsWorker
+            from prefect.exceptions import TerminationSignal
+            from prefect.logging.handlers import APILogWorker
 
-        from nudgeflow.tracking.tracker import server_is_away
+            from nudgeflow.tracking.tracker import server_is_away
 
-        if not server_is_away(pipeline.workspace):  # training does not wait for it
-            check_mlflow(pipeline.workspace, pipeline.settings.tracking.model_name)
-        gc.freeze()
-        gc.enable()
+            if not server_is_away(pipeline.workspace):  # training does not wait for it
+                check_mlflow(pipeline.workspace, pipeline.settings.tracking.model_name)
         wait_for_server()
         check_prefect()
         try:

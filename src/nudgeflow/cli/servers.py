@@ -3,7 +3,6 @@
 Prefect can start a server itself, but only after its own slow import, and that one outlives a killed run.
 """
 
-import gc
 import os
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from urllib.request import getproxies
 
 from nudgeflow.errors import FatalError, InputError
 from nudgeflow.redaction import without_credentials
+from nudgeflow.system.commands import long_lived_objects
 from nudgeflow.system.processes import die_with_parent
 from nudgeflow.workspace.repository import Workspace
 
@@ -112,19 +112,17 @@ def _serve(listener: socket.socket, scheduling: bool) -> None:
     die_with_parent()
     for setting in ("UI_ENABLED", "REGISTER_BLOCKS_ON_START", "DATABASE_MIGRATE_ON_START"):
         os.environ[f"PREFECT_SERVER_{setting}"] = "false"
-    gc.disable()  # starting makes many objects and little garbage
     import asyncio
 
-    import uvicorn
-    from prefect.server.api.server import create_app
-    from prefect.server.database import provide_database_interface
-
     async def serve() -> None:
-        with Workspace.enter().lock("prefect-setup"):  # two runs may start at once
-            await provide_database_interface().create_db()
-        app = create_app(ephemeral=not scheduling, final=True)
-        gc.freeze()
-        gc.enable()
+        with long_lived_objects():
+            import uvicorn
+            from prefect.server.api.server import create_app
+            from prefect.server.database import provide_database_interface
+
+            with Workspace.enter().lock("prefect-setup"):  # two runs may start at once
+                await provide_database_interface().create_db()
+            app = create_app(ephemeral=not scheduling, final=True)
         await uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on")).serve([listener])
 
     asyncio.run(serve())

@@ -1,11 +1,13 @@
 """How a command starts and ends: quiet dependencies, no secrets in logs, and an exit status for each error."""
 
+import gc
 import logging
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from nudgeflow.errors import FatalError, InputError, disk_was_full, refused_access
 from nudgeflow.redaction import redact_logs
@@ -70,3 +72,14 @@ def exit_status(command: Callable[[], int | None]) -> int:
 def exit_on_sigterm() -> None:
     """So that the process tidies up; and a container's first process would ignore the signal otherwise."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+@contextmanager
+def long_lived_objects() -> Iterator[None]:
+    """For heavy imports, which make many objects and little garbage. No collection looks at them, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -27,7 +27,11 @@ GB = 1e9
 LEAST_FREE_BYTES = 1 * GB
 DEADLINE_SECONDS = 20
 # A run waits for a server that is away. A check should say so at once.
-NO_RETRIES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(DEADLINE_SECONDS)}
+FEW_RETRIES = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": str(DEADLINE_SECONDS),
+    "PREFECT_CLIENT_MAX_RETRIES": "2",  # a healthy server answers 503 while its database is busy
+}
 
 
 class CheckWarning(Exception):
@@ -77,7 +81,7 @@ def _run_checks(pipeline: Pipeline, only: Sequence[str], gpu: bool) -> list[Find
     wanted = {"workers": pipeline.settings.executor.kind == "pool", "training": False}
     names = list(only or [name for name in CHECKS if wanted.get(name, True)])
     names += ["training"] * (gpu and "training" not in names)
-    os.environ.update(NO_RETRIES, PREFECT_CLIENT_MAX_RETRIES="0")
+    os.environ.update(FEW_RETRIES)
     return [_finding(name, CHECKS[name], pipeline) for name in names]
 
 

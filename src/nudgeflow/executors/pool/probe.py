@@ -41,9 +41,10 @@ def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict
             watch = JobWatch(job_namespace(client, pool, variables), name, PROBE_SECONDS / 2, print)
             variables |= {"key": watch.key, "hosts": 1}
         storage.write(f"{folder}/{PROBE}", probe)
-        parameters, found = {"storage": storage.url, "folder": folder}, None
-        run = client.create_flow_run_from_deployment(deployment, parameters=parameters, job_variables=variables).id
+        options = {"parameters": {"storage": storage.url, "folder": folder}, "job_variables": variables}
+        run = found = None
         try:
+            run = client.create_flow_run_from_deployment(deployment, **options).id
             deadline = time.monotonic() + PROBE_SECONDS
             while time.monotonic() < deadline:
                 state = client.read_flow_run(run).state
@@ -57,7 +58,7 @@ def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict
             return found
         finally:
             storage.remove(folder)
-            if found is None:
+            if run and found is None:
                 with suppress(Exception):
                     client.set_flow_run_state(run, Cancelled(message="`doctor` gave it up."), force=True)
                 if watch:

@@ -24,7 +24,7 @@ from nudgeflow.config.model import ComputeSettings
 from nudgeflow.models.hardware import pick_hardware
 from nudgeflow.system.files import read_json, read_json_lines, write_json, write_json_lines
 
-DEMO, MODEL = CACHE / "demo", CACHE / "demo-model"
+DEMO, MODEL, RECORD = CACHE / "demo", CACHE / "demo-model", CACHE / "demo.json"
 VLLM = ROOT / ".venv-vllm/bin/vllm"
 MAX_NEW_TOKENS, PREDICTED_ROWS, START_SECONDS = 48, 1000, 600
 
@@ -37,19 +37,20 @@ def _run_demo(program: Sequence[str], workspace: Path) -> Figures:
 
 
 def own_demo() -> Figures:
-    """It is run once, and kept for the rows that use its model."""
-    if not (record := CACHE / "demo.json").exists():
+    """The latest run's figures. Its model is kept for the rows that use it."""
+    if not RECORD.exists():
         for folder in (DEMO, MODEL):
             shutil.rmtree(folder, ignore_errors=True)
         figures = _run_demo(OURS, DEMO)
         files = {(each := path.stat()).st_ino: each.st_size for path in DEMO.rglob("*") if path.is_file()}
         nudgeflow(DEMO, "export", MODEL)
         weights = sum(path.stat().st_size for path in MODEL.glob("*.safetensors"))
-        write_json(record, figures | {"disk_over_model": round(sum(files.values()) / weights, 2)})
-    return dict(read_json(record))
+        write_json(RECORD, figures | {"disk_over_model": round(sum(files.values()) / weights, 2)})
+    return dict(read_json(RECORD))
 
 
 def demo(against: Sequence[str] | None) -> Figures:
+    RECORD.unlink(missing_ok=True)  # it may be of other code
     if not against:
         return {"ours": own_demo()}
     with tempfile.TemporaryDirectory() as folder:

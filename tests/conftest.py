@@ -1,6 +1,7 @@
 import os
 import runpy
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ LONGEST_FIRST = [
     "tests/compare/test_flow.py",
     "tests/evaluation/test_promotion.py",
     "tests/pipeline/test_maintenance.py",
-    "tests/pipeline/test_every_setting.py",
+    "tests/pipeline/test_unkeyed_settings.py",
     "tests/training/test_resume.py",
     "tests/training/test_learning.py",
     "tests/pipeline/test_methods.py",
@@ -42,6 +43,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on its deafness to Ctrl-C
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     runpy.run_path(STARTUP / "sitecustomize.py")  # for this process too
 

@@ -10,6 +10,7 @@ import pytest
 from loopback import webhook_of
 from shell import Shell
 
+from nudgeflow.cli.run import with_inputs
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.errors import InputError
@@ -64,7 +65,7 @@ def webhook(shell):
 def run(*overrides, until="register"):
     from nudgeflow.pipeline.runner import execute_stage
 
-    pipeline = Pipeline.load(overrides)
+    pipeline = with_inputs(Pipeline.load(overrides))
     for stage in [*pipeline.before(pipeline.stage(until)), pipeline.stage(until)]:
         if not pipeline.find(stage):
             execute_stage(pipeline, stage, {})

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from nudgeflow.system.files import write_json_lines
+
 pytestmark = pytest.mark.slow
 
 
@@ -15,7 +17,10 @@ def trained_weights(run):
 
 def test_every_listed_preset_runs_and_changes_the_weights(smoke):
     phases = [{"method": preset["name"], "steps": 2} for preset in smoke.json("methods")]
-    run = smoke.run(f"rl.phases={json.dumps(phases)}", "evaluation.phases=none", "export.ship=last")
+    pairs = [{"prompt": f"Help {n}?", "chosen": f"Yes, {n}.", "rejected": f"No! {n}."} for n in range(40)]
+    write_json_lines(smoke.root / "data/pairs/rows.jsonl", pairs)
+    settings = ["data.train=[sample, pairs]", "evaluation.phases=none", "export.ship=last"]
+    run = smoke.run(f"rl.phases={json.dumps(phases)}", *settings)
     assert len(set(trained_weights(run))) == len(phases) + 1 > 20
 
 

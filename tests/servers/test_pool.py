@@ -190,6 +190,9 @@ def second_night(stack, team, scheduler, first_night):
     edit = scheduler.root / "data" / "sample" / "problems.jsonl"
     edit.parent.mkdir()
     edit.write_text("someone's unfinished work")
+    params = yaml.safe_load((scheduler.root / "params.yaml").read_text())
+    params["compute"]["checkpoint_seconds"] = 3600  # so that only the eviction makes training save
+    (scheduler.root / "params.yaml").write_text(yaml.safe_dump(params))
     write_sample_data(stack.folder / "new.jsonl", "sums", 700, seed=1)
     team("nudgeflow", "data", "add", "sample", "../new.jsonl")
     publish(team)
@@ -206,9 +209,9 @@ def test_pushed_data_makes_the_next_run_retrain(stack, team, scheduler, second_n
     assert second_night.edit.read_text() == "someone's unfinished work"
 
 
-def test_an_evicted_job_loses_no_step(stack, first_night, second_night):
+def test_an_evicted_job_repeats_only_the_step_that_it_was_in(stack, first_night, second_night):
     assert [run["name"][:7] for run in stack.prefect.runs("nudgeflow-stage", "Crashed")] == ["rl-only"]
-    assert (stack.folder / "spare.steps").read_text().count("step") == first_night.resumed_steps + STEPS
+    assert (stack.folder / "spare.steps").read_text().count("step") == first_night.resumed_steps + STEPS + 1
 
 
 def test_the_run_after_that_does_nothing(stack, team, second_night):

@@ -63,7 +63,7 @@ def test_the_first_release_s_identity_is_still_known(tmp_path):
 
 
 class Shard:
-    """As much of a `DTensor` as a checkpoint uses. test_resume.py and test_every_setting.py have real ranks."""
+    """As much of a `DTensor` as a checkpoint uses. test_resume.py and test_unkeyed_settings.py have ranks."""
 
     def __init__(self, shape, rows):
         self.shape, self.local = shape, torch.zeros(rows, *shape[1:])

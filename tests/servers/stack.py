@@ -59,10 +59,16 @@ class PrefectApi:
         self.http = httpx.Client(base_url=url, trust_env=False, timeout=120)
 
     def get(self, path):
-        return self.http.get(path).raise_for_status().json()
+        return self._request("GET", path)
 
     def post(self, path, **body):
-        response = self.http.post(path, json=body).raise_for_status()
+        return self._request("POST", path, json=body)
+
+    def _request(self, method, path, **options):
+        def answered():  # Prefect says 503 while its SQLite is busy
+            return (response := self.http.request(method, path, **options)).status_code != 503 and response
+
+        response = wait_for(answered, f"Prefect to answer {path}").raise_for_status()
         return response.json() if response.content else None
 
     def runs(self, flow, *states):

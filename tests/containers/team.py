@@ -106,10 +106,17 @@ class Team:
         return json.loads((self.author.root / folder / "manifest.json").read_text())["result"]["weights_sha256"]
 
     def versions(self):
-        login = ("admin", self.secrets["MLFLOW_PASSWORD"])
-        found = httpx.get("http://127.0.0.1:5000/api/2.0/mlflow/model-versions/search", auth=login, trust_env=False)
-        versions = found.raise_for_status().json().get("model_versions", [])
-        return {int(each["version"]): {tag["key"]: tag["value"] for tag in each["tags"]} for each in versions}
+        """Each one's facts, which are tags of its run."""
+
+        def ask(route, **parameters):
+            url, login = f"http://127.0.0.1:5000/api/2.0/mlflow/{route}", ("admin", self.secrets["MLFLOW_PASSWORD"])
+            return httpx.get(url, params=parameters, auth=login, trust_env=False).raise_for_status().json()
+
+        def facts(version):
+            tags = ask("runs/get", run_id=version["run_id"])["run"]["data"]["tags"]
+            return {tag["key"].removeprefix("nudgeflow.model."): tag["value"] for tag in tags}
+
+        return {int(each["version"]): facts(each) for each in ask("model-versions/search").get("model_versions", [])}
 
     def _push(self, message):
         self.author("git", "add", "--all")

@@ -8,7 +8,6 @@ import subprocess
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from http import HTTPStatus
 
 import psutil
 import pytest
@@ -20,14 +19,6 @@ from nudgeflow.cli.schedule_worker import CLOSING_SECONDS, RECORDING_SECONDS
 pytestmark = pytest.mark.slow
 
 ENDLESS = ["--set", "sft=off", "--set", "rl.phases=[{method: grpo, steps: 100000}]"]
-
-
-class PatientApi(PrefectApi):
-    def post(self, path, **body):
-        """A server whose SQLite file is busy asks its clients to try again."""
-        while (response := self.http.post(path, json=body)).status_code == HTTPStatus.SERVICE_UNAVAILABLE:
-            time.sleep(1)
-        return response.raise_for_status().json()
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +40,7 @@ def shell(tmp_path_factory):
 
 @pytest.fixture
 def prefect(shell):
-    return PatientApi(shell.environment["PREFECT_API_URL"])
+    return PrefectApi(shell.environment["PREFECT_API_URL"])
 
 
 @contextmanager

@@ -25,7 +25,7 @@ environment:
   max_turns: 3
 
 sft:
-  learning_rate: 5.0e-3
+  learning_rate: 2.0e-3  # at a higher one, it may never learn to copy a number
   warmup_steps: 30
   batch_size: 16
   epochs: 12

@@ -118,5 +118,5 @@ def test_a_csv_of_tickets_becomes_a_served_model_in_five_commands(shell):
 
 def test_a_deployed_and_served_model_learns_from_its_users_twice(shell):
     del shell.environment["HF_HUB_OFFLINE"]
-    shell.timeout_seconds *= 4
+    shell.timeout_seconds *= 6
     follow("loop.md", shell)

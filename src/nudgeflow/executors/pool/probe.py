@@ -41,10 +41,9 @@ def probe_worker(pipeline: Pipeline, stage: str, checks: list[str]) -> list[dict
             watch = JobWatch(job_namespace(client, pool, variables), name, PROBE_SECONDS / 2, print)
             variables |= {"key": watch.key, "hosts": 1}
         storage.write(f"{folder}/{PROBE}", probe)
-        options = {"parameters": {"storage": storage.url, "folder": folder}, "job_variables": variables}
-        run = found = None
+        parameters, run, found = {"storage": storage.url, "folder": folder}, None, None
         try:
-            run = client.create_flow_run_from_deployment(deployment, **options).id
+            run = client.create_flow_run_from_deployment(deployment, parameters=parameters, job_variables=variables).id
             deadline = time.monotonic() + PROBE_SECONDS
             while time.monotonic() < deadline:
                 state = client.read_flow_run(run).state

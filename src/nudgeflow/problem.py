@@ -87,6 +87,11 @@ class Problem:
         return self.answer is not None or bool(self.tests) or self.has_target
 
     @property
+    def is_pair(self) -> bool:
+        """Whether it prefers one reply to another."""
+        return bool(self.solution and self.rejected)
+
+    @property
     def taught_turn(self) -> Message:
         return self.reply or {"role": "assistant", "content": self.solution or ""}
 

@@ -9,7 +9,7 @@ from inprocess import InProcess
 from nudgeflow.config.loading import RECIPES, parse_settings, read_params, recipe_file
 from nudgeflow.config.safeguards import cautions, refuse_ineffective
 from nudgeflow.errors import InputError
-from nudgeflow.system.files import write_json
+from nudgeflow.system.files import write_json, write_json_lines
 
 BENCHMARK = ["data.benchmarks=[test]", "data.sources.test.chains={steps: [1, 1], rows: 8}"]
 ROWS = {
@@ -79,6 +79,15 @@ def test_a_benchmark_s_grader_is_missed_before_any_training(shell, tmp_path, mon
     assert "no `bwrap`" in dry_run(shell, "data.benchmarks=[programs]", status=2)
     with pytest.raises(InputError, match="no `bwrap`"):
         shell.run_until("validate", "data.benchmarks=[programs]")
+
+
+@pytest.mark.parametrize(("method", "lacking"), [("dpo", "preference pairs"), ("databc", "worked solutions")])
+def test_a_later_phase_that_has_no_rows_to_learn_from_is_refused_before_any_training(tmp_path, method, lacking):
+    shell = InProcess.init(tmp_path)
+    write_json_lines(tmp_path / "data/bare/rows.jsonl", [{"question": f"{n}+7", "answer": n + 7} for n in range(400)])
+    phases = f"rl.phases=[{{method: grpo, steps: 1}}, {{method: {method}, steps: 1}}]"
+    with pytest.raises(InputError, match=f"Phase '{method}' .* {lacking}"):
+        shell.run_until("prepare", "data={train: bare}", phases)
 
 
 def test_a_single_stage_and_the_flow_refuse_too(shell):

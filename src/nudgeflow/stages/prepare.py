@@ -29,6 +29,7 @@ def run(context: Context) -> dict[str, Any]:
     count_tokens = prompt_token_counter(context.settings.model)
     kept = read_kept_splits(context.workspace)
     counts = prepare(context.settings.data, context.inputs["ingest"].folder, context.output, count_tokens, kept)
+    _check_phases_have_rows(context, counts)
     write_json(context.output / LENGTHS, _lengths(context, counts))
     context.run.attach(context.output / "rejects.jsonl")
     context.run.attach(context.output / REMOVALS)
@@ -40,6 +41,18 @@ def run(context: Context) -> dict[str, Any]:
     if counts["removals"]:
         context.notes.append(describe_removals(counts["removals"]))
     return counts
+
+
+def _check_phases_have_rows(context: Context, sizes: dict[str, Any]) -> None:
+    """Now, and not after the hours of training that may come before a phase."""
+    for phase in context.settings.rl.phases:
+        if phase.loss.kind == "dpo" and not any(row.is_pair for row in read_problems(context.output / "train.jsonl")):
+            raise InputError(
+                f"Phase {phase.name!r} learns from preference pairs, and no training row has `chosen` and `rejected`. "
+                "Add a dataset that has them, or remove the phase."
+            )
+        if phase.guidance.kind == "databc" and not sizes["sft"] and not context.settings.distil:
+            raise InputError(f"Phase {phase.name!r} imitates worked solutions, and no row has one. Set data.sft.")
 
 
 def _lengths(context: Context, sizes: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from nudgeflow.training.validation import Validation, open_collector, scoring_en
 
 
 def train_dpo(job: Job, phase: Phase, problems: Sequence[Problem], inputs: PhaseInputs) -> dict[str, Any]:
-    if not (pairs := [problem for problem in problems if problem.solution and problem.rejected]):
+    if not (pairs := [problem for problem in problems if problem.is_pair]):
         raise InputError(f"Phase {phase.name!r} learns from preference pairs, and no row has `chosen` and `rejected`.")
     trainer, validation = DpoTrainer(job, phase, pairs, inputs), None
     with ExitStack() as resources:

@@ -68,7 +68,7 @@ class RewardTrainer:
 
 
 def _pairs_among(rows: Sequence[Problem]) -> list[Problem]:
-    return [row for row in rows if row.solution and row.rejected]
+    return [row for row in rows if row.is_pair]
 
 
 def _batches(pairs: Sequence[Problem], training: RewardTrainingSettings, seed: int) -> list[list[Problem]]:

@@ -11,6 +11,7 @@ from containers.machine import ADDRESS, HERE, call, daemon, docker_engine, priva
 from servers.stack import PrefectApi, isolated_shell
 
 from nudgeflow.data.generator import write_sample_data
+from nudgeflow.tracking.registry import FACT
 
 STAND_INS = {"POSTGRES_IMAGE": "stand-in:postgres", "STORE_IMAGE": "stand-in:seaweedfs"}
 ORIGIN = f"git://{ADDRESS}/origin.git"
@@ -114,7 +115,7 @@ class Team:
 
         def facts(version):
             tags = ask("runs/get", run_id=version["run_id"])["run"]["data"]["tags"]
-            return {tag["key"].removeprefix("nudgeflow.model."): tag["value"] for tag in tags}
+            return {tag["key"].removeprefix(FACT): tag["value"] for tag in tags}
 
         return {int(each["version"]): facts(each) for each in ask("model-versions/search").get("model_versions", [])}
 

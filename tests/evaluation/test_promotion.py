@@ -5,16 +5,16 @@ The tests tell one story and keep their order. To be quick, most runs call the s
 
 import json
 import time
+from pathlib import Path
 
 import pytest
+from inprocess import InProcess
 from loopback import webhook_of
 from shell import Shell
 
-from nudgeflow.cli.run import with_inputs
 from nudgeflow.config.loading import read_params
 from nudgeflow.data.generator import write_sample_data
 from nudgeflow.errors import InputError
-from nudgeflow.pipeline.pipeline import Pipeline
 from nudgeflow.system.files import read_json, read_json_lines, write_json_lines
 
 pytestmark = pytest.mark.slow
@@ -63,13 +63,7 @@ def webhook(shell):
 
 
 def run(*overrides, until="register"):
-    from nudgeflow.pipeline.runner import execute_stage
-
-    pipeline = with_inputs(Pipeline.load(overrides))
-    for stage in [*pipeline.before(pipeline.stage(until)), pipeline.stage(until)]:
-        if not pipeline.find(stage):
-            execute_stage(pipeline, stage, {})
-    return pipeline
+    return InProcess(Path.cwd()).run_until(until, *overrides)
 
 
 def result(pipeline, stage):

@@ -34,7 +34,7 @@ def said(shell, *settings):
 
 
 def test_dropped_rows_are_counted_by_reason_though_the_stage_is_cached(shell):
-    expected = "mine: 7 prompt too long (to keep them, raise data.max_prompt_tokens from 100); 2 duplicate."
+    expected = 'mine: 7 as "prompt too long" (to keep them, raise data.max_prompt_tokens from 100); 2 as "duplicate".'
     assert expected in said(shell)
     assert expected in shell("nudgeflow", "stage", "prepare", *(f"--set={each}" for each in SETTINGS)).stderr
 

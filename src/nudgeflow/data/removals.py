@@ -95,6 +95,6 @@ def describe_dropped(dropped: Mapping[str, Mapping[str, int]], settings: DataSet
         OVERLAP: " (a higher data.near_duplicate_threshold keeps those that are only similar)",
     }
     for name, reasons in dropped.items():
-        counts = [f"{rows:,} {reason}{remedies.get(reason, '')}" for reason, rows in Counter(reasons).most_common()]
+        counts = [f'{rows:,} as "{why}"{remedies.get(why, "")}' for why, rows in Counter(reasons).most_common()]
         if counts:
             yield f"Rows dropped from {name}: {'; '.join(counts)}. The prepare stage's rejects.jsonl lists each."

@@ -26,6 +26,7 @@ from nudgeflow.system.files import read_json, read_json_lines, write_json, write
 
 DEMO, MODEL, RECORD = CACHE / "demo", CACHE / "demo-model", CACHE / "demo.json"
 VLLM = ROOT / ".venv-vllm/bin/vllm"
+OTHER = "the other release's time"
 MAX_NEW_TOKENS, PREDICTED_ROWS, START_SECONDS = 48, 1000, 600
 
 
@@ -54,7 +55,8 @@ def demo(against: Sequence[str] | None) -> Figures:
     if not against:
         return {"ours": own_demo()}
     with tempfile.TemporaryDirectory() as folder:
-        return compare(own_demo, {"the other release": partial(_run_demo, against, Path(folder, "demo"))})
+        row = compare(own_demo, {OTHER: partial(_run_demo, against, Path(folder, "demo"))})
+    return row | {"ratio": round(row["ours"]["seconds"] / row["peers"][OTHER]["seconds"], 2)}
 
 
 def disk() -> Figures:

@@ -28,13 +28,14 @@ def rows(data: Path, against: list[str] | None) -> dict[str, Callable[[], Figure
         return lambda: getattr(import_module("benchmarks.speed.answering"), name)(*arguments)
 
     training = (supervised.sft_short, supervised.sft_long, supervised.dpo, rl.rl_short, rl.rl_long, rl.rl_gpu)
-    return {row.__name__: partial(row, data) for row in training} | {
-        "rl_gpu_mixed": partial(rl.rl_gpu, data, mixed=True),
+    return {
         "demo": answering("demo", against),
         "disk": answering("disk"),
         "serve_1": answering("serve", 1, 12),
         "serve_32": answering("serve", 32, 96),
         "predict": answering("predict"),
+        **{row.__name__: partial(row, data) for row in training},
+        "rl_gpu_mixed": partial(rl.rl_gpu, data, mixed=True),
     }
 
 
@@ -51,7 +52,7 @@ def main() -> None:
         row = results[name] = listed[name]()
         line = f"{row['ratio']:>5.2f} times {row['against']}" if "ratio" in row else f"{row['ours']['seconds']:.0f} s"
         print(f"{name:<14}{line}", file=sys.stderr if given.json else sys.stdout, flush=True)
-    if not given.only:
-        write_json(Path(__file__).with_name("results.json"), results)
+        if not given.only:
+            write_json(Path(__file__).with_name("results.json"), results)
     if given.json:
         print(json.dumps(results))

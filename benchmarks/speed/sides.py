@@ -25,6 +25,7 @@ def isolated(side: Callable[[], Figures]) -> Figures:
 def compare(ours: Callable[[], Figures], peers: Mapping[str, Callable[[], Figures]]) -> Figures:
     """The fastest peer counts. One that fails, as for lack of memory, is named in the result."""
     own, tried = isolated(ours), {}
+    print("ours", own, file=sys.stderr, flush=True)
     for name, peer in peers.items():
         try:
             tried[name] = isolated(peer)

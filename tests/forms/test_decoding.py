@@ -153,6 +153,24 @@ def test_requests_that_join_a_running_batch_get_what_they_would_alone(chat, engi
         assert job.completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
+def test_a_running_batch_reads_a_shared_opening_once(chat, engine, monkeypatch):
+    opening = "Answer in one word. " * 5
+    first, *later = requests_of(TaskRecord(max_new_tokens=6), chat, 5, opening + "{}")
+    alone = engine.generate(later, 0)
+    batch = RunningBatch(engine)
+    batch.add(first)
+    batch.step()
+    read, run_nodes = [], engine.network.run_nodes
+    monkeypatch.setattr(engine.network, "run_nodes", lambda *given: read.append(len(given[0])) or run_nodes(*given))
+    jobs = [batch.add(request) for request in later]
+    while batch:
+        batch.step()
+    assert read[0] < len(first.prompt)
+    for job, expected in zip(jobs, alone, strict=True):
+        assert job.completion.tokens == expected.tokens
+        assert job.completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
 def test_a_cancelled_request_frees_its_place(chat, engine):
     [request] = requests_of(task_of(chat, json_schema={"type": "string", "minLength": 200}), chat, 1)
     batch = RunningBatch(engine, max_rows=1)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-import torch
-
 from nudgeflow.errors import InputError
 from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin.decoder import OFF_PATH, ROOT, Decoder, Lane, round_up, slots_needed
 from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.builtin.rows import Row, choose
+
+WORTH_COPYING = 8  # tokens. Fewer are read again sooner
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Job:
 
 
 class _LanePerRow(Decoder):
-    """Equal prompts need not wait for each other. A lane keeps what its next prompt shares with its last."""
+    """Equal prompts need not wait for each other. What a prompt shares with a lane's last one is not read again."""
 
     def open(self, rows: int) -> None:
         self.forget()
@@ -41,8 +41,11 @@ class _LanePerRow(Decoder):
         self._place_rows(list(self.lanes.values()))
 
     def restart(self, row: int, context: Sequence[int]) -> None:
-        lane = self.row_lanes[row]
-        lane.children = dict(islice(lane.children.items(), lane.known(context)))  # its slots are one path, in order
+        lane, first = self.row_lanes[row], self.row_lanes[0]
+        source = first if first.known(context) >= lane.known(context) + WORTH_COPYING else lane
+        lane.children = dict(islice(source.children.items(), source.known(context)))  # its slots are one path, in order
+        if source is not lane:  # typically the system prompt, for a lane's first request
+            self.cache.copy_lanes([source.index], [lane.index], lane.slots)
         self.row_slots[row], self.row_lengths[row], self.depths_RP[row] = ROOT, 0, OFF_PATH
 
 
@@ -69,11 +72,14 @@ class RunningBatch:
         self._waiting = deque(each for each in self._waiting if each is not job)
         self._live = {index: each for index, each in self._live.items() if each is not job}
 
-    @torch.no_grad()
     def step(self) -> dict[Job, list[int]]:
         """The new tokens of each job that ran. A job that is over has left the batch."""
         if self._waiting and not self._engine.takes_tree(self._waiting[0].row.request):
             return self._whole_answers()
+        with self._engine.inference():
+            return self._next_tokens()
+
+    def _next_tokens(self) -> dict[Job, list[int]]:
         self._admit()
         if not self._live:
             return {}

@@ -7,7 +7,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -76,7 +76,7 @@ class BuiltinEngine:
         """The features of so many of each context's last tokens. The cache serves later calls with these prompts."""
         found: dict[Request, Tensor] = {}
         waiting = self._groups([each for each in counts if self.takes_tree(each)])
-        with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
+        with self.inference():
             while wave := self._take_wave(waiting):
                 found.update(zip(wave, self.decoder.read(wave, [counts[each] for each in wave]), strict=True))
         others = [each for each in counts if each not in found]
@@ -108,6 +108,10 @@ class BuiltinEngine:
     def matchers(self) -> Matchers:
         return Matchers(load_tokenizer(self.model), self.network.config.vocab_size, self.stop_ids)
 
+    def inference(self) -> AbstractContextManager[Any]:
+        """On a CPU, autograd's bookkeeping is a good part of a small pass."""
+        return torch.inference_mode() if self.network.device.type == "cpu" else torch.no_grad()
+
     def row(self, request: Request) -> Row:
         matcher = self.matchers.start(request.grammar, request.prefix) if request.grammar else None
         return Row(request, self.stop_ids, matcher)
@@ -117,7 +121,7 @@ class BuiltinEngine:
 
     def _generate(self, requests: list[Request], temperature: float, done: dict[Request, Completion]) -> None:
         waiting = self._groups([each for each in requests if self.takes_tree(each)])
-        with torch.inference_mode() if self.network.device.type == "cpu" else nullcontext():
+        with self.inference():
             while waiting:
                 self._decode(waiting, temperature, done)
         waiting = self._groups([each for each in requests if not self.takes_tree(each)])
@@ -258,7 +262,7 @@ class PackedLinear(nn.Module):
 
 
 class MklLinear(PackedLinear):
-    """Through MKL, which has only float32, but is about a fifth faster there on most CPUs."""
+    """Through MKL, which has only float32, but is about a fifth faster there on Intel's CPUs."""
 
     def pack(self, weight: Tensor) -> None:
         self.packed = None  # the buffer is mostly untouched padding, which stays free only if the new one reuses it
@@ -283,7 +287,7 @@ def pack_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
         and (module.weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     }
     cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # not in every torch
-    is_slow = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f")  # MKL leaves AMD's AVX-512 unused
+    is_slow = "AMD" in cpu.get("cpu_name", "")  # there MKL gains nothing by packing, and leaves AVX-512 unused
     for name, linear in originals.items():
         has_mkl = linear.weight.dtype == torch.float32 and hasattr(torch.ops.mkl, "_mkl_linear")
         model.set_submodule(name, (MklLinear if has_mkl and not is_slow else PackedLinear)(linear))

@@ -22,10 +22,11 @@ from benchmarks.speed.sides import Figures, compare
 from benchmarks.workloads import CACHE, ROOT
 from nudgeflow.config.model import ComputeSettings
 from nudgeflow.models.hardware import pick_hardware
+from nudgeflow.sampling.vllm.server import ENTRY_POINT
 from nudgeflow.system.files import read_json, read_json_lines, write_json, write_json_lines
 
 DEMO, MODEL, RECORD = CACHE / "demo", CACHE / "demo-model", CACHE / "demo.json"
-VLLM = ROOT / ".venv-vllm/bin/vllm"
+VLLM = ROOT / ".venv-vllm/bin/python"
 OTHER = "the other release's time"
 MAX_NEW_TOKENS, PREDICTED_ROWS, START_SECONDS = 48, 1000, 600
 
@@ -80,7 +81,10 @@ def serve(clients: int, requests: int) -> Figures:
         "transformers serve, continuous batching": [*transformers, "--continuous-batching", "--cb-num-blocks=256"]
     }
     if VLLM.exists():
-        vllm = [str(VLLM), "serve", str(MODEL), *sized, f"--kv-cache-memory-bytes={2**30}"]
+        # Unless it is told the cores, vLLM keeps one of them for its front end.
+        cores = f"VLLM_CPU_OMP_THREADS_BIND={','.join(map(str, psutil.Process().cpu_affinity()))}"
+        vllm = ["env", cores, "VLLM_NO_USAGE_STATS=1", str(VLLM), "-m", ENTRY_POINT, f"--model={MODEL}", *sized]
+        vllm += [f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.2"]
         commands |= {"vLLM, eager": [*vllm, "--enforce-eager"], "vLLM": vllm}
     peers = {name: partial(_load_peer, command, prompts, clients) for name, command in commands.items()}
     return compare(partial(_load_ours, prompts, clients), peers)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from nudgeflow.models.tiny import tiny_model
 from nudgeflow.sampling import Request, open_engine
 from nudgeflow.sampling.answers import answer_of, in_form, request_for
 from nudgeflow.sampling.builtin.batch import RunningBatch
+from nudgeflow.sampling.builtin.rows import Row
 from nudgeflow.sampling.grammars import Matchers, allowed_tokens
 from nudgeflow.sampling.offline import OfflineEngine
 
@@ -169,6 +171,45 @@ def test_a_running_batch_reads_a_shared_opening_once(chat, engine, monkeypatch):
     for job, expected in zip(jobs, alone, strict=True):
         assert job.completion.tokens == expected.tokens
         assert job.completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("right", [0, 1, 2])
+def test_a_draft_saves_passes_where_it_is_right_and_changes_no_answer(chat, engine, monkeypatch, temperature, right):
+    held = requests_of(task_of(chat, json_schema={"type": "array", "minItems": 4}), chat, 2)
+    asked = [*requests_of(TaskRecord(max_new_tokens=20), chat, 3, "Say {}."), *held]
+    alone = dict(zip(asked, engine.generate(asked, temperature), strict=True))
+
+    def draft(row, most):
+        coming = alone[row.request].tokens[len(row.completion.tokens) : -1][:most]
+        return [token if at < right else token ^ 1 for at, token in enumerate(coming)]
+
+    monkeypatch.setattr(Row, "draft", draft)
+    batch, passes = RunningBatch(engine, max_rows=2), Counter()
+    jobs = [batch.add(request, temperature) for request in asked]
+    while batch:
+        passes.update(list(batch.step()))
+    for job, expected in zip(jobs, alone.values(), strict=True):
+        assert job.completion.tokens == expected.tokens
+        assert job.completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert job.row.request.grammar or passes[job] == math.ceil(len(expected.tokens) / (1 + right))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "expected"),
+    [
+        ((1, 2, 3, 4, 9, 2, 5), [1, 2], [3, 4]),  # the longer match
+        ((2, 3, 4, 2, 5, 6), [2], [5, 6]),  # the later one
+        ((1, 2, 3), [7], []),
+        ((1, 2, 1), [], []),
+        ((1, 2, 3), [7, 7, 1], [2]),  # the last token needs no pass after it
+    ],
+)
+def test_a_draft_is_what_followed_the_same_tokens_before(prompt, written, expected):
+    row = Row(Request(prompt, max_tokens=5, seed=0), frozenset())
+    for token in written:
+        row.add(token, 0.0)
+    assert row.draft(2) == expected
 
 
 def test_a_cancelled_request_frees_its_place(chat, engine):

@@ -1,9 +1,11 @@
 """The built-in engine a step at a time, for a server: requests join and leave while others are being answered."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+
+from torch import Tensor
 
 from nudgeflow.errors import InputError
 from nudgeflow.sampling.base import Completion, Request
@@ -12,6 +14,8 @@ from nudgeflow.sampling.builtin.engine import BuiltinEngine
 from nudgeflow.sampling.builtin.rows import Row, choose
 
 WORTH_COPYING = 8  # tokens. Fewer are read again sooner
+# With few rows a CPU waits for the weights, and a few more tokens in the pass cost little.
+DRAFTING_ROWS, DRAFT_TOKENS = 4, 2
 
 
 @dataclass(eq=False)
@@ -48,6 +52,23 @@ class _LanePerRow(Decoder):
             self.cache.copy_lanes([source.index], [lane.index], lane.slots)
         self.row_slots[row], self.row_lengths[row], self.depths_RP[row] = ROOT, 0, OFF_PATH
 
+    def read_drafts(
+        self, unread: Mapping[int, Sequence[int]], drafts: Mapping[int, Sequence[int]]
+    ) -> tuple[Tensor, dict[int, Iterator[int]]]:
+        """The logits, and for each row where they are: those before its draft, then those after each token of it."""
+        counts = {row: 1 + len(draft) for row, draft in drafts.items()}
+        additions = [[*unread[row], *draft] for row, draft in drafts.items()]
+        features, nodes = self._append(list(drafts), additions, list(counts.values()))
+        in_turn = iter(nodes)
+        return self.network.head(features), {row: iter(list(islice(in_turn, count))) for row, count in counts.items()}
+
+    def rewind(self, row: int, count: int) -> None:
+        """Takes back a row's last tokens."""
+        for _ in range(count):
+            (self.row_slots[row], _token), slot = self.row_lanes[row].children.popitem()
+            self.depths_RP[row, slot] = OFF_PATH
+        self.row_lengths[row] -= count
+
 
 class RunningBatch:
     """For one thread. It gives the tokens that `generate` would, and is of no use after `load_weights`."""
@@ -80,23 +101,38 @@ class RunningBatch:
             return self._next_tokens()
 
     def _next_tokens(self) -> dict[Job, list[int]]:
+        """A draft is read with the last token. Where it is what the model chooses, one pass gives several tokens."""
         self._admit()
         if not self._live:
             return {}
-        logits, nodes = self._decoder.advance(list(self._live), [self._unread[index] for index in self._live])
-        node_of, new = dict(zip(self._live, nodes, strict=True)), {}
-        for temperature in {job.temperature for job in self._live.values()}:
-            alike = {index: job for index, job in self._live.items() if job.temperature == temperature}
-            chosen = choose(
-                logits, [node_of[index] for index in alike], [job.row for job in alike.values()], temperature
-            )
-            for (index, job), token, logprob in zip(alike.items(), *chosen, strict=True):
-                try:
-                    self._unread[index] = new[job] = [job.row.add(token, logprob), *job.row.add_forced()]
-                except InputError as error:
-                    job.error, new[job] = error, []
+        has_room = len(self._live) <= DRAFTING_ROWS and not self._decoder.graphs
+        drafts = {index: deque(job.row.draft(DRAFT_TOKENS) if has_room else ()) for index, job in self._live.items()}
+        logits, nodes = self._decoder.read_drafts(self._unread, drafts)
+        new: dict[Job, list[int]] = {job: [] for job in self._live.values()}
+        while nodes:
+            for index, added in self._choose(logits, {index: next(each) for index, each in nodes.items()}):
+                job, draft = self._live[index], drafts[index]
+                new[job] += added
+                if draft and added == [draft[0]] and not job.is_over:
+                    draft.popleft()
+                else:
+                    self._decoder.rewind(index, len(draft))
+                    self._unread[index] = added
+                    del nodes[index]
         self._live = {index: job for index, job in self._live.items() if not job.is_over}
         return new
+
+    def _choose(self, logits: Tensor, nodes: dict[int, int]) -> Iterator[tuple[int, list[int]]]:
+        """Gives each of these rows its next token, and any that its grammar then forces."""
+        for temperature in {self._live[index].temperature for index in nodes}:
+            alike = {index: self._live[index] for index in nodes if self._live[index].temperature == temperature}
+            chosen = choose(logits, [nodes[index] for index in alike], [job.row for job in alike.values()], temperature)
+            for (index, job), token, logprob in zip(alike.items(), *chosen, strict=True):
+                try:
+                    added = [job.row.add(token, logprob), *job.row.add_forced()]
+                except InputError as error:
+                    job.error, added = error, []
+                yield index, added
 
     def _admit(self) -> None:
         """In order. Where the cache needs another shape for the next request, the running ones finish first."""

@@ -12,6 +12,8 @@ from nudgeflow.sampling.base import Completion, Request
 from nudgeflow.sampling.builtin.choice import draw_uniforms, pick, read_back
 from nudgeflow.sampling.grammars import allowed_tokens
 
+MATCHED_TOKENS = 3
+
 
 class Row:
     def __init__(self, request: Request, stop_ids: frozenset[int], matcher: LLMatcher | None = None) -> None:
@@ -41,6 +43,18 @@ class Row:
         while self.allowed is not None and not self.is_over and np.count_nonzero(self.allowed) == 1:
             forced.append(self.add(int(self.allowed.argmax()), 0.0))
         return forced
+
+    def draft(self, most: int) -> list[int]:
+        """A guess at its next tokens: what followed its last few where they last stood, in its prompt or itself."""
+        written = self.completion.tokens
+        text = np.array([*self.request.context, *written])
+        places = np.flatnonzero(text[:-1] == text[-1])
+        for back in range(1, min(MATCHED_TOKENS, len(text))):
+            if not (closer := places[(places >= back) & (text[places - back] == text[-1 - back])]).size:
+                break
+            places = closer
+        room = min(most, self.request.max_tokens - len(written) - 1)
+        return text[places[-1] + 1 :][:room].tolist() if written and places.size else []
 
 
 def choose(

@@ -1,5 +1,6 @@
 """The demo's run, and its model answering: through `serve` and `predict`, and through their peers."""
 
+import json
 import shutil
 import socket
 import subprocess
@@ -86,6 +87,8 @@ def serve(clients: int, requests: int) -> Figures:
         vllm = ["env", cores, "VLLM_NO_USAGE_STATS=1", str(VLLM), "-m", ENTRY_POINT, f"--model={MODEL}", *sized]
         vllm += [f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.2"]
         commands |= {"vLLM, eager": [*vllm, "--enforce-eager"], "vLLM": vllm}
+        lookup = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+        commands["vLLM, with drafts"] = [*vllm, f"--speculative-config={json.dumps(lookup)}"]
     peers = {name: partial(_load_peer, command, prompts, clients) for name, command in commands.items()}
     return compare(partial(_load_ours, prompts, clients), peers)
 

@@ -1,6 +1,6 @@
-"""`nudgeflow serve` under load, on loopback: its speed, and what survives promotions, kills and many requests.
+"""`nudgeflow serve` under load, on loopback: what survives promotions, kills and many requests.
 
-python -m benchmarks.serving [--only PART …] [--workspace FOLDER] [--against COMMAND] [--json]
+python -m benchmarks.serving [--only PART …] [--json]
 """
 
 import argparse
@@ -10,12 +10,11 @@ import itertools
 import json
 import random
 import re
-import shlex
 import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,11 +25,9 @@ import psutil
 from benchmarks.commands import OURS, nudgeflow
 from nudgeflow.feedback.log import TrafficLog
 from nudgeflow.serving.app import VERSION_HEADER
-from nudgeflow.system.files import read_json_lines
 from nudgeflow.workspace.repository import Workspace
 
 CLIENTS, MOVES, KILLS, REQUESTS = 64, 20, 20, 100_000
-SPEED_CLIENTS, SPEED_REQUESTS = 32, 96
 TINY = """
 model: {name: "builtin:tiny"}
 compute: {threads: 1}
@@ -59,8 +56,8 @@ def tiny_workspace(root: Path) -> Path:
 
 
 @contextmanager
-def serving(workspace: Path, *options: str, program: Sequence[str] = OURS) -> Iterator[tuple[psutil.Popen, str]]:
-    with psutil.Popen([*program, "serve", *options], cwd=workspace, stdout=subprocess.PIPE, text=True) as server:
+def serving(workspace: Path, *options: str) -> Iterator[tuple[psutil.Popen, str]]:
+    with psutil.Popen([*OURS, "serve", *options], cwd=workspace, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server, next(found[0] for line in server.stdout if (found := re.search(r"http://\S+/v1", line))) + "/"
         finally:
@@ -151,38 +148,13 @@ def memory(workspace: Path) -> dict[str, Any]:
     return {"megabytes": megabytes, "requests_per_second": REQUESTS / (time.monotonic() - started)}
 
 
-def speed(workspace: Path, program: Sequence[str]) -> dict[str, Any]:
-    """On the first problems of the workspace's sample data."""
-    prompts = [row["question"] for row in read_json_lines(workspace / "data/sample/problems.jsonl")]
-    waiting, tokens = iter(prompts[:SPEED_REQUESTS]), list[int]()
-
-    async def warm_up(session: aiohttp.ClientSession) -> None:
-        await ask(session, prompts[-1])
-
-    async def client(session: aiohttp.ClientSession) -> None:
-        for prompt in waiting:
-            tokens.append((await ask(session, prompt))[0]["usage"]["completion_tokens"])
-
-    with serving(workspace, program=program) as (_, address):
-        together(address, warm_up)
-        started = time.monotonic()
-        together(address, *[client] * SPEED_CLIENTS)
-        return {"requests_per_second": len(tokens) / (time.monotonic() - started), "tokens": sum(tokens)}
-
-
 def main() -> None:
     parts = {"promotions": promotions, "kills": kills, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=["speed", *parts], default=["speed", *parts])
-    parser.add_argument("--workspace", type=Path, default=Path(), help="for speed: where `make demo` has run")
-    parser.add_argument("--against", type=shlex.split, help="for speed: another release's `nudgeflow` command")
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--json", action="store_true")
-    arguments, results = parser.parse_args(), dict[str, Any]()
-    if "speed" in arguments.only:
-        programs = {"ours": OURS} | ({"against": arguments.against} if arguments.against else {})
-        results["speed"] = {name: speed(arguments.workspace, program) for name, program in programs.items()}
-    if chosen := [name for name in parts if name in arguments.only]:
-        with tempfile.TemporaryDirectory() as scratch:
-            workspace = tiny_workspace(Path(scratch))
-            results |= {name: parts[name](workspace) for name in chosen}
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = tiny_workspace(Path(scratch))
+        results = {name: part(workspace) for name, part in parts.items() if name in arguments.only}
     print(json.dumps(results, indent=None if arguments.json else 2))

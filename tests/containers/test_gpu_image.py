@@ -16,4 +16,5 @@ def test_it_imports_vllm_and_the_remotes_and_has_the_cuda_that_the_docs_state():
     require("podman", "runc", "debootstrap")
     call(HERE / "build-image", "gpu")
     done = call(HERE / "podman", "run", "--rm", "--network=none", "nudgeflow:gpu", "python", "-c", IMPORTS)
-    assert f"CUDA {done.stdout.split()[-1]}," in (HERE.parents[1] / "docs/containers.md").read_text()
+    unwrapped = " ".join((HERE.parents[1] / "docs/containers.md").read_text().split())
+    assert f"CUDA {done.stdout.split()[-1]}," in unwrapped

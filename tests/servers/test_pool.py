@@ -33,6 +33,11 @@ def loss(batch):
     if step == os.environ.get("HOLD_AT"):
         time.sleep(3600)
     if step == os.environ.get("EVICT_AT"):
+        from prefect import get_client, states
+
+        # A Kubernetes worker says so at the start of an eviction, long before a large checkpoint is stored.
+        get_client(sync_client=True).set_flow_run_state(os.environ["PREFECT__FLOW_RUN_ID"], states.Crashed(), True)
+        time.sleep(10)
         os.kill(os.getppid(), signal.SIGTERM)  # the job, as Kubernetes does before it takes a node away
         time.sleep(5)
     return LossOutput(batch.reduce(-batch.advantages_BT * batch.logprobs_BT, "token"), {})

@@ -26,6 +26,7 @@ from nudgeflow.pipeline.store import MANIFEST, Manifest
 from nudgeflow.system.files import write_json
 
 POLL_SECONDS = 1.0
+CRASH_SILENCE_SECONDS = 15.0  # several heartbeats
 
 
 class PoolExecutor:
@@ -135,9 +136,11 @@ class RemoteRun:
             ended = Result.model_validate(result)
             return self._with_cause(ended, bool(ended.status and not ended.reply))
         if state and state.is_final():
-            return self._with_cause(
-                _failure(f"its run on the pool ended as {state.name}. {state.message or ''}".strip())
-            )
+            how = f"its run on the pool ended as {state.name}. {state.message or ''}".strip()
+            failure = self._with_cause(_failure(how))
+            if beat and state.is_crashed():
+                self._let_worker_save()
+            return failure
         if self._watch and self._run_id and (failure := self._watch.failure(self._run_id)):
             return Result(status=1, reply=failure)
         if state and state.is_cancelling():  # someone pressed Cancel, which a job's container cannot notice itself
@@ -149,6 +152,15 @@ class RemoteRun:
         if beat and time.monotonic() - self._last_heard > limit:
             return _failure(f"its worker is lost: it was silent for {limit:g} s (executor.pool.lost_worker_seconds).")
         return None
+
+    def _let_worker_save(self) -> None:
+        """Prefect calls a run crashed once its pod is told to stop. Giving the job up now would lose its checkpoint."""
+        deadline = time.monotonic() + self._attempt.pipeline.settings.executor.grace_seconds
+        while time.monotonic() < min(deadline, self._last_heard + CRASH_SILENCE_SECONDS):
+            time.sleep(POLL_SECONDS)
+            with suppress(Exception):
+                if (beat := self._storage.read(f"{self._folder}/{HEARTBEAT}")) != self._last_beat:
+                    self._last_beat, self._last_heard = beat, time.monotonic()
 
     def _with_cause(self, result: Result, is_unclear: bool = True) -> Result:
         """Mark the run as over. If its result does not say why it failed, ask Kubernetes."""

@@ -38,7 +38,10 @@ def loss(batch):
         # A Kubernetes worker says so at the start of an eviction, long before a large checkpoint is stored.
         get_client(sync_client=True).set_flow_run_state(os.environ["PREFECT__FLOW_RUN_ID"], states.Crashed(), True)
         time.sleep(10)
-        os.kill(os.getppid(), signal.SIGTERM)  # the job, as Kubernetes does before it takes a node away
+        job = os.getppid()
+        for _ in ("from Kubernetes", "from a flow on the same node"):
+            os.kill(job, signal.SIGTERM)
+            time.sleep(0.1)
         time.sleep(5)
     return LossOutput(batch.reduce(-batch.advantages_BT * batch.logprobs_BT, "token"), {})
 """

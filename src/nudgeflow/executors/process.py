@@ -30,12 +30,15 @@ class ProcessExecutor:
             multiprocessing.forkserver.ensure_running()
 
     def start(self, attempt: Attempt) -> "RunningProcess":
+        return RunningProcess(self._launch(attempt))
+
+    def _launch(self, attempt: Attempt) -> Any:
         self.warm_up()
         secrets = secret_environment(attempt.pipeline.params)
         command = partial(run_attempt, attempt.stage.name, attempt.request)
         process = self._context.Process(target=run_as_child, args=(command, attempt.arguments, secrets))
         process.start()
-        return RunningProcess(process)
+        return process
 
 
 class RunningProcess:

@@ -160,6 +160,13 @@ class Heartbeat:
             self._storage.write(f"{self._folder}/{HEARTBEAT}", time.time())
 
 
+class StageOnWorker(RunningProcess):
+    def terminate(self) -> None:
+        """An eviction and the flow may both ask the worker to stop. The second must not cut the checkpoint short."""
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        super().terminate()
+
+
 class LoggingExecutor(ProcessExecutor):
     """Passes what the stage prints on to the log of the Prefect run."""
 
@@ -174,7 +181,7 @@ class LoggingExecutor(ProcessExecutor):
         try:
             with self._log.open("ab") as log:
                 os.dup2(log.fileno(), 2)
-            return super().start(attempt)
+            return StageOnWorker(self._launch(attempt))
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)

@@ -137,10 +137,10 @@ class RemoteRun:
             return self._with_cause(ended, bool(ended.status and not ended.reply))
         if state and state.is_final():
             how = f"its run on the pool ended as {state.name}. {state.message or ''}".strip()
-            failure = self._with_cause(_failure(how))
+            failed = self._with_cause(_failure(how))
             if beat and state.is_crashed():
                 self._let_worker_save()
-            return failure
+            return failed
         if self._watch and self._run_id and (failure := self._watch.failure(self._run_id)):
             return Result(status=1, reply=failure)
         if state and state.is_cancelling():  # someone pressed Cancel, which a job's container cannot notice itself
